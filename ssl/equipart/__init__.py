@@ -1,0 +1,1 @@
+"""Self-supervised clustering of images, on any number of ranks."""

@@ -1,0 +1,22 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from rank_pool import RankPool
+
+settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(3).run(function, *args)` calls `function` in three real processes and returns their results."""
+    pools = {}
+    yield lambda size: pools.setdefault(size, RankPool(size))
+    for pool in pools.values():
+        pool.close()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
