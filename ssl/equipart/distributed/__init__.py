@@ -1,0 +1,80 @@
+"""Process groups and collectives that give the same answers on gloo, on NCCL and in a single process."""
+
+from equipart.distributed.batch_norm import convert_batch_norm
+from equipart.distributed.collectives import (
+    all_gather,
+    all_gather_cat,
+    all_reduce,
+    barrier,
+    broadcast,
+    gather,
+    reduce,
+    reduce_scatter,
+    scatter,
+)
+from equipart.distributed.dicts import reduce_dict
+from equipart.distributed.differentiable import (
+    all_gather_with_grad,
+    diff_all_gather,
+    diff_all_reduce,
+    diff_copy,
+    diff_scatter,
+)
+from equipart.distributed.objects import (
+    broadcast_object,
+    generalized_all_gather,
+    generalized_gather,
+    on_rank0,
+    shared_random_seed,
+)
+from equipart.distributed.point_to_point import irecv, isend, recv, send
+from equipart.distributed.rendezvous import RankFailure
+from equipart.distributed.setup import initialize
+from equipart.distributed.state import (
+    destroy_process_group,
+    get_global_gloo_group,
+    get_rank,
+    get_world_size,
+    is_dist_initialized,
+    new_group,
+    print_if_rank0,
+    share,
+)
+
+__all__ = [
+    "RankFailure",
+    "all_gather",
+    "all_gather_cat",
+    "all_gather_with_grad",
+    "all_reduce",
+    "barrier",
+    "broadcast",
+    "broadcast_object",
+    "convert_batch_norm",
+    "destroy_process_group",
+    "diff_all_gather",
+    "diff_all_reduce",
+    "diff_copy",
+    "diff_scatter",
+    "gather",
+    "generalized_all_gather",
+    "generalized_gather",
+    "get_global_gloo_group",
+    "get_rank",
+    "get_world_size",
+    "initialize",
+    "irecv",
+    "is_dist_initialized",
+    "isend",
+    "new_group",
+    "on_rank0",
+    "print_if_rank0",
+    "recv",
+    "reduce",
+    "reduce_dict",
+    "reduce_scatter",
+    "scatter",
+    "send",
+    "share",
+    "shared_random_seed",
+]

@@ -1,0 +1,112 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from equipart.distributed import all_reduce, convert_batch_norm, get_rank, new_group
+
+
+def close(actual, expected, tolerance):
+    torch.testing.assert_close(actual.double(), expected.double(), atol=tolerance, rtol=tolerance)
+
+
+def compare_with_one_process(sizes, shape, *, device="cpu", dtype=torch.float64, layout=None, group=None, **options):
+    """Two training steps and one in eval mode, against torch's layer on all rows in float64."""
+    torch.manual_seed(0)
+    kind = {1: nn.BatchNorm1d, 2: nn.BatchNorm1d, 3: nn.BatchNorm2d, 4: nn.BatchNorm3d}[len(shape)]
+    whole = kind(shape[0], **options).to(device, torch.float64)
+    for parameter in whole.parameters():
+        nn.init.normal_(parameter)
+    ours = copy.deepcopy(whole).to(torch.promote_types(dtype, torch.float32))
+    ours = copy.deepcopy(convert_batch_norm(ours, group))
+    tolerance = {torch.float64: 1e-11, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}[dtype]
+    rank = get_rank(group)
+    rows = slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
+    for training in (True, True, False):
+        batch = (torch.randn(sum(sizes), *shape, device=device) * 2 + 3).to(dtype).double().requires_grad_()
+        upstream = torch.randn_like(batch).to(dtype).double()
+        mine = batch.detach()[rows].to(dtype, memory_format=layout or torch.contiguous_format).requires_grad_()
+        expected, output = whole.train(training)(batch), ours.train(training)(mine)
+        expected.backward(upstream)
+        output.backward(upstream[rows].to(dtype))
+        assert output.dtype == dtype and output.is_contiguous(memory_format=layout or torch.contiguous_format)
+        close(output, expected[rows], tolerance)
+        close(mine.grad, batch.grad[rows], tolerance)
+    for parameter, expected in zip(ours.parameters(), whole.parameters(), strict=True):
+        all_reduce(parameter.grad, group=group)
+        close(parameter.grad, expected.grad, tolerance)
+    assert list(ours.state_dict()) == list(whole.state_dict())
+    for buffer, expected in zip(ours.buffers(), whole.buffers(), strict=True):
+        close(buffer, expected, min(tolerance, 1e-4))
+
+
+@pytest.mark.parametrize("sizes", [(4,), (3, 2), (3, 1, 0), (0, 1, 1)])
+@pytest.mark.parametrize("shape", [(5,), (3, 4), (3, 4, 2), (3, 1, 1), (2, 2, 3, 2)])
+def test_equals_one_process(ranks, sizes, shape):
+    ranks(len(sizes)).run(compare_with_one_process, sizes, shape)
+
+
+@pytest.mark.parametrize("options", [{"affine": False}, {"momentum": None}, {"track_running_stats": False}])
+def test_layer_options(ranks, options):
+    ranks(3).run(compare_with_one_process, (3, 0, 2), (3, 4, 2), **options)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_types_and_layouts(ranks, device, dtype, channels_last):
+    def run(sizes):
+        layout = torch.channels_last if channels_last else None
+        compare_with_one_process(sizes, (8, 5, 3), device=device, dtype=dtype, layout=layout)
+        compare_with_one_process(sizes, (8,), device=device, dtype=dtype)
+
+    ranks(2).run(run, (7, 4))
+    ranks(2).run(run, (0, 9))
+
+
+def test_subgroup(ranks):
+    def run():
+        group = new_group([1, 2])
+        if get_rank() > 0:
+            compare_with_one_process((1, 3), (3, 2, 2), group=group)
+
+    ranks(3).run(run)
+
+
+def test_a_large_mean_does_not_cancel_the_variance(ranks):
+    def run():
+        rows = torch.tensor([[10_000.0], [10_002.0]]) + 4 * get_rank()
+        return convert_batch_norm(nn.BatchNorm1d(1))(rows).detach()
+
+    close(torch.cat(ranks(2).run(run)).flatten(), torch.tensor([-3, -1, 1, 3]) / 5**0.5, 1e-3)
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_fewer_than_two_values_leave_the_running_statistics(ranks, rows):
+    def run():
+        layer = convert_batch_norm(nn.BatchNorm1d(2))
+        batch = torch.full((rows if get_rank() else 0, 2), 3.0, requires_grad=True)
+        layer(batch).sum().backward()
+        assert batch.grad.isfinite().all() and layer.weight.grad.isfinite().all()
+        return layer.running_mean.tolist(), layer.running_var.tolist()
+
+    assert ranks(2).run(run) == [([0, 0], [1, 1])] * 2
+
+
+def test_autocast(ranks):
+    def run():
+        torch.manual_seed(0)
+        whole = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
+        ours, images = convert_batch_norm(copy.deepcopy(whole)), torch.randn(4, 3, 6, 6)
+        with torch.autocast("cpu", torch.bfloat16):
+            output, expected = ours(images.chunk(2)[get_rank()]), whole(images).chunk(2)[get_rank()]
+        assert output.dtype == torch.bfloat16 and ours[1].running_var.dtype == torch.float32
+        close(output, expected, 2e-2)
+        close(ours[1].running_var, whole[1].running_var, 1e-5)
+
+    ranks(2).run(run)
+
+
+def test_one_process_keeps_torchs_layer():
+    assert type(convert_batch_norm(nn.BatchNorm2d(3))) is nn.BatchNorm2d
