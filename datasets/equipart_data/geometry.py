@@ -1,0 +1,84 @@
+"""Cropping, resizing and warping in plain PyTorch."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from equipart_data.batch import ImageBatch, to_device
+from equipart_data.plan import ELASTIC_GRID, Plan
+
+# Images of one shape are resized together, until their pixels and weights are about this many numbers.
+_GROUP_ELEMENTS = 2**21
+
+
+def resample(batch: ImageBatch, plan: Plan, dtype: torch.dtype) -> Tensor:
+    """Resizes each box with Pillow's antialiasing filters. Returns `[n, channels, size, size]` in 0..1."""
+    device, size, channels = batch.pixels.device, plan.size, batch.channels
+    boxes = plan.boxes.reshape(4, -1, len(batch))
+    out = torch.empty(*boxes.shape[1:], channels, size, size, dtype=dtype, device=device)
+    for rows, pixels in _groups(batch, size):
+        count, height, width, _ = pixels.shape
+        planes = pixels.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format)
+        top, left, box_height, box_width = to_device(boxes[:, :, rows], device, dtype)
+        downs = _weights(top, box_height, height, size, plan.bicubic).div_(255)
+        acrosses = _weights(left, box_width, width, size, plan.bicubic)
+        places = to_device(rows, device)
+        for view, down, across in zip(out, downs, acrosses, strict=True):
+            narrow = planes.view(count, channels * height, width) @ across.mT
+            view.index_copy_(0, places, down[:, None] @ narrow.view(count, channels, height, size))
+    return out.flatten(0, 1).clamp_(0, 1)
+
+
+def _groups(batch: ImageBatch, size: int) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """Row numbers `[count]` and their uint8 images `[count, height, width, channels]`."""
+    shape_keys = batch.shapes[:, 0] << 32 | batch.shapes[:, 1]
+    distinct = np.unique(shape_keys)
+    images = list(batch) if len(distinct) > 1 else None
+    for key in distinct:
+        alike = np.flatnonzero(shape_keys == key)
+        height, width = batch.shapes[alike[0]].tolist()
+        step = max(1, _GROUP_ELEMENTS // (height * width * batch.channels + size * (height + width)))
+        for start in range(0, len(alike), step):
+            rows = alike[start : start + step]
+            if images is None:
+                yield rows, batch.pixels.view(-1, height, width, batch.channels)[start : start + step]
+            else:
+                yield rows, torch.stack([images[row] for row in rows])
+
+
+def _weights(start: Tensor, extent: Tensor, length: int, size: int, bicubic: bool) -> Tensor:
+    """`[..., size, length]`: how much each of an axis's source pixels gives to each output pixel, for boxes `[...]`."""
+    step = extent[..., None, None] / size
+    outputs, inputs = (torch.arange(0.5, n, dtype=start.dtype, device=start.device) for n in (size, length))
+    centres = start[..., None, None] + step * outputs[:, None]
+    distance = (inputs - centres).abs_().div_(step.abs().clamp_(min=1))
+    if bicubic:  # Keys' kernel with a = -0.5.
+        near = (1.5 * distance - 2.5) * distance * distance + 1
+        far = -0.5 * (distance - 1) * (2 - distance).clamp_(min=0).square_()
+        weights = torch.where(distance < 1, near, far)
+    else:
+        weights = distance.neg_().add_(1).clamp_(min=0)
+    return weights.div_(weights.sum(-1, keepdim=True))
+
+
+def warp_(pictures: Tensor, plan: Plan) -> None:
+    """Applies the affine and elastic warps to `[n, channels, size, size]`. What comes in from outside is black."""
+    for span, terms in plan.warps:
+        basis = _warp_basis(plan.size, pictures.dtype, pictures.device)
+        sources = to_device(terms.transpose(0, 2, 1), pictures.device, pictures.dtype) @ basis
+        grid = sources.view(-1, 2, plan.size, plan.size).permute(0, 2, 3, 1).contiguous()
+        pictures[span] = F.grid_sample(pictures[span], grid, align_corners=False)
+
+
+@lru_cache(maxsize=16)
+def _warp_basis(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`[WARP_TERMS, size * size]`: each pixel's x, its y, 1, and how far it follows each point of the elastic grid."""
+    axis = (torch.arange(size, dtype=torch.float64) + 0.5) * 2 / size - 1
+    y, x = torch.meshgrid(axis, axis, indexing="ij")
+    points = torch.eye(ELASTIC_GRID**2, dtype=torch.float64).view(1, -1, ELASTIC_GRID, ELASTIC_GRID)
+    bumps = F.interpolate(points, size=(size, size), mode="bicubic", align_corners=True)[0]
+    return torch.cat([torch.stack([x, y, torch.ones_like(x)]), bumps]).flatten(1).to(device, dtype)
