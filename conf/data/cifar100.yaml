@@ -1,0 +1,8 @@
+# @package _global_
+defaults:
+  - override /preset: small
+
+data:
+  _target_: equipart_data.load_cifar100
+  root: data
+  download: false  # true lets torchvision fetch it into root

@@ -1,0 +1,7 @@
+_target_: equipart.methods.DeepCluster
+hidden_dim: 2048
+dim: 128
+heads: 3
+prototypes: 3000  # per head
+temperature: 0.1
+kmeans_iters: 10

@@ -1,0 +1,11 @@
+_target_: equipart.methods.ProPos
+hidden_dim: 4096
+dim: 256
+momentum: 0.996  # of the teacher, rising to 1
+noise: 0.001  # on the student's embedding
+predictor_rate_factor: 10
+scatter_weight: 0.1
+scatter_start_epoch: 50
+temperature: 0.5
+kmeans_iters: 30
+kmeans_restarts: 3

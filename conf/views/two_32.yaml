@@ -1,0 +1,16 @@
+# For images of about 32 pixels, which need no blur.
+defaults:
+  - crop@large
+  - _self_
+
+large:
+  size: 32
+  count: 2
+  scale: [0.14, 1.0]
+  flip: 0.5
+  jitter: 0.8
+  brightness: 0.4
+  contrast: 0.4
+  saturation: 0.4
+  hue: 0.1
+  grey: 0.2

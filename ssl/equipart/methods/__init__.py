@@ -1,0 +1,25 @@
+"""Training methods, and the parts that they share."""
+
+from equipart.methods.bank import FeatureBank
+from equipart.methods.base import Batch, Method, Setup
+from equipart.methods.deepcluster import DeepCluster
+from equipart.methods.dino import DINO
+from equipart.methods.propos import ProPos
+from equipart.methods.queue import Queue
+from equipart.methods.sela import SeLa
+from equipart.methods.swav import SwAV
+from equipart.methods.teacher import Teacher
+
+__all__ = [
+    "DINO",
+    "Batch",
+    "DeepCluster",
+    "FeatureBank",
+    "Method",
+    "ProPos",
+    "Queue",
+    "SeLa",
+    "Setup",
+    "SwAV",
+    "Teacher",
+]

@@ -1,0 +1,27 @@
+"""An encoder for images of about 8 to 32 pixels, small enough to train on a CPU."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+
+class TinyNet(nn.Sequential):
+    """3 x 3 convolutions with batch norm: [rows, channels, H, W] -> [rows, widths[-1] * grid**2].
+
+    Pooling to a `grid` rather than a point keeps where a stroke is, which matters in centred images.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        widths: Sequence[int] = (32, 64, 128, 128),
+        strides: Sequence[int] = (1, 2, 2, 1),
+        grid: int = 1,
+    ) -> None:
+        if len(widths) != len(strides):
+            raise ValueError(f"widths has {len(widths)} layers and strides has {len(strides)}")
+        layers: list[nn.Module] = []
+        for width, stride in zip(widths, strides, strict=True):
+            layers += [nn.Conv2d(channels, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU(True)]
+            channels = width
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(grid), nn.Flatten())

@@ -1,0 +1,155 @@
+"""A run's folder: choosing it, locking it, and refusing to mix two runs in it."""
+
+import errno
+import fcntl
+import itertools
+import json
+import os
+import socket
+import time
+import zlib
+from pathlib import Path
+from typing import IO, Any
+
+import yaml
+
+from equipart.errors import InputError
+from equipart.files import write_json, write_text
+from equipart.training.checkpoints import Checkpoints
+from equipart.training.settings import flatten
+
+FORMAT_VERSION = 1  # of the folder's layout, kept in summary.json
+
+# A continuation may change these: they say where and how fast a run goes, not what it learns.
+_FREE_GROUPS = ("eval.", "parallel.", "train.")
+_FREE_KEYS = ("run_dir", "data.root", "data.download", "data.cache", "encoder.weights")
+_FIXED_KEYS = ("train.epochs", "train.batch_size", "train.drop_last")
+_LASTING = ("loss", "initial", "health")  # in the summary
+
+
+class RunFolder:
+    """For rank 0 alone. Holds the lock until `close`; the system drops it if the process dies."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.path = Path(config["run_dir"] or _unnamed_folder(config))
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = _lock(self.path)
+        self.config = config | {"run_dir": str(self.path)}
+        try:
+            self.summary = read_summary(self.path)
+            self.has_progress = self.summary.get("status") == "done" or bool(Checkpoints(self.path).steps())
+            self._check_same_settings()
+        except BaseException:
+            self.close()
+            raise
+
+    def check_same_data(self, data: dict[str, Any]) -> None:
+        was = self.summary.get("data", data)
+        if self.has_progress and was != data:
+            raise InputError(
+                f"{self.path} was trained on other images: {was['images']} with fingerprint {was['fingerprint']}, "
+                f"and now there are {data['images']} with fingerprint {data['fingerprint']}. Use a new run_dir"
+            )
+
+    def begin(self, **fields: Any) -> None:
+        """Mark the run as running, drop the scores of an earlier stop, and store the config of a new run."""
+        restarts = self.summary.get("restarts", -1) + 1
+        kept = {key: self.summary[key] for key in _LASTING if key in self.summary and self.has_progress}
+        self.summary = {"version": FORMAT_VERSION, "status": "running"}
+        self.update(**fields, restarts=restarts, **kept)
+        if not self.has_progress:
+            write_text(self.path / "config.yaml", yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True))
+
+    def update(self, **fields: Any) -> None:
+        self.summary |= fields
+        write_json(self.path / "summary.json", self.summary)
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def _check_same_settings(self) -> None:
+        if not self.has_progress:
+            if not self.summary and any((self.path / name).exists() for name in ("config.yaml", "clusters.csv")):
+                raise InputError(f"{self.path} holds files that a run would overwrite; use another run_dir")
+            return
+        stored, asked = flatten(read_config(self.path)), flatten(self.config)
+        differences = [
+            f"{key} was {stored.get(key)} and is now {asked.get(key)}"
+            for key in stored | asked
+            if stored.get(key) != asked.get(key) and _changes_result(key)
+        ]
+        if differences:
+            more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
+            raise InputError(
+                f"{self.path} holds a run with other settings: {'; '.join(differences[:5])}{more}. "
+                "Repeat its settings to continue it, or use a new run_dir"
+            )
+
+
+def read_config(run_dir: Path) -> dict[str, Any]:
+    if not (run_dir / "config.yaml").is_file():
+        raise InputError(f"{run_dir} is not a run: it has no config.yaml")
+    config: dict[str, Any] = yaml.safe_load((run_dir / "config.yaml").read_text(encoding="utf-8"))
+    return config
+
+
+def read_summary(run_dir: Path) -> dict[str, Any]:
+    """Empty if the run has not begun."""
+    path = run_dir / "summary.json"
+    try:
+        summary: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+    if summary.get("version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise InputError(
+            f"{run_dir} has format version {summary['version']}, from a newer equipart; upgrade to open it"
+        )
+    return summary
+
+
+def _changes_result(key: str) -> bool:
+    return key in _FIXED_KEYS or not (key in _FREE_KEYS or key.startswith(_FREE_GROUPS))
+
+
+def _lock(folder: Path) -> IO[str]:
+    file = (folder / ".lock").open("a")
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, loader workers do not inherit it.
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):  # Any other error means a file system without locks.
+            file.close()
+            raise InputError(f"{folder} is in use by another live job; stop it, or use another run_dir") from None
+    return file
+
+
+def _unnamed_folder(config: dict[str, Any]) -> Path:
+    """A new folder under `runs/`, or the one that an earlier attempt of this very launch made."""
+    root = Path("runs").absolute()
+    settings = zlib.crc32(json.dumps(config, sort_keys=True).encode())
+    marks = {f"{launch} {settings}": restarted for launch, restarted in _launches().items()}
+    for path in sorted(root.glob("*/.launch"), reverse=True):
+        if any(marks.get(line) for line in path.read_text().splitlines()):
+            return path.parent
+    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+    for number in itertools.count(1):
+        folder = root / (stamp if number == 1 else f"{stamp}_{number}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    if marks:
+        write_text(folder / ".launch", "\n".join(marks))
+    return folder
+
+
+def _launches() -> dict[str, bool]:
+    """What identifies this launch over its restarts, and whether this process may be a restart of it."""
+    launches = {}
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # AGENT'S FOLDER/attempt_N/RANK/error.json
+        launches[f"torchrun {socket.gethostname()} {os.getppid()} {Path(error_file).parent.parent.parent}"] = True
+    if job := os.environ.get("SLURM_JOB_ID"):
+        launches[f"slurm {job}"] = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+    return launches

@@ -1,0 +1,41 @@
+"""LARS (You et al. 2017, arXiv:1708.03888), with LARC's optional clipping."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+
+class LARS(torch.optim.SGD):
+    """SGD in which each tensor's gradient is scaled to `trust` times that tensor's norm.
+
+    With `clip`, no tensor's rate exceeds the common one. A group with `adapt=False` takes plain SGD steps.
+    """
+
+    def __init__(self, groups: Iterable[dict[str, Any]], *, momentum: float, trust: float, clip: bool) -> None:
+        super().__init__(groups, momentum=momentum, fused=True)
+        self.trust, self.clip = trust, clip
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        decays = [group["weight_decay"] for group in self.param_groups]
+        for group in self.param_groups:
+            if group.get("adapt", True):
+                self._adapt(group)
+                group["weight_decay"] = 0.0  # It is in the gradients now.
+        super().step()
+        for group, decay in zip(self.param_groups, decays, strict=True):
+            group["weight_decay"] = decay
+
+    def _adapt(self, group: dict[str, Any]) -> None:
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        if not weights:
+            return
+        gradients, decay = [weight.grad for weight in weights], group["weight_decay"]
+        weight_norms, gradient_norms = torch.stack(torch._foreach_norm(weights + gradients)).view(2, -1)
+        ratios = self.trust * weight_norms / (gradient_norms + decay * weight_norms + 1e-8)
+        if self.clip:
+            ratios = (ratios / group["lr"]).clamp(max=1)
+        ratios = torch.where((weight_norms > 0) & (gradient_norms > 0), ratios, 1)
+        torch._foreach_add_(gradients, weights, alpha=decay)
+        torch._foreach_mul_(gradients, ratios.unbind())

@@ -1,0 +1,67 @@
+"""All that a run writes while it trains, behind calls that every rank makes and only rank 0 carries out."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from equipart.distributed import broadcast_object, on_rank0
+from equipart.errors import InputError
+from equipart.training.board import Board
+from equipart.training.checkpoints import Checkpoints
+from equipart.training.folder import RunFolder
+from equipart.training.rank0 import made_on_rank0
+from equipart.training.run import Run
+from equipart.training.settings import Settings
+
+
+class Records:
+    """A context that holds the run's folder. `folder` and `board` are None except on rank 0."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.folder = made_on_rank0(lambda: RunFolder(settings.config))
+        self.path: Path = broadcast_object(self.folder and self.folder.path)
+        self.board: Board | None = None
+        self._checkpoints = Checkpoints(self.path, settings.train.keep_checkpoints)
+        self._saved_step = 0
+
+    def __enter__(self) -> "Records":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self.folder is None:
+            return
+        with suppress(OSError, InputError):  # The first error is the one to report.
+            if error is not None and self.board is not None:
+                self.folder.update(status="failed", error=str(error) or type(error).__name__)
+            self._checkpoints.wait()
+        if self.board is not None:
+            self.board.close()
+        self.folder.close()
+
+    def summary(self) -> dict[str, Any]:
+        summary: dict[str, Any] = broadcast_object(self.folder and self.folder.summary)
+        return summary
+
+    def update(self, **fields: Any) -> None:
+        """Change `summary.json`."""
+        on_rank0(lambda: self.folder and self.folder.update(**fields))
+
+    def restore(self, run: Run) -> int:
+        """Load the newest checkpoint into `run`, if there is one, and return its step."""
+        images = run.source.splits["train"].images
+        data = on_rank0(lambda: {"images": len(images), "fingerprint": images.fingerprint()})
+        on_rank0(lambda: self.folder and self.folder.check_same_data(data))
+        if newest := on_rank0(self._checkpoints.load_newest):
+            self._saved_step, state = newest
+            run.load_state_dict(state)
+        on_rank0(lambda: self.folder and self.folder.begin(step=self._saved_step, steps=run.timeline.steps, data=data))
+        self.board = made_on_rank0(lambda: Board(self.path, self._saved_step))
+        return self._saved_step
+
+    def save(self, run: Run, step: int, *, wait: bool = False) -> None:
+        if self.board is not None and step != self._saved_step:
+            self.board.flush()  # A continuation cannot log these steps again.
+            self._checkpoints.save(step, run.state_dict())
+        self._saved_step = step
+        if wait:
+            on_rank0(self._checkpoints.wait)

@@ -1,0 +1,147 @@
+"""The parts of a run, and how settings become them."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from equipart.clusters.embed import open_loader
+from equipart.devices import Precision
+from equipart.distributed import broadcast_object, convert_batch_norm
+from equipart.errors import InputError
+from equipart.evaluation.health import HealthMonitor
+from equipart.methods import Method, Setup
+from equipart.models import Network
+from equipart.randomness import seed_torch
+from equipart.tensor_file import under_prefix, with_prefix
+from equipart.training.feed import Feed
+from equipart.training.rank0 import made_on_rank0
+from equipart.training.settings import Settings
+from equipart.training.timeline import Timeline
+from equipart.training.update import Updater
+from equipart_data import FileImages, MultiCrop, Source
+
+_MOST_DEFAULT_CLUSTERS = 50
+
+
+class Run:
+    """Use as a context manager, which stops the loaders' workers."""
+
+    def __init__(self, settings: Settings, source: Source, device: torch.device) -> None:
+        self.settings, self.source, self.device = settings, source, device
+        train, images, size = settings.train, source.splits["train"].images, settings.views[0].size
+        self.notes: list[str] = []  # warnings to show before the first step
+        self.precision = Precision.choose(train.precision, device)
+        self.timeline = Timeline(len(images), min(train.batch_size, len(images)), train.epochs, train.drop_last)
+        clusters, self.clusters_rule = _count_clusters(settings.clusters, source)
+        self.setup = Setup(
+            num_images=len(images),
+            batch_size=self.timeline.batch_size,
+            epochs=train.epochs,
+            clusters=clusters,
+            large_views=sum(crop.count for crop in settings.views if crop.size == size),
+            seed=settings.seed,
+        )
+        self.method = self._make_method(size, images.channels)
+        self.updater = Updater(self.method, settings.optim, self.timeline, self.precision)
+        self.health = HealthMonitor(len(images), self.method.student.head.dim).to(device, self.precision.weights)
+        colours = self.method.student.encoder.preprocessing
+        self.views = MultiCrop(settings.views, colours.mean, colours.std)
+        self.loaders = {
+            name: open_loader(split.images, device, size, train.workers) for name, split in source.splits.items()
+        }
+        self.feed = Feed(
+            self.loaders["train"],
+            self.timeline,
+            seed=settings.seed,
+            piece_size=train.micro_batch_size,
+            group=self.setup.group,
+        )
+        self._note_unreached_phases()
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for loader in self.loaders.values():
+            loader.close()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """With the step, all that a continuation needs. Schedules, data order and randomness follow from the step."""
+        return {
+            name: tensor
+            for prefix, part in self._stateful()
+            for name, tensor in with_prefix(prefix, part.state_dict()).items()
+        }
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for prefix, part in self._stateful():
+            part.load_state_dict(under_prefix(prefix, state))
+
+    def compiled_if(self, wanted: bool) -> AbstractContextManager[Any]:
+        """A context in which compiled networks run eagerly unless `wanted`."""
+        if not self.settings.train.compile:
+            return nullcontext()
+        torch.compiler.cudagraph_mark_step_begin()
+        return torch.compiler.set_stance("default" if wanted else "force_eager")
+
+    def _stateful(self) -> list[tuple[str, Method | Updater | HealthMonitor]]:
+        return [("method.", self.method), ("optimizer.", self.updater), ("health.", self.health)]
+
+    def _make_method(self, size: int, channels: int) -> Method:
+        settings = self.settings
+        seed_torch(self.device, settings.seed)
+        encoder = settings.encoder(size=size, channels=channels)
+        seed_torch(self.device, settings.seed, 0)  # The head's start must not depend on where the encoder's came from.
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            method = settings.method(encoder, self.setup)
+        self.notes += [str(warning.message) for warning in caught]
+        method.to(self.device, self.precision.weights, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        torch.backends.cudnn.benchmark = True
+        for network in [part for part in method.modules() if isinstance(part, Network)]:
+            convert_batch_norm(network)
+            if settings.train.compile:
+                network.compile(dynamic=False, mode="reduce-overhead" if settings.train.cuda_graphs else None)
+        return method
+
+    def _note_unreached_phases(self) -> None:
+        epochs, warmup = self.timeline.epochs, self.settings.optim.warmup_epochs
+        phases = {"optim.warmup_epochs": warmup} | {f"method.{key}": epoch for key, epoch in self.method.phases.items()}
+        for key, epoch in phases.items():
+            if epoch >= epochs:
+                never = "starts" if key.endswith("start_epoch") else "ends"
+                self.notes.append(f"{key}={epoch:g} is not below train.epochs={epochs}, so that phase never {never}")
+
+
+def load_source(load: Callable[[], Source]) -> Source:
+    """Rank 0 goes first, to scan or download. The others are sent a list of files, or read arrays themselves."""
+    mine = made_on_rank0(lambda: _checked(load()))
+    is_file_list = mine is not None and isinstance(mine.splits["train"].images, FileImages)
+    sent: Source | None = broadcast_object(mine if is_file_list else None)
+    return mine or sent or load()
+
+
+def _checked(source: object) -> Source:
+    if not isinstance(source, Source):
+        raise InputError(f"data._target_ must return an equipart_data.Source, not a {type(source).__name__}")
+    return source
+
+
+def _count_clusters(wanted: int | None, source: Source) -> tuple[int, str]:
+    """The number of clusters, and where it came from."""
+    images = len(source.splits["train"].images)
+    if images < 2:
+        raise InputError(f"training needs at least 2 images, and the data has {images}")
+    if wanted is not None and wanted > images:
+        raise InputError(f"clusters={wanted} is more than the {images} training images")
+    if wanted is not None:
+        return wanted, "as asked"
+    if 2 <= len(source.classes) <= images:
+        return len(source.classes), "one per class"
+    count = max(2, min(round(math.sqrt(images / 2)), _MOST_DEFAULT_CLUSTERS))
+    return count, f"the square root of half the images, from 2 to {_MOST_DEFAULT_CLUSTERS}; clusters=K changes it"

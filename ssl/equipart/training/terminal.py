@@ -1,0 +1,59 @@
+"""What a person sees: a progress bar in a terminal, and plain lines in a log file."""
+
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from equipart.distributed import get_rank
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def say(text: str) -> None:
+    if get_rank() == 0:
+        print(text, flush=True)
+
+
+def warn(text: str) -> None:
+    if get_rank() == 0:
+        print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+def format_scores(scores: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {score:.4f}" for name, score in scores.items())
+
+
+def format_seconds(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class ProgressDisplay:
+    def __init__(self, start: int, total: int) -> None:
+        self.total, self._last_line = total, -float("inf")
+        self._is_live = get_rank() == 0 and sys.stdout.isatty()
+        columns = BarColumn(None), TextColumn("{task.completed}/{task.total}  {task.description}")
+        self._bar = Progress(*columns, expand=True, refresh_per_second=4)
+        self._task = self._bar.add_task("", total=total, completed=start)
+
+    def __enter__(self) -> "ProgressDisplay":
+        if self._is_live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_live:
+            self._bar.stop()
+
+    def advance(self, step: int) -> None:
+        if self._is_live:
+            self._bar.update(self._task, completed=step)
+
+    def show(self, step: int, text: str, *, always: bool = False) -> None:
+        if self._is_live:
+            self._bar.update(self._task, description=text)
+        elif always or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            say(f"step {step}/{self.total}  {text}")

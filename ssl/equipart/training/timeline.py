@@ -1,0 +1,31 @@
+"""How a run's steps, epochs and schedules relate."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Timeline:
+    num_images: int
+    batch_size: int
+    epochs: int
+    drop_last: bool
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.num_images // self.batch_size if self.drop_last else math.ceil(self.num_images / self.batch_size)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+    def epoch(self, step: int) -> float:
+        """Epochs gone by, with their fraction, after `step` steps."""
+        return step / self.steps_per_epoch
+
+    def cosine(self, step: int, first: float, last: float, warmup_epochs: float = 0.0) -> float:
+        """The value for the step that follows `step` steps: up to `first` in a line, then along a cosine to `last`."""
+        warmup = round(warmup_epochs * self.steps_per_epoch)
+        if step < warmup:
+            return first * (step + 1) / warmup
+        return last + (first - last) * (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup))) / 2
