@@ -110,3 +110,24 @@ def test_autocast(ranks):
 
 def test_one_process_keeps_torchs_layer():
     assert type(convert_batch_norm(nn.BatchNorm2d(3))) is nn.BatchNorm2d
+
+
+def test_a_subclass_keeps_its_own_forward_method(ranks):
+    class WithActivation(nn.BatchNorm1d):
+        def forward(self, rows):
+            return super().forward(rows).relu()
+
+    def run():
+        torch.manual_seed(0)
+        whole, batch = WithActivation(3).double(), torch.randn(6, 3, dtype=torch.float64, requires_grad=True)
+        ours = copy.deepcopy(convert_batch_norm(convert_batch_norm(copy.deepcopy(whole))))
+        mine = batch.detach().chunk(2)[get_rank()].requires_grad_()
+        output, expected = ours(mine), whole(batch)
+        for result in (output, expected):
+            result.sum().backward()
+        assert isinstance(ours, WithActivation)
+        close(output, expected.chunk(2)[get_rank()], 1e-12)
+        close(mine.grad, batch.grad.chunk(2)[get_rank()], 1e-12)
+        close(ours.running_var, whole.running_var, 1e-12)
+
+    ranks(2).run(run)

@@ -4,6 +4,7 @@ torch's SyncBatchNorm refuses CPU tensors, makes the host wait for the GPU in ev
 no gradient. This one takes one collective in each direction and leaves the passes over the data to torch's kernels.
 """
 
+import functools
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +12,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
+from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from equipart.distributed.state import SharedGroup, get_world_size, is_alone
 
@@ -25,18 +28,17 @@ def convert_batch_norm(module: Module, group: ProcessGroup | None = None) -> Mod
     """
     if is_alone(group):
         return module
-    for name, layer in module.named_modules():
-        if not isinstance(layer, _BatchNorm):
-            continue
-        if type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward, GlobalBatchNorm.forward):
-            raise TypeError(f"cannot make {name} global: {type(layer).__name__} has a forward method of its own")
-        layer.__class__ = GlobalBatchNorm
-        layer.ranks = SharedGroup(group)  # type: ignore[assignment]
+    for layer in module.modules():
+        if isinstance(layer, _BatchNorm):
+            if not isinstance(layer, GlobalBatchNorm | _Redirected):
+                plain = type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+                layer.__class__ = GlobalBatchNorm if plain else _redirected(type(layer))
+            layer.ranks = SharedGroup(group)  # type: ignore[assignment]
     return module
 
 
 class GlobalBatchNorm(_BatchNorm):
-    """What `convert_batch_norm` turns a layer into. Takes and returns `[rows, channels, ...]`; rows may be 0."""
+    """What `convert_batch_norm` turns torch's layers into. Takes `[rows, channels, ...]`; rows may be 0."""
 
     ranks: SharedGroup
 
@@ -45,38 +47,74 @@ class GlobalBatchNorm(_BatchNorm):
             raise ValueError(f"expected [rows, {self.num_features}, ...], got {list(input.shape)}")
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.training and self.running_mean is not None:
-            return super().forward(input)
         self._check_input_dim(input)
-        input = _dense(input)
-        with torch.no_grad():
-            count, mean, variance = _global_statistics(input, self.ranks.group)
-            if self.training and self.track_running_stats:
-                self._track(count, mean, variance)
-        weight = torch.ones_like(mean) if self.weight is None else self.weight.to(mean.dtype)
-        bias = None if self.bias is None else self.bias.to(mean.dtype)
-        return _Normalize.apply(input, weight, bias, count, mean, variance, self.eps, self.ranks.group)
-
-    def _track(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
-        """Update the running statistics from `count` `[1]` values with `mean` and biased `variance` `[channels]`."""
-        assert self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None
-        self.num_batches_tracked.add_(1)
-        momentum = self.num_batches_tracked.to(mean.dtype).reciprocal() if self.momentum is None else self.momentum
-        # Fewer than two values have no variance, so they leave the estimates alone.
-        step = (count > 1).to(self.running_mean.dtype) * momentum
-        unbiased = variance * (count / (count - 1).clamp_(min=1))
-        self.running_mean.lerp_(mean.to(step.dtype), step)
-        self.running_var.lerp_(unbiased.to(step.dtype), step)
+        momentum: Tensor | float = self.momentum or 0.0
+        if self.training and self.track_running_stats and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+            if self.momentum is None:
+                momentum = self.num_batches_tracked.double().reciprocal()
+        running = self.running_mean, self.running_var
+        from_batch = self.training or self.running_mean is None
+        return _batch_norm(self.ranks.group, input, *running, self.weight, self.bias, from_batch, momentum, self.eps)
 
 
-def _dense(input: Tensor) -> Tensor:
-    """`input` `[rows, channels, ...]` in one of the two layouts that the fast kernels take."""
-    return input.contiguous(memory_format=_layout(input))
+class _Redirected(nn.Module):
+    """Keeps a subclass's own forward method (timm's applies an activation too) and redirects its `F.batch_norm`."""
+
+    ranks: SharedGroup
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with _Redirect(self.ranks.group):
+            return super().forward(*args, **kwargs)
 
 
-def _layout(input: Tensor) -> torch.memory_format:
-    if input.ndim in (4, 5) and input.stride(1) == 1 and not input.is_contiguous():
-        return torch.channels_last if input.ndim == 4 else torch.channels_last_3d
+@functools.cache
+def _redirected(kind: type[nn.Module]) -> type[Any]:
+    return type(f"Global{kind.__name__}", (_Redirected, kind), {})
+
+
+class _Redirect(TorchFunctionMode):
+    def __init__(self, group: ProcessGroup | None) -> None:
+        super().__init__()
+        self.group = group
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.batch_norm:
+            return _batch_norm(self.group, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+def _batch_norm(
+    group: ProcessGroup | None,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: Tensor | float,
+    eps: float,
+) -> Tensor:
+    """`F.batch_norm` over the `[rows, channels, ...]` of all ranks. The other tensors are `[channels]`."""
+    if not training:
+        return F.batch_norm(input, running_mean, running_var, weight, bias, False, 0.0, eps)
+    input = input.contiguous(memory_format=memory_format_of(input))
+    with torch.no_grad():
+        count, mean, variance = _global_statistics(input, group)
+        if running_mean is not None and running_var is not None:
+            # Fewer than two values have no variance, so they leave the estimates alone.
+            step = (count > 1).to(running_mean.dtype) * momentum
+            running_mean.lerp_(mean.to(step.dtype), step)
+            running_var.lerp_((variance * (count / (count - 1).clamp_(min=1))).to(step.dtype), step)
+    weight = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
+    bias = None if bias is None else bias.to(mean.dtype)
+    return _Normalize.apply(input, weight, bias, count, mean, variance, eps, group)
+
+
+def memory_format_of(tensor: Tensor) -> torch.memory_format:
+    """The dense layout that is nearest to that of `[rows, channels, ...]`, which may be a strided view."""
+    if tensor.ndim in (4, 5) and tensor.stride(1) == 1 and not tensor.is_contiguous():
+        return torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
     return torch.contiguous_format
 
 
@@ -123,7 +161,7 @@ class _Normalize(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, count, mean, variance = ctx.saved_tensors
-        gradient = gradient.contiguous(memory_format=_layout(input))
+        gradient = gradient.contiguous(memory_format=memory_format_of(input))
         inverse_std = (variance + ctx.eps).rsqrt_()
         if input.numel():
             _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward.default(

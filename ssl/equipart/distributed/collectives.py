@@ -178,6 +178,6 @@ def _start_all_gather(
 
 def _one_per_rank(parts: Sequence[Tensor] | None, output: Tensor, group: ProcessGroup | None) -> list[Tensor]:
     if parts is None or len(parts) != get_world_size(group) or parts[get_rank(group)].shape != output.shape:
-        shapes = parts and [tuple(part.shape) for part in parts]
+        shapes = None if parts is None else [tuple(part.shape) for part in parts]
         raise ValueError(f"expected a list of {get_world_size(group)} tensors like {tuple(output.shape)}, got {shapes}")
     return [part.detach().contiguous() for part in parts]

@@ -32,12 +32,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def meet(place: Placement, timeout: float) -> dist.Store:
     """Wait for all ranks and return an empty store that they share."""
-    deadline = time.monotonic() + timeout
     hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     where = f"{place.address}:{place.port}"
     try:
         store = dist.PrefixStore("equipart", _connect(place.address, place.port, hosts, timeout))
-        attempt, absent = _call_roll(store, place, deadline) if place.rank == 0 else _answer(store, place, deadline)
+        attempt, absent = (_call_roll if place.rank == 0 else _answer)(store, place, timeout)
     except dist.DistError as error:
         problem = "cannot listen on" if hosts else "cannot be reached at"
         raise RankFailure(f"rank 0 {problem} {where} during start-up: {str(error).splitlines()[0]}") from None
@@ -52,8 +51,9 @@ def _connect(address: str, port: int, hosts: bool, timeout: float) -> dist.Store
     return dist.TCPStore(address, port, is_master=hosts, timeout=wait, wait_for_workers=False, multi_tenant=True)
 
 
-def _call_roll(store: dist.Store, place: Placement, deadline: float) -> tuple[str, list[int]]:
+def _call_roll(store: dist.Store, place: Placement, timeout: float) -> tuple[str, list[int]]:
     attempt, absent = secrets.token_hex(8), list(range(1, place.world_size))
+    deadline = time.monotonic() + timeout
     while absent and time.monotonic() < deadline:
         for rank in absent:
             if store.check([f"greeting/{rank}"]):
@@ -66,20 +66,21 @@ def _call_roll(store: dist.Store, place: Placement, deadline: float) -> tuple[st
     return attempt, absent
 
 
-def _answer(store: dist.Store, place: Placement, deadline: float) -> tuple[str, list[int]]:
+def _answer(store: dist.Store, place: Placement, timeout: float) -> tuple[str, list[int]]:
     greeting = secrets.token_hex(8)
     store.set(f"greeting/{place.rank}", greeting)
-    attempt = _read(store, f"answer/{greeting}", deadline)
+    attempt = _read(store, f"answer/{greeting}", timeout)
     if attempt is None:
         return "", [0]
     store.set(f"{attempt}/present/{place.rank}", "")
     # Rank 0 started before it answered, so its own deadline is at most one timeout away.
-    absent = _read(store, f"{attempt}/absent", time.monotonic() + store.timeout.total_seconds() + 1)
+    absent = _read(store, f"{attempt}/absent", timeout + 1)
     return attempt, [0] if absent is None else json.loads(absent)
 
 
-def _read(store: dist.Store, key: str, deadline: float) -> str | None:
+def _read(store: dist.Store, key: str, timeout: float) -> str | None:
     """Polls, because a blocking read cannot be interrupted and logs a stack trace when it times out."""
+    deadline = time.monotonic() + timeout
     while not store.check([key]):
         if time.monotonic() > deadline:
             return None

@@ -6,7 +6,7 @@ Everywhere, `group=None` means the whole world, or this process alone when no pr
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Self, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -34,7 +34,7 @@ def get_world_size(group: ProcessGroup | None = None) -> int:
 def new_group(ranks: Sequence[int] | None = None, **options: Any) -> ProcessGroup | None:
     """`torch.distributed.new_group`, which every rank must call; None in a single process."""
     if is_dist_initialized():
-        return dist.new_group(None if ranks is None else list(ranks), **options)
+        return cast(ProcessGroup, dist.new_group(None if ranks is None else list(ranks), **options))
     if ranks is not None and list(ranks) != [0]:
         raise ValueError(f"cannot make a group of ranks {list(ranks)}: this is a single process, with rank 0")
     return None
@@ -65,7 +65,7 @@ def side_group(purpose: str, timeout: timedelta | None = None) -> ProcessGroup |
     assert dist.group.WORLD is not None
     groups = _side_groups.setdefault(dist.group.WORLD, {})
     if purpose not in groups:
-        groups[purpose] = dist.new_group(backend="gloo", timeout=timeout)
+        groups[purpose] = cast(ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
     return groups[purpose]
 
 
