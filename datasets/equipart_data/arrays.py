@@ -33,7 +33,7 @@ def load_arrays(root: str | Path) -> Source:
 
     parts: dict[str, tuple[Images, Sequence[str | None]]] = {}
     stated: list[str] = []
-    contents = {split: _read_arrays(path) for split, path in files.items()}
+    contents = {split: _read_arrays(path) for split, path in ({"train": files["train"]} | files).items()}
     for split, arrays in contents.items():
         classes = arrays.get("classes", contents["train"].get("classes"))
         try:

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageColor, ImageFile, UnidentifiedImageError
 
-from equipart_data.depth import is_deep, to_eight_bits
+from equipart_data.depth import ValueRange, load_eight_bits
 from equipart_data.errors import DataError
 
 # An A0 sheet scanned at 600 dpi has 558 million.
@@ -36,7 +36,7 @@ class Decoder:
 
     channels: int = 3
     background: str = "white"
-    value_range: Sequence[float] | str | None = None
+    value_range: ValueRange = None
     max_pixels: int = MAX_PIXELS
 
     def __post_init__(self) -> None:
@@ -83,14 +83,13 @@ class Decoder:
             # A JPEG can be decoded at 1/2, 1/4 or 1/8 of its size, for a fraction of the work.
             target = _within(picture.size, max_side)
             drafted = picture.draft(None, target) if target != picture.size else None
-            flat = to_eight_bits(picture, file, self.value_range) if is_deep(picture, self.value_range) else picture
-            picture.load()
+            flat = load_eight_bits(picture, file, self.value_range)
             turn = _upright_turn(picture)  # After loading: Pillow turns a TIFF itself and drops the tag.
 
         flat = self._opaque(flat)
         if drafted and flat.size != target:
             flat = flat.resize(target, Image.Resampling.BICUBIC, box=drafted[1])
-        flat = shrink(flat, max_side)
+        flat = _shrink(flat, max_side)
         if transform := _to_srgb(picture.info.get("icc_profile"), flat.mode):
             flat = transform.apply(flat)
         mode = "RGB" if self.channels == 3 else "L"
@@ -116,8 +115,15 @@ def supported_formats() -> tuple[str, ...]:
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
-def shrink(picture: Image.Image, max_side: int | None) -> Image.Image:
-    """The picture with its longer side reduced to `max_side`, if it is longer."""
+def shrink_pixels(pixels: np.ndarray, max_side: int | None) -> np.ndarray:
+    """uint8 `[height, width, channels]` with its longer side reduced to `max_side`, if it is longer."""
+    if max_side is None or max(pixels.shape[:2]) <= max_side:
+        return pixels
+    picture = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
+    return np.atleast_3d(np.asarray(_shrink(picture, max_side)))
+
+
+def _shrink(picture: Image.Image, max_side: int | None) -> Image.Image:
     target = _within(picture.size, max_side)
     return picture if target == picture.size else picture.resize(target, Image.Resampling.BICUBIC, reducing_gap=3)
 

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from equipart_data.cache import ImageCache
 from equipart_data.decoding import MAX_PIXELS, Decoder
 from equipart_data.errors import DataError
 from equipart_data.images import FileImages, printable
-from equipart_data.path_list import read_path_list
+from equipart_data.path_list import Rows, read_path_list
 from equipart_data.scan import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, Progress, scan
 from equipart_data.source import Source, source_from_names, split_name
 
-Rows = dict[str, dict[str, str | None]]  # split -> file name -> class name
-
 _UNLABELLED_FOLDERS = ("unlabeled", "unlabelled")
+_SPLIT_LIKE = ("train", "test", "val", "unlabel")
 # Folders are classes if this share of the images lies exactly one folder down. A stray file does not undo them.
 _IN_CLASS_FOLDERS = 0.9
 
@@ -25,6 +25,8 @@ def load_folder(
     background: str = "white",
     value_range: Sequence[float] | str | None = None,
     max_pixels: int = MAX_PIXELS,
+    cache: str | Path | None = None,
+    cache_side: int = 384,
     progress: Progress | None = None,
 ) -> Source:
     """Finds the images in a folder, in a text or CSV list of paths, or in one image file. None is decoded yet.
@@ -37,10 +39,14 @@ def load_folder(
         value_range: black and white in images of more than 8 bits, as [0, 4095] for 12-bit data, or "image" for each
             image's own extremes. By default, the whole range of the file's type.
         max_pixels: larger images are refused before they are decoded.
+        cache: a folder outside the source, to keep decoded images in. They are then reduced to `cache_side`.
         progress: called now and then with the number of images found so far.
     """
     decoder = Decoder(channels, background, value_range, max_pixels)
     root = Path(root).expanduser()
+    cache = None if cache is None else Path(cache).expanduser()
+    if cache is not None and cache.resolve().is_relative_to(root.resolve()):
+        raise DataError(f"cache {cache} lies inside the source, which is never written to")
     skipped: list[tuple[str, str]] = []
     if root.is_dir():
         names, skipped = scan(root, progress)
@@ -50,7 +56,7 @@ def load_folder(
     elif root.name.lower().endswith(IMAGE_SUFFIXES + UNSUPPORTED_SUFFIXES):
         base, rows = root.parent, {"train": {root.name: None}}
     else:
-        base, rows, skipped = read_path_list(root, progress)
+        base, (rows, skipped) = root.parent, read_path_list(root, progress)
 
     if not rows.get("train"):
         unusable = f" that can be used ({len(skipped)} cannot; {': '.join(skipped[0])})" if skipped else ""
@@ -58,6 +64,8 @@ def load_folder(
     parts = {}
     for split, classes in rows.items():
         images = FileImages(base, list(classes), decoder=decoder)
+        if cache is not None:
+            images.cache = ImageCache(cache, cache_side, decoder, f"{base.resolve()} {images.fingerprint()}")
         parts[split] = images, [None] * len(classes) if labels is False else list(classes.values())
     return source_from_names(parts, skipped=skipped)
 
@@ -65,9 +73,9 @@ def load_folder(
 def _interpret(names: list[str], labels: bool | None) -> Rows:
     """Reads splits and classes from the paths. Every image ends in some split."""
     tops = {name.partition("/")[0] for name in names if "/" in name}
-    if "train" not in map(split_name, tops):
+    if not _has_splits(names, tops):
         folders = _class_folders(names, depth=0)
-        # Without a train folder there are no splits, and "test" and "val" are not classes either.
+        # Without a train folder, "test" and "val" are not splits, but they are not classes either.
         labelled = labels or (_are_classes(names, folders, depth=0) and not all(map(split_name, tops)))
         return {"train": folders if labelled else dict.fromkeys(names)}
 
@@ -84,10 +92,18 @@ def _interpret(names: list[str], labels: bool | None) -> Rows:
     for split, members in groups.items():
         folders = _class_folders(members, depth=1)
         # A test split whose folders match no class (test/images/) has no labels.
-        labelled = split_name(split) and known.intersection(folders.values())
+        labelled = split_name(split) is not None and not known.isdisjoint(folders.values())
         rows[split] = folders if labelled else dict.fromkeys(members)
     rows["train"].update(rows.pop("extra", {}))
     return rows
+
+
+def _has_splits(names: list[str], tops: set[str]) -> bool:
+    """Whether a folder called train holds the training images, and not pictures of trains beside those of buses."""
+    trains = {top for top in tops if split_name(top) == "train"}
+    if not trains or trains == tops or any(top.lower().startswith(_SPLIT_LIKE) for top in tops - trains):
+        return bool(trains)
+    return any(name.count("/") > 1 for name in names if name.partition("/")[0] in trains)
 
 
 def _class_folders(names: list[str], depth: int) -> dict[str, str | None]:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from equipart_data.decoding import Decoder, shrink
+from equipart_data.cache import ImageCache
+from equipart_data.decoding import Decoder, shrink_pixels
 from equipart_data.errors import DataError
 
 
@@ -33,10 +33,7 @@ class Images(ABC):
         if pixels.dtype != np.uint8 or pixels.shape[2:] != (self.channels,) or not pixels.size:
             found = f"{pixels.dtype} {list(pixels.shape)}"
             raise DataError(f"read() must give uint8 [height, width, {self.channels}], not {found}")
-        if max_side is None or max(pixels.shape[:2]) <= max_side:
-            return pixels
-        picture = shrink(Image.fromarray(pixels if self.channels == 3 else pixels[:, :, 0]), max_side)
-        return np.asarray(picture).reshape(picture.height, picture.width, self.channels)
+        return shrink_pixels(pixels, max_side)
 
     def path(self, index: int) -> Path | None:
         """The image's file, if it has one."""
@@ -85,20 +82,26 @@ class FileImages(Images):
     def __init__(self, root: str | Path, names: Sequence[str], *, decoder: Decoder | None = None) -> None:
         self.root = Path(root).absolute()
         self.decoder = decoder or Decoder()
+        self.cache: ImageCache | None = None
         self.channels = self.decoder.channels
         self._names = [os.fspath(name) for name in names]
         self.ids = [printable(name) for name in self._names]
 
     def read(self, index: int) -> np.ndarray:
-        return self.decoder(self.path(index))
+        return self._decode(index, None)
 
     def read_reduced(self, index: int, max_side: int | None) -> np.ndarray:
         if type(self).read is not FileImages.read:  # A subclass reads in its own way.
             return super().read_reduced(index, max_side)
-        return self.decoder(self.path(index), max_side)
+        return self._decode(index, max_side)
 
     def path(self, index: int) -> Path:
         return self.root / self._names[index]
+
+    def _decode(self, index: int, max_side: int | None) -> np.ndarray:
+        if self.cache is None:
+            return self.decoder(self.path(index), max_side)
+        return self.cache.read(range(len(self))[index], self.path(index), max_side)
 
 
 def printable(name: str) -> str:

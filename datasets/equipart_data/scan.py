@@ -19,7 +19,7 @@ UNSUPPORTED_SUFFIXES = (
 )
 # What archivers, network drives and Windows leave behind. Names that start with a dot are passed over too.
 _LITTER = frozenset(["__MACOSX", "@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information"])
-_REPORT_EVERY = 1000
+REPORT_EVERY = 1000
 
 Progress = Callable[[int], None]
 
@@ -64,7 +64,7 @@ def scan(root: Path, progress: Progress | None = None) -> tuple[list[str], list[
                     skipped.append((printable(name), "broken link" if entry.is_symlink() else "not a regular file"))
                     continue
                 names.append(name)
-                if progress and len(names) % _REPORT_EVERY == 0:
+                if progress and len(names) % REPORT_EVERY == 0:
                     progress(len(names))
     if progress:
         progress(len(names))

@@ -14,8 +14,9 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -42,28 +43,50 @@ class Chunk:
 
 
 class Readers:
-    """Up to `processes` workers, each served by a thread. With none, one thread reads in this process."""
+    """`processes` workers, each served by a thread. With none, one thread reads in this process."""
 
     def __init__(self, read: Read, allocate: Allocate, processes: int) -> None:
         supported_formats()  # A forked child must not import: another thread may have held the module's lock.
         self._read, self._allocate = read, allocate
-        self._workers = [_Worker(read) for _ in range(processes)]
-        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            worker.start()
-            self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(max(1, processes), thread_name_prefix="image-reader")
         self._fatal: dict[int, str] = {}
         self._owner = os.getpid()
+        self._tasks: queue.SimpleQueue[tuple[Sequence[int], Future[Chunk]] | None] = queue.SimpleQueue()
+        self._workers = [_Worker(read) for _ in range(processes)]
+        for worker in self._workers:
+            worker.start()
+        # Not a ThreadPoolExecutor: at exit, Python would wait for its threads before anything could end a stuck worker.
+        ways = [partial(self._read_apart, worker) for worker in self._workers] or [partial(self._read_here)]
+        self._threads = [threading.Thread(target=self._serve, args=(way,), daemon=True) for way in ways]
+        for thread in self._threads:
+            thread.start()
 
     def submit(self, indices: Sequence[int]) -> Future[Chunk]:
-        return self._threads.submit(self._read_apart if self._workers else self._read_here, indices)
+        future: Future[Chunk] = Future()
+        self._tasks.put((indices, future))
+        return future
 
     def close(self) -> None:
-        if os.getpid() == self._owner:
-            self._threads.shutdown(wait=False, cancel_futures=True)
-            for worker in self._workers:
-                worker.retire()
+        if os.getpid() != self._owner:
+            return
+        with contextlib.suppress(queue.Empty):
+            while task := self._tasks.get_nowait():
+                task[1].cancel()
+        for worker in self._workers:
+            worker.retire()
+        for _ in self._threads:
+            self._tasks.put(None)
+        for thread in set(self._threads) - {threading.current_thread()}:
+            thread.join(timeout=5)
+        for worker in self._workers:
+            worker.release()
+
+    def _serve(self, read_chunk: Callable[[Sequence[int]], Chunk]) -> None:
+        for indices, future in iter(self._tasks.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(read_chunk(indices))
+                except BaseException as error:
+                    future.set_exception(error)
 
     def _read_here(self, indices: Sequence[int]) -> Chunk:
         outcomes, arrays = _summarise([_attempt(self._read, index) for index in indices])
@@ -72,25 +95,22 @@ class Readers:
             np.concatenate(arrays, out=pixels.numpy())
         return Chunk(outcomes, pixels)
 
-    def _read_apart(self, indices: Sequence[int]) -> Chunk:
-        worker = self._idle.get()
+    def _read_apart(self, worker: "_Worker", indices: Sequence[int]) -> Chunk:
         crashes: Counter[int] = Counter()
-        try:
-            while True:
-                try:
-                    return worker.read([self._fatal.get(index, index) for index in indices], self._allocate)
-                except (TimeoutError, ConnectionError) as error:
-                    ending, index = worker.stop(), worker.current_index()
-                    crashes[index] += 1
-                    if isinstance(error, TimeoutError) and index >= 0:
-                        self._fatal[index] = f"not read within {PATIENCE_SECONDS} s"
-                    elif crashes[index] > 1:  # Once may be the out-of-memory killer's choice, and no fault of the file.
-                        if index < 0:
-                            raise DataError(f"the processes that read images keep ending ({ending})") from error
-                        self._fatal[index] = f"crashed the decoder ({ending})"
-                    worker.start()
-        finally:
-            self._idle.put(worker)
+        while True:
+            try:
+                return worker.read([self._fatal.get(index, index) for index in indices], self._allocate)
+            except BaseException as error:
+                ending, index = worker.restart()  # Whatever went wrong, its reply is now out of step.
+                if not isinstance(error, TimeoutError | ConnectionError):
+                    raise
+                crashes[index] += 1
+                if isinstance(error, TimeoutError) and index >= 0:
+                    self._fatal[index] = f"not read within {PATIENCE_SECONDS} s"
+                elif crashes[index] > 1:  # Once may be the out-of-memory killer's choice, and no fault of the file.
+                    if index < 0:
+                        raise DataError(f"the processes that read images keep ending ({ending})") from error
+                    self._fatal[index] = f"crashed the decoder ({ending})"
 
 
 class _Worker:
@@ -101,7 +121,7 @@ class _Worker:
 
     def __init__(self, read: Read) -> None:
         self._read = read
-        self._current = np.frombuffer(mmap.mmap(-1, 8), dtype=np.int64)  # shared with the child
+        self._current = np.frombuffer(mmap.mmap(-1, 8), dtype=np.int64)  # the image being read, shared with the child
         self._pid: int | None = None
         self._retired = False
         self._lock = threading.RLock()
@@ -134,8 +154,8 @@ class _Worker:
         poller.register(self._socket, select.POLLIN)
         stalled = 0  # Counted in polls, not by the clock, which runs on while a job is suspended.
         while not poller.poll(1000):
-            stalled = stalled + 1 if self.current_index() == seen else 1
-            seen = self.current_index()
+            stalled = stalled + 1 if int(self._current[0]) == seen else 1
+            seen = int(self._current[0])
             if stalled >= PATIENCE_SECONDS:
                 raise TimeoutError
         outcomes, length = _receive(self._socket)
@@ -143,27 +163,30 @@ class _Worker:
         _fill(self._socket, pixels.numpy().data)
         return Chunk(outcomes, pixels)
 
-    def current_index(self) -> int:
-        """The image that the process is reading, or was when it ended; -1 for none."""
-        return int(self._current[0])
-
-    def stop(self) -> str:
-        """Ends the process, and says how it ended."""
-        with self._lock:
-            code = 0
-            if self._pid is not None:
-                with contextlib.suppress(ProcessLookupError, ChildProcessError):
-                    os.kill(self._pid, signal.SIGKILL)
-                    code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-                self._pid = None
-                with contextlib.suppress(OSError):
-                    self._socket.shutdown(socket.SHUT_RDWR)  # Wakes the thread that waits on it.
-            return (signal.strsignal(-code) or "a signal").lower() if code < 0 else f"exit status {code}"
+    def restart(self) -> tuple[str, int]:
+        """Replaces the process. Returns how the old one ended, and the image that it was reading, or -1."""
+        code = self._stop()
+        index = int(self._current[0])
+        self._socket.close()
+        self.start()
+        return (signal.strsignal(-code) or "a signal").lower() if code < 0 else f"exit status {code}", index
 
     def retire(self) -> None:
         with self._lock:
             self._retired = True
-            self.stop()
+            self._stop()
+
+    def release(self) -> None:
+        """Closes the socket, once no thread waits on it."""
+        self._socket.close()
+
+    def _stop(self) -> int:
+        with self._lock, contextlib.suppress(OSError):
+            pid, self._pid = self._pid, None
+            if pid is not None:
+                os.kill(pid, signal.SIGKILL)
+                return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return 0
 
     def _live(self, connection: socket.socket, parent: int, ignored: set[signal.Signals]) -> NoReturn:
         try:
