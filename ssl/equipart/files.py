@@ -1,11 +1,15 @@
 """Writing files so that a kill or a full disk leaves the earlier version whole."""
 
+import errno
+import fcntl
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from equipart.errors import InputError
 
 
 @contextmanager
@@ -28,6 +32,18 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def lock_folder(folder: Path) -> IO[str]:
+    """Keep other jobs out until the returned file is closed, or this process dies."""
+    file = (folder / ".lock").open("a")
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, loader workers do not inherit it.
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):  # Any other error means a file system without locks.
+            file.close()
+            raise InputError(f"{folder} is in use by another live job; stop it, or use another folder") from None
+    return file
 
 
 def _flush(path: Path) -> None:

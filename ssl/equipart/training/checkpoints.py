@@ -9,7 +9,7 @@ from torch import Tensor
 
 from equipart.errors import InputError
 from equipart.tensor_file import DamagedFile, load_tensors, save_tensors
-from equipart.training.terminal import warn
+from equipart.terminal import warn
 
 
 class Checkpoints:

@@ -11,11 +11,11 @@ from equipart.clusters.tables import write_clusters, write_skipped
 from equipart.distributed import all_gather_cat, on_rank0
 from equipart.models import save_encoder
 from equipart.models.encoder import ENCODER_FILE
+from equipart.terminal import warn
 from equipart.training.assess import Assessment
 from equipart.training.board import Board, projector_sample
 from equipart.training.records import Records
 from equipart.training.run import Run
-from equipart.training.terminal import warn
 
 
 def deliver(run: Run, assessment: Assessment, records: Records, step: int) -> dict[str, Any]:

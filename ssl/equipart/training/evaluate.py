@@ -6,12 +6,13 @@ from typing import Any
 from equipart.distributed import initialize, on_rank0
 from equipart.errors import InputError
 from equipart.files import write_json
+from equipart.rank0 import load_source
+from equipart.terminal import format_scores, say
 from equipart.training.assess import assess, scored_split
 from equipart.training.checkpoints import Checkpoints
 from equipart.training.config import to_settings
 from equipart.training.folder import FORMAT_VERSION, read_config, read_summary
-from equipart.training.run import Run, load_source
-from equipart.training.terminal import format_scores, say
+from equipart.training.run import Run
 
 
 def evaluate(run_dir: Path, *, data_root: Path | None = None, device: str = "auto") -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """A run's folder: choosing it, locking it, and refusing to mix two runs in it."""
 
-import errno
-import fcntl
 import itertools
 import json
 import os
@@ -9,12 +7,12 @@ import socket
 import time
 import zlib
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import yaml
 
 from equipart.errors import InputError
-from equipart.files import write_json, write_text
+from equipart.files import lock_folder, write_json, write_text
 from equipart.training.checkpoints import Checkpoints
 from equipart.training.settings import flatten
 
@@ -33,7 +31,7 @@ class RunFolder:
     def __init__(self, config: dict[str, Any]) -> None:
         self.path = Path(config["run_dir"] or _unnamed_folder(config))
         self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = _lock(self.path)
+        self._lock = lock_folder(self.path)
         self.config = config | {"run_dir": str(self.path)}
         try:
             self.summary = read_summary(self.path)
@@ -111,17 +109,6 @@ def read_summary(run_dir: Path) -> dict[str, Any]:
 
 def _changes_result(key: str) -> bool:
     return key in _FIXED_KEYS or not (key in _FREE_KEYS or key.startswith(_FREE_GROUPS))
-
-
-def _lock(folder: Path) -> IO[str]:
-    file = (folder / ".lock").open("a")
-    try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, loader workers do not inherit it.
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):  # Any other error means a file system without locks.
-            file.close()
-            raise InputError(f"{folder} is in use by another live job; stop it, or use another run_dir") from None
-    return file
 
 
 def _unnamed_folder(config: dict[str, Any]) -> Path:

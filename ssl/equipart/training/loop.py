@@ -7,16 +7,17 @@ from contextlib import suppress
 from typing import Any
 
 from equipart.distributed import get_world_size, initialize
+from equipart.rank0 import load_source
+from equipart.terminal import ProgressDisplay, format_scores, format_seconds, say, warn
 from equipart.training.assess import assess
 from equipart.training.deliver import deliver
 from equipart.training.monitor import Monitor
 from equipart.training.profiling import profiled
 from equipart.training.records import Records
-from equipart.training.run import Run, load_source
+from equipart.training.run import Run
 from equipart.training.settings import Settings
 from equipart.training.signals import Interrupted, Requests
 from equipart.training.step import Stepper
-from equipart.training.terminal import ProgressDisplay, format_scores, format_seconds, say, warn
 
 
 def train(settings: Settings) -> dict[str, Any]:

@@ -13,12 +13,12 @@ from torch import Tensor
 from equipart.distributed import on_rank0, reduce_dict
 from equipart.errors import InputError
 from equipart.evaluation.health import ADVICE, Health
+from equipart.terminal import ProgressDisplay, format_scores, format_seconds, say, warn
 from equipart.training.assess import Assessment, assess, scored_split
 from equipart.training.folder import RunFolder
 from equipart.training.records import Records
 from equipart.training.run import Run
 from equipart.training.signals import Interrupted
-from equipart.training.terminal import ProgressDisplay, format_scores, format_seconds, say, warn
 
 _MOST_SKIPS_IN_A_ROW = 25  # fp16 may need 16 to find its loss scale.
 _DEFAULT_EVALUATIONS = 5

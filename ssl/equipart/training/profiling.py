@@ -9,7 +9,7 @@ from torch.profiler import profile, schedule
 
 from equipart.distributed import get_rank
 from equipart.files import write_text
-from equipart.training.terminal import say
+from equipart.terminal import say
 
 _SETTLING_STEPS = 10  # for compilation, cuDNN's search and the loader to fill
 _TRACED_STEPS = 5

@@ -6,10 +6,10 @@ from typing import Any
 
 from equipart.distributed import broadcast_object, on_rank0
 from equipart.errors import InputError
+from equipart.rank0 import made_on_rank0
 from equipart.training.board import Board
 from equipart.training.checkpoints import Checkpoints
 from equipart.training.folder import RunFolder
-from equipart.training.rank0 import made_on_rank0
 from equipart.training.run import Run
 from equipart.training.settings import Settings
 

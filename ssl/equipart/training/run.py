@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from equipart.clusters.embed import open_loader
 from equipart.devices import Precision
-from equipart.distributed import broadcast_object, convert_batch_norm
+from equipart.distributed import convert_batch_norm
 from equipart.errors import InputError
 from equipart.evaluation.health import HealthMonitor
 from equipart.methods import Method, Setup
@@ -19,11 +19,10 @@ from equipart.models import Network
 from equipart.randomness import seed_torch
 from equipart.tensor_file import under_prefix, with_prefix
 from equipart.training.feed import Feed
-from equipart.training.rank0 import made_on_rank0
 from equipart.training.settings import Settings
 from equipart.training.timeline import Timeline
 from equipart.training.update import Updater
-from equipart_data import FileImages, MultiCrop, Source
+from equipart_data import MultiCrop, Source
 
 _MOST_DEFAULT_CLUSTERS = 50
 
@@ -116,20 +115,6 @@ class Run:
             if epoch >= epochs:
                 never = "starts" if key.endswith("start_epoch") else "ends"
                 self.notes.append(f"{key}={epoch:g} is not below train.epochs={epochs}, so that phase never {never}")
-
-
-def load_source(load: Callable[[], Source]) -> Source:
-    """Rank 0 goes first, to scan or download. The others are sent a list of files, or read arrays themselves."""
-    mine = made_on_rank0(lambda: _checked(load()))
-    is_file_list = mine is not None and isinstance(mine.splits["train"].images, FileImages)
-    sent: Source | None = broadcast_object(mine if is_file_list else None)
-    return mine or sent or load()
-
-
-def _checked(source: object) -> Source:
-    if not isinstance(source, Source):
-        raise InputError(f"data._target_ must return an equipart_data.Source, not a {type(source).__name__}")
-    return source
 
 
 def _count_clusters(wanted: int | None, source: Source) -> tuple[int, str]:

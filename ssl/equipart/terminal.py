@@ -31,8 +31,8 @@ def format_seconds(seconds: float) -> str:
 
 
 class ProgressDisplay:
-    def __init__(self, start: int, total: int) -> None:
-        self.total, self._last_line = total, -float("inf")
+    def __init__(self, start: int, total: int, unit: str = "step") -> None:
+        self.total, self.unit, self._last_line = total, unit, -float("inf")
         self._is_live = get_rank() == 0 and sys.stdout.isatty()
         columns = BarColumn(None), TextColumn("{task.completed}/{task.total}  {task.description}")
         self._bar = Progress(*columns, expand=True, refresh_per_second=4)
@@ -56,4 +56,4 @@ class ProgressDisplay:
             self._bar.update(self._task, description=text)
         elif always or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            say(f"step {step}/{self.total}  {text}")
+            say(f"{self.unit} {step}/{self.total}  {text}")
