@@ -59,3 +59,11 @@ def to_device(array: np.ndarray, device: torch.device, dtype: torch.dtype | None
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def put_rows_(target: Tensor, rows: np.ndarray, values: Tensor) -> None:
+    """`target[rows] = values`. On the CPU, NumPy moves whole rows where torch moves one number at a time."""
+    if target.is_cpu:
+        target.numpy()[rows] = values.numpy()
+    else:
+        target.index_copy_(0, to_device(rows, target.device), values)

@@ -1,6 +1,6 @@
 """Gamma, jitter, grey, blur and solarisation in plain PyTorch, with other settings for each picture.
 
-Pictures are `[n, 1 or 3, size, size]` in 0..1, and amounts are `[n, 1, 1, 1]`.
+Pictures are `[n, 1 or 3, size, size]` in 0..1, and amounts are `[n, 1, 1, 1]`. An operation may overwrite its input.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from equipart_data.batch import to_device
+from equipart_data.batch import put_rows_, to_device
 from equipart_data.plan import BRIGHTNESS, CONTRAST, GAMMA, GREY, HUE, SATURATION, SEQUENCE, SIGMA, SOLARIZE, UNCHANGED
 
 LUMA = (0.2989, 0.587, 0.114)  # torchvision's weights
@@ -27,8 +27,8 @@ def recolour_(pictures: Tensor, colour: np.ndarray) -> None:
         if not len(chosen):
             return
         amounts = to_device(colour[row, chosen], pictures.device, pictures.dtype).view(-1, 1, 1, 1)
-        places = to_device(chosen, pictures.device)
-        pictures.index_copy_(0, places, _OPERATIONS[row](pictures.index_select(0, places), amounts))
+        selected = pictures.index_select(0, to_device(chosen, pictures.device))
+        put_rows_(pictures, chosen, _OPERATIONS[row](selected, amounts))
 
     apply(GAMMA, changes[GAMMA])
     if changes[SEQUENCE].any():
@@ -48,8 +48,13 @@ def luma(pictures: Tensor) -> Tensor:
     return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
 
 
+def _power(pictures: Tensor, exponents: Tensor) -> Tensor:
+    """Three times as fast as `pow` on the CPU, as long as zeros and denormals are kept away from it."""
+    return pictures.clamp(min=1e-30).log2_().mul_(exponents).clamp_(min=-100).exp2_().mul_(pictures.sign_())
+
+
 def _blend(pictures: Tensor, other: Tensor, amounts: Tensor) -> Tensor:
-    return torch.addcmul(other * (1 - amounts), pictures, amounts).clamp_(0, 1)
+    return pictures.mul_(amounts).add_(other * (1 - amounts)).clamp_(0, 1)
 
 
 def _turn_hue(pictures: Tensor, turns: Tensor) -> Tensor:
@@ -85,7 +90,7 @@ def _blur(pictures: Tensor, sigmas: Tensor) -> Tensor:
 
 
 _OPERATIONS: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
-    GAMMA: torch.pow,
+    GAMMA: _power,
     BRIGHTNESS: lambda pictures, amounts: pictures.mul_(amounts).clamp_(max=1),
     CONTRAST: lambda pictures, amounts: _blend(pictures, luma(pictures).mean((2, 3), keepdim=True), amounts),
     SATURATION: lambda pictures, amounts: _blend(pictures, luma(pictures), amounts),

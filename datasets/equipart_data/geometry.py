@@ -8,40 +8,47 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from equipart_data.batch import ImageBatch, to_device
+from equipart_data.batch import ImageBatch, put_rows_, to_device
 from equipart_data.plan import ELASTIC_GRID, Plan
 
-# Images of one shape are resized together, until their pixels and weights are about this many numbers.
-_GROUP_ELEMENTS = 2**21
+# Images of one shape are resized together, until their pixels and weights are about this many numbers:
+# what a CPU's cache holds, and enough to make a launch worth its while elsewhere.
+_CPU_GROUP, _DEVICE_GROUP = 2**19, 2**26
 
 
 def resample(batch: ImageBatch, plan: Plan, dtype: torch.dtype) -> Tensor:
     """Resizes each box with Pillow's antialiasing filters. Returns `[n, channels, size, size]` in 0..1."""
     device, size, channels = batch.pixels.device, plan.size, batch.channels
-    boxes = plan.boxes.reshape(4, -1, len(batch))
-    out = torch.empty(*boxes.shape[1:], channels, size, size, dtype=dtype, device=device)
+    boxes = plan.boxes.reshape(2, 2, -1, len(batch))  # start or extent, axis, view, row
+    out = torch.empty(*boxes.shape[2:], channels, size, size, dtype=dtype, device=device)
     for rows, pixels in _groups(batch, size):
-        count, height, width, _ = pixels.shape
-        planes = pixels.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format)
-        top, left, box_height, box_width = to_device(boxes[:, :, rows], device, dtype)
-        downs = _weights(top, box_height, height, size, plan.bicubic).div_(255)
-        acrosses = _weights(left, box_width, width, size, plan.bicubic)
-        places = to_device(rows, device)
-        for view, down, across in zip(out, downs, acrosses, strict=True):
-            narrow = planes.view(count, channels * height, width) @ across.mT
-            view.index_copy_(0, places, down[:, None] @ narrow.view(count, channels, height, size))
-    return out.flatten(0, 1).clamp_(0, 1)
+        for view, (starts, extents) in zip(out, boxes[..., rows].transpose(2, 0, 1, 3), strict=True):
+            # Only the part of the images that the filters reach takes part in the products.
+            margin = 2 * np.maximum(np.abs(extents) / size, 1)
+            first = (np.minimum(starts, starts + extents) - margin).min(axis=1).clip(0).astype(int)
+            last = (np.maximum(starts, starts + extents) + margin).max(axis=1).astype(int) + 1
+            window = pixels[:, first[0] : last[0], first[1] : last[1]]
+            planes = window.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format)
+            count, _, height, width = planes.shape
+
+            box = to_device(np.concatenate([starts - first[:, None], extents]), device, dtype)
+            down = _weights(box[0], box[2], height, size, plan.bicubic)
+            across = _weights(box[1], box[3], width, size, plan.bicubic)
+            narrow = planes.view(count, channels * height, width) @ across
+            put_rows_(view, rows, down.mT[:, None] @ narrow.view(count, channels, height, size))
+    return out.flatten(0, 1).div_(255).clamp_(0, 1)
 
 
 def _groups(batch: ImageBatch, size: int) -> Iterator[tuple[np.ndarray, Tensor]]:
     """Row numbers `[count]` and their uint8 images `[count, height, width, channels]`."""
+    budget = _CPU_GROUP if batch.pixels.is_cpu else _DEVICE_GROUP
     shape_keys = batch.shapes[:, 0] << 32 | batch.shapes[:, 1]
     distinct = np.unique(shape_keys)
     images = list(batch) if len(distinct) > 1 else None
     for key in distinct:
         alike = np.flatnonzero(shape_keys == key)
         height, width = batch.shapes[alike[0]].tolist()
-        step = max(1, _GROUP_ELEMENTS // (height * width * batch.channels + size * (height + width)))
+        step = max(1, budget // (height * width * batch.channels + size * (height + width)))
         for start in range(0, len(alike), step):
             rows = alike[start : start + step]
             if images is None:
@@ -51,18 +58,18 @@ def _groups(batch: ImageBatch, size: int) -> Iterator[tuple[np.ndarray, Tensor]]
 
 
 def _weights(start: Tensor, extent: Tensor, length: int, size: int, bicubic: bool) -> Tensor:
-    """`[..., size, length]`: how much each of an axis's source pixels gives to each output pixel, for boxes `[...]`."""
-    step = extent[..., None, None] / size
+    """`[boxes, length, size]`: how much each source pixel of an axis gives to each output pixel."""
+    step = extent[:, None, None] / size
     outputs, inputs = (torch.arange(0.5, n, dtype=start.dtype, device=start.device) for n in (size, length))
-    centres = start[..., None, None] + step * outputs[:, None]
-    distance = (inputs - centres).abs_().div_(step.abs().clamp_(min=1))
+    centres = start[:, None, None] + step * outputs
+    distance = (inputs[:, None] - centres).abs_().div_(step.abs().clamp_(min=1))
     if bicubic:  # Keys' kernel with a = -0.5.
         near = (1.5 * distance - 2.5) * distance * distance + 1
         far = -0.5 * (distance - 1) * (2 - distance).clamp_(min=0).square_()
         weights = torch.where(distance < 1, near, far)
     else:
         weights = distance.neg_().add_(1).clamp_(min=0)
-    return weights.div_(weights.sum(-1, keepdim=True))
+    return weights.div_(weights.sum(1, keepdim=True))
 
 
 def warp_(pictures: Tensor, plan: Plan) -> None:

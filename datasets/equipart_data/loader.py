@@ -5,8 +5,10 @@ import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -21,6 +23,7 @@ from equipart_data.workers import Chunk, Readers
 _AHEAD = 3  # requests being read while one is in use
 _CHUNK_IMAGES = 16  # the least that is worth a message to a worker
 _MAX_WORKERS = 12
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _DEVICE_SHARE = 0.25  # of a GPU's free memory, for keeping a whole array there
 
 
@@ -148,8 +151,14 @@ class Loader:
 def default_workers() -> int:
     """This rank's share of the cores that the job may use, less one for the rank itself."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return max(1, min(cores // ranks - 1, _MAX_WORKERS))
+    with suppress(OSError, ValueError):  # A container sees all of the host's cores, but has a quota.
+        quota, period = _CPU_QUOTA.read_text().split()
+        cores = min(cores, int(quota) // int(period))
+    if "SLURM_CPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:  # The rank is a SLURM task.
+        share = min(cores, int(os.environ["SLURM_CPUS_PER_TASK"]))
+    else:
+        share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return max(1, min(share - 1, _MAX_WORKERS))
 
 
 def _make_resident(pixels: np.ndarray, device: torch.device) -> Tensor | np.ndarray | None:

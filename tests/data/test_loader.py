@@ -166,10 +166,22 @@ def test_large_images_are_reduced_to_max_side(tmp_path, suffix):
     assert difference(large, scene(603, 805).resize((80, 60))) < 1.5
 
 
-def test_ranks_on_one_host_share_its_cores(monkeypatch):
+@pytest.mark.parametrize(
+    ("variables", "quota", "expected"),
+    [
+        ({"LOCAL_WORLD_SIZE": "8"}, "max", 3),
+        ({"LOCAL_WORLD_SIZE": "2"}, "1200", 5),
+        ({}, "50", 1),
+        ({"LOCAL_WORLD_SIZE": "8", "SLURM_CPUS_PER_TASK": "10"}, "max", 9),
+        ({"LOCAL_WORLD_SIZE": "4", "SLURM_CPUS_PER_TASK": "32", "TORCHELASTIC_RUN_ID": "0"}, "max", 7),
+    ],
+)
+def test_ranks_on_one_host_share_its_cores(monkeypatch, tmp_path, variables, quota, expected):
+    (tmp_path / "cpu.max").write_text(f"{quota} 100\n")
+    monkeypatch.setattr("equipart_data.loader._CPU_QUOTA", tmp_path / "cpu.max")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32))
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    assert default_workers() == 3
+    monkeypatch.setattr(os, "environ", variables)
+    assert default_workers() == expected
 
 
 def test_thumbnails_are_rgb_squares_and_grey_for_a_bad_file(tmp_path):

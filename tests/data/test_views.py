@@ -140,6 +140,14 @@ def test_a_samples_views_do_not_depend_on_its_batch(rows):
         torch.testing.assert_close(some, every[:, rows], atol=1e-12, rtol=0)
 
 
+@pytest.mark.parametrize("shapes", [[(20, 30)] * 5, AWKWARD_SHAPES])
+def test_resizing_in_groups_changes_nothing(monkeypatch, shapes):
+    views, batch = MultiCrop(every_step(6), MEAN, STD), noise_batch(shapes)
+    [together] = views(batch, seed=0, epoch=0, dtype=torch.float64)
+    monkeypatch.setattr("equipart_data.geometry._CPU_GROUP", 5000)
+    torch.testing.assert_close(views(batch, seed=0, epoch=0, dtype=torch.float64)[0], together, atol=1e-12, rtol=0)
+
+
 def test_seed_epoch_sample_and_view_each_change_a_view():
     batch = ImageBatch.of([noise(20, 20)] * 2)
     views = MultiCrop([Crop(8, 2, scale=[0.1, 1]), Crop(8, 0), Crop(8, 1, scale=[0.1, 1])], MEAN, STD)
