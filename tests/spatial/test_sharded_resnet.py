@@ -18,10 +18,11 @@ from torchvision.models import resnet50
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 from torchvision.ops import FrozenBatchNorm2d
 
-from equipart.distributed import all_reduce, get_rank, get_world_size, new_group, share
+from equipart.distributed import all_reduce, destroy_process_group, get_rank, get_world_size, new_group, share
 from equipart.errors import InputError
 from equipart.spatial import SpatialBottleneck, convert_network, halo_exchanger, spatial_groups, sum_gradients
 from equipart.spatial.geometry import even_heights
+from fresh_ranks import as_separate_hosts, results, run_fresh
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -66,13 +67,13 @@ def compare_network(whole, sizes, exchanger="send_recv", schedule="overlap", dev
     sharded = copy.deepcopy(convert_network(copy.deepcopy(whole), world_exchanger(exchanger), schedule=schedule))
     torch.manual_seed(1)
     images = [torch.randn(3, 3, height, 20, dtype=torch.float64, device=device) for height in sizes]
-    results = []
+    outcomes = []
     for network in (whole, sharded):
         inputs = [batch.clone().requires_grad_() for batch in images]
         features = torch.cat([network(batch) for batch in inputs])
         features.sin().sum().div(1 if network is whole else get_world_size()).backward()
-        results.append((features, torch.cat([batch.grad.flatten() for batch in inputs])))
-    (expected, expected_gradient), (features, gradient) = results
+        outcomes.append((features, torch.cat([batch.grad.flatten() for batch in inputs])))
+    (expected, expected_gradient), (features, gradient) = outcomes
     sum_gradients(sharded)
     all_reduce(gradient)
     assert_near(features, expected, what="the features")
@@ -244,3 +245,34 @@ def test_a_block_is_captured_in_a_cuda_graph(ranks, schedule):
             compare_strips(whole, block_images("cuda"), graphed)
 
     ranks(2).run(run)
+
+
+@pytest.mark.gpu
+def test_resnet_over_nccl_never_makes_the_host_wait():
+    def run():
+        torch.distributed.init_process_group("nccl")
+        for exchanger in REAL_EXCHANGERS:
+            for schedule in SCHEDULES:
+                compare_network(narrow_resnet(BasicBlock), [70], exchanger, schedule, "cuda")
+        network = convert_network(narrow_resnet(BasicBlock).cuda(), world_exchanger("send_recv"))
+        images = torch.randn(2, 3, 70, 20, dtype=torch.float64, device="cuda")
+        torch.cuda.set_sync_debug_mode("error")
+        network(images).sum().backward()
+        torch.cuda.set_sync_debug_mode("default")
+        destroy_process_group()
+
+    results(run_fresh(run, 2, variables=as_separate_hosts(2)))
+
+
+@pytest.mark.gpu
+def test_a_block_that_trains_its_batch_norm_is_captured_over_nccl():
+    def run():
+        torch.distributed.init_process_group("nccl")
+        for exchanger in REAL_EXCHANGERS:
+            whole, sharded = block_pair(world_exchanger(exchanger), device="cuda")
+            sample = strip_of(block_images("cuda"), even_heights(23, 2)).clone().requires_grad_()
+            graphed = torch.cuda.make_graphed_callables(sharded, (sample,))
+            graphed.load_state_dict(whole.state_dict())  # Capturing has moved the running statistics.
+            compare_strips(whole, block_images("cuda"), graphed)
+
+    results(run_fresh(run, 2, variables=as_separate_hosts(2)))

@@ -40,6 +40,7 @@ from equipart.distributed.state import (
     print_if_rank0,
     share,
 )
+from equipart.distributed.watch import watch_ranks
 
 __all__ = [
     "RankFailure",
@@ -77,4 +78,5 @@ __all__ = [
     "send",
     "share",
     "shared_random_seed",
+    "watch_ranks",
 ]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
-from equipart.distributed.state import get_rank, get_world_size, group_device, host_group, is_alone
+from equipart.distributed.state import get_rank, get_world_size, group_device, has_no_backend, host_group, is_alone
 from equipart.distributed.work import Work, conclude, in_place
 
 Op = ReduceOp | ReduceOp.RedOpType
@@ -17,7 +17,7 @@ _MAX_DIMENSIONS = 16
 
 def barrier(group: ProcessGroup | None = None, async_op: bool = False) -> Work | None:
     """Wait until every rank of the group has arrived. A gloo group does not touch the GPU."""
-    if is_alone(group):
+    if has_no_backend(group):
         return conclude(Work(), async_op)
     if group_device(group).type == "cpu":
         # torch's barrier picks a device for itself. No rank can finish a sum before all have begun it.
@@ -27,7 +27,7 @@ def barrier(group: ProcessGroup | None = None, async_op: bool = False) -> Work |
 
 def broadcast(tensor: Tensor, src: int = 0, group: ProcessGroup | None = None, async_op: bool = False) -> Work | None:
     """Overwrite `tensor` (any shape, the same on all ranks) with that of `src`."""
-    if is_alone(group, src):
+    if has_no_backend(group, src):
         return conclude(Work(), async_op)
     return conclude(in_place(tensor, lambda staged: dist.broadcast(staged, src, group, async_op=True)), async_op)
 
@@ -36,7 +36,7 @@ def all_reduce(
     tensor: Tensor, op: Op = ReduceOp.SUM, group: ProcessGroup | None = None, async_op: bool = False
 ) -> Work | None:
     """Overwrite `tensor` (any shape, the same on all ranks) with the reduction over ranks."""
-    if is_alone(group):
+    if has_no_backend(group):
         return conclude(Work(), async_op)
     return conclude(in_place(tensor, lambda staged: dist.all_reduce(staged, op, group, async_op=True)), async_op)
 
@@ -45,7 +45,7 @@ def reduce(
     tensor: Tensor, dst: int = 0, op: Op = ReduceOp.SUM, group: ProcessGroup | None = None, async_op: bool = False
 ) -> Work | None:
     """Overwrite `tensor` (any shape, the same on all ranks) on `dst` with the reduction. Other ranks keep theirs."""
-    if is_alone(group, dst):
+    if has_no_backend(group, dst):
         return conclude(Work(), async_op)
     if get_rank() != dst:
         tensor = tensor.detach().clone()  # gloo leaves partial sums in it.
@@ -59,7 +59,7 @@ def gather(tensor: Tensor, dst: int = 0, group: ProcessGroup | None = None, asyn
     """
     mine = tensor.detach().contiguous()
     parts: list[Tensor] | None
-    if is_alone(group, dst):
+    if has_no_backend(group, dst):
         parts, work = [mine.clone()], Work()
     else:
         parts = [torch.empty_like(mine) for _ in range(get_world_size(group))] if get_rank() == dst else None
@@ -107,7 +107,7 @@ def scatter(
     async_op: bool = False,
 ) -> Work | None:
     """Fill `tensor` (any shape) with this rank's entry of the `scatter_list` of `src`, each of that shape."""
-    alone = is_alone(group, src)
+    alone = has_no_backend(group, src)
     parts = _one_per_rank(scatter_list, tensor, group) if get_rank() == src else None
     if alone and parts:
         tensor.detach().copy_(parts[0])
@@ -123,7 +123,7 @@ def reduce_scatter(
     async_op: bool = False,
 ) -> Work | None:
     """Fill `output` (any shape) with the reduction over ranks of this rank's entry of `input_list`."""
-    alone = is_alone(group)
+    alone = has_no_backend(group)
     parts = _one_per_rank(input_list, output, group)
     if alone:
         output.detach().copy_(parts[0])
@@ -165,7 +165,7 @@ def _start_all_gather(
     tensor: Tensor, shapes: Sequence[torch.Size], group: ProcessGroup | None
 ) -> tuple[list[Tensor], Work]:
     """Gather tensors of the given shapes as the rows of one buffer, since backends need equal sizes."""
-    if is_alone(group):
+    if has_no_backend(group):
         return [tensor.detach().clone()], Work()
     mine = tensor.detach().contiguous().view(-1)
     longest = max(shape.numel() for shape in shapes)

@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from equipart.distributed.collectives import all_gather_ints, all_reduce
 from equipart.distributed.objects import generalized_all_gather
-from equipart.distributed.state import group_device, is_alone
+from equipart.distributed.state import group_device
 
 Key = TypeVar("Key")
 
@@ -35,9 +35,9 @@ def reduce_dict(
     values = [torch.as_tensor(input_dict[key], dtype=torch.float64).detach() for key in keys]
     _check_same_layout({repr(key): tuple(value.shape) for key, value in zip(keys, values, strict=True)}, group)
 
-    device = next((value.device for value in values if value.is_cuda), None if is_alone(group) else group_device(group))
+    device = next((value.device for value in values if value.is_cuda), group_device(group))
     scale = torch.as_tensor(1 if weight is None else weight, dtype=torch.float64).detach().reshape(1)
-    scale = scale.to(device or "cpu", non_blocking=not scale.is_cuda)
+    scale = scale.to(device, non_blocking=not scale.is_cuda)
     flat = torch.cat([*(value.to(scale.device, non_blocking=True).flatten() for value in values), scale.new_ones(1)])
     totals = torch.where(scale == 0, 0, flat * scale)
     all_reduce(totals, group=group)

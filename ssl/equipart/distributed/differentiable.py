@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from equipart.distributed.collectives import all_gather_cat, all_reduce, row_counts
-from equipart.distributed.state import get_rank, get_world_size, is_alone, share
+from equipart.distributed.state import get_rank, get_world_size, share
 
 LinearMap = Callable[[Tensor], Tensor]
 
@@ -25,13 +25,13 @@ def all_gather_with_grad(
     Ranks may hold different numbers of rows, or none. `sizes`, the rows of each rank, saves exchanging them.
     """
     gather, take = _gather_and_take(row_counts(tensor, group, sizes), group)
-    return _apply(tensor, group, gather, lambda gradient: take(_summed(gradient, group)))
+    return _Collective.apply(tensor, gather, lambda gradient: take(_summed(gradient, group)))
 
 
 def diff_all_gather(tensor: Tensor, group: ProcessGroup | None = None, sizes: Sequence[int] | None = None) -> Tensor:
     """Every rank's `[rows, ...]` as one `[all rows, ...]`. Backward takes this rank's rows."""
     gather, take = _gather_and_take(row_counts(tensor, group, sizes), group)
-    return _apply(tensor, group, gather, take)
+    return _Collective.apply(tensor, gather, take)
 
 
 def diff_scatter(tensor: Tensor, group: ProcessGroup | None = None) -> Tensor:
@@ -39,17 +39,17 @@ def diff_scatter(tensor: Tensor, group: ProcessGroup | None = None) -> Tensor:
     ranks = get_world_size(group)
     shares = [share(len(tensor), rank, ranks) for rank in range(ranks)]
     gather, take = _gather_and_take([rows.stop - rows.start for rows in shares], group)
-    return _apply(tensor, group, take, gather)
+    return _Collective.apply(tensor, take, gather)
 
 
 def diff_all_reduce(tensor: Tensor, group: ProcessGroup | None = None) -> Tensor:
     """The sum over ranks of `tensor` (any shape, the same on all ranks). Backward passes through."""
-    return _apply(tensor, group, lambda part: _summed(part, group), torch.clone)
+    return _Collective.apply(tensor, lambda part: _summed(part, group), torch.clone)
 
 
 def diff_copy(tensor: Tensor, group: ProcessGroup | None = None) -> Tensor:
     """A copy of a `tensor` (any shape) that all ranks hold and each uses differently. Backward sums over ranks."""
-    return _apply(tensor, group, torch.clone, lambda gradient: _summed(gradient, group))
+    return _Collective.apply(tensor, torch.clone, lambda gradient: _summed(gradient, group))
 
 
 class _Collective(torch.autograd.Function):
@@ -63,12 +63,6 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _Collective.apply(gradient, *ctx.maps), None, None
-
-
-def _apply(tensor: Tensor, group: ProcessGroup | None, forward: LinearMap, backward: LinearMap) -> Tensor:
-    if is_alone(group):
-        return tensor.clone()
-    return _Collective.apply(tensor, forward, backward)
 
 
 def _gather_and_take(sizes: list[int], group: ProcessGroup | None) -> tuple[LinearMap, LinearMap]:

@@ -20,29 +20,32 @@ class Placement:
 def read_placement(variables: Mapping[str, str] = os.environ) -> Placement | None:
     """None for a plain single process. torchrun's variables win, since srun may have started torchrun."""
     if "RANK" in variables and "WORLD_SIZE" in variables:
-        rank, world_size = _integer(variables, "RANK"), _integer(variables, "WORLD_SIZE")
+        rank, world_size = integer_variable(variables, "RANK"), integer_variable(variables, "WORLD_SIZE")
         if not 0 <= rank < world_size:
             raise InputError(f"RANK={rank} does not fit WORLD_SIZE={world_size}")
         if world_size == 1 and "MASTER_ADDR" not in variables:
             return None
-        local_rank = _integer(variables, "LOCAL_RANK", 0)
-        address, port = _required(variables, "MASTER_ADDR"), _integer(variables, "MASTER_PORT")
+        local_rank = integer_variable(variables, "LOCAL_RANK", 0)
+        address, port = _required(variables, "MASTER_ADDR"), integer_variable(variables, "MASTER_PORT")
         return Placement(rank, world_size, local_rank, address, port)
     # An sbatch shell has SLURM_NTASKS and SLURM_PROCID too, but only a step has this.
-    if _integer(variables, "SLURM_STEP_NUM_TASKS", 1) > 1:
+    if integer_variable(variables, "SLURM_STEP_NUM_TASKS", 1) > 1:
         return _from_srun(variables)
     return None
 
 
 def _from_srun(variables: Mapping[str, str]) -> Placement:
     # Jobs and steps that share a node need different ports. These lie below Linux's ephemeral range.
-    port = 15000 + (_integer(variables, "SLURM_JOB_ID") * 31 + _integer(variables, "SLURM_STEP_ID")) % 14000
+    port = (
+        15000
+        + (integer_variable(variables, "SLURM_JOB_ID") * 31 + integer_variable(variables, "SLURM_STEP_ID")) % 14000
+    )
     return Placement(
-        rank=_integer(variables, "SLURM_PROCID"),
-        world_size=_integer(variables, "SLURM_STEP_NUM_TASKS"),
-        local_rank=_integer(variables, "SLURM_LOCALID"),
+        rank=integer_variable(variables, "SLURM_PROCID"),
+        world_size=integer_variable(variables, "SLURM_STEP_NUM_TASKS"),
+        local_rank=integer_variable(variables, "SLURM_LOCALID"),
         address=variables.get("MASTER_ADDR") or _first_host(_required(variables, "SLURM_STEP_NODELIST")),
-        port=_integer(variables, "MASTER_PORT", port),
+        port=integer_variable(variables, "MASTER_PORT", port),
     )
 
 
@@ -57,7 +60,7 @@ def _required(variables: Mapping[str, str], name: str) -> str:
     return variables[name]
 
 
-def _integer(variables: Mapping[str, str], name: str, default: int | None = None) -> int:
+def integer_variable(variables: Mapping[str, str], name: str, default: int | None = None) -> int:
     if default is not None and not variables.get(name):
         return default
     text = _required(variables, name)

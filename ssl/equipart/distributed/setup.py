@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from equipart.distributed.environment import read_placement
+from equipart.distributed.network import choose_gloo_interface
 from equipart.distributed.rendezvous import meet, name_ranks
 from equipart.distributed.state import is_dist_initialized, side_group
 from equipart.errors import InputError
@@ -18,6 +19,26 @@ def initialize(*, device: str = "auto", backend: str | None = None, timeout: flo
     own and gloo if not. `timeout`, in seconds, limits the wait for the other ranks, now and in every collective.
     If a process group already exists, it is left as it is.
     """
+    gpus = usable_gpus(device, backend)
+    place = None if is_dist_initialized() else read_placement()
+    if gpus and place is not None:
+        torch.cuda.set_device(place.local_rank % gpus)
+    chosen = torch.device("cuda", torch.cuda.current_device()) if gpus else torch.device("cpu")
+    if place is None:
+        return chosen
+
+    store = meet(place, timeout)
+    choose_gloo_interface(place.address, place.port)
+    backend = _agree_on_backend(store, place.rank, place.world_size, chosen, backend)
+    limit = timedelta(seconds=timeout)
+    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=limit)
+    if backend == "nccl":
+        side_group("host", limit)
+    return chosen
+
+
+def usable_gpus(device: str, backend: str | None) -> int:
+    """How many GPUs this process may use. Refuses a device or a backend that cannot work here."""
     if device not in ("auto", "cpu", "cuda"):
         raise InputError(f"the device must be auto, cpu or cuda, not {device!r}")
     if backend not in (None, "gloo", "nccl"):
@@ -28,21 +49,7 @@ def initialize(*, device: str = "auto", backend: str | None = None, timeout: flo
         raise InputError(
             f"{wanted} needs a GPU, and " + ("the device is cpu" if device == "cpu" else "torch sees none")
         )
-
-    place = None if is_dist_initialized() else read_placement()
-    if gpus and place is not None:
-        torch.cuda.set_device(place.local_rank % gpus)
-    chosen = torch.device("cuda", torch.cuda.current_device()) if gpus else torch.device("cpu")
-    if place is None:
-        return chosen
-
-    store = meet(place, timeout)
-    backend = _agree_on_backend(store, place.rank, place.world_size, chosen, backend)
-    limit = timedelta(seconds=timeout)
-    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size, timeout=limit)
-    if backend == "nccl":
-        side_group("host", limit)
-    return chosen
+    return gpus
 
 
 def _agree_on_backend(store: dist.Store, rank: int, world_size: int, device: torch.device, wanted: str | None) -> str:

@@ -90,6 +90,15 @@ def global_ranks(group: ProcessGroup | None) -> list[int]:
     return dist.get_process_group_ranks(group)
 
 
+def world_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def has_no_backend(group: ProcessGroup | None, root: int | None = None) -> bool:
+    """Like `is_alone`, but a group of one rank still goes through its backend, and so behaves as a larger one would."""
+    return is_alone(group, root) and not is_dist_initialized()
+
+
 def is_alone(group: ProcessGroup | None, root: int | None = None) -> bool:
     """Whether a collective has nobody to talk to. Refuses a global rank `root` that is not in the group."""
     members = global_ranks(group)

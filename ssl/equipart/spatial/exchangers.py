@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from equipart.distributed import all_gather, get_rank
+from equipart.distributed.progress import count_exchange
 from equipart.distributed.state import global_ranks, group_device
 
 # Waits, and gives what arrived by the neighbour's position in the chain. A missing neighbour is left out.
@@ -30,6 +31,7 @@ class HaloExchanger(ABC):
         Every rank passes the same two shapes, whatever they are, so `from_above` is shaped like `to_below`. Finish one
         exchange before starting the next.
         """
+        count_exchange()
         idle = self.shards == 1 or to_above.numel() + to_below.numel() == 0
         arrivals = dict if idle else self._start(to_above.detach().contiguous(), to_below.detach().contiguous())
 
