@@ -20,6 +20,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from equipart_data.decoding import supported_formats
@@ -191,6 +192,8 @@ class _Worker:
     def _live(self, connection: socket.socket, parent: int, ignored: set[signal.Signals]) -> NoReturn:
         try:
             gc.freeze()  # Collecting the parent's garbage here could call into CUDA.
+            torch.set_num_threads(1)  # OpenMP's threads did not survive the fork, and `read` may use torch.
+            warnings.filterwarnings("ignore", module="PIL")  # They name no file, and would come again every epoch.
             for number in ignored:
                 signal.signal(number, signal.SIG_IGN)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, ignored)

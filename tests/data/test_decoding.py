@@ -52,6 +52,7 @@ def test_every_exif_orientation_comes_upright(tmp_path, suffix):
         assert difference(images.read_reduced(0, 32), scene().resize((32, 24))) < 6
 
 
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 def test_damaged_metadata_does_not_cost_the_picture(tmp_path):
     scene().save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0\xff\xff\xff\x7f", icc_profile=b"not a profile")
     assert difference(read(tmp_path), scene()) < 6
@@ -141,6 +142,7 @@ def test_a_bad_file_says_why(tmp_path, monkeypatch, damage, reason):
     assert ImageFile.LOAD_TRUNCATED_IMAGES
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [30_000, 100_000])
 def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     header = bytearray(write_png(tmp_path / "a.png", [[0]], side, 8, 0).read_bytes())
@@ -151,6 +153,7 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
         read(tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_our_pixel_limit_replaces_pillows(tmp_path, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     scene().save(tmp_path / "a.tif")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from data_samples import difference, noise, save_scenes, scene
 
 from equipart_data import ArrayImages, DataError, Images, Loader, load_folder, thumbnails, workers
@@ -93,6 +94,20 @@ def test_a_bad_image_costs_one_row(monkeypatch):
                 (6, "crashed the decoder (exit status 3)"),
             ]
         check(next(loader.load([np.array([1, 2])])), images, [])
+
+
+def test_reading_may_use_torch_after_the_rank_has():
+    def read():
+        return torch.ones(300, 300, 3).mul(7).byte().numpy()
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        read()
+        with Loader(Generated(faults={0: read}), "cpu", workers=1) as loader:
+            assert next(loader.load([np.array([0])])).pixels.unique().tolist() == [7]
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_images_that_cannot_fail_stop_the_run_if_they_do():
