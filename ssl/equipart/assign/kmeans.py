@@ -1,27 +1,46 @@
 """Spherical k-means (Dhillon and Modha 2001) over rows that may be spread across ranks."""
 
 import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from equipart.assign.features import Features, Matrix, unit_rows
+from equipart.assign import lloyd
+from equipart.assign.features import Features, Matrix, as_tensor, unit_rows
 from equipart.assign.seeding import draw_sample, greedy_start
-from equipart.distributed import all_reduce, generalized_all_gather, get_rank, get_world_size
+from equipart.distributed import all_reduce, generalized_all_gather, get_rank
 from equipart.errors import InputError
 
-_MAX_RESEEDS = 128  # Per iteration.
+
+class _Fit(NamedTuple):
+    mean_cosine: float
+    occupied: int
+    centroids: Tensor  # [K, D]
+    labels: Tensor  # [rows]
+    scores: Tensor  # [rows]
 
 
-@torch.no_grad()
-def nearest_centroid(feats: Matrix, centroids: Tensor) -> tuple[Tensor, Tensor]:
-    """For `feats [rows, D]`, the nearest of `centroids [K, D]` and the cosine to it, both `[rows]`."""
-    rows = Features(feats, None)
-    return _assign(rows, unit_rows(centroids.to(rows.device, rows.dtype)))
+def nearest_centroid(
+    feats: Matrix, centroids: Tensor, *, device: torch.device | str | None = None
+) -> tuple[Tensor, Tensor]:
+    """For each of `feats [rows, D]`, the nearest of `centroids [K, D]` and the cosine to it, both `[rows]`.
+
+    Neither input need have unit length. A row gets the same result in any batch, and no other rank is involved.
+    The work is done, and the results lie, on `device`, which by default is that of the features.
+    """
+    _check_matrix(feats, "features")
+    centroids = _checked_centroids(centroids, "centroids", feats.shape[1])
+    rows = Features(feats, len(centroids), device)
+    with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
+        labels, scores = lloyd.assign(rows, centroids)
+    _check_finite(rows)
+    return labels, scores.clamp_(-1, 1)
 
 
-@torch.no_grad()
 def spherical_kmeans(
     feats: Matrix,
     num_clusters: int,
@@ -33,65 +52,114 @@ def spherical_kmeans(
     restarts: int = 1,
     device: torch.device | str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Cluster `feats [rows, D]`; return centroids `[K, D]`, and this rank's assignments and cosines `[rows]`."""
-    rows = Features(feats, device)
-    finite = all(bool(piece.isfinite().all()) for _, piece in rows.pieces())
-    sizes, finites = zip(*generalized_all_gather((rows.rows, finite), group=group), strict=True)
-    if not all(finites):
-        raise InputError("the features hold NaN or infinity")
-    if not 1 <= num_clusters <= sum(sizes):
-        raise InputError(f"cannot make {num_clusters} clusters from {sum(sizes)} rows")
-    if init is None:
-        sample = draw_sample(rows, sum(sizes[: get_rank(group)]), sum(sizes), num_clusters, seed, group)
-        generator = torch.Generator(rows.device).manual_seed(seed)
-        starts = [greedy_start(sample, num_clusters, generator) for _ in range(restarts)]
-    else:
-        starts = [unit_rows(init.to(rows.device, rows.dtype))]
-    best = None
-    for centroids in starts:
-        for _ in range(num_iters):
-            previous, centroids = centroids, _step(rows, centroids, group)
-            if rows.device.type == "cpu" and torch.equal(previous, centroids):
-                break
-        labels, scores = _assign(rows, centroids)
-        totals = torch.cat([labels.bincount(minlength=num_clusters), scores.double().sum()[None]])
-        all_reduce(totals, group=group)
-        if best is None or totals[-1] > best[0][-1] + 1e-6:
-            best = totals, centroids, labels, scores
-    assert best is not None
-    if (occupied := int(best[0][:-1].count_nonzero())) < num_clusters:
-        warnings.warn(f"only {occupied} of {num_clusters} clusters are occupied", stacklevel=3)
-    return best[1:]
+    """Cluster the directions of every rank's `feats [rows, D]`; a rank may have no rows.
+
+    Returns unit centroids `[K, D]`, the same on all ranks, and what `nearest_centroid` gives for them and this rank's
+    rows. The start is `init [K, D]`, or else the best of `restarts` greedy k-means++ starts from `seed`. The work is
+    done, and the results lie, on `device`; features that do not fit there are streamed through it in every iteration.
+    """
+    settings = {"num_clusters": num_clusters, "num_iters": num_iters, "seed": seed, "restarts": restarts}
+    rows, init, counts = _prepare(feats, init, settings, group, device)
+    with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
+        starts = _starts(rows, counts, num_clusters, seed, restarts, group) if init is None else iter([init])
+        best = _fit(rows, next(starts), num_iters, counts, group)
+        for start in starts:
+            fit = _fit(rows, start, num_iters, counts, group)
+            # The same clusters in another order must not win by rounding.
+            if fit.mean_cosine > best.mean_cosine + 1e-7:
+                best = fit
+    if best.occupied < num_clusters:
+        reason = "the rows may have fewer distinct directions than that, or need more iterations"
+        warnings.warn(f"only {best.occupied} of {num_clusters} clusters are occupied: {reason}", stacklevel=2)
+    return best.centroids, best.labels, best.scores
 
 
-def _assign(rows: Features, centroids: Tensor, sums: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    labels = torch.empty(rows.rows, dtype=torch.long, device=rows.device)
-    scores = centroids.new_empty(rows.rows)
-    step = max(64, min(2048, 2**20 // len(centroids) // 64 * 64))
-    for place, piece in rows.pieces():
-        for start in range(0, len(piece), step):
-            block = piece[start : start + step]
-            padded = torch.nn.functional.pad(block, (0, 0, 0, step - len(block)))
-            found = (padded @ centroids.T)[: len(block)].max(1)
-            scores[place][start : start + step], labels[place][start : start + step] = found
-        if sums is not None:
-            sums.index_add_(0, labels[place], piece.double())
-    return labels, scores
+def _starts(
+    rows: Features, counts: list[int], clusters: int, seed: int, restarts: int, group: ProcessGroup | None
+) -> Iterator[Tensor]:
+    rank = get_rank(group)
+    sample = draw_sample(rows, sum(counts[:rank]), sum(counts), clusters, seed % 2**64, group)
+    generator = torch.Generator(rows.device).manual_seed(seed % 2**64)
+    for _ in range(restarts):
+        # One rank chooses for all, since another processor could round a close call the other way.
+        start = greedy_start(sample, clusters, generator) if rank == 0 else torch.zeros_like(sample[:clusters])
+        all_reduce(start, group=group)
+        yield start
 
 
-def _step(rows: Features, centroids: Tensor, group: ProcessGroup | None) -> Tensor:
-    clusters, world = len(centroids), get_world_size(group)
-    spares = min(clusters, _MAX_RESEEDS)
-    sums = centroids.new_zeros(clusters, rows.dim, dtype=torch.float64)
-    _, scores = _assign(rows, centroids, sums)
-    offers = sums.new_zeros(world, spares, rows.dim + 1)
-    distances, worst = (1 - scores).topk(min(spares, rows.rows))
-    offers[get_rank(group), : len(worst)] = torch.cat([rows.take(worst), distances[:, None]], 1)
-    message = torch.cat([sums.flatten(), offers.flatten()])
-    all_reduce(message, group=group)
-    sums, offers = message[: sums.numel()].view_as(sums), message[sums.numel() :].view(-1, rows.dim + 1)
-    offers = offers[offers[:, -1].topk(spares).indices]
-    empty = ~sums.any(1)
-    offer = offers[(empty.cumsum(0) - 1).clamp(0, spares - 1)]
-    fallback = torch.where((offer[:, -1:] > 1e-6) & offer[:, :-1].any(1, keepdim=True), offer[:, :-1], centroids)
-    return unit_rows(torch.where(empty[:, None], fallback, sums)).to(rows.dtype)
+def _fit(rows: Features, start: Tensor, num_iters: int, counts: list[int], group: ProcessGroup | None) -> _Fit:
+    start = unit_rows(start.to(rows.device, rows.dtype))
+    centroids = lloyd.iterate(rows, start, num_iters, sum(counts[: get_rank(group)]), group)
+    if rows.fused:  # A reseeded centroid is an fp16 row.
+        centroids = unit_rows(centroids)
+    labels, scores = lloyd.assign(rows, centroids)
+    totals = centroids.new_zeros(len(centroids) + 1, dtype=torch.float64).index_fill_(0, labels, 1)
+    totals[-1] = scores.clamp_(-1, 1).sum(dtype=torch.float64)
+    all_reduce(totals, group=group)
+    totals = totals.cpu()
+    return _Fit(float(totals[-1]) / sum(counts), int(totals[:-1].count_nonzero()), centroids, labels, scores)
+
+
+def _prepare(
+    feats: Matrix,
+    init: Tensor | None,
+    settings: dict[str, int],
+    group: ProcessGroup | None,
+    device: torch.device | str | None,
+) -> tuple[Features, Tensor | None, list[int]]:
+    """The features, the start and each rank's number of rows. What one rank refuses, all refuse."""
+    clusters = settings["num_clusters"]
+    report: str | tuple[int, dict[str, object]]
+    try:
+        for name, least in ("num_clusters", 1), ("num_iters", 0), ("restarts", 1):
+            if settings[name] < least:
+                raise InputError(f"{name} must be at least {least}, not {settings[name]}")
+        _check_matrix(feats, "features")
+        if init is not None:
+            init = _checked_centroids(init, "init", feats.shape[1])
+            if len(init) != clusters or settings["restarts"] != 1:
+                wanted = f"{clusters} centroids and restarts=1"
+                raise InputError(f"init needs {wanted}, not {len(init)} and restarts={settings['restarts']}")
+        rows = Features(feats, clusters, device)
+        rows.prepare()
+        _check_finite(rows)
+        shared = {"dim": rows.dim, "dtype": str(rows.dtype), "device": rows.device.type, "init": init is not None}
+        report = rows.rows, {**settings, **shared}
+    except InputError as error:
+        report = str(error)
+    reports = generalized_all_gather(report, group)
+    for rank, other in enumerate(reports):
+        if isinstance(other, str):
+            raise InputError(f"{other} (on rank {rank})" if len(reports) > 1 else other)
+    counts, agreed = zip(*reports, strict=True)
+    for name in agreed[0]:
+        if len({theirs[name] for theirs in agreed}) > 1:
+            raise InputError(f"the ranks disagree on {name}: {[theirs[name] for theirs in agreed]}")
+    if clusters > sum(counts):
+        raise InputError(f"cannot make {clusters} clusters from {sum(counts)} rows")
+    return rows, init, list(counts)
+
+
+def _check_matrix(matrix: Matrix, name: str) -> None:
+    if not isinstance(matrix, Tensor | np.ndarray):
+        raise InputError(f"{name} must be a tensor or a NumPy array, not {type(matrix).__name__}")
+    if matrix.ndim != 2 or matrix.shape[1] == 0:
+        raise InputError(f"{name} must be [rows, dim], not {list(matrix.shape)}")
+    if matrix.is_complex() if isinstance(matrix, Tensor) else matrix.dtype.kind not in "fiub":
+        raise InputError(f"{name} must be real numbers, not {matrix.dtype}")
+
+
+def _checked_centroids(centroids: Matrix, name: str, dim: int) -> Tensor:
+    _check_matrix(centroids, name)
+    centroids = as_tensor(centroids).detach()
+    if len(centroids) == 0 or centroids.shape[1] != dim:
+        raise InputError(f"{name} must be [K, {dim}] like the features, not {list(centroids.shape)}")
+    if not centroids.isfinite().all():
+        raise InputError(f"{name} must not hold NaN or infinity")
+    return centroids
+
+
+def _check_finite(rows: Features) -> None:
+    bad = rows.lengths.isfinite().logical_not_().nonzero()
+    if len(bad):
+        raise InputError(f"the features hold NaN or infinity in {len(bad)} rows, first in row {int(bad[0])}")

@@ -1,10 +1,17 @@
-"""Cross-entropy between views' predictions over the prototypes and soft or hard assignments."""
+"""Cross-entropy between views' predictions over the prototypes and soft or hard assignments.
+
+With logits `z @ prototypes.T / temperature`, the cross-entropy against a target `q` is the logits' log-sum-exp less
+`z . (q @ prototypes) / temperature`. Neither term needs the logits to be stored, and neither is made per pair of views.
+"""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from equipart.assign import dispatch
+from equipart.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -25,18 +32,59 @@ class Codes:
 def swapped_prediction_loss(
     students: Tensor, prototypes: Tensor, codes: Codes, temperature: float, *, global_rows: int | None = None
 ) -> Tensor:
-    """The loss `[rows]` of `students [S, rows, D]` predicting the other views' codes over `prototypes [K, D]`."""
+    """The loss `[rows]` of unit `students [S, rows, D]` predicting `codes` over unit `prototypes [K, D]`.
+
+    It is the mean over all pairs of a target view and another student view; the first T students are the targets' own
+    views. No gradient reaches the codes. `global_rows`, the rows of all ranks, lets them all choose the same precision.
+    """
+    _check(students, prototypes, temperature)
     views, targets = len(students), len(codes.embeddings)
-    scaled = students / temperature
-    normalisers = (scaled @ prototypes.T).logsumexp(-1)
-    agreement = ((codes.dense() @ prototypes) * (scaled.sum(0) - scaled[:targets])).sum((0, 2))
+    if views < 2 or not 1 <= targets <= views:
+        raise InputError(f"need two or more student views, and targets for some of them, not {views} and {targets}")
+    given = [list(part.shape) for part in (codes.embeddings, codes.prototypes, codes.potentials)]
+    dim = codes.prototypes.shape[-1]
+    expected = [[targets, students.shape[1], dim], [len(prototypes), dim], [targets, len(prototypes)]]
+    if given != expected:
+        raise InputError(f"the codes' embeddings, prototypes and potentials must have shapes {expected}, not {given}")
+    fuse = dispatch.fuse_products(students, len(prototypes), global_rows)
+    if fuse and dim == students.shape[2]:
+        from equipart.assign.kernels.fused import MeanPrototypes
+
+        factors = codes.embeddings.detach(), codes.prototypes.detach(), codes.potentials.detach()
+        means = MeanPrototypes.apply(prototypes, *factors, codes.eps)
+    else:
+        means = codes.dense() @ prototypes
+    normalisers = _log_normalisers(students, prototypes, temperature, fuse)
+    agreement = (means * (students.sum(0) - students[:targets])).sum((0, 2)) / temperature
     return (targets * normalisers.sum(0) - normalisers[:targets].sum(0) - agreement) / (targets * (views - 1))
 
 
 def hard_assignment_loss(
     students: Tensor, prototypes: Tensor, labels: Tensor, temperature: float, *, global_rows: int | None = None
 ) -> Tensor:
-    """The loss `[rows]` of `students [S, rows, D]` predicting `labels [rows]` over `prototypes [K, D]`; 0 for -1."""
-    scaled = students / temperature
-    agreement = (scaled.mean(0) * F.embedding(labels.clamp_min(0), prototypes)).sum(-1)
-    return torch.where(labels >= 0, (scaled @ prototypes.T).logsumexp(-1).mean(0) - agreement, 0)
+    """The loss `[rows]` of unit `students [S, rows, D]` predicting `labels [rows]` over unit `prototypes [K, D]`.
+
+    It is the mean over the views, and 0 where the label is -1.
+    """
+    _check(students, prototypes, temperature)
+    if labels.shape != students.shape[1:2]:
+        raise InputError(f"labels must have shape [{students.shape[1]}], not {list(labels.shape)}")
+    fuse = dispatch.fuse_products(students, len(prototypes), global_rows)
+    agreement = (students.mean(0) * F.embedding(labels.clamp_min(0), prototypes)).sum(-1) / temperature
+    return torch.where(labels >= 0, _log_normalisers(students, prototypes, temperature, fuse).mean(0) - agreement, 0)
+
+
+def _log_normalisers(students: Tensor, prototypes: Tensor, temperature: float, fuse: bool) -> Tensor:
+    if fuse:
+        from equipart.assign.kernels.fused import LogNormalisers
+
+        return LogNormalisers.apply(students, prototypes, temperature)
+    return ((students / temperature) @ prototypes.T).logsumexp(-1)
+
+
+def _check(students: Tensor, prototypes: Tensor, temperature: float) -> None:
+    if students.ndim != 3 or prototypes.ndim != 2 or students.shape[2] != prototypes.shape[1]:
+        shapes = f"{list(students.shape)} and {list(prototypes.shape)}"
+        raise InputError(f"students and prototypes must be [views, rows, dim] and [K, dim], not {shapes}")
+    if not temperature > 0:
+        raise InputError(f"temperature must be positive, not {temperature}")
