@@ -16,13 +16,17 @@ class Placement:
     address: str
     port: int
 
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < self.world_size:
+            raise InputError(f"RANK={self.rank} does not fit WORLD_SIZE={self.world_size}")
+        if not 0 < self.port < 2**16:
+            raise InputError(f"MASTER_PORT must be between 1 and 65535, not {self.port}")
+
 
 def read_placement(variables: Mapping[str, str] = os.environ) -> Placement | None:
     """None for a plain single process. torchrun's variables win, since srun may have started torchrun."""
     if "RANK" in variables and "WORLD_SIZE" in variables:
         rank, world_size = integer_variable(variables, "RANK"), integer_variable(variables, "WORLD_SIZE")
-        if not 0 <= rank < world_size:
-            raise InputError(f"RANK={rank} does not fit WORLD_SIZE={world_size}")
         if world_size == 1 and "MASTER_ADDR" not in variables:
             return None
         local_rank = integer_variable(variables, "LOCAL_RANK", 0)

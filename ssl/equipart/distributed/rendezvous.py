@@ -9,8 +9,10 @@ import functools
 import json
 import os
 import secrets
+import socket
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -35,6 +37,8 @@ def meet(place: Placement, timeout: float) -> dist.Store:
     hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     where = f"{place.address}:{place.port}"
     try:
+        if not hosts and not _is_listening(place, timeout):
+            raise RankFailure(f"rank 0 did not arrive at {where} for start-up within {timeout:g} s")
         store = dist.PrefixStore("equipart", _connect(place.address, place.port, hosts, timeout))
         attempt, absent = (_call_roll if place.rank == 0 else _answer)(store, place, timeout)
     except dist.DistError as error:
@@ -43,6 +47,16 @@ def meet(place: Placement, timeout: float) -> dist.Store:
     if absent:
         raise RankFailure(f"{name_ranks(absent)} did not arrive at {where} for start-up within {timeout:g} s")
     return dist.PrefixStore(attempt, store)
+
+
+def _is_listening(place: Placement, timeout: float) -> bool:
+    """The store's client would try too, but for twice as long, and with a stack trace for each failure."""
+    deadline = time.monotonic() + timeout
+    while (left := deadline - time.monotonic()) > 0:
+        with suppress(OSError), socket.create_connection((place.address, place.port), min(left, 5)):
+            return True
+        time.sleep(5 * _POLL_SECONDS)
+    return False
 
 
 @functools.cache  # Kept for the life of the process: a rank that initialises again must not find the server closing.

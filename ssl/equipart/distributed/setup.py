@@ -1,5 +1,6 @@
 """Setting up the process group and choosing this rank's device."""
 
+import math
 from datetime import timedelta
 
 import torch
@@ -19,6 +20,8 @@ def initialize(*, device: str = "auto", backend: str | None = None, timeout: flo
     own and gloo if not. `timeout`, in seconds, limits the wait for the other ranks, now and in every collective.
     If a process group already exists, it is left as it is.
     """
+    if not 0 < timeout < math.inf:
+        raise InputError(f"the timeout must be a positive number of seconds, not {timeout}")
     gpus = usable_gpus(device, backend)
     place = None if is_dist_initialized() else read_placement()
     if gpus and place is not None:
