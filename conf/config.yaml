@@ -67,7 +67,8 @@ eval:
   linear_probe: false  # at the end; `equipart eval` always has it
 
 parallel:
-  spatial: 1  # ranks that share one image
+  spatial: 1  # ranks that share one image, each with a strip of its rows
+  exchanger: send_recv  # of the rows between strips: all_gather, or peer_memory on one host
 
 # Every rank would write Hydra's own folder, so it writes none.
 hydra:

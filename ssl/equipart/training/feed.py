@@ -43,18 +43,17 @@ class Feed:
 
         def batches() -> Iterator[np.ndarray]:
             for epoch in range(first_epoch, timeline.epochs):
-                yield from self._epoch(epoch, drop_last=timeline.drop_last)
+                yield from self._epoch(epoch)[: timeline.steps_per_epoch]
 
         return self._load(lambda: islice(batches(), position, None))
 
     def whole_data(self) -> Iterator[list[Piece]]:
         """Every image once, shuffled so that batch statistics are those of training."""
-        order = np.concatenate(self._epoch(0, drop_last=False))
+        order = np.concatenate(self._epoch(0))
         return self._load(lambda: iter(np.array_split(order, len(order) // self.timeline.batch_size)))
 
-    def _epoch(self, epoch: int, *, drop_last: bool) -> list[np.ndarray]:
-        timeline = self.timeline
-        return epoch_batches(timeline.num_images, timeline.batch_size, seed=self.seed, epoch=epoch, drop_last=drop_last)
+    def _epoch(self, epoch: int) -> list[np.ndarray]:
+        return epoch_batches(self.timeline.num_images, self.timeline.batch_size, seed=self.seed, epoch=epoch)
 
     def _cut(self, batch: np.ndarray) -> list[list[np.ndarray]]:
         """Indices by piece and rank. Pieces are even, because batch norm cannot work with a remainder of one."""
@@ -86,5 +85,5 @@ class Feed:
         self._failures |= failures
         self._tried = min(self._tried + rows, self.timeline.num_images)
         if failures and self._tried >= min(_FAIR_TRIAL, self.timeline.num_images):
-            check_mostly_readable(self.loader.images, list(self._failures.items()), self._tried)
+            check_mostly_readable(self.loader.images.ids, list(self._failures.items()), self._tried)
         return list(failures)

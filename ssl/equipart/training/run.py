@@ -17,6 +17,7 @@ from equipart.evaluation.health import HealthMonitor
 from equipart.methods import Method, Setup
 from equipart.models import Network
 from equipart.randomness import seed_torch
+from equipart.spatial import convert_network, halo_exchanger, spatial_groups
 from equipart.tensor_file import under_prefix, with_prefix
 from equipart.training.feed import Feed
 from equipart.training.settings import Settings
@@ -37,6 +38,9 @@ class Run:
         self.precision = Precision.choose(train.precision, device)
         self.timeline = Timeline(len(images), min(train.batch_size, len(images)), train.epochs, train.drop_last)
         clusters, self.clusters_rule = _count_clusters(settings.clusters, source)
+        self._strips, group = (
+            spatial_groups(settings.parallel.spatial) if settings.parallel.spatial > 1 else (None, None)
+        )
         self.setup = Setup(
             num_images=len(images),
             batch_size=self.timeline.batch_size,
@@ -44,6 +48,7 @@ class Run:
             clusters=clusters,
             large_views=sum(crop.count for crop in settings.views if crop.size == size),
             seed=settings.seed,
+            group=group,
         )
         self.method = self._make_method(size, images.channels)
         self.updater = Updater(self.method, settings.optim, self.timeline, self.precision)
@@ -103,7 +108,9 @@ class Run:
         method.to(self.device, self.precision.weights, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         torch.backends.cudnn.benchmark = True
         for network in [part for part in method.modules() if isinstance(part, Network)]:
-            convert_batch_norm(network)
+            convert_batch_norm(network, self.setup.group)
+            if self._strips is not None:
+                convert_network(network.encoder.backbone, halo_exchanger(settings.parallel.exchanger, self._strips))
             if settings.train.compile:
                 network.compile(dynamic=False, mode="reduce-overhead" if settings.train.cuda_graphs else None)
         return method

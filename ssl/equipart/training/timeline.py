@@ -13,7 +13,9 @@ class Timeline:
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.num_images // self.batch_size if self.drop_last else math.ceil(self.num_images / self.batch_size)
+        """A remainder of one image is always left out: there is nothing to balance or to normalise it against."""
+        full, remainder = divmod(self.num_images, self.batch_size)
+        return full + (remainder > 1 and not self.drop_last)
 
     @property
     def steps(self) -> int:

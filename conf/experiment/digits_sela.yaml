@@ -1,0 +1,5 @@
+# @package _global_
+# About a minute on two CPU cores.
+defaults:
+  - override /data: digits
+  - override /method: sela

@@ -1,0 +1,12 @@
+# @package _global_
+# The published settings (Caron et al. 2020), for 64 GPUs.
+defaults:
+  - override /data: folder
+  - override /method: deepcluster
+  - override /encoder: resnet50
+
+train:
+  epochs: 800
+  batch_size: 4096
+optim:
+  lr: 0.3  # 4.8 at this batch size

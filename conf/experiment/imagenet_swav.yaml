@@ -1,0 +1,13 @@
+# @package _global_
+# The published settings (Caron et al. 2020), for 64 GPUs. For a batch of 256 they are optim.lr=0.6
+# optim.warmup_epochs=0 method.queue_length=3840.
+defaults:
+  - override /data: folder
+  - override /method: swav
+  - override /encoder: resnet50
+
+train:
+  epochs: 800
+  batch_size: 4096
+optim:
+  lr: 0.3  # 4.8 at this batch size

@@ -1,0 +1,53 @@
+"""Runs that take a second: 70 noisy images of 4 patterns, and a network of a few hundred weights."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from equipart.tensor_file import load_tensors
+from equipart.training import compose_settings, train
+
+METHODS = {
+    "swav": ["method.prototypes=7", "method.queue_length=30", "method.queue_start_epoch=1"],
+    "deepcluster": ["method.prototypes=5", "method.heads=2"],
+    "sela": ["method.prototypes=5", "method.heads=2", "method.prior_exponent=0.5"],
+    "dino": ["method.prototypes=7", "method.teacher_warmup_epochs=2"],
+    "propos": ["method.scatter_start_epoch=1"],
+}
+
+
+def write_patterns(folder, count=70, test=0):
+    rng = np.random.default_rng(0)
+    patterns = rng.integers(0, 256, (4, 8, 8))
+    for split, rows in {"train": count, "test": test}.items():
+        labels = np.arange(rows) % 4
+        images = (patterns[labels] + rng.normal(0, 30, (rows, 8, 8))).clip(0, 255).astype(np.uint8)
+        if rows:
+            np.savez(folder / f"{split}.npz", images=images, labels=labels)
+    return folder
+
+
+def small_overrides(data, run_dir, *overrides, method="swav", kind="arrays"):
+    """Batches of 13 divide evenly among neither 2 nor 3 ranks; an epoch of the patterns is 5 steps."""
+    return [
+        *(f"data={kind}", f"data.root={data}", f"run_dir={run_dir}", "preset=tiny", f"method={method}"),
+        *("encoder.widths=[4,8]", "encoder.strides=[1,2]", "encoder.grid=2", "views.large.size=8"),
+        *("method.hidden_dim=16", "method.dim=8", *METHODS.get(method, [])),
+        *("train.batch_size=13", "train.epochs=4", "train.log_every=1", "train.device=cpu", "train.workers=0"),
+        *("optim.lr=0.05", "optim.warmup_epochs=1", "eval.every=0", "eval.kmeans_restarts=2"),
+        *overrides,
+    ]
+
+
+def small_run(data, run_dir, *overrides, **choices):
+    return train(compose_settings(small_overrides(data, run_dir, *overrides, **choices)))
+
+
+def logged(run_dir, key="loss"):
+    rows = map(json.loads, (Path(run_dir) / "metrics.jsonl").read_text().splitlines())
+    return [row[key] for row in rows if key in row]
+
+
+def last_state(run_dir):
+    return load_tensors(max((Path(run_dir) / "checkpoints").glob("step_*")), "checkpoint")[0]
