@@ -1,10 +1,13 @@
 import copy
+from datetime import timedelta
 
 import pytest
 import torch
 from torch import nn
 
-from equipart.distributed import all_reduce, convert_batch_norm, get_rank, new_group
+from equipart.distributed import RankFailure, all_reduce, barrier, convert_batch_norm, get_rank, new_group
+
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def close(actual, expected, tolerance):
@@ -41,18 +44,20 @@ def compare_with_one_process(sizes, shape, *, device="cpu", dtype=torch.float64,
         close(buffer, expected, min(tolerance, 1e-4))
 
 
+@devices
 @pytest.mark.parametrize("sizes", [(4,), (3, 2), (3, 1, 0), (0, 1, 1)])
 @pytest.mark.parametrize("shape", [(5,), (3, 4), (3, 4, 2), (3, 1, 1), (2, 2, 3, 2)])
-def test_equals_one_process(ranks, sizes, shape):
-    ranks(len(sizes)).run(compare_with_one_process, sizes, shape)
+def test_equals_one_process(ranks, device, sizes, shape):
+    ranks(len(sizes)).run(compare_with_one_process, sizes, shape, device=device)
 
 
+@devices
 @pytest.mark.parametrize("options", [{"affine": False}, {"momentum": None}, {"track_running_stats": False}])
-def test_layer_options(ranks, options):
-    ranks(3).run(compare_with_one_process, (3, 0, 2), (3, 4, 2), **options)
+def test_layer_options(ranks, device, options):
+    ranks(3).run(compare_with_one_process, (3, 0, 2), (3, 4, 2), device=device, **options)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@devices
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_types_and_layouts(ranks, device, dtype, channels_last):
@@ -63,6 +68,23 @@ def test_types_and_layouts(ranks, device, dtype, channels_last):
 
     ranks(2).run(run, (7, 4))
     ranks(2).run(run, (0, 9))
+
+
+def test_statistics_too_large_for_shared_memory(ranks):
+    ranks(2).run(compare_with_one_process, (3, 2), (10_000,))
+
+
+def test_the_groups_timeout_holds_in_shared_memory(ranks):
+    def run():
+        group = new_group(timeout=timedelta(seconds=3))
+        layer = convert_batch_norm(nn.BatchNorm1d(2), group)
+        layer(torch.ones(2, 2))
+        if get_rank() == 0:
+            with pytest.raises(RankFailure, match="rank 1 did not answer for 3 s"):
+                layer(torch.ones(2, 2))
+        barrier()
+
+    ranks(2).run(run)
 
 
 def test_subgroup(ranks):
@@ -82,11 +104,12 @@ def test_a_large_mean_does_not_cancel_the_variance(ranks):
     close(torch.cat(ranks(2).run(run)).flatten(), torch.tensor([-3, -1, 1, 3]) / 5**0.5, 1e-3)
 
 
+@devices
 @pytest.mark.parametrize("rows", [0, 1])
-def test_fewer_than_two_values_leave_the_running_statistics(ranks, rows):
+def test_fewer_than_two_values_leave_the_running_statistics(ranks, device, rows):
     def run():
-        layer = convert_batch_norm(nn.BatchNorm1d(2))
-        batch = torch.full((rows if get_rank() else 0, 2), 3.0, requires_grad=True)
+        layer = convert_batch_norm(nn.BatchNorm1d(2, device=device))
+        batch = torch.full((rows if get_rank() else 0, 2), 3.0, device=device, requires_grad=True)
         layer(batch).sum().backward()
         assert batch.grad.isfinite().all() and layer.weight.grad.isfinite().all()
         return layer.running_mean.tolist(), layer.running_var.tolist()

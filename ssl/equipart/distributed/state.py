@@ -81,6 +81,12 @@ def group_device(group: ProcessGroup | None) -> torch.device:
     return torch.device("cpu")
 
 
+def group_timeout(group: ProcessGroup | None) -> float:
+    """The seconds for which a collective on `group`, which must exist, waits."""
+    backend: Any = cast(ProcessGroup, group or dist.group.WORLD)._get_backend(group_device(group))
+    return backend.options._timeout.total_seconds()
+
+
 def global_ranks(group: ProcessGroup | None) -> list[int]:
     """The global ranks of the members of `group`, of which this process must be one."""
     if not is_dist_initialized():

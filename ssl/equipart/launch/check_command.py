@@ -34,7 +34,6 @@ def check(
 
     from equipart.distributed.environment import read_placement
     from equipart.distributed.setup import usable_gpus
-    from equipart.launch.check import run_check
     from equipart.launch.sagemaker import sagemaker_hosts, start_sagemaker_ranks
 
     chosen = None if backend == "auto" else backend
@@ -47,6 +46,8 @@ def check(
     if nproc is not None:
         raise InputError("--nproc starts ranks on this host alone; leave it out under torchrun, srun and SageMaker")
     start_sagemaker_ranks(grace=_GRACE_SECONDS)
+
+    from equipart.launch.check import run_check
 
     if not run_check(rows=rows, columns=columns, backend=chosen, device=device, timeout=timeout):
         raise typer.Exit(1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from equipart.distributed.batch_norm import memory_format_of
+from equipart.distributed.layout import memory_format_of
 from equipart.spatial.exchangers import HaloExchanger
 from equipart.spatial.geometry import Plan, intersect
 

@@ -1,34 +1,16 @@
 """An exchanger for one host, where each rank writes its halos straight into its neighbours' memory."""
 
-from typing import Any, Protocol
-
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from equipart.distributed import generalized_all_gather
+from equipart.distributed.host_mailbox import HostMailbox
+from equipart.distributed.mailboxes import Mailbox, link
+from equipart.distributed.state import group_timeout
 from equipart.errors import InputError
 from equipart.spatial.exchangers import Arrivals, HaloExchanger
-from equipart.spatial.host_mailbox import HostMailbox
 
 _SMALLEST_BUFFER = 1 << 20
-
-
-class Mailbox(Protocol):
-    """One end of a link between two ranks: a buffer of its own, which the other end writes into."""
-
-    address: Any  # what the other end needs to connect
-
-    def connect(self, address: Any) -> None: ...
-
-    def settle(self) -> None:
-        """Called once all ranks have tried to connect."""
-
-    def put(self, tensor: Tensor) -> None:
-        """Wait until the other end's buffer is free, and fill it with a contiguous tensor of any shape."""
-
-    def take(self, out: Tensor) -> None:
-        """Wait until this end's buffer is full, and empty it into a contiguous tensor of the sender's shape."""
 
 
 class PeerMemoryExchanger(HaloExchanger):
@@ -67,41 +49,18 @@ class PeerMemoryExchanger(HaloExchanger):
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("run the module once before capturing it, so that its halo buffers exist")
         capacity = max(_SMALLEST_BUFFER, 1 << (size - 1).bit_length())
-        self._pool.append((device, capacity, self._connect(device, capacity)))
-        return self._pool[-1][2]
-
-    def _connect(self, device: torch.device, capacity: int) -> dict[int, Mailbox]:
-        mailboxes: dict[int, Mailbox] = {}
-        problem = None
+        neighbours = [peer for peer in (self.rank - 1, self.rank + 1) if 0 <= peer < self.shards]
         try:
-            for peer in {self.rank - 1, self.rank + 1} & set(range(self.shards)):
-                mailboxes[peer] = _new_mailbox(device, capacity)
+            mailboxes = link(neighbours, lambda peer: _new_mailbox(device, capacity, peer, self.group), self.group)
         except OSError as error:
-            problem = f"rank {self._members[self.rank]} cannot make a buffer of {capacity} bytes ({error})"
-        try:
-            addresses = self._agree({peer: mailbox.address for peer, mailbox in mailboxes.items()}, problem)
-            try:
-                for peer, mailbox in mailboxes.items():
-                    mailbox.connect(addresses[peer][self.rank])
-            except OSError as error:
-                problem = f"rank {self._members[self.rank]} cannot reach a neighbour's memory ({error})"
-            self._agree(None, problem)
-        finally:
-            for mailbox in mailboxes.values():
-                mailbox.settle()
+            raise InputError(f"peer_memory needs ranks on one host, but {error}; use send_recv") from None
+        self._pool.append((device, capacity, mailboxes))
         return mailboxes
 
-    def _agree(self, value: Any, problem: str | None) -> list[Any]:
-        """Every rank's `value`, unless a rank has a problem, which all of them then raise."""
-        values, problems = zip(*generalized_all_gather((value, problem), self.group), strict=True)
-        if found := next(filter(None, problems), None):
-            raise InputError(f"peer_memory needs ranks that share a host's memory, but {found}; use send_recv")
-        return list(values)
 
-
-def _new_mailbox(device: torch.device, capacity: int) -> Mailbox:
+def _new_mailbox(device: torch.device, capacity: int, peer: int, group: ProcessGroup | None) -> Mailbox:
     if device.type != "cuda":
-        return HostMailbox(capacity)
+        return HostMailbox(capacity, peer, group_timeout(group))
     from equipart.spatial.cuda_mailbox import CudaMailbox  # Only torch's CUDA builds bring the driver's bindings.
 
     return CudaMailbox(capacity, device)

@@ -16,17 +16,17 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from equipart.distributed import RankFailure, get_rank
+from equipart.distributed.rendezvous import RankFailure
 
-_TIMEOUT_SECONDS = 1800
 _SHARED_MEMORY = Path("/dev/shm")
 
 
 class HostMailbox:
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int, peer: int, timeout: float) -> None:
+        """`peer` is the global rank at the other end, and `timeout` the seconds to wait for it."""
+        self._capacity, self._peer, self._timeout = capacity, peer, timeout
         in_memory = _SHARED_MEMORY.is_dir()
-        self.address = Path(tempfile.mkdtemp(prefix="equipart-halo-", dir=_SHARED_MEMORY if in_memory else None))
+        self.address = Path(tempfile.mkdtemp(prefix="equipart-mailbox-", dir=_SHARED_MEMORY if in_memory else None))
         try:
             # Writing it now turns a small /dev/shm into an error here, and not into SIGBUS later.
             (self.address / "buffer").write_bytes(bytes(capacity))
@@ -48,15 +48,23 @@ class HostMailbox:
 
     def put(self, tensor: Tensor) -> None:
         if not self._theirs_is_empty:
-            _wait(self._theirs_was_emptied)
+            self._wait(self._theirs_was_emptied)
         self._theirs[: tensor.nbytes].view(tensor.dtype).copy_(tensor.view(-1))
         self._theirs_is_empty = False
         _signal(self._filled_theirs)
 
     def take(self, out: Tensor) -> None:
-        _wait(self._mine_was_filled)
+        self._wait(self._mine_was_filled)
         out.view(-1).copy_(self._mine[: out.nbytes].view(out.dtype))
         _signal(self._emptied_mine)
+
+    def _wait(self, pipe: FileIO) -> None:
+        poll = select.poll()
+        poll.register(pipe, select.POLLIN)
+        if not poll.poll(min(self._timeout * 1000, 2**31 - 1)):
+            raise RankFailure(f"rank {self._peer} did not answer for {self._timeout:g} s")
+        if not pipe.read(1):
+            raise RankFailure(f"rank {self._peer} ended in the middle of an exchange")
 
     def _map(self, folder: Path) -> Tensor:
         """The folder's buffer as `[capacity]` bytes."""
@@ -72,14 +80,5 @@ def _open_pipes(folder: Path, mode: Literal["rb", "wb"]) -> list[FileIO]:
 
 
 def _signal(pipe: FileIO) -> None:
-    with contextlib.suppress(BrokenPipeError):  # The neighbour may have finished. If it died, the next wait says so.
+    with contextlib.suppress(BrokenPipeError):  # The other end may have finished. If it died, the next wait says so.
         pipe.write(b".")
-
-
-def _wait(pipe: FileIO) -> None:
-    poll = select.poll()
-    poll.register(pipe, select.POLLIN)
-    if not poll.poll(_TIMEOUT_SECONDS * 1000):
-        raise RankFailure(f"a neighbour of rank {get_rank()} sent no halo for {_TIMEOUT_SECONDS} s")
-    if not pipe.read(1):
-        raise RankFailure(f"a neighbour of rank {get_rank()} died during a halo exchange")
