@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from datetime import timedelta
 
+from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from equipart.distributed import get_rank
@@ -57,3 +58,28 @@ class ProgressDisplay:
         elif always or time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             say(f"{self.unit} {step}/{self.total}  {text}")
+
+
+class ScanDisplay:
+    """Counts the images that a scan has found. A short scan leaves nothing on the screen or in the log."""
+
+    def __init__(self) -> None:
+        self._status = Console().status("looking for images") if get_rank() == 0 and sys.stdout.isatty() else None
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> "ScanDisplay":
+        if self._status:
+            self._status.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._status:
+            self._status.stop()
+
+    def found(self, count: int) -> None:
+        text = f"looking for images: {count:,} so far"
+        if self._status:
+            self._status.update(text)
+        elif time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            say(text)

@@ -1,5 +1,8 @@
-"""From images to clusters: embed, fit, predict, report."""
+"""From images to clusters: embed, fit, predict, report. See docs/clusters.md."""
 
+from equipart.clusters.exporting import export
 from equipart.clusters.model import ClusterModel
+from equipart.clusters.pipeline import cluster
+from equipart.clusters.prediction import predict
 
-__all__ = ["ClusterModel"]
+__all__ = ["ClusterModel", "cluster", "export", "predict"]

@@ -60,10 +60,8 @@ def embed(
     return Embedded(np.concatenate(indices), joined, torch.cat(embeddings) if embeddings else joined, everyone)
 
 
-def check_mostly_readable(images: Images, failures: Sequence[tuple[int, str]], tried: int) -> None:
+def check_mostly_readable(ids: Sequence[str], failures: Sequence[tuple[int, str]], tried: int) -> None:
     """A few bad files are normal. A majority means a wrong folder or a failing disk."""
     if 2 * len(failures) > tried:
         index, reason = failures[0]
-        raise InputError(
-            f"{len(failures)} of {tried} images cannot be read; the first is {images.ids[index]}: {reason}"
-        )
+        raise InputError(f"{len(failures)} of {tried} images cannot be read; the first is {ids[index]}: {reason}")

@@ -28,7 +28,7 @@ class Encoder(nn.Module):
         self._has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in backbone.modules())
         resizes = "interpolate_pos_encoding" in inspect.signature(backbone.forward).parameters
         is_hf_vit = name.startswith("hf:") and options["config"]["model_type"] in ("vit", "deit", "beit")
-        self._keywords = {"interpolate_pos_encoding": True} if resizes or is_hf_vit else {}
+        self.keywords = {"interpolate_pos_encoding": True} if resizes or is_hf_vit else {}
         self.dim = self._try_out()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class Encoder(nn.Module):
         if len(images) == 0 and not self._has_batch_norm:
             # Transformers cannot reshape zero rows, yet an empty rank must take part in the backward pass.
             return self(images.new_zeros(1, *images.shape[1:]))[:0]
-        output = self.backbone(images, **self._keywords)
+        output = self.backbone(images, **self.keywords)
         if isinstance(output, Tensor):
             return output
         hidden = output.last_hidden_state

@@ -1,0 +1,107 @@
+// The map: dots, or one picture for each cell of a grid. Drag moves it; the buttons, a pinch or Ctrl + wheel zoom.
+const MARGIN = 20;
+const map = $("map");
+const view = { zoom: 1, x: 0.5, y: 0.5, pictures: Boolean(pictures), lit: null, frame: 0 };
+const tallest = items.y.reduce((most, y) => Math.max(most, y), 1e-6);
+let targets = []; // what is drawn, as [item, x, y]
+
+const cellSide = () => Math.min(64, 24 + 4 * view.zoom);
+const spans = () => [map.clientWidth, map.clientHeight].map((length) => (length - 2 * MARGIN) * view.zoom);
+
+function drawMap() {
+  const width = map.clientWidth, height = map.clientHeight, [across, down] = spans();
+  Object.assign(map, { width: width * devicePixelRatio, height: height * devicePixelRatio });
+  const context = map.getContext("2d");
+  context.scale(devicePixelRatio, devicePixelRatio);
+  const left = width / 2 - view.x * across, top = height / 2 - view.y * down, side = cellSide();
+  const isLit = (item) => view.lit === null || items.cluster[item] === view.lit;
+
+  const cells = new Map();
+  for (let item = 0; item < items.id.length; item++) {
+    let x = items.x[item] * across, y = (items.y[item] / tallest) * down, key = item, miss = 0;
+    if (view.pictures) {
+      const column = Math.round(x / side), row = Math.round(y / side);
+      miss = Math.hypot(x - column * side, y - row * side) + (isLit(item) ? 0 : 2 * side);
+      [key, x, y] = [column * 1e5 + row, column * side, row * side];
+    }
+    const isSeen = Math.abs(left + x - width / 2) < width / 2 + side && Math.abs(top + y - height / 2) < height / 2 + side;
+    if (isSeen && miss < (cells.get(key)?.[3] ?? Infinity)) cells.set(key, [item, left + x, top + y, miss]);
+  }
+  targets = [...cells.values()];
+
+  const radius = Math.min(6, (items.id.length > 3000 ? 1.6 : 2.6) * Math.sqrt(view.zoom));
+  for (const [item, x, y] of targets) {
+    context.globalAlpha = isLit(item) ? 1 : 0.12;
+    context.fillStyle = colour(items.cluster[item]);
+    context.beginPath();
+    if (view.pictures) context.roundRect(x - side / 2 + 0.5, y - side / 2 + 0.5, side - 1, side - 1, 4);
+    else context.arc(x, y, view.lit !== null && isLit(item) ? radius + 1.5 : radius, 0, 2 * Math.PI);
+    context.fill();
+    if (!view.pictures) continue;
+    const [sheet, column, row] = locate(item), from = pictures.side, to = side - 6;
+    context.drawImage(sheet, column * from + 1, row * from + 1, from - 2, from - 2, x - to / 2, y - to / 2, to, to);
+  }
+}
+
+function redraw() {
+  const reach = 0.5 / view.zoom;
+  for (const axis of ["x", "y"]) view[axis] = Math.max(reach, Math.min(1 - reach, view[axis]));
+  cancelAnimationFrame(view.frame);
+  view.frame = requestAnimationFrame(drawMap);
+}
+
+function highlight(cluster) {
+  view.lit = cluster;
+  redraw();
+}
+
+// Keeps the point at (x, y) pixels from the middle where it is.
+function zoomBy(factor, x = 0, y = 0) {
+  const before = spans();
+  view.zoom = Math.max(1, Math.min(64, view.zoom * factor));
+  const after = spans();
+  view.x += x / before[0] - x / after[0];
+  view.y += y / before[1] - y / after[1];
+  redraw();
+}
+
+function itemAt(event) {
+  let found = null, least = view.pictures ? 0.7 * cellSide() : 10;
+  for (const [item, x, y] of targets) {
+    const distance = Math.hypot(x - event.offsetX, y - event.offsetY);
+    if (distance < least) [found, least] = [item, distance];
+  }
+  return found;
+}
+
+let dragged = 0;
+map.onpointerdown = (event) => ((dragged = 0), map.setPointerCapture(event.pointerId));
+map.onpointerleave = (event) => showTip(event);
+map.onpointermove = (event) => {
+  const item = event.buttons ? null : itemAt(event);
+  showTip(event, ...(item === null ? [] : [...(pictures ? [tile(item)] : []), describe(item)]));
+  if (!event.buttons) return;
+  dragged += Math.hypot(event.movementX, event.movementY);
+  view.x -= event.movementX / spans()[0];
+  view.y -= event.movementY / spans()[1];
+  redraw();
+};
+map.onclick = (event) => dragged < 5 && itemAt(event) !== null && openCluster(items.cluster[itemAt(event)]);
+map.addEventListener("wheel", (event) => {
+  if (!event.ctrlKey && !event.metaKey) return;
+  event.preventDefault();
+  const factor = Math.exp(-Math.max(-30, Math.min(30, event.deltaY)) / 100);
+  zoomBy(factor, event.offsetX - map.clientWidth / 2, event.offsetY - map.clientHeight / 2);
+}, { passive: false });
+$("zoom-in").onclick = () => zoomBy(1.6);
+$("zoom-out").onclick = () => zoomBy(1 / 1.6);
+for (const button of pictures ? [$("as-pictures"), $("as-dots")] : []) {
+  button.onclick = () => {
+    view.pictures = button === $("as-pictures");
+    $("as-pictures").ariaPressed = view.pictures;
+    $("as-dots").ariaPressed = !view.pictures;
+    redraw();
+  };
+}
+new ResizeObserver(redraw).observe(map);
+for (const sheet of sheets) sheet.onload = redraw;
