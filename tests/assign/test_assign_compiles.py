@@ -53,7 +53,7 @@ def check_products(kernels, count, capability):
 
 @pytest.mark.parametrize(("capability", "dim"), [(90, 64), (90, 128), (90, 256), (90, 768), (86, 128), (86, 768)])
 def test_nearest(built, capability, dim):
-    lloyd.nearest(halves(16, dim), halves(256, dim), torch.zeros(16, dtype=torch.long), torch.zeros(16))
+    lloyd.nearest(halves(16, dim), halves(256, dim))
     check_products(built, 1, capability)
 
 

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from equipart.assign import features, nearest_centroid, seeding, spherical_kmeans
+from equipart.assign import features, host, nearest_centroid, pruning, seeding, spherical_kmeans
 from equipart.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -20,6 +20,14 @@ def planted(sizes, dim, noise, seed=0):
     centres = F.normalize(normal(len(sizes), dim, seed=seed))
     labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
     return centres[labels] + noise * normal(len(labels), dim, seed=seed + 100), centres
+
+
+@pytest.fixture
+def searched(monkeypatch):
+    """The size of each block of cosines that is searched."""
+    sizes, search = [], host.row_maxima
+    monkeypatch.setattr(host, "row_maxima", lambda cosines: sizes.append(cosines.numel()) or search(cosines))
+    return sizes
 
 
 def assert_equal(found, expected):
@@ -121,11 +129,30 @@ def test_a_streamed_memory_map_equals_a_tensor(device, stored, tmp_path, monkeyp
     assert_close(spherical_kmeans(np.load(tmp_path / "feats.npy", mmap_mode="r"), 260, 3, device=device), expected)
 
 
-def test_the_score_matrix_is_never_held():
+@pytest.mark.parametrize("noise", [0.05, 0.15, 5])
+def test_pruning_changes_nothing(noise, searched, monkeypatch):
+    feats = planted([300] * 30, 16, noise)[0].double()
+    start = torch.cat([feats[::35], feats[:3] * 0])
+    monkeypatch.setattr(features, "_room", lambda device: 0)
+    monkeypatch.setattr(features, "_CPU_PIECE_VALUES", 16 * 4000)
+    pruned = spherical_kmeans(feats, len(start), 12, init=start)
+    passes = sum(searched) / (len(feats) * len(start))
+    monkeypatch.setattr(pruning, "MIN_CLUSTERS", 10**9)
+    assert_close(pruned, spherical_kmeans(feats, len(start), 12, init=start))
+    assert 1 < passes < (7 if noise == 0.05 else 13.5)
+
+
+def test_rounding_of_the_input_breaks_no_tie():
+    for seed in range(30):
+        feats = normal(9, 6, seed=seed, dtype=torch.float64)
+        nudged = feats * (1 + 3e-16 * normal(9, 6, seed=seed + 50, dtype=torch.float64))
+        assert_close(spherical_kmeans(nudged, 5, restarts=3), spherical_kmeans(feats, 5, restarts=3))
+
+
+def test_the_score_matrix_is_never_held(searched):
     feats = normal(30_000, 4)
-    with torch.profiler.profile(profile_memory=True) as profile:
-        spherical_kmeans(feats, 1000, 1, init=feats[:1000])
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 30_000 * 1000 * 4 / 10
+    spherical_kmeans(feats, 1000, 3, init=feats[:1000])
+    assert 0 < max(searched) < 30_000 * 1000 / 10
 
 
 @pytest.mark.parametrize("sizes", [(200, 200, 200), (599, 1, 0), (0, 0, 600)])

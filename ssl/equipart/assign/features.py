@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from equipart.assign import dispatch
+from equipart.assign import dispatch, host
 
 Matrix = Tensor | np.ndarray  # [rows, dim]; the array may be a memory map
 
-_CPU_PIECE_VALUES = 2**20  # Small enough to stay in the cache between scaling and use.
+_CPU_PIECE_VALUES = 3 * 2**20  # Small enough to stay in the cache between scaling and use.
 _GPU_PIECE_VALUES = 2**25
 _CPU_KEPT_BYTES = 2**27
 
@@ -35,15 +35,14 @@ class Features:
         """Make the first of many passes, and keep the unit rows if there is room."""
         size = self.rows * self.dim * (2 if self.fused else self.dtype.itemsize)
         kept = self._empty(self.rows) if size <= _room(self.device) else None
-        for place, raw in self._read():
-            self._scale(raw, self._empty(len(raw)) if kept is None else kept[place], self.lengths[place], False)
+        for _ in self._pass(kept):
+            pass
         self._kept, self._measured = kept, True
 
     def pieces(self) -> Iterator[tuple[slice, Tensor]]:
-        """Each piece's place among the rows, and its unit rows `[piece, dim]`."""
+        """Each piece's place among the rows, and its unit rows `[piece, dim]`, which the next piece overwrites."""
         if self._kept is None:
-            for place, raw in self._read():
-                yield place, self._scale(raw, self._empty(len(raw)), self.lengths[place], self._measured)
+            yield from self._pass(None)
         elif self.rows:
             yield slice(None), self._kept
 
@@ -60,12 +59,20 @@ class Features:
         rows = rows.to(self.device)
         return self._scale(rows, self._empty(len(rows)), self.lengths.new_empty(len(rows)), False)
 
+    def _pass(self, kept: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+        buffer = None
+        for place, raw in self._read():
+            if buffer is None:
+                buffer = self._empty(len(raw)) if kept is None else kept
+            units = buffer[: len(raw)] if kept is None else kept[place]
+            yield place, self._scale(raw, units, self.lengths[place], self._measured)
+
     def _empty(self, rows: int) -> Tensor:
         if self.fused:
             from equipart.assign.kernels.tiles import empty_halves
 
             return empty_halves(rows, self.dim, self.device)
-        return self.lengths.new_empty(rows, self.dim)
+        return host.empty(rows, self.dim, self.lengths)
 
     def _scale(self, raw: Tensor, units: Tensor, lengths: Tensor, measured: bool) -> Tensor:
         if self.fused:
@@ -80,7 +87,7 @@ class Features:
         return torch.div(raw, lengths.clamp_min(torch.finfo(self.dtype).tiny)[:, None], out=units)
 
     def _read(self) -> Iterator[tuple[slice, Tensor]]:
-        step = rows_within(_CPU_PIECE_VALUES if self.device.type == "cpu" else _GPU_PIECE_VALUES, self.dim)
+        step = max(256, (_CPU_PIECE_VALUES if self.device.type == "cpu" else _GPU_PIECE_VALUES) // self.dim)
         places = [slice(start, start + step) for start in range(0, self.rows, step)]
         raws = (self._source[place] for place in places)
         if self.device.type == "cuda" and (isinstance(self._source, np.ndarray) or self._source.is_cpu):
@@ -92,11 +99,6 @@ def unit_rows(rows: Tensor) -> Tensor:
     """Scale `[rows, dim]` to length 1, however long or short they are. A zero row stays zero."""
     lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64)
     return (rows / lengths.clamp_min(1e-300)).to(rows.dtype)
-
-
-def rows_within(values: int, width: int) -> int:
-    """A power of two, so that a smaller block divides a larger one."""
-    return 1 << max(256, values // width).bit_length() - 1
 
 
 def as_tensor(rows: Matrix) -> Tensor:

@@ -4,19 +4,20 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from equipart.assign.features import Features, rows_within
+from equipart.assign import host, pruning
+from equipart.assign.features import Features
 from equipart.distributed import all_reduce, get_rank, get_world_size
 
 _MAX_RESEEDS = 128  # Per iteration.
 
 
-def assign(feats: Features, centroids: Tensor, sums: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Each row's nearest of `centroids [K, D]` and its cosine, both `[rows]`. Rows are added to `sums [K, D]`."""
+def assign(feats: Features, centroids: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's nearest of `centroids [K, D]` and its cosine, both `[rows]`, the same in any batch."""
     labels = torch.empty(feats.rows, dtype=torch.long, device=feats.device)
     scores = torch.empty_like(feats.lengths)
     directions = feats.unit(centroids)
     for place, units in feats.pieces():
-        (_assign_fused if feats.fused else _assign_plain)(units, directions, labels[place], scores[place], sums)
+        scores[place], labels[place] = _nearest(units, directions, settle=True)
     return labels, scores
 
 
@@ -25,15 +26,24 @@ def iterate(feats: Features, centroids: Tensor, num_iters: int, first_row: int, 
     # A row's distance is this less its cosine: 1, with a trace of the row's number to break ties alike on any number
     # of ranks. A zero row has no direction to offer to an empty cluster, so it is never far.
     numbers = torch.arange(first_row, first_row + feats.rows, dtype=torch.float64, device=feats.device)
-    ceilings = torch.where(feats.lengths > 0, 1 - numbers * 2**-51, -1)
+    distance_from = torch.where(feats.lengths > 0, 1 - numbers * 2**-44, -1)
+    prune = (
+        centroids.is_cpu
+        and not feats.fused
+        and len(centroids) >= pruning.MIN_CLUSTERS
+        and feats.rows >= pruning.MIN_ROWS
+    )
+    bounds = pruning.Bounds(feats.rows, centroids) if prune else None
     for _ in range(num_iters):
-        previous, centroids = centroids, _step(feats, centroids, ceilings, group)
+        previous, centroids = centroids, _step(feats, centroids, distance_from, bounds, group)
         if centroids.is_cpu and torch.equal(previous, centroids):  # On a GPU, looking would make the host wait.
             break
     return centroids
 
 
-def _step(feats: Features, centroids: Tensor, ceilings: Tensor, group: ProcessGroup | None) -> Tensor:
+def _step(
+    feats: Features, centroids: Tensor, distance_from: Tensor, bounds: pruning.Bounds | None, group: ProcessGroup | None
+) -> Tensor:
     """The next centroids `[K, D]`, the same on every rank, by one collective and without the host waiting.
 
     An empty cluster moves to one of the rows that lie farthest from their centroids. Nobody knows yet whether any is
@@ -43,8 +53,8 @@ def _step(feats: Features, centroids: Tensor, ceilings: Tensor, group: ProcessGr
     spares = min(clusters, _MAX_RESEEDS)
     message = centroids.new_zeros(clusters * dim + world * spares * (dim + 1), dtype=torch.float64)
     sums, offers = message[: clusters * dim].view(clusters, dim), message[clusters * dim :].view(-1, dim + 1)
-    _, scores = assign(feats, centroids, sums)
-    distances, farthest = (ceilings - scores).topk(min(spares, feats.rows))
+    scores = _accumulate(feats, feats.unit(centroids), bounds, sums)
+    distances, farthest = (distance_from - scores).topk(min(spares, feats.rows))
     mine = offers[get_rank(group) * spares :][: len(farthest)]
     mine[:, :dim], mine[:, dim] = feats.take(farthest), distances
     all_reduce(message, group=group)
@@ -60,31 +70,50 @@ def _step(feats: Features, centroids: Tensor, ceilings: Tensor, group: ProcessGr
     return means
 
 
-def _assign_fused(units: Tensor, centroids: Tensor, labels: Tensor, scores: Tensor, sums: Tensor | None) -> None:
-    from equipart.assign.kernels import lloyd
+def _accumulate(feats: Features, directions: Tensor, bounds: pruning.Bounds | None, sums: Tensor) -> Tensor:
+    """Add each row to its cluster's line of `sums [K, D]`, and return its cosine `[rows]`."""
+    scores = torch.empty_like(feats.lengths)
+    if bounds:
+        bounds.move_to(directions)
+    for place, units in feats.pieces():
+        scores[place], labels = bounds.nearest(place, units) if bounds else _nearest(units, directions, settle=False)
+        _add_members(units, labels, sums)
+    return scores
 
-    lloyd.nearest(units, centroids, labels, scores)
-    if sums is not None:
+
+def _nearest(units: Tensor, centroids: Tensor, settle: bool) -> tuple[Tensor, Tensor]:
+    """The best cosines and labels `[n]` of `units [n, D]`."""
+    if units.dtype == torch.float16:
+        from equipart.assign.kernels import lloyd
+
+        return lloyd.nearest(units, centroids)
+    size = _block_rows(units, max(centroids.shape))
+    if len(units) > size:
+        parts = [_nearest(block, centroids, settle) for block in units.split(size)]
+        return torch.cat([scores for scores, _ in parts]), torch.cat([labels for _, labels in parts])
+    cosines = host.products(units, centroids)
+    scores, labels = host.row_maxima(cosines)
+    if settle:
+        _settle(units, centroids, cosines, labels, scores)
+    return scores, labels
+
+
+def _add_members(units: Tensor, labels: Tensor, sums: Tensor) -> None:
+    if units.dtype == torch.float16:
+        from equipart.assign.kernels import lloyd
+
         lloyd.add_members(units, labels, sums)
-
-
-def _assign_plain(units: Tensor, centroids: Tensor, labels: Tensor, scores: Tensor, sums: Tensor | None) -> None:
-    clusters, dim = centroids.shape
-    size = rows_within(2**20 if units.is_cpu else 2**26, max(clusters, dim))
-    products = centroids.new_empty(min(size, len(units)), clusters)
-    for block, label, score in zip(units.split(size), labels.split(size), scores.split(size), strict=True):
-        cosines = torch.mm(block, centroids.T, out=products[: len(block)])
+        return
+    size = _block_rows(units, units.shape[1] if units.is_cpu else max(sums.shape))
+    for block, label in zip(units.split(size), labels.split(size), strict=True):
         if units.is_cpu:
-            cosines.numpy().argmax(1, out=label.numpy())  # Vectorised, unlike torch's.
-        else:
-            torch.argmax(cosines, 1, out=label)
-        torch.gather(cosines, 1, label[:, None], out=score[:, None])
-        if sums is None:
-            _settle(block, centroids, cosines, label, score)
-        elif units.is_cpu:
             sums.index_add_(0, label, block.double())
         else:  # On a GPU, index_add_ adds in a different order each time.
-            sums.addmm_(sums.new_zeros(clusters, len(block)).scatter_(0, label[None], 1), block.double())
+            sums.addmm_(sums.new_zeros(len(sums), len(block)).scatter_(0, label[None], 1), block.double())
+
+
+def _block_rows(units: Tensor, width: int) -> int:
+    return max(256, (2**20 if units.is_cpu else 2**26) // width)
 
 
 def _settle(block: Tensor, centroids: Tensor, cosines: Tensor, labels: Tensor, scores: Tensor) -> None:

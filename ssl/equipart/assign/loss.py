@@ -5,12 +5,14 @@ With logits `z @ prototypes.T / temperature`, the cross-entropy against a target
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from equipart.assign import dispatch
+from equipart.assign import dispatch, host
 from equipart.errors import InputError
 
 
@@ -79,7 +81,28 @@ def _log_normalisers(students: Tensor, prototypes: Tensor, temperature: float, f
         from equipart.assign.kernels.fused import LogNormalisers
 
         return LogNormalisers.apply(students, prototypes, temperature)
-    return ((students / temperature) @ prototypes.T).logsumexp(-1)
+    return _DenseLogNormalisers.apply(students.flatten(0, 1) / temperature, prototypes).view(students.shape[:2])
+
+
+class _DenseLogNormalisers(torch.autograd.Function):
+    """`logsumexp(rows [n, D] @ prototypes [K, D].T)` with one matrix, where autograd would make five."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, prototypes: Tensor) -> Tensor:
+        rows, prototypes = (part.to(torch.promote_types(rows.dtype, torch.float32)) for part in (rows, prototypes))
+        logits = torch.mm(rows, prototypes.T, out=host.empty(len(rows), len(prototypes), rows))
+        peaks = logits.amax(1)
+        weights = logits.sub_(peaks[:, None]).exp_()
+        totals = weights.sum(1)
+        ctx.save_for_backward(rows, prototypes, weights, totals)
+        return peaks + totals.log()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+        rows, prototypes, weights, totals = ctx.saved_tensors
+        factors = (gradient / totals)[:, None]
+        return (weights @ prototypes) * factors, weights.T @ (rows * factors) if ctx.needs_input_grad[1] else None
 
 
 def _check(students: Tensor, prototypes: Tensor, temperature: float) -> None:

@@ -8,6 +8,8 @@ so every column holds at least its prior.
 import torch
 from torch import Tensor
 
+from equipart.assign import host
+
 _CHUNK_SCORES = {"cpu": 2**20, "cuda": 2**25}
 _KEPT_SCORES = 2**24
 # Entries below 1e-38 are lost to underflow. Next to a row sum of this size they are below rounding.
@@ -37,7 +39,7 @@ class ScaledMatrix:
 
     def __init__(self, scores: Tensor, peaks: Tensor, eps: float) -> None:
         self._scores, self._peaks, self._eps = scores, peaks, eps
-        self._weights = scores.new_empty(scores.shape, dtype=peaks.dtype)
+        self._weights = host.empty(len(scores), len(peaks), peaks)
         self._step = max(1, _CHUNK_SCORES["cpu"] // len(peaks))
         self._absorbed = torch.zeros_like(peaks)
         for block, weights in self._blocks():

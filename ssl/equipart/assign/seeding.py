@@ -47,6 +47,7 @@ def greedy_start(sample: Tensor, num_clusters: int, generator: torch.Generator) 
     rows = len(sample)
     trials = max(2, min(_MAX_TRIALS, _TOTAL_PRODUCTS // (num_clusters * rows)))
     served = sample.new_full((rows,), -1)  # The cosine to the nearest centroid so far.
+    rounding = 8 * rows * torch.finfo(sample.dtype).eps
     picks, picked = [], 0
     while picked < num_clusters:
         count = max(1, min((num_clusters - picked) // _ROUND_SHARE, _ROUND_PRODUCTS // (trials * rows)))
@@ -55,7 +56,10 @@ def greedy_start(sample: Tensor, num_clusters: int, generator: torch.Generator) 
         race = (1 - served) / torch.empty_like(served).exponential_(generator=generator)
         candidates = race.topk(count * tries).indices
         cosines = (sample[candidates] @ sample.T).clamp_(min=served)
-        best = cosines.sum(1).view(tries, count).argmax(0) * count + torch.arange(count, device=sample.device)
+        totals = cosines.sum(1).view(tries, count)
+        # Two candidates that serve only each other tie exactly. The earlier one must win, however the sums round.
+        winners = (totals >= totals.amax(0) - rounding).byte().argmax(0)
+        best = winners * count + torch.arange(count, device=sample.device)
         if count > 1:
             best = best[~_crowded(sample[candidates[best]], served[candidates[best]])]
         served = cosines[best].amax(0)

@@ -83,9 +83,10 @@ def normalise(source: Tensor, units: Tensor, lengths: Tensor) -> None:
         _normalise[(triton.cdiv(rows, step),)](source, units, lengths, rows, dim, dim, units.stride(0), step, depth)
 
 
-def nearest(units: Tensor, centroids: Tensor, labels: Tensor, scores: Tensor) -> None:
-    """Write the `labels` and `scores [rows]` of `units [rows, dim]` among at least 256 `centroids [K, dim]`."""
+def nearest(units: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
+    """The best cosines and labels `[rows]` of `units [rows, dim]` among at least 256 `centroids [K, dim]`."""
     rows, dim = units.shape
+    scores, labels = units.new_empty(rows, dtype=torch.float32), units.new_empty(rows, dtype=torch.int32)
     tile = tiles.choose("nearest", dim, units.device)
     with tiles.on_device_of(units):
         _nearest[(triton.cdiv(rows, tile.rows),)](
@@ -94,6 +95,7 @@ def nearest(units: Tensor, centroids: Tensor, labels: Tensor, scores: Tensor) ->
             *(labels, scores, rows, len(centroids), triton.cdiv(dim, tile.depth)),
             **tile.options(),
         )
+    return scores, labels
 
 
 def add_members(units: Tensor, labels: Tensor, sums: Tensor) -> None:

@@ -1,0 +1,31 @@
+"""The quickest ways to allocate, multiply and find maxima on a CPU."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_LARGE_PRODUCT = 2**24
+
+
+def empty(rows: int, columns: int, like: Tensor) -> Tensor:
+    """A matrix with the dtype and device of `like`, which is float32 or float64."""
+    if not like.is_cpu or rows * columns < 2**20:
+        return like.new_empty(rows, columns)
+    # NumPy asks for huge pages. Touching small ones for the first time can cost more than the work done on them.
+    return torch.from_numpy(np.empty((rows, columns), f"f{like.element_size()}"))
+
+
+def products(rows: Tensor, others: Tensor) -> Tensor:
+    """`rows [n, D] @ others [K, D].T`."""
+    if not rows.is_cpu or rows.dtype != torch.float32 or rows.numel() * len(others) < _LARGE_PRODUCT:
+        return rows @ others.T
+    # As a channels-last 1 x 1 convolution it goes to oneDNN, which uses AVX-512 on AMD's processors too. MKL does not.
+    return F.conv2d(rows[None, :, None].permute(0, 3, 1, 2), others[:, :, None, None])[0, :, :, 0].T
+
+
+def row_maxima(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """`matrix.max(1)`: the values and places `[n]`."""
+    # NumPy's argmax is vectorised, and ten times as fast as torch's.
+    places = torch.from_numpy(matrix.numpy().argmax(1)) if matrix.is_cpu else matrix.argmax(1)
+    return matrix.gather(1, places[:, None])[:, 0], places
