@@ -131,6 +131,19 @@ def test_autocast(ranks):
     ranks(2).run(run)
 
 
+def test_under_torch_compile(ranks):
+    def run():
+        torch.manual_seed(0)
+        eager = convert_batch_norm(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh()))
+        compiled, rows = copy.deepcopy(eager), torch.randn(5, 3)[: 2 + 3 * get_rank()]
+        for model in (eager, torch.compile(compiled, backend="eager")):
+            model(rows).square().sum().backward()
+        close(compiled[0].weight.grad, eager[0].weight.grad, 1e-6)
+        close(compiled[1].running_var, eager[1].running_var, 1e-6)
+
+    ranks(2).run(run)
+
+
 def test_one_process_keeps_torchs_layer():
     assert type(convert_batch_norm(nn.BatchNorm2d(3))) is nn.BatchNorm2d
 

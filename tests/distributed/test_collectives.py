@@ -174,6 +174,9 @@ def gradient_of_a_loss_that_differs_by_rank(on):
         mine = parts[on.rank].detach().requires_grad_()
         loss(d.all_gather_with_grad(mine, on.group, sizes), on.rank).backward()
         same(mine.grad, parts[on.rank].grad)
+    mine = parts[on.rank].detach().requires_grad_(len(parts[on.rank]) > 0)
+    loss(d.all_gather_with_grad(mine, on.group), on.rank).backward()
+    same(mine.grad, parts[on.rank].grad if len(mine) else None)
 
 
 @case
@@ -211,6 +214,8 @@ def mistakes_are_named(on):
     if on.size > 1:
         with pytest.raises(ValueError, match="their shapes are"):
             d.all_gather_cat(on.value(shape=(2, 1 + on.rank)), on.group)
+        with pytest.raises(ValueError, match="another type"):
+            d.all_gather_cat(on.value().float() if on.is_root else on.value(), on.group)
         with pytest.raises(ValueError, match="'extra' differ"):
             d.reduce_dict({"loss": 1.0} | ({"extra": 2.0} if on.is_root else {}), on.group)
 

@@ -68,9 +68,9 @@ def test_peer_memory_leaves_no_files_and_notices_a_dead_neighbour():
         exchanger.start(torch.ones(1), torch.ones(1))()
         if get_rank() == 1:
             os._exit(1)
-        with pytest.raises(RankFailure, match="neighbour of rank 0 died"):
+        with pytest.raises(RankFailure, match="rank 1 ended in the middle"):
             exchanger.start(torch.ones(1), torch.ones(1))()
-        return [line for line in Path("/proc/self/maps").read_text().splitlines() if "equipart-halo" in line]
+        return [line for line in Path("/proc/self/maps").read_text().splitlines() if "equipart-mailbox" in line]
 
     survivor = run_fresh(run, 2)[0]
     assert survivor.status == 0, survivor.output

@@ -32,8 +32,9 @@ def convert_batch_norm(module: Module, group: ProcessGroup | None = None) -> Mod
     for layer in module.modules():
         if isinstance(layer, _BatchNorm):
             if not isinstance(layer, GlobalBatchNorm | _Redirected):
-                plain = type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
-                layer.__class__ = GlobalBatchNorm if plain else _redirected(type(layer))
+                kind: Any = type(layer)
+                plain = kind.forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+                layer.__class__ = GlobalBatchNorm if plain else _redirected(kind)
             layer.ranks = SharedGroup(group)  # type: ignore[assignment]
     return module
 
@@ -85,6 +86,7 @@ class _Redirect(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler now
 def _batch_norm(
     group: ProcessGroup | None,
     input: Tensor,

@@ -68,7 +68,8 @@ class CudaBatchNorm(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             sums = torch.stack([total, centred_total])
             dist.all_reduce(sums, group=ctx.group)
-            grad_input = (
-                torch.batch_norm_backward_elemt(*known, sums[0], sums[1], counts.int()) if input.numel() else input
-            )
+            if input.numel():
+                grad_input = torch.batch_norm_backward_elemt(*known, sums[0], sums[1], counts.int())
+            else:
+                grad_input = torch.empty_like(input)
         return grad_input, grad_weight, grad_bias, None, None, None, None, None

@@ -1,5 +1,6 @@
 """Collectives on tensors, without gradients. Arguments follow torch's, and `src` and `dst` are global ranks."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -141,9 +142,12 @@ def all_gather_ints(values: Sequence[int], group: ProcessGroup | None) -> list[l
 
 
 def all_gather_shapes(tensor: Tensor, group: ProcessGroup | None) -> list[torch.Size]:
-    """The shape of every rank's `tensor`."""
-    padded = [*tensor.shape, *[-1] * (_MAX_DIMENSIONS - tensor.ndim)]
-    return [torch.Size(size for size in shape if size >= 0) for shape in all_gather_ints(padded, group)]
+    """The shape of every rank's `tensor`. Refuses mixed types, on which gloo would abort or give nonsense."""
+    kind = zlib.crc32(str(tensor.dtype).encode())
+    headers = all_gather_ints([kind, *tensor.shape, *[-1] * (_MAX_DIMENSIONS - tensor.ndim)], group)
+    if others := [rank for rank, header in enumerate(headers) if header[0] != kind]:
+        raise ValueError(f"cannot gather {tensor.dtype} from this rank with another type from rank {others[0]}")
+    return [torch.Size(size for size in header[1:] if size >= 0) for header in headers]
 
 
 def row_counts(tensor: Tensor, group: ProcessGroup | None, sizes: Sequence[int] | None) -> list[int]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from equipart.distributed.collectives import all_gather_cat, all_reduce, row_counts
+from equipart.distributed.collectives import all_gather_cat, all_gather_ints, all_reduce, row_counts
 from equipart.distributed.state import get_rank, get_world_size, share
 
 LinearMap = Callable[[Tensor], Tensor]
@@ -24,7 +24,11 @@ def all_gather_with_grad(
 
     Ranks may hold different numbers of rows, or none. `sizes`, the rows of each rank, saves exchanging them.
     """
-    gather, take = _gather_and_take(row_counts(tensor, group, sizes), group)
+    counts = row_counts(tensor, group, sizes)
+    # An empty share is often a bare `torch.empty`. It must still lead to a backward pass if the other shares do.
+    if sizes is None and 0 in counts and [1] in all_gather_ints([int(tensor.requires_grad)], group):
+        tensor = tensor if tensor.requires_grad else tensor.detach().requires_grad_()
+    gather, take = _gather_and_take(counts, group)
     return _Collective.apply(tensor, gather, lambda gradient: take(_summed(gradient, group)))
 
 

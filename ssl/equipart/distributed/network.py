@@ -1,13 +1,27 @@
-"""Choosing the network interface for gloo on hosts whose own name does not lead to it."""
+"""Finding the way between hosts whose names do not resolve as they should."""
 
 import fcntl
 import ipaddress
 import os
+import re
 import socket
+import subprocess
 import sys
 from contextlib import suppress
 
 _GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
+
+
+def slurm_node_address(name: str) -> str:
+    """SLURM's name for a node need not be known to DNS. If it is not, the address that SLURM itself uses."""
+    with suppress(socket.gaierror):
+        socket.getaddrinfo(name, None)
+        return name
+    with suppress(OSError, subprocess.SubprocessError):
+        node = subprocess.run(["scontrol", "show", "node", name], capture_output=True, text=True, timeout=30)
+        if found := re.search(r"NodeAddr=(\S+)", node.stdout):
+            return found[1]
+    return name
 
 
 def choose_gloo_interface(address: str, port: int) -> None:

@@ -1,5 +1,7 @@
 """How far this process has come, in a form that can be compared with the other ranks."""
 
+from typing import Any
+
 import torch.distributed as dist
 
 from equipart.distributed.state import get_global_gloo_group
@@ -17,7 +19,7 @@ class Progress:
     """A rank that the others are waiting for has begun fewer collectives than they have, whatever the backend."""
 
     def __init__(self) -> None:
-        self._groups = {group for group in (dist.group.WORLD, get_global_gloo_group()) if group is not None}
+        self._groups: set[Any] = {group for group in (dist.group.WORLD, get_global_gloo_group()) if group is not None}
         self._last_mark = 0, "", self._collectives()
 
     def mark(self, label: str) -> None:

@@ -12,7 +12,6 @@ import secrets
 import socket
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -37,9 +36,11 @@ def meet(place: Placement, timeout: float) -> dist.Store:
     hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     where = f"{place.address}:{place.port}"
     try:
-        if not hosts and not _is_listening(place, timeout):
-            raise RankFailure(f"rank 0 did not arrive at {where} for start-up within {timeout:g} s")
-        store = dist.PrefixStore("equipart", _connect(place.address, place.port, hosts, timeout))
+        if not hosts and (obstacle := _knock(place, timeout)):
+            raise RankFailure(f"rank 0 did not arrive at {where} for start-up within {timeout:g} s ({obstacle})")
+        store = dist.PrefixStore(
+            "equipart", _connect("127.0.0.1" if hosts else place.address, place.port, hosts, timeout)
+        )
         attempt, absent = (_call_roll if place.rank == 0 else _answer)(store, place, timeout)
     except dist.DistError as error:
         problem = "cannot listen on" if hosts else "cannot be reached at"
@@ -49,14 +50,20 @@ def meet(place: Placement, timeout: float) -> dist.Store:
     return dist.PrefixStore(attempt, store)
 
 
-def _is_listening(place: Placement, timeout: float) -> bool:
-    """The store's client would try too, but for twice as long, and with a stack trace for each failure."""
-    deadline = time.monotonic() + timeout
+def _knock(place: Placement, timeout: float) -> str:
+    """Wait until the store listens, or say why it does not. Its own client overruns the timeout and logs stacks."""
+    deadline, obstacle = time.monotonic() + timeout, "timed out"
     while (left := deadline - time.monotonic()) > 0:
-        with suppress(OSError), socket.create_connection((place.address, place.port), min(left, 5)):
-            return True
+        try:
+            socket.create_connection((place.address, place.port), min(left, 5)).close()
+        except socket.gaierror:
+            obstacle = f"the name {place.address} does not resolve here; set MASTER_ADDR to one that does"
+        except OSError as error:
+            obstacle = error.strerror or str(error)
+        else:
+            return ""
         time.sleep(5 * _POLL_SECONDS)
-    return False
+    return obstacle
 
 
 @functools.cache  # Kept for the life of the process: a rank that initialises again must not find the server closing.

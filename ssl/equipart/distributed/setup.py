@@ -1,13 +1,15 @@
 """Setting up the process group and choosing this rank's device."""
 
 import math
+import os
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from equipart.distributed.environment import read_placement
-from equipart.distributed.network import choose_gloo_interface
+from equipart.distributed.network import choose_gloo_interface, slurm_node_address
 from equipart.distributed.rendezvous import meet, name_ranks
 from equipart.distributed.state import is_dist_initialized, side_group
 from equipart.errors import InputError
@@ -30,6 +32,8 @@ def initialize(*, device: str = "auto", backend: str | None = None, timeout: flo
     if place is None:
         return chosen
 
+    if "SLURM_JOB_ID" in os.environ:
+        place = replace(place, address=slurm_node_address(place.address))
     store = meet(place, timeout)
     choose_gloo_interface(place.address, place.port)
     backend = _agree_on_backend(store, place.rank, place.world_size, chosen, backend)

@@ -65,7 +65,7 @@ def run_check(
 def _introduce(case: Case) -> None:
     on_gpu = case.device.type == "cuda"
     device = f"{case.device} {torch.cuda.get_device_name(case.device)}" if on_gpu else "cpu"
-    versions = [platform.python_version(), str(torch.__version__), torch.version.cuda if on_gpu else "-"]
+    versions = [platform.python_version(), str(torch.__version__), str(torch.version.cuda) if on_gpu else "-"]
     versions.append(".".join(map(str, torch.cuda.nccl.version())) if on_gpu and dist.is_nccl_available() else "-")
     everyone = distributed.generalized_all_gather(
         ((case.rows, case.columns), [socket.gethostname(), device, *versions])
