@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _TREES, _LEAF_ROWS = 4, 512
+_EDGES = 8  # from each row, in each tree
 # Encoders differ in how near they put unrelated images, so the limit is relative to an ordinary neighbour's distance.
-_ORDINARY_NEIGHBOUR, _SHARE_OF_ORDINARY = 5, 0.1
+_ORDINARY_NEIGHBOUR, _SHARE = 12, 0.1
 _LEAST_LIMIT, _MOST_LIMIT = 1e-5, 0.05  # in cosine distance
 
 
@@ -27,19 +28,19 @@ def near_duplicates(features: Tensor) -> list[np.ndarray]:
     # If all rows are equal, only rounding would be left after centring.
     points = F.normalize(features - mean * (1 - 1e-3))
     generator = torch.Generator().manual_seed(0)
-    starts, ends, distances, ordinary = [], [], [], []
+    edges, ordinary = [], []
     for _ in range(_TREES if len(points) > _LEAF_ROWS else 1):
         for leaf in _leaves(points, generator):
             members = points[leaf]
-            nearest = (members @ members.T).fill_diagonal_(-2).topk(min(_ORDINARY_NEIGHBOUR, len(leaf) - 1))
-            ordinary.append(1 - nearest.values[:, -1])
-            rows, ranks = (1 - nearest.values <= _MOST_LIMIT).nonzero().T
-            starts.append(leaf[rows])
-            ends.append(leaf[nearest.indices[rows, ranks]])
-            distances.append(1 - nearest.values[rows, ranks])
-    limit = (_SHARE_OF_ORDINARY * torch.cat(ordinary).median()).clamp(min=_LEAST_LIMIT)
-    close = torch.cat(distances) <= limit
-    return _groups(torch.cat(starts)[close].numpy(), torch.cat(ends)[close].numpy(), len(points))
+            cosines, nearest = (members @ members.T).fill_diagonal_(-2).topk(min(_ORDINARY_NEIGHBOUR, len(leaf) - 1))
+            rows, ranks = (1 - cosines[:, :_EDGES] <= _MOST_LIMIT).nonzero().T
+            edges.append((leaf[rows], leaf[nearest[rows, ranks]], 1 - cosines[rows, ranks], 1 - cosines[rows, -1]))
+            ordinary.append(1 - cosines[:, -1])
+    starts, ends, distances, local = (torch.cat(field) for field in zip(*edges, strict=True))
+    # Where images lie densely the limit shrinks, though not to nothing: there may just be many copies.
+    usual = torch.cat(ordinary).median()
+    close = distances <= (_SHARE * local.clamp(_SHARE * usual, usual)).clamp(min=_LEAST_LIMIT)
+    return _groups(starts[close].numpy(), ends[close].numpy(), len(points))
 
 
 def _leaves(points: Tensor, generator: torch.Generator) -> Iterator[Tensor]:

@@ -8,7 +8,7 @@ let page = 0;
 function title(number) {
   const { size, label, most, labelled } = clusters[number];
   const parts = [chip(number), make("strong", "", count(size)), make("span", "soft", percent(size / total))];
-  if (labelled) parts.push(make("span", "label", `${Math.round((100 * most) / labelled)}% ${data.classes[label]}`));
+  if (labelled) parts.push(make("span", "label", `${Math.round((100 * most) / labelled)}% “${data.classes[label]}”`));
   return make("div", "title", ...parts);
 }
 
@@ -71,7 +71,7 @@ function sizeRow(number) {
 $("sizes").classList.toggle("few", clusters.length <= 11);
 for (const number of bySize) $("sizes").append(sizeRow(number));
 
-$("cards").style.cssText = `--columns: ${columns}; --card: ${columns === 4 ? 216 : 300}px`;
+$("cards").style.cssText = `--columns: ${columns}; --card: ${columns === 4 ? 210 : 250}px`;
 $("find").oninput = $("order").onchange = () => showCards(0);
 for (const [button, step] of [["previous", -1], ["next", 1]]) {
   $(button).onclick = () => (showCards(page + step), $("clusters").scrollIntoView());
