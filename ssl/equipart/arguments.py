@@ -5,7 +5,7 @@ import difflib
 import inspect
 import math
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from equipart.errors import InputError
@@ -35,7 +35,7 @@ def check_arguments(
     `supplied` lists the parameters that the program fills in itself.
     """
     parameters = {name: value for name, value in inspect.signature(target).parameters.items() if name not in supplied}
-    named = {name: value for name, value in parameters.items() if value.kind.name[:3] != "VAR"}
+    named = {name: value for name, value in parameters.items() if not value.kind.name.startswith("VAR_")}
     if not any(value.kind is value.VAR_KEYWORD for value in parameters.values()):
         for key in given.keys() - named.keys():
             raise unknown_key(f"{prefix}{key}", [prefix + name for name in named])
@@ -77,7 +77,7 @@ def _fits(value: Any, hint: Any) -> bool:
         return any(_fits(value, part) for part in parts)
     if origin is Literal:
         return value in parts
-    if origin is list:
+    if origin in (list, Sequence):
         return isinstance(value, list) and all(_fits(item, parts[0]) for item in value)
     if hint is float:
         return type(value) in (int, float) and math.isfinite(value)
@@ -92,6 +92,6 @@ def _wording(hint: Any) -> str:
         return ", or ".join(map(_wording, parts))
     if origin is Literal:
         return "one of " + ", ".join(map(str, parts))
-    if origin is list:
+    if origin in (list, Sequence):
         return f"a list, each item {_wording(parts[0])}"
     return _KINDS.get(hint, str(hint))

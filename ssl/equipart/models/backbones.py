@@ -33,6 +33,12 @@ def check_name(name: str) -> None:
         raise InputError(f"the encoder {name!r} is not tiny, a torchvision model, timm:NAME or hf:NAME")
 
 
+def own_constructor(name: str) -> type[nn.Module] | None:
+    """The class that takes the encoder's options, unless that is up to a library."""
+    library, _, path = name.partition(":")
+    return _user_class(path) if library == "class" else TinyNet if name == "tiny" else None
+
+
 def make_backbone(name: str, options: dict[str, Any], *, pretrained: bool) -> Backbone:
     check_name(name)
     library, _, model = name.partition(":")

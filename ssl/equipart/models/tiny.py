@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from equipart.arguments import Count
+
 
 class TinyNet(nn.Sequential):
     """3 x 3 convolutions with batch norm: [rows, channels, H, W] -> [rows, widths[-1] * grid**2].
@@ -14,9 +16,9 @@ class TinyNet(nn.Sequential):
     def __init__(
         self,
         channels: int,
-        widths: Sequence[int] = (32, 64, 128, 128),
-        strides: Sequence[int] = (1, 2, 2, 1),
-        grid: int = 1,
+        widths: Sequence[Count] = (32, 64, 128, 128),
+        strides: Sequence[Count] = (1, 2, 2, 1),
+        grid: Count = 1,
     ) -> None:
         if len(widths) != len(strides):
             raise ValueError(f"widths has {len(widths)} layers and strides has {len(strides)}")

@@ -1,5 +1,6 @@
 """From Hydra's overrides to checked settings. With `main.py`, the only part of training that knows Hydra."""
 
+import inspect
 import pkgutil
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -19,8 +20,9 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from equipart.arguments import check_arguments, unknown_key
 from equipart.errors import InputError
 from equipart.models import build_encoder
-from equipart.models.backbones import check_name
-from equipart.training.settings import Settings, flatten
+from equipart.models.backbones import check_name, own_constructor
+from equipart.run_files import flatten
+from equipart.training.settings import Settings
 from equipart_data import Crop, DataError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -30,7 +32,7 @@ CONFIG_DIR = next(folder for folder in (_PACKAGE / "conf", _PACKAGE.parents[1] /
 def compose_settings(overrides: Sequence[str] = ()) -> Settings:
     """The settings that `train.py` would run with, given these overrides."""
     register_configs(overrides)
-    with plain_errors():
+    with plain_errors(overrides):
         return to_settings(_compose(overrides))
 
 
@@ -43,12 +45,12 @@ def register_configs(overrides: Sequence[str]) -> None:
     for name in [*torchvision.models.list_models(torchvision.models), *from_hubs]:
         group, _, option = f"encoder/{name}".rpartition("/")
         node = {"name": name, "pretrained": name in from_hubs, "weights": None, "small_stem": None}
-        if name in chosen:
+        if name in chosen and not (CONFIG_DIR / "encoder" / f"{name}.yaml").exists():
             store.store(option, node, group=group, package="encoder")
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def plain_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
     """Turn what Hydra and OmegaConf raise into one line that names the key."""
     try:
         yield
@@ -63,8 +65,9 @@ def plain_errors() -> Iterator[None]:
         raise InputError(f"cannot read {error.override}: quote unusual values, as in \"key='a, b'\"") from error
     except HydraException as error:
         if misspelt := re.match(r"Could not override '([\w.]+)'", str(error)):
-            known = flatten(_plain(_compose([]), resolve=False))
-            raise unknown_key(misspelt[1], [*known, "data.root", "experiment"]) from error
+            groups = [choice for choice in overrides if re.match(r"(data|views|encoder|method|experiment)=[^,]*$", choice)]
+            known = flatten(_plain(_compose(groups), resolve=False))
+            raise unknown_key(misspelt[1], [*known, "data", "views", "encoder", "method", "optim", "experiment"]) from error
         cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
         raise InputError(" ".join(str(error).split()) + cause) from error
 
@@ -125,6 +128,9 @@ def _encoder(node: dict[str, Any]) -> Callable[..., Any]:
         arguments["name"] = f"class:{arguments.pop('_target_')}"
     check_arguments(build_encoder, arguments, "encoder.", supplied=("size",))
     check_name(arguments["name"])
+    if constructor := own_constructor(arguments["name"]):
+        options = {key: arguments[key] for key in arguments.keys() - inspect.signature(build_encoder).parameters.keys()}
+        check_arguments(constructor, options, "encoder.", supplied=("channels",))
     return partial(build_encoder, **arguments)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from equipart.arguments import Count, Fraction, Natural, NonNegative, Positive, Several
 from equipart.devices import PrecisionName
+from equipart.errors import InputError
 from equipart.methods import Method, Setup
 from equipart.models import Encoder
 from equipart_data import Crop, Source
@@ -31,6 +32,12 @@ class TrainSettings:
     checkpoint_every: Count | None
     checkpoint_minutes: Positive | None
     keep_checkpoints: Count
+
+    def __post_init__(self) -> None:
+        if self.cuda_graphs and not self.compile:
+            raise InputError("train.cuda_graphs needs train.compile=true")
+        if self.cuda_graphs and self.micro_batch_size is not None:
+            raise InputError("train.cuda_graphs cannot be combined with train.micro_batch_size")
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,7 @@ class EvalSettings:
 @dataclass(frozen=True)
 class ParallelSettings:
     spatial: Count
+    exchanger: Literal["send_recv", "all_gather", "peer_memory"]
 
 
 @dataclass(frozen=True)
@@ -78,11 +86,3 @@ class Settings:
     eval: EvalSettings
     parallel: ParallelSettings
     config: dict[str, Any]  # all of the above as plain values, to store and to compare
-
-
-def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """{"a": {"b": 1}} -> {"a.b": 1}"""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat

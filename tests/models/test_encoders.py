@@ -1,0 +1,97 @@
+import argparse
+
+import pytest
+import torch
+import torchvision
+import transformers
+from safetensors.torch import load_file
+
+from equipart.errors import InputError
+from equipart.models import Encoder, build_encoder, load_encoder, save_encoder
+
+SMALL_VIT = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32, patch_size=8)
+FAMILIES = {
+    "tiny": {},
+    "resnet18": {},
+    "mobilenet_v3_small": {},
+    "timm:test_resnet": {},
+    "timm:test_vit": {},
+    "hf:dinov2": {"config": {"model_type": "dinov2", **SMALL_VIT}},
+    "hf:vit": {"config": {"model_type": "vit", "intermediate_size": 16, **SMALL_VIT}},
+    "hf:resnet": {"config": {"model_type": "resnet", "embedding_size": 4, "hidden_sizes": [8], "depths": [1]}},
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_encoder_takes_any_crop_size_and_comes_back_from_its_file(name, tmp_path):
+    encoder = build_encoder(name, size=64, **FAMILIES[name])
+    for rows, size in [(2, 64), (3, 32), (0, 32)]:
+        encoder.zero_grad()
+        features = encoder(torch.randn(rows, 3, size, size))
+        features.sum().backward()
+        assert features.shape == (rows, encoder.dim)
+        assert all(weight.grad is not None for weight in encoder.parameters() if weight.requires_grad)
+    save_encoder(encoder, tmp_path / "encoder.safetensors")
+    restored, images = load_encoder(tmp_path), torch.randn(2, 3, 64, 64)
+    assert torch.equal(restored(images), encoder.eval()(images))
+    assert restored.preprocessing == encoder.preprocessing
+
+
+def test_a_hugging_face_model_brings_its_weights_and_preprocessing(tmp_path):
+    """Run from the repository root, where transformers takes the folder `datasets/` for an installed package."""
+    model = transformers.Dinov2Model(transformers.Dinov2Config(**SMALL_VIT)).eval()
+    model.save_pretrained(tmp_path)
+    geometry = {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}, "resample": 3}
+    transformers.BitImageProcessor(image_mean=[0.1, 0.2, 0.3], **geometry).save_pretrained(tmp_path)
+    encoder, images = build_encoder(f"hf:{tmp_path}", pretrained=True).eval(), torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(encoder(images), model(images).pooler_output)
+    expected = encoder.preprocessing
+    assert (expected.size, expected.crop_fraction, expected.interpolation) == (32, 0.8, "bicubic")
+    assert list(expected.mean) == [0.1, 0.2, 0.3]
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    return torchvision.models.resnet18().eval()
+
+
+def prefixed(prefix, state):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+@pytest.mark.parametrize("layout", ["bare", "module", "swav"])
+def test_weights_in_any_usual_layout_give_the_same_features(resnet, tmp_path, layout):
+    state = resnet.state_dict()
+    headless = {name: tensor for name, tensor in state.items() if not name.startswith("fc.")}
+    swav = prefixed("module.", headless | {"projection_head.0.weight": torch.ones(1), "prototypes.weight": torch.ones(1)})
+    content = {"bare": state, "module": prefixed("module.", state), "swav": {"state_dict": swav, "args": argparse.Namespace()}}
+    torch.save(content[layout], tmp_path / "weights.pth")
+    encoder, images = build_encoder("resnet18", weights=tmp_path / "weights.pth").eval(), torch.randn(1, 3, 32, 32)
+    torch.testing.assert_close(resnet.fc(encoder(images)), resnet(images))
+    assert encoder.preprocessing.std[0] == (0.228 if layout == "swav" else 0.229)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: {}, "conv1.weight is missing"),
+        (lambda state: state | {"conv1.weight": torch.ones(64, 3, 3, 3)}, r"conv1.weight has shape \[64, 3, 3, 3\]"),
+        (lambda state: state | {"layer1.2.conv1.weight": torch.ones(1)}, "layer1.2.conv1.weight has no place"),
+        (lambda state: torch.nn.Linear(1, 1), "cannot read .* as plain tensors"),
+    ],
+)
+def test_other_weights_are_refused(resnet, tmp_path, change, message):
+    torch.save(change(resnet.state_dict()), tmp_path / "weights.pth")
+    with pytest.raises(InputError, match=message):
+        build_encoder("resnet18", weights=tmp_path / "weights.pth")
+
+
+def test_the_stored_encoder_is_bare_and_keeps_its_stem(tmp_path):
+    save_encoder(build_encoder("resnet18", size=32), tmp_path / "encoder.safetensors")
+    assert load_file(tmp_path / "encoder.safetensors")["conv1.weight"].shape == (64, 3, 3, 3)
+    assert build_encoder("resnet18", size=224, weights=tmp_path).backbone.conv1.kernel_size == (3, 3)
+
+
+def test_a_stored_description_cannot_call_a_function():
+    with pytest.raises(InputError, match=r"must be a subclass of torch\.nn\.Module"):
+        Encoder.restore({"architecture": {"name": "class:builtins.print", "options": {}}}, {})

@@ -1,0 +1,71 @@
+import pytest
+
+from equipart.errors import InputError
+from equipart.training import compose_settings
+from equipart.training.config import CONFIG_DIR
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("train.epoch=3", r"train\.epoch is not a setting; did you mean train\.epochs\?"),
+        ("+train.epoch=3", r"train\.epoch is not a setting; did you mean train\.epochs\?"),
+        ("+method.temperatur=1", r"method\.temperatur is not a setting; did you mean method\.temperature\?"),
+        ("method=propos method.momentun=1", r"did you mean method\.momentum\?"),
+        ("+sead=1", "sead is not a setting; did you mean seed"),
+        ("train.batch_size=0", r"train\.batch_size must be a whole number, 2 or more, not 0"),
+        ("train.epochs=1.5", r"train\.epochs must be a whole number"),
+        ("train.precision=fp8", r"train\.precision must be one of auto, bf16, fp16, fp32, fp64, not 'fp8'"),
+        ("train.cuda_graphs=true", r"train\.cuda_graphs needs train\.compile=true"),
+        ("optim.lr=nan", r"optim\.lr must be a finite number"),
+        ("method.eps=0", r"method\.eps must be a finite number, above 0, not 0"),
+        ("clusters=1", "clusters must be a whole number, 2 or more, or null, not 1"),
+        ("encoder.widths=[4,0]", r"encoder\.widths must be a list, each item a whole number, 1 or more"),
+        ("views.large.flip=2", r"views\.large\.flip must be between 0 and 1"),
+        ("views.large.size=big", r"views\.large\.size"),
+        ("views.large.count=1", "views needs a count of at least 2"),
+        ("method=simclr", "method=simclr is not one of: deepcluster, dino, propos, sela, swav"),
+        ("encoder.name=resnet19", "the encoder 'resnet19' is not"),
+        ("method._target_=nowhere.Method", r"method\._target_: cannot import nowhere\.Method"),
+        ("data=folder", r"data\.root needs a value"),
+        ("data=folder data.root=/no/such/folder", r"data\.root: /no/such/folder does not exist"),
+        ("encoder.weights=/no/such/file", r"encoder\.weights: /no/such/file does not exist"),
+        ("train=5", "train"),
+    ],
+)
+def test_a_bad_setting_gets_one_line_that_names_it(overrides, message):
+    with pytest.raises(InputError, match=message) as caught:
+        compose_settings(overrides.split())
+    assert "\n" not in str(caught.value)
+
+
+def choices(group):
+    return [f"{group}={path.stem}" for path in sorted((CONFIG_DIR / group).glob("*.yaml"))]
+
+
+@pytest.mark.parametrize("group", ["experiment", "data", "views", "encoder", "optim"])
+def test_every_choice_composes(group, tmp_path):
+    for choice in choices(group):
+        root = [] if "digits" in choice or group not in ("experiment", "data") else [f"data.root={tmp_path}"]
+        assert compose_settings([choice, *root]).train.epochs >= 1
+
+
+@pytest.mark.parametrize(("data", "encoder", "size"), [("cifar10", "resnet18", 32), ("folder", "resnet18", 224)])
+def test_data_and_method_alone_give_settings_that_suit_them(tmp_path, data, encoder, size):
+    chosen = [f"data={data}", f"data.root={tmp_path}"]
+    swav, propos = compose_settings(chosen), compose_settings([*chosen, "method=propos"])
+    assert (swav.config["encoder"]["name"], swav.views[0].size) == (encoder, size)
+    assert (swav.optim.name, propos.optim.name) == ("lars", "sgd")
+
+
+def test_what_is_typed_wins_over_a_recipe(tmp_path):
+    typed = ["experiment=imagenet_swav", f"data.root={tmp_path}", "optim=sgd", "encoder=convnext_tiny", "views=two_224"]
+    settings = compose_settings(typed)
+    assert (settings.optim.name, settings.optim.lr) == ("sgd", 0.05)
+    assert (settings.config["encoder"]["name"], len(settings.views)) == ("convnext_tiny", 1)
+
+
+@pytest.mark.parametrize("name", ["timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"])
+def test_a_hub_name_is_an_encoder_choice(name):
+    encoder = compose_settings([f"encoder={name}"]).config["encoder"]
+    assert (encoder["name"], encoder["pretrained"]) == (name, True)

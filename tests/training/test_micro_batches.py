@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from equipart.training import compose_settings
+from equipart.training.run import Run
+from equipart.training.step import Stepper
+from small_runs import last_state, logged, small_overrides, small_run, write_patterns
+
+NO_BATCH_NORM = "+encoder._target_=custom_parts.Unnormalized", "method.head_batch_norm=false", "train.precision=fp64"
+
+
+@pytest.mark.parametrize(("size", "piece"), [(1, 4), (3, 2), (3, 5)])
+def test_without_batch_norm_pieces_equal_the_whole_batch(ranks, tmp_path, size, piece):
+    data, options = write_patterns(tmp_path), [*NO_BATCH_NORM, "optim.name=sgd", "optim.lr=1", "train.max_steps=8"]
+    small_run(data, tmp_path / "whole", *options, method="dino")
+    ranks(size).run(small_run, data, tmp_path / "pieces", *options, f"train.micro_batch_size={piece}", method="dino")
+    assert logged(tmp_path / "pieces") == pytest.approx(logged(tmp_path / "whole"), abs=1e-9)
+    torch.testing.assert_close(last_state(tmp_path / "pieces"), last_state(tmp_path / "whole"), atol=1e-8, rtol=0)
+
+
+def one_step(tmp_path, *options, prepare):
+    overrides = small_overrides(write_patterns(tmp_path), tmp_path, "train.micro_batch_size=7", *options, method="dino")
+    settings = compose_settings(overrides)
+    with Run(settings, settings.data(), torch.device("cpu")) as run:
+        prepare(run.method.student)
+        Stepper(run).take(0, next(run.feed.steps(0)))
+    return run.method.student
+
+
+def test_the_second_pass_replays_views_and_dropout(tmp_path):
+    seen = []
+    one_step(
+        tmp_path,
+        *NO_BATCH_NORM,
+        "+encoder.dropout=0.5",
+        prepare=lambda student: student.encoder.register_forward_hook(lambda *args: seen.append(args[2].detach())),
+    )
+    assert len(seen) == 4
+    assert (seen[0] == 0).any()
+    torch.testing.assert_close(seen[:2], seen[2:], atol=0, rtol=0)
+
+
+def test_running_statistics_take_in_each_piece_once(tmp_path):
+    means = []
+
+    def watch(student):
+        student.encoder.backbone[0].register_forward_hook(lambda *args: means.append(args[2].detach().mean((0, 2, 3))))
+
+    layer = one_step(tmp_path, prepare=watch).encoder.backbone[1]
+    torch.testing.assert_close(layer.running_mean, 0.9 * 0.1 * means[0] + 0.1 * means[1])
