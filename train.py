@@ -1,6 +1,6 @@
 """Train with `python train.py [overrides]` or `torchrun train.py [overrides]`; `--help` lists the choices."""
 
-from equipart.training.main import main
+from equipart.cli import train_main
 
 if __name__ == "__main__":
-    main()
+    train_main()

@@ -16,13 +16,17 @@ def one_line_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # Imported late: they load torch, which `equipart --help` should not wait for.
-        from equipart.distributed import RankFailure
-        from equipart_data import DataError
-
-        if os.environ.get("EQUIPART_TRACEBACK") or not isinstance(
-            error, InputError | DataError | RankFailure | OSError
-        ):
+        if os.environ.get("EQUIPART_TRACEBACK") or not _is_expected(error):
             raise
         sys.stderr.write(f"error: {error}\n")  # One write, so that ranks do not interleave.
         sys.exit(1)
+
+
+def _is_expected(error: Exception) -> bool:
+    if isinstance(error, InputError | OSError):
+        return True
+    # Imported late: they load torch, which `equipart --help` and `equipart status` should not wait for.
+    from equipart.distributed import RankFailure
+    from equipart_data import DataError
+
+    return isinstance(error, DataError | RankFailure)

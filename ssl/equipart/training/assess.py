@@ -70,7 +70,7 @@ def assess(
     finally:
         run.method.train()
     train, readable = embedded["train"], run.setup.num_images - len(embedded["train"].failures)
-    check_mostly_readable(run.loaders["train"].images, train.failures, run.setup.num_images)
+    check_mostly_readable(run.loaders["train"].images.ids, train.failures, run.setup.num_images)
     if readable < run.setup.clusters:
         raise InputError(f"clusters={run.setup.clusters} is more than the {readable} readable training images")
 

@@ -15,7 +15,7 @@ from torch.utils.tensorboard.summary import hparams
 from torchvision.utils import make_grid
 
 from equipart.files import write_text
-from equipart.training.settings import flatten
+from equipart.run_files import flatten
 from equipart_data import Images, Preprocessing, thumbnails
 
 _PROJECTED = 2500
@@ -31,11 +31,8 @@ class Board:
 
     def __init__(self, run_dir: Path, start: int) -> None:
         self._path = run_dir / "metrics.jsonl"
-        lines = self._path.read_text().splitlines(keepends=True) if self._path.exists() else []
-        # A kill can leave the last line unfinished.
-        write_text(
-            self._path, "".join(line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= start)
-        )
+        lines = self._path.read_text(errors="replace").splitlines(keepends=True) if self._path.exists() else []
+        write_text(self._path, "".join(line for line in lines if _logged_step(line) <= start))
         # TensorBoard honours `purge_step` only if the first writer passed it too.
         self._writer = SummaryWriter(run_dir / "tensorboard", purge_step=start + bool(start), flush_secs=10)
 
@@ -123,6 +120,14 @@ class Board:
         ]
         if not (Path(self._writer.log_dir) / f"{step:05d}").exists():
             self._writer.add_embedding(embeddings.float().cpu(), cells, sprites, step, "embeddings", list(columns))
+
+
+def _logged_step(line: str) -> float:
+    """Infinite for a line that a kill or a full disk left unfinished."""
+    try:
+        return json.loads(line)["step"] if line.endswith("\n") else math.inf
+    except ValueError:
+        return math.inf
 
 
 def projector_sample(clusters: np.ndarray, seed: int) -> np.ndarray:

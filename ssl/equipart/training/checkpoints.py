@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from torch import Tensor
@@ -19,6 +20,7 @@ class Checkpoints:
         self.folder, self.keep = run_dir / "checkpoints", keep
         self._writer = ThreadPoolExecutor(1, "checkpoints")
         self._pending: Future[None] | None = None
+        self._damaged: set[int] = set()
 
     def steps(self) -> list[int]:
         """Newest first."""
@@ -31,6 +33,7 @@ class Checkpoints:
             try:
                 return step, load_tensors(self._path(step), "checkpoint")[0]
             except DamagedFile as error:
+                self._damaged.add(step)
                 warn(f"{error}; trying the checkpoint before it")
         if self.steps():
             raise InputError(f"every checkpoint in {self.folder} is damaged; restore one, or use a new run_dir")
@@ -57,11 +60,13 @@ class Checkpoints:
                 raise InputError(f"{name} is not finite at step {step}; try a lower optim.lr")
         self.folder.mkdir(exist_ok=True)
         for leftover in self.folder.glob(".*"):  # from a kill during a save
-            leftover.unlink()
+            with suppress(OSError):
+                leftover.unlink()
         save_tensors(self._path(step), "checkpoint", state, {"step": step})
-        # Later steps than this one can only be damaged files, which must not push out good ones.
-        for old in [other for other in self.steps() if other <= step][self.keep :]:
-            self._path(old).unlink()
+        self._damaged.discard(step)
+        whole = [other for other in self.steps() if other not in self._damaged]
+        for old in [*whole[self.keep :], *self._damaged]:
+            self._path(old).unlink(missing_ok=True)
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step_{step:08d}.safetensors"

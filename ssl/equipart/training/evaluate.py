@@ -7,11 +7,11 @@ from equipart.distributed import initialize, on_rank0
 from equipart.errors import InputError
 from equipart.files import write_json
 from equipart.rank0 import load_source
+from equipart.run_files import FORMAT_VERSION, read_config, read_summary
 from equipart.terminal import format_scores, say
 from equipart.training.assess import assess, scored_split
 from equipart.training.checkpoints import Checkpoints
 from equipart.training.config import to_settings
-from equipart.training.folder import FORMAT_VERSION, read_config, read_summary
 from equipart.training.run import Run
 
 

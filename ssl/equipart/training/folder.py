@@ -6,6 +6,7 @@ import os
 import socket
 import time
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,15 @@ import yaml
 
 from equipart.errors import InputError
 from equipart.files import lock_folder, write_json, write_text
+from equipart.run_files import FORMAT_VERSION, flatten, read_config, read_summary
+from equipart.terminal import warn
 from equipart.training.checkpoints import Checkpoints
-from equipart.training.settings import flatten
-
-FORMAT_VERSION = 1  # of the folder's layout, kept in summary.json
 
 # A continuation may change these: they say where and how fast a run goes, not what it learns.
 _FREE_GROUPS = ("eval.", "parallel.", "train.")
 _FREE_KEYS = ("run_dir", "data.root", "data.download", "data.cache", "encoder.weights")
 _FIXED_KEYS = ("train.epochs", "train.batch_size", "train.drop_last")
-_LASTING = ("loss", "initial", "health")  # in the summary
+_LASTING = ("loss", "skipped_steps", "initial", "health")  # in the summary
 
 
 class RunFolder:
@@ -36,7 +36,10 @@ class RunFolder:
         try:
             self.summary = read_summary(self.path)
             self.has_progress = self.summary.get("status") == "done" or bool(Checkpoints(self.path).steps())
-            self._check_same_settings()
+            if self.has_progress:
+                self._check_same_settings()
+            else:
+                self._check_nothing_is_lost()
         except BaseException:
             self.close()
             raise
@@ -62,14 +65,24 @@ class RunFolder:
         self.summary |= fields
         write_json(self.path / "summary.json", self.summary)
 
+    def fail(self, error: str) -> None:
+        if self.summary["status"] == "running":
+            with suppress(OSError):  # The disk may be the trouble, and the first error is the one to report.
+                self.update(status="failed", error=error)
+
     def close(self) -> None:
         self._lock.close()
 
+    def _check_nothing_is_lost(self) -> None:
+        if not self.summary and any((self.path / name).exists() for name in ("config.yaml", "clusters.csv")):
+            raise InputError(f"{self.path} holds files that a run would overwrite; use another run_dir")
+        step = self.summary.get("step")
+        if step and self.summary["status"] in ("stopped", "collapsed"):
+            raise InputError(f"{self.path} has lost its checkpoint of step {step}; restore it, or use a new run_dir")
+        if step:
+            warn(f"{self.path} ended at step {step} with no checkpoint, so it starts again")
+
     def _check_same_settings(self) -> None:
-        if not self.has_progress:
-            if not self.summary and any((self.path / name).exists() for name in ("config.yaml", "clusters.csv")):
-                raise InputError(f"{self.path} holds files that a run would overwrite; use another run_dir")
-            return
         stored, asked = flatten(read_config(self.path)), flatten(self.config)
         differences = [
             f"{key} was {stored.get(key)} and is now {asked.get(key)}"
@@ -82,29 +95,6 @@ class RunFolder:
                 f"{self.path} holds a run with other settings: {'; '.join(differences[:5])}{more}. "
                 "Repeat its settings to continue it, or use a new run_dir"
             )
-
-
-def read_config(run_dir: Path) -> dict[str, Any]:
-    if not (run_dir / "config.yaml").is_file():
-        raise InputError(f"{run_dir} is not a run: it has no config.yaml")
-    config: dict[str, Any] = yaml.safe_load((run_dir / "config.yaml").read_text(encoding="utf-8"))
-    return config
-
-
-def read_summary(run_dir: Path) -> dict[str, Any]:
-    """Empty if the run has not begun."""
-    path = run_dir / "summary.json"
-    try:
-        summary: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
-    except FileNotFoundError:
-        return {}
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}") from error
-    if summary.get("version", FORMAT_VERSION) > FORMAT_VERSION:
-        raise InputError(
-            f"{run_dir} has format version {summary['version']}, from a newer equipart; upgrade to open it"
-        )
-    return summary
 
 
 def _changes_result(key: str) -> bool:

@@ -3,10 +3,11 @@
 import re
 import shlex
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from equipart.distributed import get_world_size, initialize
+from equipart.distributed import get_world_size, initialize, watch_ranks
 from equipart.rank0 import load_source
 from equipart.terminal import ProgressDisplay, format_scores, format_seconds, say, warn
 from equipart.training.assess import assess
@@ -19,23 +20,28 @@ from equipart.training.settings import Settings
 from equipart.training.signals import Interrupted, Requests
 from equipart.training.step import Stepper
 
+_SECONDS_TO_NAME_A_RANK = 30  # A collective that timed out first could not say whom it waited for.
+
 
 def train(settings: Settings) -> dict[str, Any]:
     """Start or continue a run, on all ranks together, and return what its `summary.json` holds."""
     began, options = time.monotonic(), settings.train
     requests = Requests(options.max_minutes, options.checkpoint_minutes)
-    device = initialize(device=options.device, timeout=60 * options.timeout_minutes)
-    with Records(settings) as records:
+    timeout = 60 * options.timeout_minutes
+    device = initialize(device=options.device, timeout=timeout + _SECONDS_TO_NAME_A_RANK)
+    with requests, Records(settings) as records, watch_ranks(timeout=timeout, on_failure=records.fail) as announce:
         if records.summary().get("status") == "done":
             say(f"{records.path} is already finished; there is nothing to do")
             return records.summary()
-        with Run(settings, load_source(settings.data), device) as run, requests:
+        with Run(settings, load_source(settings.data), device) as run:
+            requests.hold_signals()
             start = records.restore(run)
             _introduce(run, records, start)
-            step, stopped_by = _take_steps(run, records, requests, start)
+            step, stopped_by = _take_steps(run, records, requests, start, announce)
             records.save(run, step, wait=True)
             results: dict[str, Any] = {}
             if stopped_by in (None, "train.max_steps"):
+                announce("the final clustering")
                 try:
                     assessment = assess(run, requests.raise_if_stopping, linear_probe=settings.eval.linear_probe)
                     results = deliver(run, assessment, records, step)
@@ -44,11 +50,13 @@ def train(settings: Settings) -> dict[str, Any]:
             status = {None: "done", "train.collapse_patience": "collapsed"}.get(stopped_by, "stopped")
             records.update(status=status, step=step, stopped_by=stopped_by, **results)
         summary = records.summary()
-        _conclude(summary, records, time.monotonic() - began)
+        _conclude(summary, records, time.monotonic() - began, named=bool(settings.run_dir))
         return summary
 
 
-def _take_steps(run: Run, records: Records, requests: Requests, start: int) -> tuple[int, str | None]:
+def _take_steps(
+    run: Run, records: Records, requests: Requests, start: int, announce: Callable[[str], None]
+) -> tuple[int, str | None]:
     """Return the number of steps taken in all, and what stopped the run, or None if it reached its end."""
     options, timeline, stepper = run.settings.train, run.timeline, Stepper(run)
     step, last = start, min(timeline.steps, options.max_steps or timeline.steps)
@@ -60,6 +68,7 @@ def _take_steps(run: Run, records: Records, requests: Requests, start: int) -> t
         monitor = Monitor(run, records, display, start, requests.raise_if_stopping)
         batches = run.feed.steps(start)
         while step < last and not requests.stop:
+            announce(f"step {step + 1}")
             if step % timeline.steps_per_epoch == 0:
                 stepper.start_epoch(step // timeline.steps_per_epoch, requests.raise_if_stopping)
             loss = stepper.take(step, next(batches))
@@ -90,7 +99,7 @@ def _introduce(run: Run, records: Records, start: int) -> None:
         warn(note)
 
 
-def _conclude(summary: dict[str, Any], records: Records, seconds: float) -> None:
+def _conclude(summary: dict[str, Any], records: Records, seconds: float, *, named: bool) -> None:
     reason = f" by {summary['stopped_by']}" if summary["status"] == "stopped" else ""
     health = f"; health: {summary['health']['verdict']}" if "health" in summary else ""
     say(f"{summary['status']}{reason} at step {summary['step']}, after {format_seconds(seconds)}{health}")
@@ -100,11 +109,15 @@ def _conclude(summary: dict[str, Any], records: Records, seconds: float) -> None
         say(f"clusters: {records.path / 'clusters.csv'}")
     say(f"curves: tensorboard --logdir {shlex.quote(str(records.path))}")
     if summary["status"] == "stopped":
-        say(_how_to_continue(records))
+        say("to continue it, repeat the command" if named else _how_to_continue(records))
 
 
 def _how_to_continue(records: Records) -> str:
-    path = str(records.path)
+    return f"to continue it, repeat the command with {run_dir_override(str(records.path))}"
+
+
+def run_dir_override(path: str) -> str:
+    """As it is typed in a shell."""
     if not re.fullmatch(r"[\w./-]+", path, re.ASCII):  # Hydra has a grammar of its own inside the shell's.
         path = '"' + path.replace('"', '\\"') + '"'
-    return f"to continue it, repeat the command with {shlex.quote(f'run_dir={path}')}"
+    return shlex.quote(f"run_dir={path}")

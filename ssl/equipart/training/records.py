@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from equipart.distributed import broadcast_object, on_rank0
+from equipart.distributed import RankFailure, broadcast_object, on_rank0
 from equipart.errors import InputError
 from equipart.rank0 import made_on_rank0
 from equipart.training.board import Board
@@ -30,13 +30,20 @@ class Records:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self.folder is None:
             return
-        with suppress(OSError, InputError):  # The first error is the one to report.
-            if error is not None and self.board is not None:
-                self.folder.update(status="failed", error=str(error) or type(error).__name__)
-            self._checkpoints.wait()
-        if self.board is not None:
-            self.board.close()
-        self.folder.close()
+        try:
+            if error is not None:
+                self.fail(str(error) if isinstance(error, InputError | RankFailure) else _describe(error))
+            with suppress(OSError, InputError):  # Either has been reported, or must not hide `error`.
+                self._checkpoints.wait()
+                if self.board is not None:
+                    self.board.close()
+        finally:
+            self.folder.close()
+
+    def fail(self, error: str) -> None:
+        """Not collective. An attempt that has not begun, such as a refused one, leaves the folder as it was."""
+        if self.folder is not None and self.board is not None:
+            self.folder.fail(error)
 
     def summary(self) -> dict[str, Any]:
         summary: dict[str, Any] = broadcast_object(self.folder and self.folder.summary)
@@ -65,3 +72,7 @@ class Records:
         self._saved_step = step
         if wait:
             on_rank0(self._checkpoints.wait)
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -9,8 +9,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from equipart.distributed import all_reduce, get_global_gloo_group
-
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+from equipart.stopping import STOP_SIGNALS
 
 
 class Interrupted(Exception):
@@ -18,7 +17,7 @@ class Interrupted(Exception):
 
 
 class Requests:
-    """A context in which signals only set a flag, so that no step or save is cut short, however many arrive."""
+    """A context. From `hold_signals` to its end, signals only set a flag, so that no step or save is cut short."""
 
     def __init__(self, max_minutes: float | None, checkpoint_minutes: float | None) -> None:
         self.stop: str | None = None  # what asked for a stop, once the ranks have agreed
@@ -30,13 +29,15 @@ class Requests:
         self._earlier_handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "Requests":
-        if threading.current_thread() is threading.main_thread():
-            self._earlier_handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._earlier_handlers.items():
             signal.signal(number, handler)
+
+    def hold_signals(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._earlier_handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
 
     def poll(self) -> None:
         """Update `stop` and `save`. A collective on the host, which the device does not wait for."""

@@ -1,0 +1,118 @@
+#!/usr/bin/env bash
+# SLURM with two nodes, both on this host and reachable over loopback only. For the tests, and for trying sweeps.
+#
+#   eval "$(scripts/local_slurm.sh start DIR)"     DIR holds its configuration, state and logs
+#   scripts/local_slurm.sh stop DIR
+#
+# Needs root, and Debian's slurmctld, slurmd, slurm-client and munge. It leaves the host's own services alone.
+# A job in the partition `urgent` preempts and requeues those in `normal`, the default.
+set -euo pipefail
+
+readonly nodes=(node1 node2) daemons=(node1 node2 controller munge)
+
+fail() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+# within SECONDS COMMAND...: repeat the command until it succeeds
+within() {
+  local deadline=$((SECONDS + $1))
+  until "${@:2}"; do
+    ((SECONDS < deadline)) || return 1
+    sleep 0.2
+  done
+}
+
+# The name guards against a process number that has since been reused.
+is_alive() { [[ -s $dir/$1.pid ]] && grep -qsE 'slurm|munge' "/proc/$(<"$dir/$1.pid")/cmdline"; }
+has_ended() { ! is_alive "$1"; }
+nodes_are_idle() { [[ $(sinfo --noheader --partition normal --states idle --format %D 2>/dev/null) == "${#nodes[@]}" ]]; }
+queue_is_empty() { [[ -z $(squeue --noheader) ]]; }
+
+configure() {
+  local ports
+  read -ra ports < <(python3 -c '
+import socket
+sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
+print(*(each.getsockname()[1] for each in sockets))')
+  cat <<END
+ClusterName=equipart
+SlurmUser=root
+SlurmctldHost=$host($address)
+SlurmctldPort=${ports[0]}
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+
+# A requeued job may start again once its old credential has expired.
+AuthType=auth/munge
+AuthInfo=socket=$dir/munge.socket,cred_expire=10
+
+StateSaveLocation=$dir/controller
+SlurmctldPidFile=$dir/controller.pid
+SlurmctldLogFile=$dir/controller.log
+SlurmdSpoolDir=$dir/%n
+SlurmdPidFile=$dir/%n.pid
+SlurmdLogFile=$dir/%n.log
+
+# No cgroups, so that it works in a container, and no check of the nodes against the real hardware.
+ProctrackType=proctrack/linuxproc
+SlurmdParameters=config_overrides
+ReturnToService=2
+MailProg=/bin/true
+
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=sched_interval=1,batch_sched_delay=1
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+
+NodeName=DEFAULT CPUs=2 RealMemory=4096
+NodeName=${nodes[0]} NodeHostname=$host NodeAddr=$address Port=${ports[1]}
+NodeName=${nodes[1]} NodeHostname=$host NodeAddr=$address Port=${ports[2]}
+PartitionName=normal Nodes=ALL PriorityTier=1 MaxTime=12:00:00 Default=YES
+PartitionName=urgent Nodes=ALL PriorityTier=2
+END
+}
+
+start() {
+  ((EUID == 0)) || fail "SLURM's daemons need root"
+  for program in munged slurmctld slurmd sinfo; do
+    command -v "$program" >/dev/null || fail "$program is missing: apt-get install slurmctld slurmd slurm-client munge"
+  done
+  [[ $dir =~ ^[[:alnum:]/._-]{1,80}$ ]] || fail "slurm.conf needs a short path without spaces, not $dir"
+  # The daemons listen on whatever address the host's name has.
+  host=$(hostname --short)
+  read -r address _ < <(getent ahostsv4 "$host") || true
+  [[ $address == 127.* ]] || fail "$host must resolve to a loopback address: add '127.0.1.1 $host' to /etc/hosts"
+  has_ended controller || fail "a SLURM already runs in $dir"
+  mkdir -p "$dir/controller" "${nodes[@]/#/$dir/}"
+  configure >"$SLURM_CONF"
+  trap 'stop; fail "SLURM did not start; its logs are in $dir"' EXIT
+  (
+    mungekey --create --force --keyfile "$dir/munge.key"
+    munged --force --socket "$dir/munge.socket" --key-file "$dir/munge.key" --seed-file "$dir/munge.seed" \
+      --pid-file "$dir/munge.pid" --log-file "$dir/munge.log"
+    slurmctld -c
+    for node in "${nodes[@]}"; do slurmd -N "$node"; done
+  ) </dev/null &>"$dir/start.log"
+  within 60 nodes_are_idle
+  trap - EXIT
+  printf 'export SLURM_CONF=%q\n' "$SLURM_CONF"
+}
+
+stop() {
+  if is_alive controller; then
+    scancel --partition normal && scancel --partition urgent && within 45 queue_is_empty || true
+  fi
+  for daemon in "${daemons[@]}"; do
+    if is_alive "$daemon"; then
+      kill "$(<"$dir/$daemon.pid")"
+      within 20 has_ended "$daemon" || kill -KILL "$(<"$dir/$daemon.pid")"
+    fi
+  done
+}
+
+[[ $# == 2 && ($1 == start || $1 == stop) ]] || fail "usage: $0 start|stop DIR"
+dir=$(realpath --canonicalize-missing "$2")
+export SLURM_CONF=$dir/slurm.conf
+"$1"
