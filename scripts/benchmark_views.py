@@ -92,7 +92,7 @@ def time_views(name: str, crops: list[Crop], rows: int, size: tuple[int, int], m
     host, whole = milliseconds(make)
     line = f"{name:34} {whole:8.2f} ms"
     if ON_GPU:
-        with mock.patch.object(render, "has_kernels", return_value=False):
+        with mock.patch.object(render, "use_kernels", return_value=False):
             line += f" (host {host:.2f})   without Triton {milliseconds(make, 0)[1]:7.1f} ms"
     transforms = [per_image(crop) for crop in crops for _ in range(crop.count)]
     theirs = milliseconds(lambda: [transform(picture) for transform in transforms for picture in pictures], 0.1)[1]

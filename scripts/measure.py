@@ -13,6 +13,8 @@ from pathlib import Path
 
 import torch
 
+from equipart_data.switch import use_kernels
+
 Job = Callable[[], object]
 
 
@@ -33,7 +35,8 @@ def default_device() -> torch.device:
 def describe(device: torch.device) -> str:
     """The hardware and the version of torch."""
     if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+        kernels = "on" if use_kernels(device, torch.float32) else "off (EQUIPART_KERNELS=1 turns them on)"
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}, equipart's kernels {kernels}"
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}"

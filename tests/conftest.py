@@ -1,8 +1,12 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
 
 from rank_pool import RankPool
+
+os.environ.setdefault("EQUIPART_KERNELS", "1")  # On a GPU, 0 tests the plain paths instead.
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")

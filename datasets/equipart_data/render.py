@@ -1,8 +1,6 @@
-"""Carries out a plan on the batch's device: with Triton on a GPU, and otherwise with PyTorch's own operations."""
+"""Carries out a plan on the batch's device: with Triton kernels, or with PyTorch's own operations."""
 
-import warnings
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 import torch
@@ -12,6 +10,7 @@ from equipart_data.batch import ImageBatch, to_device
 from equipart_data.colour import luma, recolour_
 from equipart_data.geometry import resample, warp_
 from equipart_data.plan import SIGMA, Plan
+from equipart_data.switch import use_kernels
 
 RESAMPLE_BLOCK, RECOLOUR_BLOCK = 256, 1024  # pixels that a program holds at a time
 RESAMPLE_WARPS, RECOLOUR_WARPS = 4, 8
@@ -24,7 +23,7 @@ def render(batch: ImageBatch, plan: Plan, mean: Sequence[float], std: Sequence[f
     out = out.permute(0, 3, 1, 2)
     if len(out):
         with torch.autocast(device.type, enabled=False):
-            if dtype != torch.float64 and has_kernels(device):
+            if use_kernels(device, dtype):
                 with torch.cuda.device(device):
                     render_fused(batch, plan, mean, std, out)
             else:
@@ -66,18 +65,3 @@ def render_fused(batch: ImageBatch, plan: Plan, mean: Sequence[float], std: Sequ
         *(size, channels, len(mean), RECOLOUR_BLOCK),
         num_warps=RECOLOUR_WARPS,
     )
-
-
-@cache
-def has_kernels(device: torch.device) -> bool:
-    """Whether Triton can run there. It needs a C compiler, which slim containers lack."""
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (7, 5):
-        return False
-    try:
-        import triton
-
-        triton.runtime.driver.active.get_current_target()
-    except Exception as error:
-        warnings.warn(f"Views are made without Triton, which is slower: {error}", stacklevel=2)
-        return False
-    return True

@@ -25,6 +25,7 @@ from equipart.assign.kernels import lloyd, tiles
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETED else "cpu"
+pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
 
 
 def units(*shape, seed=0):
@@ -49,7 +50,7 @@ class Kernels:
 
     @pytest.fixture(autouse=True)
     def always_fuse(self, monkeypatch):
-        monkeypatch.setattr(dispatch, "has_kernels", lambda device, dtype: dtype != torch.float64)
+        monkeypatch.setattr(dispatch, "use_kernels", lambda device, dtype: dtype != torch.float64)
         monkeypatch.setattr(dispatch, "MIN_MATRIX_SCORES", 1)
         monkeypatch.setattr(dispatch, "MIN_PRODUCT_SCORES", 1)
 

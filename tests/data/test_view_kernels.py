@@ -9,7 +9,7 @@ import pytest
 import torch
 from data_samples import AWKWARD_SHAPES, COLOUR, MEAN, STD, every_step, noise, noise_batch, save_scenes
 
-from equipart_data import ArrayImages, Crop, Loader, MultiCrop, Preprocessing, load_folder, loader, render
+from equipart_data import ArrayImages, Crop, Loader, MultiCrop, Preprocessing, load_folder, loader, render, switch
 from equipart_data.plan import UNCHANGED, Plan, draw_plan
 
 triton = pytest.importorskip("triton")
@@ -58,6 +58,17 @@ def test_kernels_compile_for_sm_90(channels, dtype):
         assert "sm_90" in triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
 
 
+def test_kernels_are_used_only_when_asked_for(monkeypatch):
+    monkeypatch.setattr(switch, "_runs_triton", lambda device: True)
+    gpu = torch.device("cuda", 0)
+    monkeypatch.delenv("EQUIPART_KERNELS")
+    assert not switch.use_kernels(gpu, torch.float32)
+    monkeypatch.setenv("EQUIPART_KERNELS", "1")
+    assert switch.use_kernels(gpu, torch.float32)
+    assert not switch.use_kernels(gpu, torch.float64)
+    assert not switch.use_kernels(torch.device("cpu"), torch.float32)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_kernels_match_their_twin_on_a_gpu(case):
@@ -72,8 +83,9 @@ def test_kernels_match_their_twin_on_photographs(bicubic):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.bfloat16, 0.01)])
-def test_views_are_the_same_on_the_cpu_and_on_a_gpu(dtype, tolerance):
-    assert render.has_kernels(torch.device("cuda", 0))
+def test_views_are_the_same_on_the_cpu_and_on_a_gpu(dtype, tolerance, monkeypatch):
+    monkeypatch.setenv("EQUIPART_KERNELS", "1")
+    assert render.use_kernels(torch.device("cuda", 0), torch.bfloat16)
     views = MultiCrop(every_step(35), MEAN, STD)
     [expected] = views(noise_batch(), seed=1, epoch=2, dtype=torch.float64)
     first, second = (views(noise_batch(device="cuda"), seed=1, epoch=2, dtype=dtype)[0] for _ in range(2))

@@ -23,7 +23,7 @@ class Tile(NamedTuple):
 
 
 # By kernel, then by the largest dimension that an entry serves; the last entry also serves anything wider.
-# These were the fastest of a sweep on an H100.
+# These are sized for Hopper's registers and shared memory, and have not been tuned on a GPU.
 HOPPER = {
     "nearest": {
         64: Tile(128, 128, 64, 4, 3),
