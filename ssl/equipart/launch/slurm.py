@@ -55,6 +55,9 @@ class Profile:
                 raise InputError(f"slurm.sbatch cannot set {flag}, which follows from the profile's other keys")
             if not isinstance(value, str | int | float):
                 raise InputError(f"slurm.sbatch.{flag} must be one value, not {value!r}; quote one with commas")
+        for text in (self.partition, self.account, self.qos, self.constraint, *self.flags, *self.flags.values()):
+            if "\n" in str(text):  # The rest would be a command in the batch script.
+                raise InputError(f"a flag of sbatch must be one line, not {text!r}")
 
     @property
     def flags(self) -> dict[str, Any]:
@@ -68,7 +71,7 @@ class Profile:
 
 def fit_to_cluster(profile: Profile) -> Profile:
     """Fill in what the profile leaves to the partition."""
-    listed = _ask("sinfo", "--all", "--exact", "--noheader", "--format=%P|%c|%G|%l")
+    listed = _ask("sinfo", "--all", "--exact", "--noheader", "--format=%P|%D|%c|%G|%l")
     rows = [line.split("|") for line in listed.splitlines()]
     known = list(dict.fromkeys(row[0].removesuffix("*") for row in rows))
     default = [row[0].removesuffix("*") for row in rows if row[0].endswith("*")][:1]
@@ -78,13 +81,16 @@ def fit_to_cluster(profile: Profile) -> Profile:
         raise InputError(f"slurm.partition must be one of: {', '.join(known)}; not {named or 'null'}")
     nodes = [
         (int(cpus.rstrip("+")), _count_gpus(gres), limit)
-        for name, cpus, gres, limit in rows
+        for name, alike, cpus, gres, limit in rows
         if name.removesuffix("*") in wanted
+        for _ in range(int(alike))
     ]
     gpus = int(any(count for _, count, _ in nodes)) if profile.gpus_per_node is None else profile.gpus_per_node
     fair = [cpus // count if gpus else cpus for cpus, count, _ in nodes if count >= gpus]
     if not fair:
         raise InputError(f"slurm.gpus_per_node={gpus} is more than any node of {', '.join(wanted)} has")
+    if profile.nodes > len(fair):  # SLURM may accept such a job, and let it wait for ever.
+        raise InputError(f"slurm.nodes={profile.nodes} is more than the {len(fair)} that {', '.join(wanted)} can give")
     longest = min(_minutes(limit) for _, _, limit in nodes)
     if profile.minutes is not None and profile.minutes > longest:
         raise InputError(f"slurm.minutes={profile.minutes} is above the partition's limit of {longest}")
@@ -122,7 +128,12 @@ def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile)
         stderr_to_stdout=True,
         wckey=None,
         additional_parameters={"requeue": True} | profile.flags,
-        setup=[*profile.setup, f"export PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}}"],
+        setup=[
+            *profile.setup,
+            f"export PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}}",
+            # Or torch counts the node's cores, and rounds differently after a move to a node with more.
+            f"export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{profile.cpus_per_rank}}}",
+        ],
         # Some versions of srun do not take the CPUs from sbatch.
         srun_args=[f"--cpus-per-task={profile.cpus_per_rank}", f"--wait={_SECONDS_AFTER_FIRST_EXIT}"],
     )

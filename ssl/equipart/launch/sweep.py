@@ -87,6 +87,8 @@ def _checked_folder(folder: Path) -> Path:
     path = folder.expanduser().absolute()
     if unusable := re.search(r"[%:\\\n]", str(path)):  # SLURM's log names and PYTHONPATH give them a meaning.
         raise InputError(f"a sweep's path cannot contain {unusable[0]!r}, and {path} does")
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{folder} is not a folder")
     if (path / "summary.json").exists() or (path / JOB_FILE).exists():
         raise InputError(f"{folder} is a run; a sweep needs a folder for its runs")
     return path

@@ -1,5 +1,6 @@
 """One job of a sweep. submitit calls `work`; a local sweep runs `python -m equipart.launch.worker RUN_DIR RANKS`."""
 
+import logging
 import os
 import socket
 import sys
@@ -34,6 +35,7 @@ def work(run_dir: Path, config: dict[str, Any]) -> None:
 
 def _write_to_log(run_dir: Path) -> None:
     mark_attempt(run_dir, f"started on {socket.gethostname()}")
+    logging.getLogger("submitit").setLevel(logging.ERROR)  # It would call a preempted job "completed successfully".
     with (run_dir / LOG_FILE).open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()

@@ -70,6 +70,8 @@ def _take_steps(
         while step < last and not requests.stop:
             announce(f"step {step + 1}")
             if step % timeline.steps_per_epoch == 0:
+                if step > start:  # A signal may have come during an evaluation's k-means.
+                    requests.raise_if_stopping()
                 stepper.start_epoch(step // timeline.steps_per_epoch, requests.raise_if_stopping)
             loss = stepper.take(step, next(batches))
             step += 1

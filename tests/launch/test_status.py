@@ -1,0 +1,108 @@
+"""`equipart status`, on copies of one real run whose files are then changed."""
+
+import csv
+import json
+import shutil
+
+import pytest
+import yaml
+
+from equipart.errors import InputError
+from equipart.files import lock_folder, write_json
+from equipart.launch.failures import first_error
+from equipart.launch.jobs import Job, mark_attempt
+from equipart.run_files import read_config, read_summary
+from small_runs import small_run, write_patterns
+from sweep_cases import column, printed, rows
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    small_run(write_patterns(folder), folder / "run")
+    return folder / "run"
+
+
+@pytest.fixture
+def add_run(finished, tmp_path):
+    def add(name, *, seed=0, tag="plain", without=(), **summary):
+        run_dir = shutil.copytree(finished, tmp_path / name)
+        (run_dir / "config.yaml").write_text(yaml.safe_dump(read_config(finished) | {"seed": seed, "tag": tag}))
+        fields = read_summary(finished) | summary
+        write_json(run_dir / "summary.json", {key: value for key, value in fields.items() if key not in without})
+        return run_dir
+
+    return add
+
+
+def comparison(folder):
+    return list(csv.DictReader(printed("status", folder, "--csv").splitlines()))
+
+
+def test_a_run_is_described_from_its_files(finished):
+    (row,), summary = rows(finished), read_summary(finished)
+    assert (row["run_dir"], row["status"], row["step"], row["restarts"]) == (str(finished), "done", 20, 0)
+    assert (row["acc"], row["health"]) == (summary["acc"], summary["health"]["verdict"])
+    assert f"{summary['acc']:.4f}" in printed("status", finished)
+
+
+def test_seeds_are_averaged_the_best_comes_first_and_text_stays_text(add_run, tmp_path):
+    for seed, accuracy in enumerate([0.5, 0.6, 0.7]):
+        add_run(f"a{seed}", seed=seed, tag="[bold]", acc=accuracy)
+    add_run("cut_short", seed=3, tag="[bold]", acc=0.1, status="stopped", step=5)
+    add_run("b", tag="=1+1", acc=0.9)
+    best, other = comparison(tmp_path)
+    assert (best["tag"], best["acc_mean"], best["acc_std"]) == ("'=1+1", "0.9", "")
+    assert (other["runs"], other["scored"]) == ("4", "3")
+    assert (float(other["acc_mean"]), float(other["acc_std"])) == pytest.approx((0.6, 0.1))
+    assert printed("status", tmp_path).splitlines()[-1].split()[:5] == ["[bold]", "3/4", "0.6000", "±", "0.1000"]
+
+
+def test_without_labels_runs_are_ranked_by_effective_rank_with_collapsed_ones_last(add_run, tmp_path):
+    for tag, rank, verdict in [("low", 3.0, "learning"), ("noise", 9.0, "collapsed"), ("high", 7.0, "learning")]:
+        add_run(tag, tag=tag, without=("acc", "nmi", "ari", "knn"), health={"verdict": verdict, "rank": rank})
+    assert [row["tag"] for row in comparison(tmp_path)] == ["high", "low", "noise"]
+    assert "effective rank" in printed("status", tmp_path)
+
+
+def test_live_killed_and_damaged_runs_are_told_apart(add_run, tmp_path):
+    (add_run("damaged") / "summary.json").write_text("{")
+    add_run("killed", status="running")
+    add_run("newer", version=99)
+    with lock_folder(add_run("running", status="running")):
+        assert column(tmp_path, "status") == ["failed", "failed", "failed", "running"]
+        reasons = column(tmp_path, "reason")
+    assert "is damaged" in reasons[0] and "killed" in reasons[1] and "newer equipart" in reasons[2]
+
+
+def test_a_folder_without_runs(tmp_path):
+    assert json.loads(printed("status", tmp_path, "--json")) == []
+    with pytest.raises(InputError, match="no runs under"):
+        printed("status", tmp_path)
+    with pytest.raises(InputError, match="is not a folder"):
+        printed("status", tmp_path / "absent")
+
+
+TRACEBACK = "[rank0]: Traceback (most recent call last):\n[rank0]:   File 'a.py'\n[rank0]: KeyError: 'x'\n"
+SRUN = "srun: error: node2: task 1: Exited with exit code 1\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "slurm_log", "expected"),
+    [
+        (TRACEBACK + "error: rank 1 died\n", SRUN, "KeyError: 'x'"),
+        ("error: rank 1 died\n", "slurmstepd: error: Detected 1 oom-kill event(s)\n", "Detected 1 oom-kill event(s)"),
+        ("", SRUN, "node2: task 1: Exited with exit code 1"),
+        ("", "slurmstepd: error: *** JOB 7 ON node1 CANCELLED AT 2030-01-01T00:00:00 ***\n" + SRUN, None),
+        ("step 3/20\n", "", None),
+    ],
+)
+def test_the_first_error_is_the_cause_and_belongs_to_the_last_attempt(tmp_path, log, slurm_log, expected):
+    run_dir = tmp_path / "run"
+    for text in ("error: an earlier one\n", log):
+        mark_attempt(run_dir, "started")
+        with (run_dir / "log.txt").open("a") as file:
+            file.write(text)
+    (tmp_path / "slurm").mkdir()
+    (tmp_path / "slurm/7_0_0_log.out").write_text(slurm_log)
+    assert first_error(run_dir, Job({}, {}, [], slurm_job="7_0")) == expected
