@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# SLURM with two nodes, both on this host and reachable over loopback only. For the tests, and for trying sweeps.
+# SLURM with two one-core nodes, both on this host and reachable over loopback only. For tests and for trying sweeps.
 #
 #   eval "$(scripts/local_slurm.sh start DIR)"     DIR holds its configuration, state and logs
 #   scripts/local_slurm.sh stop DIR
@@ -24,8 +24,9 @@ within() {
   done
 }
 
+pid_of() { cat "$dir/$1.pid" 2>/dev/null || true; } # A daemon removes the file as it ends.
 # The name guards against a process number that has since been reused.
-is_alive() { [[ -s $dir/$1.pid ]] && grep -qsE 'slurm|munge' "/proc/$(<"$dir/$1.pid")/cmdline"; }
+is_alive() { [[ -n $1 ]] && grep -qsE 'slurm|munge' "/proc/$1/cmdline"; }
 has_ended() { ! is_alive "$1"; }
 nodes_are_idle() { [[ $(sinfo --noheader --partition normal --states idle --format %D 2>/dev/null) == "${#nodes[@]}" ]]; }
 queue_is_empty() { [[ -z $(squeue --noheader) ]]; }
@@ -62,11 +63,11 @@ MailProg=/bin/true
 
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-SchedulerParameters=sched_interval=1,batch_sched_delay=1
+SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 
-NodeName=DEFAULT CPUs=2 RealMemory=4096
+NodeName=DEFAULT CPUs=1 RealMemory=4096
 NodeName=${nodes[0]} NodeHostname=$host NodeAddr=$address Port=${ports[1]}
 NodeName=${nodes[1]} NodeHostname=$host NodeAddr=$address Port=${ports[2]}
 PartitionName=normal Nodes=ALL PriorityTier=1 MaxTime=12:00:00 Default=YES
@@ -84,7 +85,7 @@ start() {
   host=$(hostname --short)
   read -r address _ < <(getent ahostsv4 "$host") || true
   [[ $address == 127.* ]] || fail "$host must resolve to a loopback address: add '127.0.1.1 $host' to /etc/hosts"
-  has_ended controller || fail "a SLURM already runs in $dir"
+  has_ended "$(pid_of controller)" || fail "a SLURM already runs in $dir"
   mkdir -p "$dir/controller" "${nodes[@]/#/$dir/}"
   configure >"$SLURM_CONF"
   trap 'stop; fail "SLURM did not start; its logs are in $dir"' EXIT
@@ -101,13 +102,14 @@ start() {
 }
 
 stop() {
-  if is_alive controller; then
+  if is_alive "$(pid_of controller)"; then
     scancel --partition normal && scancel --partition urgent && within 45 queue_is_empty || true
   fi
   for daemon in "${daemons[@]}"; do
-    if is_alive "$daemon"; then
-      kill "$(<"$dir/$daemon.pid")"
-      within 20 has_ended "$daemon" || kill -KILL "$(<"$dir/$daemon.pid")"
+    pid=$(pid_of "$daemon")
+    if is_alive "$pid"; then
+      kill "$pid"
+      within 20 has_ended "$pid" || kill -KILL "$pid"
     fi
   done
 }

@@ -1,0 +1,160 @@
+"""Jobs on a real SLURM with two nodes: the one that `scripts/local_slurm.sh` runs, and never a user's own cluster."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from commands import ROOT, assert_same_run, equipart, wait_for
+from equipart.errors import InputError
+from equipart.run_files import read_config, read_summary
+from equipart.training.checkpoints import Checkpoints
+from scripted import ANNOUNCEMENT, cue, scripted
+from small_runs import small_overrides, write_patterns
+from sweep_cases import column, printed, rows, sweep_overrides
+
+SCRIPT = ROOT / "scripts/local_slurm.sh"
+
+
+@pytest.fixture(scope="module")
+def configuration():
+    given = Path(os.environ.get("SLURM_CONF", ""))
+    if given.is_file() and "ClusterName=equipart\n" in given.read_text():
+        yield given
+        return
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # Sockets need a short path.
+        start = subprocess.run([SCRIPT, "start", folder], capture_output=True, text=True)
+        if start.returncode:
+            pytest.skip(f"needs a local SLURM: {start.stderr.strip()}")
+        yield Path(folder, "slurm.conf")
+        subprocess.run([SCRIPT, "stop", folder], check=True)
+
+
+@pytest.fixture(autouse=True)
+def command(configuration, tmp_path, monkeypatch):
+    """Runs `equipart` in a user's folder, which holds data and the module `scripted`."""
+    variables = {"SLURM_CONF": str(configuration), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(write_patterns(tmp_path))
+    shutil.copy(ROOT / "tests/scripted.py", tmp_path)
+
+    def run(*arguments):
+        (ending,) = equipart(
+            *arguments, cwd=tmp_path, variables=lambda _: variables, before=lambda: sys.path.insert(0, str(tmp_path))
+        )
+        assert ending.status == 0, ending.output
+        return ending.output
+
+    yield run
+    ask("scancel", "--partition=normal")
+    wait_until_idle()
+    for log in [*tmp_path.rglob("log.txt"), *tmp_path.rglob("*.out")]:
+        print(log, log.read_text(), sep="\n")
+
+
+def ask(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def queue():
+    return ask("squeue", "--noheader", "--array", "--format=%i").split()
+
+
+def wait_until_idle():
+    wait_for(lambda: not queue())
+
+
+def wait_for_cue(taken):
+    wait_for(lambda: taken.exists() or not queue())
+    assert taken.exists(), "the jobs ended first"
+
+
+def is_requeued(job):
+    return bool(
+        re.search(r"JobState=(PENDING|RUNNING).* Restarts=1", ask("scontrol", "--oneliner", "show", "job", job))
+    )
+
+
+def test_of_four_two_node_jobs_the_preempted_one_equals_its_twin_and_later_edits_reach_none(command, tmp_path):
+    folder, cues, recipe = tmp_path / "my sweep", tmp_path / "cues", tmp_path / "conf/experiment/mine.yaml"
+    recipe.parent.mkdir(parents=True)
+    recipe.write_text("# @package _global_\nclusters: 3")
+    swept = ["seed=0,1", "train.keep_checkpoints=1,2"]  # The second key changes no result, so runs come as twins.
+    overrides = sweep_overrides(tmp_path, *scripted(cues), *swept, "experiment=mine", "--config-dir=conf")
+    waiting = cue(cues, "await_signal", step=8)
+    assert "4 to start" in command("sweep", folder, *overrides, "slurm=default", "slurm.nodes=2")
+    recipe.write_text("# @package _global_\nclusters: 5")
+    (tmp_path / "scripted.py").write_text("raise RuntimeError('edited')")
+
+    wait_for_cue(waiting)
+    assert column(folder, "status") == ["running", "queued", "queued", "queued"]
+    ask("sbatch", "--partition=urgent", "--nodes=2", "--output=/dev/null", "--wrap=true")
+    wait_until_idle()
+
+    assert (column(folder, "status"), column(folder, "restarts")) == (["done"] * 4, [1, 0, 0, 0])
+    preempted, twin, *_ = run_dirs = list(map(Path, column(folder, "run_dir")))
+    log = (preempted / "log.txt").read_text()
+    assert "stopped by SIGTERM at step 8" in log and "from step 8" in log
+    assert log.count("2 x cpu") == log.count(ANNOUNCEMENT) == 2
+    assert [read_summary(run_dir)["clusters"] for run_dir in run_dirs] == [3] * 4
+    assert_same_run(twin, preempted)
+
+
+def test_signals_requeue_a_cancelled_job_stays_cancelled_and_a_failure_is_named(command, tmp_path):
+    folder, cues = tmp_path / "sweep", tmp_path / "cues"
+    sweep = ["sweep", folder, *sweep_overrides(tmp_path, *scripted(cues), "seed=range(4)"), "slurm=default"]
+    cue(cues, "SIGUSR2", step=8, seed=0)
+    cue(cues, "SIGTERM", step=8, seed=1)
+    waiting = cue(cues, "await_signal", step=8, seed=2)
+    cue(cues, "raise", step=3, seed=3)
+    command(*sweep)
+    jobs = column(folder, "slurm_job")
+    assert "nothing to start" in command(*sweep)
+    for job in jobs[:2]:
+        wait_for(lambda job=job: is_requeued(job) or job not in queue())
+        ask("scontrol", "hold", job)
+    wait_for_cue(waiting)
+    ask("scancel", jobs[2])
+    wait_for(lambda: not set(jobs[2:]) & set(queue()))
+
+    assert column(folder, "status") == ["queued", "queued", "cancelled", "failed"]
+    assert [Checkpoints(Path(row["run_dir"])).steps() for row in rows(folder)] == [[8], [8], [8], []]
+    assert rows(folder)[3]["reason"] == "MemoryError: no room for the batch"
+    assert "cancelled 2 of 4" in printed("sweep", folder, "--cancel")
+    assert not queue() and column(folder, "status") == ["cancelled"] * 3 + ["failed"]
+
+
+def test_what_slurm_refuses_is_one_error_and_leaves_no_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(InputError, match="one of: normal, urgent"):
+        printed("sweep", "sweep", "slurm=default", "slurm.partition=gpu")
+    with pytest.raises(InputError, match="slurm.nodes=3 is more than the 2"):
+        printed("sweep", "sweep", "slurm=default", "slurm.nodes=3")
+    with pytest.raises(InputError, match="nothing was submitted: sbatch: error: Memory"):
+        printed("sweep", "sweep", *sweep_overrides(tmp_path), "slurm=default", "slurm.memory_gb=999")
+    assert not queue() and not rows("sweep")
+
+
+def test_hydras_own_launcher_saves_and_requeues(command, tmp_path):
+    cue(tmp_path / "cues", "SIGUSR2", step=8)
+    overrides = small_overrides(tmp_path, tmp_path / "runs", *scripted(tmp_path / "cues"), "seed=0,1")
+    command("train", "-m", "hydra/launcher=submitit_slurm", *overrides)
+    assert (column("runs", "status"), column("runs", "restarts")) == (["done", "done"], [1, 0])
+    assert read_config(tmp_path / "runs/1")["seed"] == 1
+
+
+def test_the_sbatch_example_saves_and_requeues_before_its_time_limit(tmp_path):
+    waiting = cue(tmp_path / "cues", "await_signal", step=8)
+    overrides = small_overrides(tmp_path, tmp_path / "run", *scripted(tmp_path / "cues"))
+    job = ask("sbatch", "--parsable", ROOT / "scripts/train.sbatch", *overrides)
+    wait_for_cue(waiting)
+    ask("scancel", "--batch", "--signal=USR1", job)
+    wait_for(lambda: is_requeued(job) or not queue())
+    assert is_requeued(job) and Checkpoints(tmp_path / "run").steps() == [8]
+    assert "2 x cpu" in (tmp_path / f"slurm-{job}.out").read_text()
