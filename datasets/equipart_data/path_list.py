@@ -192,7 +192,7 @@ def _cell(cells: list[str], column: int | None) -> str:
 
 
 def _class_name(label: str) -> str | None:
-    label = " ".join(unicodedata.normalize("NFKC", label).split())
+    label = " ".join(unicodedata.normalize("NFC", label).split())
     if _DECIMAL.fullmatch(label):  # pandas and NumPy write the class 3 as 3.0 or 3.0e+00.
         label = f"{float(label.replace(',', '.')):.15g}"
     return None if label.lower() in _NO_LABEL else label

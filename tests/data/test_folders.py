@@ -162,7 +162,8 @@ def test_a_list_without_labels_invents_none(read_list, text):
 
 
 @pytest.mark.parametrize(
-    ("labels", "classes"), [("Cat cat CAT.", ["Cat"]), ("A a A", ["A", "a"]), ("10 1.0e+01 2.0", ["2", "10"])]
+    ("labels", "classes"),
+    [("Cat cat CAT.", ["Cat"]), ("A a A", ["A", "a"]), ("10 1.0e+01 2.0", ["2", "10"]), ("m² M² m²", ["m²"])],
 )
 def test_spellings_of_one_label_are_one_class(read_list, labels, classes):
     assert read_list("\n".join(map("{};{}".format, LISTED, labels.split()))).classes == classes
