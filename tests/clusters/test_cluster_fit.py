@@ -33,7 +33,7 @@ def test_neighbours_see_through_directions_of_large_irrelevant_variance(dim, clu
     rng, groups = np.random.default_rng(0), np.repeat([0, 1, 2], [300, 150, 50])
     rows = rng.normal(0, 0.01, (500, dim))
     rows[:, :3] += np.eye(3)[groups]
-    rows[:, 3:9] += rng.normal(0, 0.55, (500, 6))
+    rows[:, 3:9] += rng.normal(0, 0.62, (500, 6))
     found, summary = clustered(rows, 3)
     assert summary["method"] == "neighbours"
     assert (
@@ -50,6 +50,19 @@ def test_neighbours_beat_kmeans_on_the_digits_pixels(clustered):
         cluster_scores(clustered(digits.data, 10, method=name)[0], digits.target) for name in ("auto", "kmeans")
     )
     assert default["acc"] > plain["acc"] + 0.02 and default["nmi"] > plain["nmi"] + 0.02
+
+
+def test_merging_finer_clusters_helps_on_digits_of_very_different_counts(clustered, monkeypatch):
+    digits = load_digits()
+
+    def accuracy(seed):
+        counts = zip(np.random.default_rng(seed).permutation(10), np.geomspace(180, 18, 10).astype(int), strict=True)
+        rows = np.concatenate([np.flatnonzero(digits.target == digit)[:count] for digit, count in counts])
+        return cluster_scores(clustered(digits.data[rows], 10)[0], digits.target[rows])["acc"]
+
+    merged = np.mean([accuracy(seed) for seed in range(5, 10)])
+    monkeypatch.setattr(fit, "best_of_merges", lambda points, centroids, **_: centroids)
+    assert merged > np.mean([accuracy(seed) for seed in range(5, 10)]) + 0.01
 
 
 def test_centroids_are_refined_on_rows_beyond_the_sample(clustered, monkeypatch, tmp_path):

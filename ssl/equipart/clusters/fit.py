@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from equipart.assign import spherical_kmeans
+from equipart.assign import nearest_centroid, spherical_kmeans
 from equipart.clusters.choice import Choice, choose_k, ladder, separation
 from equipart.clusters.features import StoredFeatures
+from equipart.clusters.merging import best_of_merges
 from equipart.clusters.model import ClusterModel
 from equipart.clusters.neighbours import fit_projection
 from equipart.errors import InputError
@@ -29,6 +30,7 @@ _MOST_RESTARTS, _RESTARTED_CLUSTERS = 20, 1000  # With many clusters, the luck o
 # whitening would then only raise the noise inside a large group above the gaps to the rare ones.
 _FEWEST_FOR_NEIGHBOURS = 100
 _SEPARATED = 0.5
+_ROUNDING = 1e-10
 
 
 def check_enough(wanted: Wanted, rows: int, what: str) -> None:
@@ -68,16 +70,20 @@ class Fitter:
             projection = self._projection(sample, [k])
             sample = sample if projection is None else projection(sample)
             restarts = max(1, min(_MOST_RESTARTS, _RESTARTED_CLUSTERS // k))
-            centroids, clusters, _ = spherical_kmeans(
-                sample, k, _ITERS, seed=self.seed, restarts=restarts, group=self.group
-            )
+            centroids = spherical_kmeans(sample, k, _ITERS, seed=self.seed, restarts=restarts, group=self.group)[0]
+            if projection is not None:
+                centroids = best_of_merges(sample, centroids, seed=self.seed, group=self.group)
             if len(self.train) > len(sample):
                 more = self._draw(max(len(sample), _FINAL_VALUES // sample.shape[1]), self._untrained(projection))
                 centroids, clusters, _ = spherical_kmeans(more, k, _FINAL_ITERS, init=centroids, group=self.group)
+            else:
+                clusters = nearest_centroid(sample, centroids)[0]
         return projection, centroids[clusters.bincount(minlength=k).argsort(descending=True, stable=True)]
 
     def _projection(self, sample: Tensor, candidates: list[int]) -> Head | None:
         if self.method == "kmeans" or len(sample) < (_FEWEST_FOR_NEIGHBOURS if self.method == "auto" else 2):
+            return None
+        if sample.var(0).sum() < _ROUNDING:  # Centring equal rows would leave nothing to cluster.
             return None
         some = self._thinned(sample, max(_COMPARED_ROWS, _SAMPLE_ROWS_PER_CLUSTER * max(candidates)))
         for k in candidates if self.method == "auto" else []:

@@ -19,6 +19,10 @@ _MOST_INPUT_DIMS = 1024
 _SIMILARITIES_AT_ONCE = 2**24
 
 
+def neighbour_count(rows: int) -> int:
+    return min(max(2, rows // _ROWS_PER_NEIGHBOUR), _NEIGHBOURS, rows - 1)
+
+
 def nearest_neighbours(points: Tensor, count: int) -> Tensor:
     """For unit `points` [rows, dim], the indices [rows, count] of the nearest other rows."""
     found, step = [], max(1, _SIMILARITIES_AT_ONCE // len(points))
@@ -35,7 +39,7 @@ def fit_projection(sample: Tensor) -> Head:
     rows, mean = len(sample), sample.mean(0)
     basis = _main_directions(sample - mean)
     centred = (sample - mean) @ basis
-    count = min(max(2, rows // _ROWS_PER_NEIGHBOUR), _NEIGHBOURS, rows - 1)
+    count = neighbour_count(rows)
     neighbours = nearest_neighbours(F.normalize(centred), count)
 
     # Both covariances are over the graph's edges, so a row counts once for each edge that it is an end of.
