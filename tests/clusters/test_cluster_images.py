@@ -97,7 +97,7 @@ def test_a_killed_job_continues(photos, encoder, encoded, tmp_path):
     out = tmp_path / "out"
     options = "--k", 3, "--out", out, "--encoder", encoder, "--batch-size", 4
     (ending,) = equipart("cluster", photos, *options, before=die_within_the_third_batch)
-    assert ending.code == -signal.SIGKILL
+    assert ending.status == -signal.SIGKILL
     cluster(photos, 3, out, encoder=encoder)
     cluster(photos, 3, tmp_path / "whole", encoder=encoder)
     assert encoded[0] == encoded[1][11:]
@@ -111,8 +111,9 @@ def test_a_full_disk_leaves_the_earlier_results_whole(limit, photos, encoder, tm
     cluster(photos, 3, out, encoder=encoder)
     before = contents(out)
     write_images(photos, [5], first=100)
-    with pytest.raises(OSError, match="too large"), files_limited_to(limit):
+    with pytest.raises(OSError, match="too large") as caught, files_limited_to(limit):
         cluster(photos, 2, out, encoder=encoder)
+    assert str(out) in str(caught.value)
     assert {name: data for name, data in contents(out).items() if not name.name.startswith(".journal")} == before
     assert cluster(photos, 2, out, encoder=encoder)["images"] == 35
 
@@ -159,13 +160,19 @@ def test_bad_input_is_named(source, k, options, message, photos, encoder, tmp_pa
 
 def test_the_command_fails_in_one_line(photos, encoder, tmp_path):
     (ending,) = equipart("cluster", photos, "--k", 31, "--out", tmp_path / "out", "--encoder", encoder)
-    assert (ending.code, ending.output) == (1, "error: --k 31 is more than the 30 images\n")
+    assert (ending.status, ending.output) == (1, "error: --k 31 is more than the 30 images\n")
 
 
 def test_a_missing_extra_gets_the_install_command(photos, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(InputError, match="pip install transformers"):
         cluster(photos, 3, tmp_path / "out")
+
+
+def test_a_model_that_reads_text_is_refused(photos, tmp_path):
+    pytest.importorskip("transformers").CLIPConfig().save_pretrained(tmp_path / "clip")
+    with pytest.raises(InputError, match="it reads text"):
+        cluster(photos, 3, tmp_path / "out", encoder=f"hf:{tmp_path / 'clip'}")
 
 
 @pytest.mark.parametrize("name", ["clusters.csv", "summary.json", "embeddings.npy"])

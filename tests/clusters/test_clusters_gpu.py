@@ -29,5 +29,5 @@ def test_two_ranks_in_bf16_find_the_same_clusters(photos, encoder, tmp_path):
     cluster(photos, 3, tmp_path / "one", encoder=encoder, device="cuda")
     options = "--k", 3, "--encoder", encoder, "--device", "cuda", "--precision", "bf16", "--batch-size", 43
     endings = equipart("cluster", photos, "--out", tmp_path / "two", *options, ranks=2)
-    assert [ending.code for ending in endings] == [0, 0], endings
+    assert [ending.status for ending in endings] == [0, 0], endings
     assert assigned(tmp_path / "one/clusters.csv") == assigned(tmp_path / "two/clusters.csv")

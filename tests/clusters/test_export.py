@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from cluster_cases import assigned, pattern, table
+from cluster_cases import assigned, files_limited_to, pattern, table
 from PIL import Image
 
 from equipart.clusters import ClusterModel, cluster, export
@@ -54,6 +54,17 @@ def test_an_exported_encoder_gives_the_same_features_without_equipart(name, monk
         prepared.append(torch.stack([transform(picture) for picture in pictures]))
     for theirs in prepared:
         assert (theirs - images).abs().mean() < 0.01  # They round to 8 bits after resizing.
+
+
+@pytest.mark.parametrize("name", ["tiny", "hf:dinov2"])
+def test_a_full_disk_is_named_and_leaves_no_half_export(name, tmp_path):
+    pytest.importorskip("transformers")
+    encoder = build_encoder(name, size=32, **FAMILIES[name])
+    ClusterModel(encoder, None, torch.eye(encoder.dim)[:2]).save(tmp_path)
+    with pytest.raises(OSError, match="too large") as caught, files_limited_to(3000):
+        export(tmp_path)
+    assert str(tmp_path / "export/encoder") in str(caught.value)
+    assert not any((tmp_path / "export").iterdir())
 
 
 def test_onnx_gives_the_clusters_and_scores(photos, encoder, tmp_path):

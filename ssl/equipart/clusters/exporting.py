@@ -1,6 +1,7 @@
 """`equipart export`: the encoder for its own library, the whole model as ONNX, or a folder of links per cluster."""
 
 import importlib.util
+import io
 import json
 import logging
 import os
@@ -16,6 +17,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from equipart.clusters.disk import writing_to
 from equipart.clusters.folder import read_summary
 from equipart.clusters.model import ClusterModel
 from equipart.clusters.tables import read_clusters
@@ -48,7 +50,7 @@ def export(
         raise InputError(f"{folder} was made from embeddings, and has no encoder to export")
 
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as aside:
+    with writing_to(out), tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as aside:
         staging = Path(aside) / "whole"
         staging.mkdir()
         if format == "folders":
@@ -85,7 +87,8 @@ def _write_encoder(encoder: Encoder, folder: Path) -> None:
     elif prefix or name == "tiny":  # No library has these, so the graph travels with the weights.
         library, options = "torch", {}
         program = torch.export.export(backbone, (_example(encoder),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
-        torch.export.save(program, folder / "model.pt2")
+        torch.export.save(program, archive := io.BytesIO())  # torch's own writer does not say that a disk is full.
+        (folder / "model.pt2").write_bytes(archive.getvalue())
     else:
         library = "torchvision"
     if not (weights := folder / "model.safetensors").exists() and library != "transformers":

@@ -11,6 +11,7 @@ import torch
 import torchvision
 
 from equipart.clusters.catalogue import Catalogue, Failures, open_catalogue
+from equipart.clusters.disk import writing_to
 from equipart.clusters.features import StoredFeatures, check_options, exact_float32, stream_features
 from equipart.clusters.fit import Fitter, MethodName, Wanted, check_enough
 from equipart.clusters.folder import FORMAT_VERSION, KIND, SUMMARY_FILE, OutputFolder
@@ -71,7 +72,7 @@ def cluster(
     if not catalogue.images and encoder is not None:
         raise InputError(f"{source} holds embeddings already, so --encoder has nothing to do; leave it out")
 
-    with ExitStack() as stack, exact_float32():
+    with writing_to(out), ExitStack() as stack, exact_float32():
         folder = made_on_rank0(lambda: OutputFolder(out, embeds=bool(catalogue.images)))
         if folder is not None:
             stack.callback(folder.close)

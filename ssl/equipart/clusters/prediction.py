@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from equipart.clusters.catalogue import Catalogue, Failures, open_catalogue
+from equipart.clusters.disk import writing_to
 from equipart.clusters.features import StoredFeatures, check_options, exact_float32, stream_features
 from equipart.clusters.model import ClusterModel
 from equipart.clusters.tables import write_clusters, write_skipped
@@ -59,7 +60,8 @@ def predict(
         else:
             failures = on_rank0(assign_matrix)
     catalogue.check_mostly_usable(failures)
-    on_rank0(lambda: _write(out, table, catalogue.all_skipped(failures)))
+    with writing_to(out):
+        on_rank0(lambda: _write(out, table, catalogue.all_skipped(failures)))
 
 
 def _check_destination(out: Path, folder: Path, source: Path) -> None:

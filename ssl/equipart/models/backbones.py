@@ -101,6 +101,8 @@ def _transformers(name: str, options: dict[str, Any], pretrained: bool) -> Backb
         config = transformers.AutoConfig.for_model(**options["config"])
         return Backbone(transformers.AutoModel.from_config(config).float(), options)
     config = transformers.AutoConfig.from_pretrained(name, **options)
+    if hasattr(config, "text_config") or (hasattr(config, "vocab_size") and not hasattr(config, "num_channels")):
+        raise ValueError("it reads text; timm:NAME has the image halves of CLIP and SigLIP")
     if pretrained:
         model = transformers.AutoModel.from_pretrained(name, config=config)
     else:

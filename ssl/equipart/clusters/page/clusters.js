@@ -30,7 +30,7 @@ function openCluster(number) {
 
 function card(number) {
   const { typical, borderline } = clusters[number];
-  const rows = typical.length < 2 * columns ? 1 : 2;
+  const rows = pictures && typical.length < 2 * columns ? 1 : 2;
   const element = make("article", "panel card",
     title(number),
     ...gallery("Typical", "tiles", typical.slice(0, rows * columns).map(tile)),

@@ -1,5 +1,5 @@
 // The map: dots, or one picture for each cell of a grid. Drag moves it; the buttons, a pinch or Ctrl + wheel zoom.
-const MARGIN = 20;
+const MARGIN = 28;
 const map = $("map");
 const view = { zoom: 1, x: 0.5, y: 0.5, pictures: Boolean(pictures), lit: null, frame: 0 };
 const tallest = items.y.reduce((most, y) => Math.max(most, y), 1e-6);
