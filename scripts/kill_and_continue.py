@@ -1,6 +1,6 @@
 """Kill a two-rank run with SIGKILL at random moments, continue it each time, and compare it with an unbroken run.
 
-    python scripts/kill_and_continue.py [--kills 30] [--seed 0] [overrides of train.py]
+python scripts/kill_and_continue.py [--kills 30] [--seed 0] [overrides of train.py]
 """
 
 import argparse
@@ -22,7 +22,7 @@ from equipart.launch.processes import Hosts
 from equipart.training.main import main as train
 
 SETTINGS = [
-    *("encoder.widths=[8,16]", "encoder.strides=[2,2]", "method.hidden_dim=32", "train.device=cpu"),
+    *("encoder=tiny", "encoder.widths=[8,16]", "encoder.strides=[2,2]", "method.hidden_dim=32", "train.device=cpu"),
     *("train.batch_size=128", "train.log_every=1", "train.checkpoint_every=3", "eval.every=0"),
 ]
 PATIENCE_SECONDS = 300
@@ -59,8 +59,15 @@ class Attempt:
                 sys.exit(f"the run ended or hung before it could be killed:\n{self.output.read_text()}")
             time.sleep(pause)
 
+    def has_begun(self) -> bool:
+        return any(word in self.output.read_text() for word in ("writing to", "continuing"))
+
+    def start_up_for(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        self.wait_for(lambda: time.monotonic() > end or self.has_begun())
+
     def reach(self, step: int) -> None:
-        self.wait_for(lambda: any(word in self.output.read_text() for word in ("writing to", "continuing")))
+        self.wait_for(self.has_begun)
         self.wait_for(lambda: len(logged_losses(self.run_dir)) >= step)
 
     def freeze_during_a_save(self) -> None:
@@ -123,7 +130,7 @@ def kill_often(run_dir: Path, overrides: list[str], kills: int, steps: int, chan
     for kind, target in [*zip(kinds, targets, strict=True), ("the final clustering", steps)]:
         attempt, order = Attempt(run_dir, overrides), chance.sample([0, 1], 2)
         if kind == "start-up":
-            time.sleep(chance.uniform(0, 0.8))
+            attempt.start_up_for(chance.uniform(0, 1.5))
         else:
             attempt.reach(target)
         if kind == "a save":

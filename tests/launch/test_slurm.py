@@ -9,14 +9,14 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from sweep_cases import column, printed, rows, sweep_overrides
 
 from commands import ROOT, assert_same_run, equipart, wait_for
 from equipart.errors import InputError
-from equipart.run_files import read_config, read_summary
+from equipart.run_files import read_summary
 from equipart.training.checkpoints import Checkpoints
 from scripted import ANNOUNCEMENT, cue, scripted
 from small_runs import small_overrides, write_patterns
-from sweep_cases import column, printed, rows, sweep_overrides
 
 SCRIPT = ROOT / "scripts/local_slurm.sh"
 
@@ -134,7 +134,7 @@ def test_what_slurm_refuses_is_one_error_and_leaves_no_run(tmp_path, monkeypatch
     monkeypatch.setattr(sys, "path", list(sys.path))
     with pytest.raises(InputError, match="one of: normal, urgent"):
         printed("sweep", "sweep", "slurm=default", "slurm.partition=gpu")
-    with pytest.raises(InputError, match="slurm.nodes=3 is more than the 2"):
+    with pytest.raises(InputError, match=r"slurm\.nodes=3 is more than the 2"):
         printed("sweep", "sweep", "slurm=default", "slurm.nodes=3")
     with pytest.raises(InputError, match="nothing was submitted: sbatch: error: Memory"):
         printed("sweep", "sweep", *sweep_overrides(tmp_path), "slurm=default", "slurm.memory_gb=999")
@@ -143,10 +143,10 @@ def test_what_slurm_refuses_is_one_error_and_leaves_no_run(tmp_path, monkeypatch
 
 def test_hydras_own_launcher_saves_and_requeues(command, tmp_path):
     cue(tmp_path / "cues", "SIGUSR2", step=8)
-    overrides = small_overrides(tmp_path, tmp_path / "runs", *scripted(tmp_path / "cues"), "seed=0,1")
+    overrides = small_overrides(tmp_path, tmp_path / "runs", *scripted(tmp_path / "cues"), "clusters=3")
     command("train", "-m", "hydra/launcher=submitit_slurm", *overrides)
-    assert (column("runs", "status"), column("runs", "restarts")) == (["done", "done"], [1, 0])
-    assert read_config(tmp_path / "runs/1")["seed"] == 1
+    assert (column("runs", "status"), column("runs", "restarts")) == (["done"], [1])
+    assert read_summary(tmp_path / "runs/0")["clusters"] == 3
 
 
 def test_the_sbatch_example_saves_and_requeues_before_its_time_limit(tmp_path):

@@ -6,6 +6,12 @@ import shutil
 
 import pytest
 import yaml
+from sweep_cases import column, printed, rows
+from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+from tensorboard.plugins.base_plugin import TBContext
+from tensorboard.plugins.hparams.hparams_plugin import HParamsPlugin
+from werkzeug.test import Client
 
 from equipart.errors import InputError
 from equipart.files import lock_folder, write_json
@@ -13,7 +19,6 @@ from equipart.launch.failures import first_error
 from equipart.launch.jobs import Job, mark_attempt
 from equipart.run_files import read_config, read_summary
 from small_runs import small_run, write_patterns
-from sweep_cases import column, printed, rows
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +78,21 @@ def test_live_killed_and_damaged_runs_are_told_apart(add_run, tmp_path):
         assert column(tmp_path, "status") == ["failed", "failed", "failed", "running"]
         reasons = column(tmp_path, "reason")
     assert "is damaged" in reasons[0] and "killed" in reasons[1] and "newer equipart" in reasons[2]
+
+
+def test_tensorboard_compares_runs_of_two_methods_with_the_columns_of_both(add_run, tmp_path):
+    add_run("swav")
+    small_run(write_patterns(tmp_path), tmp_path / "dino", "train.max_steps=1", method="dino")
+    events = EventMultiplexer().AddRunsFromDirectory(str(tmp_path)).Reload()
+    pages = HParamsPlugin(TBContext(data_provider=MultiplexerDataProvider(events, str(tmp_path)))).get_plugin_apps()
+    experiment = Client(pages["/experiment"]).post(json={}).json
+    request = {"allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 10}
+    groups = Client(pages["/session_groups"]).post(json=request).json["sessionGroups"]
+    assert sorted(group["hparams"]["method"] for group in groups) == ["DINO", "SwAV"]
+    assert {"method.queue_length", "method.teacher_warmup_epochs"} <= {
+        each["name"] for each in experiment["hparamInfos"]
+    }
+    assert "scores_train/acc" in {each["name"]["tag"] for each in experiment["metricInfos"]}
 
 
 def test_a_folder_without_runs(tmp_path):

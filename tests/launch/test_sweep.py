@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from sweep_cases import column, printed, rows, sweep_overrides
 
 from commands import equipart, wait_for
 from equipart.errors import InputError
@@ -15,7 +16,6 @@ from equipart.launch.local import Runner
 from equipart.run_files import read_config, read_summary
 from scripted import cue, scripted
 from small_runs import logged, small_overrides, write_patterns
-from sweep_cases import column, printed, rows, sweep_overrides
 
 
 @pytest.fixture

@@ -139,7 +139,11 @@ def test_time_limits_save_and_stop(data, tmp_path):
 
 @pytest.mark.parametrize(
     ("action", "words"),
-    [("SIGKILL", "died or froze during step 7"), ("raise", "MemoryError: no room"), ("hang", "kept the others waiting")],
+    [
+        ("SIGKILL", "died or froze during step 7"),
+        ("raise", "MemoryError: no room"),
+        ("hang", "kept the others waiting"),
+    ],
 )
 def test_a_dead_failed_or_hung_rank_is_named(train, tmp_path, action, words):
     cue(tmp_path / "cues", action, step=7, rank=1)
@@ -170,7 +174,7 @@ def test_a_run_without_a_good_checkpoint_does_not_start_over(data, stopped):
     newer, older = stopped / "checkpoints/step_00000014.safetensors", stopped / "checkpoints/step_00000010.safetensors"
     halve(newer)
     older.write_bytes(older.read_bytes()[:-1] + bytes([older.read_bytes()[-1] ^ 1]))
-    with pytest.raises(InputError, match="every checkpoint .* is damaged"):
+    with pytest.raises(InputError, match=r"every checkpoint .* is damaged"):
         small_run(data, stopped)
     shutil.rmtree(stopped / "checkpoints")
     with pytest.raises(InputError, match="lost its checkpoint of step 14"):
@@ -270,8 +274,11 @@ def test_a_checkpoint_is_plain_tensors_and_one_that_is_not_finite_is_not_kept(tm
     assert store.steps() == [1] and {"version", "checksum", "step"} <= header["__metadata__"].keys()
 
 
-def test_kills_at_random_moments_change_nothing(tmp_path):
-    with started(sys.executable, ROOT / "scripts/kill_and_continue.py", "--kills=5", cwd=tmp_path) as script:
+def test_kills_at_random_moments_change_nothing(data, tmp_path):
+    overrides = small_overrides(data, None, "train.epochs=12", "train.checkpoint_every=1")
+    with started(
+        sys.executable, ROOT / "scripts/kill_and_continue.py", "--kills=5", *overrides, cwd=tmp_path
+    ) as script:
         assert script.wait(900) == 0
     output = script.output.read_text()
     assert "5 kills" in output and "1 in a save" in output and output.count("identical") == 4

@@ -15,7 +15,14 @@ from equipart.tensor_file import load_tensors
 from scripted import cue, scripted
 from small_runs import small_overrides, write_patterns
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
 
 # Runs as a rank's first module, so that rank 1 comes back late from a restart.
 LATE = """import os, time
@@ -49,7 +56,9 @@ def test_a_restart_keeps_the_folder_and_sigterm_leaves_one_checkpoint_and_no_pro
 
     cue(cues, "SIGKILL", step=8, rank=1)
     waiting = cue(cues, "await_signal", step=13)
-    with started(*TORCHRUN, "--max-restarts=2", TRAIN, *overrides("null"), cwd=tmp_path, first=tmp_path / "late") as job:
+    with started(
+        *TORCHRUN, "--max-restarts=2", TRAIN, *overrides("null"), cwd=tmp_path, first=tmp_path / "late"
+    ) as job:
         wait_for(waiting.exists, while_alive=job)
         assert len(processes_naming(photos)) == 1 + 2 * (1 + 2)  # torchrun, and the ranks with their workers
         job.send_signal(signal.SIGTERM)

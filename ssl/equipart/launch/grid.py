@@ -60,7 +60,7 @@ def _axis(override: Override, folders: list[Path]) -> Axis:
     if override.is_hydra_override():
         raise InputError(f"{key} is for python train.py -m; a sweep takes slurm=NAME, --at-once and --config-dir")
     if isinstance(interval := override.value(), IntervalSweep):
-        if "log" in interval.tags and min(interval.start, interval.end) <= 0:
+        if "log" in interval.tags and _ends(interval)[0] <= 0:
             raise InputError(f"{override.input_line}: a log interval must lie above 0")
         return interval
     if not override.is_sweep_override():
@@ -72,6 +72,10 @@ def _axis(override: Override, folders: list[Path]) -> Axis:
     if not values:
         raise InputError(f"{override.input_line} has no values")
     return values
+
+
+def _ends(interval: IntervalSweep) -> list[float]:
+    return sorted(end for end in (interval.start, interval.end) if end is not None)
 
 
 def _options(group: str, folders: list[Path]) -> dict[str, Path]:
@@ -102,7 +106,7 @@ def _sample(axes: dict[str, Axis], count: int) -> Iterator[dict[str, str]]:
 def _draw(axis: Axis, generator: random.Random) -> str:
     if isinstance(axis, list):
         return generator.choice(axis)
-    low, high = sorted((axis.start, axis.end))
+    low, high = _ends(axis)
     if "log" in axis.tags:
         value = math.exp(generator.uniform(math.log(low), math.log(high)))
     else:

@@ -127,9 +127,9 @@ def _due(sweep_dir: Path, jobs: list[Job], *, verbose: bool) -> dict[Path, Job]:
             values = shlex.join(f"{key}={job.overrides[key]}" for key in job.swept)
             print(f"{'start' if run_dir in due else 'skip':5}  {status:9}  {run_dir.name}  {values}")
     counts = ", ".join(f"{count} {status}" for status, count in tally.items())
-    print(f"{len(planned)} runs ({counts}), of which {len(due)} to start")
+    print(f"{len(planned)} run{'s' * (len(planned) > 1)} ({counts}), of which {len(due)} to start")
     if earlier:
-        print(f"{len(earlier)} other runs in {sweep_dir} have other settings, and are left as they are")
+        print(f"left as they are: {len(earlier)} more in {sweep_dir}, with other settings")
     return due
 
 

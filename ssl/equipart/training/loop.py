@@ -21,6 +21,7 @@ from equipart.training.signals import Interrupted, Requests
 from equipart.training.step import Stepper
 
 _SECONDS_TO_NAME_A_RANK = 30  # A collective that timed out first could not say whom it waited for.
+_SCORES: tuple[str, ...] = "acc", "nmi", "ami", "ari", "knn", "linear"
 
 
 def train(settings: Settings) -> dict[str, Any]:
@@ -105,7 +106,7 @@ def _conclude(summary: dict[str, Any], records: Records, seconds: float, *, name
     reason = f" by {summary['stopped_by']}" if summary["status"] == "stopped" else ""
     health = f"; health: {summary['health']['verdict']}" if "health" in summary else ""
     say(f"{summary['status']}{reason} at step {summary['step']}, after {format_seconds(seconds)}{health}")
-    if scores := {name: summary[name] for name in ("acc", "nmi", "ami", "ari", "knn", "linear") if name in summary}:
+    if scores := {name: summary[name] for name in _SCORES if name in summary}:
         say(f"{summary['split']} split:  {format_scores(scores)}")
     if "clusters" in summary:
         say(f"clusters: {records.path / 'clusters.csv'}")

@@ -41,7 +41,8 @@ def run_job(config: DictConfig) -> float:
     """Return a score for Hydra's sweepers to maximise: cluster accuracy, or without labels the effective rank."""
     job = HydraConfig.get()
     if job.mode == RunMode.MULTIRUN:
-        if config.run_dir is None and job.job.num == 0:
+        repeatable = job.sweeper._target_.endswith(".BasicSweeper")  # Others draw new values each time.
+        if config.run_dir is None and job.job.num == 0 and repeatable:
             print(f"to continue this multirun later, repeat the command with {run_dir_override(job.sweep.dir)}")
         config.run_dir = job.runtime.output_dir if config.run_dir is None else f"{config.run_dir}/{job.job.num}"
     return score(run_or_exit(lambda: train(to_settings(config)))) or 0.0

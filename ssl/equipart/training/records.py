@@ -19,7 +19,7 @@ class Records:
 
     def __init__(self, settings: Settings) -> None:
         self.folder = made_on_rank0(lambda: RunFolder(settings.config))
-        self.path: Path = broadcast_object(self.folder and self.folder.path)
+        self.path: Path = broadcast_object(self.folder.path if self.folder else Path())
         self.board: Board | None = None
         self._checkpoints = Checkpoints(self.path, settings.train.keep_checkpoints)
         self._saved_step = 0
@@ -46,22 +46,23 @@ class Records:
             self.folder.fail(error)
 
     def summary(self) -> dict[str, Any]:
-        summary: dict[str, Any] = broadcast_object(self.folder and self.folder.summary)
+        summary: dict[str, Any] = broadcast_object(self.folder.summary if self.folder else {})
         return summary
 
     def update(self, **fields: Any) -> None:
         """Change `summary.json`."""
-        on_rank0(lambda: self.folder and self.folder.update(**fields))
+        on_rank0(lambda: self.folder.update(**fields) if self.folder else None)
 
     def restore(self, run: Run) -> int:
         """Load the newest checkpoint into `run`, if there is one, and return its step."""
         images = run.source.splits["train"].images
         data = on_rank0(lambda: {"images": len(images), "fingerprint": images.fingerprint()})
-        on_rank0(lambda: self.folder and self.folder.check_same_data(data))
+        on_rank0(lambda: self.folder.check_same_data(data) if self.folder else None)
         if newest := on_rank0(self._checkpoints.load_newest):
             self._saved_step, state = newest
             run.load_state_dict(state)
-        on_rank0(lambda: self.folder and self.folder.begin(step=self._saved_step, steps=run.timeline.steps, data=data))
+        fields = {"step": self._saved_step, "steps": run.timeline.steps, "data": data}
+        on_rank0(lambda: self.folder.begin(**fields) if self.folder else None)
         self.board = made_on_rank0(lambda: Board(self.path, self._saved_step))
         return self._saved_step
 
