@@ -263,6 +263,19 @@ def test_a_misplaced_flag_gets_advice(arguments, advice):
     assert ending.status == 1 and advice in ending.output
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["data=folder"], "data.root needs a value: add data.root=..."),
+        (["method=dino", "method.teacher_warmup_epoch=1"], "did you mean method.teacher_warmup_epochs?"),
+    ],
+)
+def test_a_bad_setting_is_one_line(arguments, message):
+    (ending,) = equipart("train", *arguments)
+    (line,) = ending.output.splitlines()
+    assert ending.status == 1 and line.startswith("error: ") and line.endswith(message)
+
+
 def test_a_checkpoint_is_plain_tensors_and_one_that_is_not_finite_is_not_kept(tmp_path):
     store = Checkpoints(tmp_path)
     store.save(1, {"weight": torch.ones(2)})

@@ -28,7 +28,7 @@ _MULTIRUN_FLAGS = ("-m", "--multirun", "hydra.mode=MULTIRUN")
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Otherwise Hydra prints errors itself, with a traceback.
     sys.path.append(str(Path.cwd()))  # A `_target_` may be a module in the user's folder.
-    with one_line_errors(), plain_errors(), suppress(Stopped):
+    with one_line_errors(), plain_errors(sys.argv[1:]), suppress(Stopped):
         _check_flags(sys.argv[1:])
         _keep_multirun_in_run_dir(sys.argv)
         register_configs(sys.argv[1:])
@@ -40,11 +40,17 @@ def main() -> None:
 def run_job(config: DictConfig) -> float:
     """Return a score for Hydra's sweepers to maximise: cluster accuracy, or without labels the effective rank."""
     job = HydraConfig.get()
-    if job.mode == RunMode.MULTIRUN:
-        repeatable = job.sweeper._target_.endswith(".BasicSweeper")  # Others draw new values each time.
-        if config.run_dir is None and job.job.num == 0 and repeatable:
-            print(f"to continue this multirun later, repeat the command with {run_dir_override(job.sweep.dir)}")
-        config.run_dir = job.runtime.output_dir if config.run_dir is None else f"{config.run_dir}/{job.job.num}"
+    if job.mode != RunMode.MULTIRUN:
+        with one_line_errors(), plain_errors():  # Here, or Hydra would first print all the overrides again.
+            return _train(config)
+    repeatable = job.sweeper._target_.endswith(".BasicSweeper")  # Others draw new values each time.
+    if config.run_dir is None and job.job.num == 0 and repeatable:
+        print(f"to continue this multirun later, repeat the command with {run_dir_override(job.sweep.dir)}")
+    config.run_dir = job.runtime.output_dir if config.run_dir is None else f"{config.run_dir}/{job.job.num}"
+    return _train(config)
+
+
+def _train(config: DictConfig) -> float:
     return score(run_or_exit(lambda: train(to_settings(config)))) or 0.0
 
 
