@@ -35,6 +35,7 @@ def test_an_exported_encoder_gives_the_same_features_without_equipart(name, monk
     encoder = build_encoder(name, size=32, **FAMILIES[name]).eval()
     ClusterModel(encoder, None, torch.eye(encoder.dim)[:2]).save(tmp_path)
     out = export(tmp_path)
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     pictures = [Image.fromarray(pattern(kind, 0)).resize((60, 40)) for kind in range(3)]
     images = encoder.preprocessing(ImageBatch.of([np.asarray(picture) for picture in pictures]))
     expected = encoder(images)

@@ -79,11 +79,11 @@ def _write_encoder(encoder: Encoder, folder: Path) -> None:
         library = "timm"
         if getattr(backbone, "dynamic_img_size", False):
             options = {"dynamic_img_size": True} | options
-        expected = {"mean": colours.mean, "std": colours.std, "interpolation": colours.interpolation}
+        expected: dict[str, Any] = {"mean": colours.mean, "std": colours.std, "interpolation": colours.interpolation}
         expected |= {"input_size": _example(encoder).shape[1:], "crop_pct": colours.crop_fraction}
         tuned = {key: value for key, value in backbone.pretrained_cfg.items() if not key.startswith("test_")}
         backbone.pretrained_cfg = tuned | expected
-        timm.models.save_for_hf(backbone, folder, model_args=options, safe_serialization=True)
+        timm.models.save_for_hf(backbone, str(folder), model_args=options, safe_serialization=True)
     elif prefix or name == "tiny":  # No library has these, so the graph travels with the weights.
         library, options = "torch", {}
         program = torch.export.export(backbone, (_example(encoder),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
@@ -93,6 +93,8 @@ def _write_encoder(encoder: Encoder, folder: Path) -> None:
         library = "torchvision"
     if not (weights := folder / "model.safetensors").exists() and library != "transformers":
         weights.write_bytes(save({key: tensor.contiguous() for key, tensor in backbone.state_dict().items()}))
+    for path in folder.glob("*.safetensors"):
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private.
     description = {"library": library, "name": name, "options": options, "preprocessing": asdict(colours)}
     write_json(folder / "encoder.json", {"version": FORMAT_VERSION, **description})
     shutil.copyfile(Path(__file__).with_name("standalone.py"), folder / "load.py")
@@ -129,6 +131,7 @@ def _write_onnx(model: ClusterModel, encoder: Encoder, folder: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # The exporter warns about torch's own code.
+        warnings.filterwarnings("ignore", "While compiling, we found")  # And this one about that of transformers.
         program = torch.onnx.export(
             _Predictor(model, encoder).eval(),
             (_example(encoder),),

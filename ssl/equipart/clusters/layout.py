@@ -1,6 +1,6 @@
 """Positions on the report's map: neighbours attract and random pairs repel, with UMAP's forces (McInnes et al. 2018).
 
-All points move at once, which takes under a second for a few thousand; scikit-learn's t-SNE takes tens of seconds.
+All points move at once, so a step is a few tensor operations.
 """
 
 import torch

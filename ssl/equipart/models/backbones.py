@@ -1,6 +1,7 @@
 """Bare networks by name: `tiny`, torchvision's, `timm:NAME`, `hf:NAME`, and `class:DOTTED.PATH`."""
 
 import importlib
+import logging
 import pkgutil
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -136,6 +137,8 @@ def _user_class(path: str) -> type[nn.Module]:
 
 def _require(extra: str) -> ModuleType:
     package = {"timm": "timm", "hf": "transformers"}[extra]
+    for client in ("httpx", "httpx2"):  # The hub's client logs every request, which Hydra would print.
+        logging.getLogger(client).setLevel(logging.WARNING)
     try:
         return importlib.import_module(package)
     except ImportError as error:
