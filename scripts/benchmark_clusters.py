@@ -1,4 +1,4 @@
-"""The figures of docs/clusters.md: how good the clusters of `equipart cluster` are, and how it scales."""
+"""The figures of docs/clustering.md: how good the clusters of `equipart cluster` are, and how it scales."""
 
 import argparse
 import contextlib

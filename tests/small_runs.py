@@ -33,7 +33,7 @@ def small_overrides(data, run_dir, *overrides, method="swav", kind="arrays"):
     return [
         *(f"data={kind}", f"data.root={data}", f"run_dir={run_dir}", "preset=tiny", f"method={method}"),
         *("encoder.widths=[4,8]", "encoder.strides=[1,2]", "encoder.grid=2"),
-        *("views.large.size=8", "++views.small.size=8", "++views.small.count=0"),
+        *("views.large.size=8", "views.small.size=6"),
         *("method.hidden_dim=16", "method.dim=8", *METHODS.get(method, [])),
         *("train.batch_size=13", "train.epochs=4", "train.log_every=1", "train.device=cpu", "train.workers=0"),
         *("optim.lr=0.05", "optim.warmup_epochs=1", "eval.every=0", "eval.kmeans_restarts=2"),

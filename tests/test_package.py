@@ -11,7 +11,18 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["distributed", "assign", "spatial", "models", "methods", "evaluation", "clusters", "training", "launch", "cli"]
+LAYERS = [
+    "distributed",
+    "assign",
+    "spatial",
+    "models",
+    "methods",
+    "evaluation",
+    "clusters",
+    "training",
+    "launch",
+    "cli",
+]
 
 
 def imports(path):

@@ -7,3 +7,5 @@ data:
   _target_: equipart_data.load_mnist
   root: data
   download: false  # true lets torchvision fetch it into root
+train:
+  epochs: 20

@@ -3,6 +3,3 @@
 defaults:
   - override /data: cifar10
   - override /method: dino
-
-train:
-  compile: true

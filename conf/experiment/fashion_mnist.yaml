@@ -1,4 +1,12 @@
 # @package _global_
-# About a quarter of an hour on two CPU cores.
+# Under a quarter of an hour on two CPU cores.
 defaults:
   - override /data: fashion_mnist
+
+encoder:
+  grid: 3
+method:
+  prototypes: 30
+optim:
+  lr: 0.015
+  weight_decay: 0.1

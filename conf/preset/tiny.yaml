@@ -5,4 +5,7 @@ defaults:
   - override /views: digits
 
 train:
-  epochs: 60
+  epochs: 90
+optim:
+  lr: 0.02
+  weight_decay: 0.2

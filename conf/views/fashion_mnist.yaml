@@ -1,11 +1,15 @@
-# Centred grey product photographs.
+# Centred grey product photographs. Shade says nothing about the kind of garment, so it varies widely.
 defaults:
   - crop@large
   - _self_
 
 large:
-  size: 20
+  size: 24
   count: 2
-  scale: [0.5, 1.0]
+  scale: [0.25, 1.0]
+  ratio: [0.85, 1.18]
   flip: 0.5
-  gamma: [0.5, 2.0]
+  gamma: [0.3, 3.0]
+  jitter: 0.8
+  brightness: 0.6
+  contrast: 0.6

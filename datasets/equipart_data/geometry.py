@@ -11,9 +11,11 @@ from torch import Tensor
 from equipart_data.batch import ImageBatch, put_rows_, to_device
 from equipart_data.plan import ELASTIC_GRID, Plan
 
-# Images of one shape are resized together, until their pixels and weights are about this many numbers:
+# Images of like shape are resized together, until their pixels and weights are about this many numbers:
 # what a CPU's cache holds, and enough to make a launch worth its while elsewhere.
 _CPU_GROUP, _DEVICE_GROUP = 2**19, 2**26
+# Where launches cost more than arithmetic, shapes are padded to multiples of this, so that few groups remain.
+_CPU_STEP, _DEVICE_STEP = 1, 128
 
 
 def resample(batch: ImageBatch, plan: Plan, dtype: torch.dtype) -> Tensor:
@@ -31,39 +33,45 @@ def resample(batch: ImageBatch, plan: Plan, dtype: torch.dtype) -> Tensor:
             planes = window.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format)
             count, _, height, width = planes.shape
 
-            box = to_device(np.concatenate([starts - first[:, None], extents]), device, dtype)
-            down = _weights(box[0], box[2], height, size, plan.bicubic)
-            across = _weights(box[1], box[3], width, size, plan.bicubic)
+            axes = np.stack([starts - first[:, None], extents, batch.shapes[rows].T - first[:, None]], axis=1)
+            vertical, horizontal = to_device(axes, device, dtype)
+            down, across = _weights(vertical, height, plan), _weights(horizontal, width, plan)
             narrow = planes.view(count, channels * height, width) @ across
             put_rows_(view, rows, down.mT[:, None] @ narrow.view(count, channels, height, size))
     return out.flatten(0, 1).div_(255).clamp_(0, 1)
 
 
 def _groups(batch: ImageBatch, size: int) -> Iterator[tuple[np.ndarray, Tensor]]:
-    """Row numbers `[count]` and their uint8 images `[count, height, width, channels]`."""
-    budget = _CPU_GROUP if batch.pixels.is_cpu else _DEVICE_GROUP
-    shape_keys = batch.shapes[:, 0] << 32 | batch.shapes[:, 1]
-    distinct = np.unique(shape_keys)
-    images = list(batch) if len(distinct) > 1 else None
-    for key in distinct:
+    """Row numbers `[count]` and their uint8 images `[count, height, width, channels]`, padded below and right."""
+    budget, multiple = (_CPU_GROUP, _CPU_STEP) if batch.pixels.is_cpu else (_DEVICE_GROUP, _DEVICE_STEP)
+    images = list(batch) if (batch.shapes != batch.shapes[:1]).any() else None
+    shape_keys = -(-batch.shapes // multiple) @ (2**32, 1)
+    for key in np.unique(shape_keys):
         alike = np.flatnonzero(shape_keys == key)
-        height, width = batch.shapes[alike[0]].tolist()
+        height, width = batch.shapes[alike].max(axis=0).tolist()
         step = max(1, budget // (height * width * batch.channels + size * (height + width)))
         for start in range(0, len(alike), step):
             rows = alike[start : start + step]
             if images is None:
                 yield rows, batch.pixels.view(-1, height, width, batch.channels)[start : start + step]
             else:
-                yield rows, torch.stack([images[row] for row in rows])
+                padded = batch.pixels.new_empty(len(rows), height, width, batch.channels)  # The padding gets no weight.
+                for slot, row in zip(padded, rows, strict=True):
+                    slot[: batch.shapes[row, 0], : batch.shapes[row, 1]] = images[row]
+                yield rows, padded
 
 
-def _weights(start: Tensor, extent: Tensor, length: int, size: int, bicubic: bool) -> Tensor:
-    """`[boxes, length, size]`: how much each source pixel of an axis gives to each output pixel."""
-    step = extent[:, None, None] / size
-    outputs, inputs = (torch.arange(0.5, n, dtype=start.dtype, device=start.device) for n in (size, length))
-    centres = start[:, None, None] + step * outputs
-    distance = (inputs[:, None] - centres).abs_().div_(step.abs().clamp_(min=1))
-    if bicubic:  # Keys' kernel with a = -0.5.
+def _weights(axis: Tensor, length: int, plan: Plan) -> Tensor:
+    """`[boxes, length, size]`: how much each source pixel of an axis gives to each output pixel.
+
+    `axis` `[3, boxes]` holds each box's start and extent, and where its image ends.
+    """
+    start, extent, end = axis[..., None, None]
+    step = extent / plan.size
+    outputs, inputs = (torch.arange(0.5, n, dtype=axis.dtype, device=axis.device) for n in (plan.size, length))
+    sources = torch.where(inputs[:, None] < end, inputs[:, None], 1e9)  # Padding lies beyond every filter's reach.
+    distance = (sources - (start + step * outputs)).abs_().div_(step.abs().clamp_(min=1))
+    if plan.bicubic:  # Keys' kernel with a = -0.5.
         near = (1.5 * distance - 2.5) * distance * distance + 1
         far = -0.5 * (distance - 1) * (2 - distance).clamp_(min=0).square_()
         weights = torch.where(distance < 1, near, far)

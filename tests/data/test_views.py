@@ -14,7 +14,7 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 from torchvision.transforms.v2 import functional as TF
 
-from equipart_data import ArrayImages, Crop, DataError, ImageBatch, Loader, MultiCrop, Preprocessing
+from equipart_data import ArrayImages, Crop, DataError, ImageBatch, Loader, MultiCrop, Preprocessing, geometry
 from equipart_data.colour import recolour_
 from equipart_data.geometry import resample
 from equipart_data.plan import GAMMA, GREY, SEQUENCE, SIGMA, SOLARIZE, UNCHANGED, Plan, draw_plan
@@ -233,3 +233,17 @@ def test_a_bad_crop_setting_is_named(setting):
 def test_other_bad_settings_are_named(name, build):
     with pytest.raises(DataError, match=f"^{name} must"):
         build()
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_padding_images_to_a_common_shape_as_on_a_gpu_changes_no_view(monkeypatch, interpolation):
+    batch = noise_batch([*AWKWARD_SHAPES, (130, 40), (200, 17)])
+
+    def make():
+        views = MultiCrop(every_step(11), MEAN, STD)(batch, seed=0, epoch=0, dtype=torch.float64)
+        return views, Preprocessing(11, MEAN, STD, interpolation=interpolation)(batch, dtype=torch.float64)
+
+    expected = make()
+    monkeypatch.setattr(geometry, "_CPU_STEP", geometry._DEVICE_STEP)
+    assert len(list(geometry._groups(batch, 11))) == 2
+    torch.testing.assert_close(make(), expected, atol=1e-12, rtol=0)

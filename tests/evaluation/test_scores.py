@@ -21,7 +21,9 @@ def neighbours(k):
 
 def test_accuracy_matches_clusters_to_classes_one_to_one():
     labels = np.array([0, 0, 1, 1, 1, 1, -1])
-    assert cluster_scores(np.array([7, 7, 2, 2, 2, 2, 7]), labels) == pytest.approx(dict(acc=1, nmi=1, ami=1, ari=1))
+    assert cluster_scores(np.array([7, 7, 2, 2, 2, 2, 7]), labels) == pytest.approx(
+        {"acc": 1, "nmi": 1, "ami": 1, "ari": 1}
+    )
     assert cluster_scores(np.array([0, 0, 1, 1, 1, 2, 0]), labels)["acc"] == pytest.approx(5 / 6)
 
 

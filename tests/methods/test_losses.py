@@ -111,7 +111,9 @@ def test_sela_cuts_the_bank_by_its_prior(exponent, sizes):
 def test_scattering_leaves_out_absent_clusters():
     students, teachers = unit(1, 6).requires_grad_(), unit(1, 6)
     labels = torch.tensor([0, 3, 3, 0, 4, -1])
-    ours, theirs = (F.normalize(torch.stack([x[0, labels == k].mean(0) for k in (0, 3, 4)])) for x in (students, teachers))
+    ours, theirs = (
+        F.normalize(torch.stack([x[0, labels == k].mean(0) for k in (0, 3, 4)])) for x in (students, teachers)
+    )
     logits = torch.where(torch.eye(3).bool(), ours @ theirs.T, ours @ ours.T) / 0.5
     expected = F.cross_entropy(logits, torch.arange(3))
     actual = scattering(students, teachers, labels == torch.arange(5)[:, None], 0.5)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder, save_encoder
 
-SMALL_VIT = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32, patch_size=8)
+SMALL_VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
 FAMILIES = {
     "tiny": {},
     "resnet18": {},
@@ -63,8 +63,14 @@ def prefixed(prefix, state):
 def test_weights_in_any_usual_layout_give_the_same_features(resnet, tmp_path, layout):
     state = resnet.state_dict()
     headless = {name: tensor for name, tensor in state.items() if not name.startswith("fc.")}
-    swav = prefixed("module.", headless | {"projection_head.0.weight": torch.ones(1), "prototypes.weight": torch.ones(1)})
-    content = {"bare": state, "module": prefixed("module.", state), "swav": {"state_dict": swav, "args": argparse.Namespace()}}
+    swav = prefixed(
+        "module.", headless | {"projection_head.0.weight": torch.ones(1), "prototypes.weight": torch.ones(1)}
+    )
+    content = {
+        "bare": state,
+        "module": prefixed("module.", state),
+        "swav": {"state_dict": swav, "args": argparse.Namespace()},
+    }
     torch.save(content[layout], tmp_path / "weights.pth")
     encoder, images = build_encoder("resnet18", weights=tmp_path / "weights.pth").eval(), torch.randn(1, 3, 32, 32)
     torch.testing.assert_close(resnet.fc(encoder(images)), resnet(images))

@@ -89,7 +89,9 @@ def test_labels_do_not_reach_training(tmp_path, method):
     labelled, bare = tmp_path / "labelled", tmp_path / "bare"
     labelled.mkdir(), bare.mkdir()
     np.savez(bare / "train.npz", images=np.load(write_patterns(labelled) / "train.npz")["images"])
-    summaries = [small_run(data, data / "run", "clusters=4", "eval.every=1", method=method) for data in (labelled, bare)]
+    summaries = [
+        small_run(data, data / "run", "clusters=4", "eval.every=1", method=method) for data in (labelled, bare)
+    ]
     torch.testing.assert_close(last_state(labelled / "run"), last_state(bare / "run"), atol=0, rtol=0)
     assert ["acc" in summary for summary in summaries] == [True, False]
 

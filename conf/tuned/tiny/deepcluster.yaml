@@ -2,6 +2,5 @@
 method:
   hidden_dim: 256
   dim: 32
-  prototypes: 30
-optim:
-  lr: 0.003
+  prototypes: 40
+  temperature: 0.15

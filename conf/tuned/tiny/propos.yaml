@@ -5,5 +5,3 @@ method:
   momentum: 0.9
   scatter_start_epoch: 5
   predictor_rate_factor: 1
-optim:
-  lr: 0.003

@@ -1,4 +1,4 @@
-"""From images to clusters: embed, fit, predict, report. See docs/clusters.md."""
+"""From images to clusters: embed, fit, predict, report. See docs/clustering.md."""
 
 from equipart.clusters.exporting import export
 from equipart.clusters.model import ClusterModel

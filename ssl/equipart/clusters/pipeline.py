@@ -53,7 +53,7 @@ def cluster(
 ) -> dict[str, Any]:
     """Cluster `source` into the folder `out`, on all ranks together, and return what its `summary.json` holds.
 
-    The arguments are those of `equipart cluster`, which docs/clusters.md describes.
+    The arguments are those of `equipart cluster`, which docs/clustering.md describes.
     """
     source, out, wanted = Path(source).expanduser(), Path(out).expanduser(), parse_k(k)
     check_options(precision, size=size, batch_size=batch_size)

@@ -16,9 +16,9 @@ class TinyNet(nn.Sequential):
     def __init__(
         self,
         channels: int,
-        widths: Sequence[Count] = (32, 64, 128, 128),
-        strides: Sequence[Count] = (1, 2, 2, 1),
-        grid: Count = 1,
+        widths: Sequence[Count] = (32, 64, 128),
+        strides: Sequence[Count] = (2, 2, 2),
+        grid: Count = 2,
     ) -> None:
         if len(widths) != len(strides):
             raise ValueError(f"widths has {len(widths)} layers and strides has {len(strides)}")

@@ -27,6 +27,7 @@ from equipart_data import Crop, DataError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIG_DIR = next(folder for folder in (_PACKAGE / "conf", _PACKAGE.parents[1] / "conf") if folder.is_dir())
+_GROUPS = ("data", "views", "encoder", "method", "optim", "preset", "experiment")
 
 
 def compose_settings(overrides: Sequence[str] = ()) -> Settings:
@@ -65,9 +66,7 @@ def plain_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
         raise InputError(f"cannot read {error.override}: quote unusual values, as in \"key='a, b'\"") from error
     except HydraException as error:
         if misspelt := re.match(r"Could not override '([\w.]+)'", str(error)):
-            groups = [choice for choice in overrides if re.match(r"(data|views|encoder|method|experiment)=[^,]*$", choice)]
-            known = flatten(_plain(_compose(groups), resolve=False))
-            raise unknown_key(misspelt[1], [*known, "data", "views", "encoder", "method", "optim", "experiment"]) from error
+            raise unknown_key(misspelt[1], _known_keys(overrides)) from error
         cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
         raise InputError(" ".join(str(error).split()) + cause) from error
 
@@ -92,6 +91,15 @@ def _compose(overrides: Sequence[str]) -> DictConfig:
     GlobalHydra.instance().clear()
     with hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
         return hydra.compose("config", list(overrides))
+
+
+def _known_keys(overrides: Sequence[str]) -> list[str]:
+    """The keys of the groups that `overrides` choose."""
+    try:
+        config = _compose([choice for choice in overrides if choice.partition("=")[0] in _GROUPS])
+    except HydraException:  # A sweep's list, or a choice from the user's own --config-dir.
+        config = _compose([])
+    return [*flatten(_plain(config, resolve=False)), *_GROUPS]
 
 
 def _plain(config: DictConfig, *, resolve: bool = True) -> dict[str, Any]:

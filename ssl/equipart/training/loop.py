@@ -110,6 +110,7 @@ def _conclude(summary: dict[str, Any], records: Records, seconds: float, *, name
         say(f"{summary['split']} split:  {format_scores(scores)}")
     if "clusters" in summary:
         say(f"clusters: {records.path / 'clusters.csv'}")
+        say(f"report: {records.path / 'report.html'}")
     say(f"curves: tensorboard --logdir {shlex.quote(str(records.path))}")
     if summary["status"] == "stopped":
         say("to continue it, repeat the command" if named else _how_to_continue(records))

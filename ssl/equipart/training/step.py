@@ -68,7 +68,7 @@ class Stepper:
         for number, (piece, ends) in enumerate(zip(pieces, leaves, strict=True)):
             again = self._embed(self.model, step, number, piece)
             names = [name for name in again if again[name].requires_grad and ends[name].grad is not None]
-            torch.autograd.backward([again[name] for name in names], [ends[name].grad for name in names])  # type: ignore[arg-type]
+            torch.autograd.backward([again[name] for name in names], [ends[name].grad for name in names])
         _average_gradients(self.method.parameters())
         return batch, loss
 
