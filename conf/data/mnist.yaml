@@ -8,4 +8,4 @@ data:
   root: data
   download: false  # true lets torchvision fetch it into root
 train:
-  epochs: 20
+  epochs: 12

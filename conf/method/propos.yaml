@@ -1,6 +1,7 @@
 _target_: equipart.methods.ProPos
 hidden_dim: 4096
 dim: 256
+prototypes: null  # cluster means to scatter; null is `clusters`, as published
 momentum: 0.996  # of the teacher, rising to 1
 noise: 0.001  # on the student's embedding
 predictor_rate_factor: 10

@@ -5,7 +5,7 @@ footer: |-
 template: |
   ${hydra.help.header}
 
-    python train.py                                      the digits, in under a minute
+    python train.py                                      the digits, in about a minute
     python train.py data=folder data.root=PHOTOS clusters=20 run_dir=runs/photos
     torchrun --standalone --nproc-per-node 2 train.py method=dino train.epochs=50
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from equipart.arguments import Count, Fraction, NonNegative, Positive, Several
 from equipart.assign import spherical_kmeans
 from equipart.devices import upload
-from equipart.methods.bank import FeatureBank
+from equipart.methods.bank import FeatureBank, prototypes_for
 from equipart.methods.base import Batch, Method, Setup
 from equipart.methods.teacher import Teacher
 from equipart.models import Encoder, Head, Network
@@ -27,6 +27,7 @@ class ProPos(Method):
         *,
         hidden_dim: Count = 4096,
         dim: Several = 256,
+        prototypes: Several | None = None,
         momentum: Fraction = 0.996,
         noise: NonNegative = 0.001,
         predictor_rate_factor: Positive = 10.0,
@@ -41,7 +42,9 @@ class ProPos(Method):
         self.teacher = Teacher(self.student, momentum)
         self.bank = FeatureBank(1, setup.num_images, dim)
         self.register_buffer("labels", torch.full((setup.num_images,), -1))
-        self.register_buffer("centroids", torch.zeros(setup.clusters, dim))
+        self.register_buffer(
+            "centroids", torch.zeros(prototypes_for(setup.num_images, prototypes or setup.clusters), dim)
+        )
         self.noise, self.predictor_rate_factor, self.temperature = noise, predictor_rate_factor, temperature
         self.scatter_weight, self.scatter_start_epoch = scatter_weight, scatter_start_epoch
         self.kmeans_iters, self.kmeans_restarts = kmeans_iters, kmeans_restarts
@@ -56,13 +59,12 @@ class ProPos(Method):
 
     def start_epoch(self, epoch: int, whole_data: Iterable[Batch]) -> None:
         def assign(embeddings: Tensor) -> Tensor:
-            setup = self.setup
             centroids, labels, _ = spherical_kmeans(
                 embeddings,
-                setup.clusters,
+                len(self.centroids),
                 self.kmeans_iters,
-                group=setup.group,
-                seed=derive_seed(setup.seed, epoch),
+                group=self.setup.group,
+                seed=derive_seed(self.setup.seed, epoch),
                 restarts=self.kmeans_restarts,
             )
             self.centroids.copy_(centroids)
@@ -83,7 +85,7 @@ class ProPos(Method):
         loss = (2 - 2 * (predictions * targets).sum(dim=-1)).mean()
         if batch.epoch < self.scatter_start_epoch:
             return loss
-        members = self.labels[batch.indices] == torch.arange(self.setup.clusters, device=students.device)[:, None]
+        members = self.labels[batch.indices] == torch.arange(len(self.centroids), device=students.device)[:, None]
         large = len(teachers)
         return loss + self.scatter_weight * scattering(students[:large], targets[:large], members, self.temperature)
 

@@ -1,0 +1,30 @@
+"""The examples in the docs run as they are written, and the links between the pages lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from fresh_ranks import run_fresh
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize(
+    ("page", "block", "ranks"), [("distributed", 1, 2), ("spatial", 0, 2), ("assign", 0, 1), ("data", 0, 1)]
+)
+def test_example(page, block, ranks):
+    code = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)[block]
+    for ending in run_fresh(lambda: exec(code, {}), ranks).values():
+        assert ending.status == 0, ending.output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
