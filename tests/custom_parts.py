@@ -20,7 +20,7 @@ class Unnormalized(nn.Sequential):
     """No batch norm, a parameter that is never used, and a reshape that fails on zero rows, as in transformers."""
 
     def __init__(self, dropout=0.0, **_):
-        super().__init__(nn.Conv2d(3, 4, 3, 2), nn.Tanh(), nn.Dropout(dropout))
+        super().__init__(nn.Conv2d(3, 4, 3, 2), nn.Tanh(), nn.AdaptiveAvgPool2d(2), nn.Dropout(dropout))
         self.unused = nn.Parameter(torch.ones(1))
 
     def forward(self, images):

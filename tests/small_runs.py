@@ -34,9 +34,17 @@ def small_overrides(data, run_dir, *overrides, method="swav", kind="arrays"):
         *(f"data={kind}", f"data.root={data}", f"run_dir={run_dir}", "preset=tiny", f"method={method}"),
         *("encoder.widths=[4,8]", "encoder.strides=[1,2]", "encoder.grid=2"),
         *("views.large.size=8", "views.small.size=6"),
+        # The patterns are white noise, of which the digits' blur and warps would leave nothing to learn.
+        *("views.large.blur=0", "views.large.jitter=0", "views.large.elastic=0.05", "views.large.gamma=[0.6,1.6]"),
         *("method.hidden_dim=16", "method.dim=8", *METHODS.get(method, [])),
         *("train.batch_size=13", "train.epochs=4", "train.log_every=1", "train.device=cpu", "train.workers=0"),
-        *("optim.lr=0.05", "optim.warmup_epochs=1", "eval.every=0", "eval.kmeans_restarts=2"),
+        *(
+            "optim.lr=0.05",
+            "optim.weight_decay=0.01",
+            "optim.warmup_epochs=1",
+            "eval.every=0",
+            "eval.kmeans_restarts=2",
+        ),
         *overrides,
     ]
 

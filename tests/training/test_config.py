@@ -23,7 +23,7 @@ from equipart.training.config import CONFIG_DIR
         ("encoder.widths=[4,0]", r"encoder\.widths must be a list, each item a whole number, 1 or more"),
         ("views.large.flip=2", r"views\.large\.flip must be between 0 and 1"),
         ("views.large.size=big", r"views\.large\.size"),
-        ("views.large.count=1", "views needs a count of at least 2"),
+        ("views.large.count=1 views.small.size=8", "views needs a count of at least 2"),
         ("method=simclr", "method=simclr is not one of: deepcluster, dino, propos, sela, swav"),
         ("encoder.name=resnet19", "the encoder 'resnet19' is not"),
         ("method._target_=nowhere.Method", r"method\._target_: cannot import nowhere\.Method"),

@@ -19,8 +19,9 @@ def test_without_batch_norm_pieces_equal_the_whole_batch(ranks, tmp_path, size, 
 
 
 def one_step(tmp_path, *options, prepare):
-    overrides = small_overrides(write_patterns(tmp_path), tmp_path, "train.micro_batch_size=7", *options, method="dino")
-    settings = compose_settings(overrides)
+    """Two pieces and one size of view, so that the encoder runs twice in each pass."""
+    options = "train.micro_batch_size=7", "views.small.count=0", *options
+    settings = compose_settings(small_overrides(write_patterns(tmp_path), tmp_path, *options, method="dino"))
     with Run(settings, settings.data(), torch.device("cpu")) as run:
         prepare(run.method.student)
         Stepper(run).take(0, next(run.feed.steps(0)))
