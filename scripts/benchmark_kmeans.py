@@ -5,6 +5,7 @@ All start from the same centroids, and must agree after one iteration before the
 
 import argparse
 import importlib.util
+import os
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -30,6 +31,9 @@ def ours(feats: Tensor, start: Tensor, iterations: int) -> Tensor:
 
 
 def with_faiss(feats: Tensor, start: Tensor, iterations: int) -> Tensor:
+    # The OpenBLAS in faiss's wheel takes newer processors for a Pentium 4, and is then five times as slow.
+    if kernels := {"AVX512": "SkylakeX", "AVX2": "Haswell"}.get(torch.backends.cpu.get_cpu_capability()):
+        os.environ.setdefault("OPENBLAS_CORETYPE", kernels)
     import faiss
 
     kmeans = faiss.Kmeans(

@@ -219,3 +219,9 @@ def test_bad_arguments_are_named(options, message):
 def test_nearest_centroid_refuses_nan():
     with pytest.raises(InputError, match="first in row 1"):
         nearest_centroid(torch.tensor([[1.0, 0], [torch.nan, 0]]), torch.eye(2))
+
+
+def test_the_product_for_amd_processors_equals_the_plain_one(monkeypatch):
+    monkeypatch.setattr(host, "_IS_AMD", True)
+    rows, others = torch.randn(1001, 67), torch.randn(301, 67)
+    torch.testing.assert_close(host.products(rows, others), rows @ others.T, atol=1e-4, rtol=0)

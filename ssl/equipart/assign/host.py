@@ -1,11 +1,15 @@
 """The quickest ways to allocate, multiply and find maxima on a CPU."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 _LARGE_PRODUCT = 2**24
+_CPU_INFO = Path("/proc/cpuinfo")
+_IS_AMD = _CPU_INFO.exists() and "AuthenticAMD" in _CPU_INFO.read_text()
 
 
 def empty(rows: int, columns: int, like: Tensor) -> Tensor:
@@ -18,7 +22,8 @@ def empty(rows: int, columns: int, like: Tensor) -> Tensor:
 
 def products(rows: Tensor, others: Tensor) -> Tensor:
     """`rows [n, D] @ others [K, D].T`."""
-    if not rows.is_cpu or rows.dtype != torch.float32 or rows.numel() * len(others) < _LARGE_PRODUCT:
+    large = rows.is_cpu and rows.dtype == torch.float32 and rows.numel() * len(others) >= _LARGE_PRODUCT
+    if not (large and _IS_AMD):
         return rows @ others.T
     # As a channels-last 1 x 1 convolution it goes to oneDNN, which uses AVX-512 on AMD's processors too. MKL does not.
     return F.conv2d(rows[None, :, None].permute(0, 3, 1, 2), others[:, :, None, None])[0, :, :, 0].T

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from equipart.assign import host
 
-_CHUNK_SCORES = {"cpu": 2**20, "cuda": 2**25}
+_CHUNK_SCORES = {"cpu": 2**19, "cuda": 2**25}
 _KEPT_SCORES = 2**24
 # Entries below 1e-38 are lost to underflow. Next to a row sum of this size they are below rounding.
 _SMALLEST_ROW_SUM = 1e-20
@@ -42,35 +42,41 @@ class ScaledMatrix:
         self._weights = host.empty(len(scores), len(peaks), peaks)
         self._step = max(1, _CHUNK_SCORES["cpu"] // len(peaks))
         self._absorbed = torch.zeros_like(peaks)
+        self._first_mass = torch.zeros_like(peaks)
         for block, weights in self._blocks():
-            torch.sub(block, peaks, out=weights).div_(eps).exp_()
+            self._first_mass += torch.sub(block, peaks, out=weights).div_(eps).exp_().sum(0)
 
     def log_mass(self, potentials: Tensor | None) -> Tensor:
         if potentials is None:
-            return self._weights.sum(0).log_()
-        by_row, by_column = self._factors(potentials)
-        return (by_row @ self._weights).mul_(by_column).log_()
+            return self._first_mass.log()
+        by_column, mass = (potentials - self._absorbed).softmax(0), torch.zeros_like(potentials)
+        for _, weights in self._blocks():
+            row_sums = weights @ by_column
+            if (row_sums < _SMALLEST_ROW_SUM).any():
+                self._absorb(potentials)
+                return self._weights.sum(0).log_()
+            mass.addmv_(weights.T, row_sums.reciprocal_())
+        return mass.mul_(by_column).log_()
 
     def codes(self, potentials: Tensor) -> Tensor:
-        by_row, by_column = self._factors(potentials)
-        for weights, factors in zip(self._weights.split(self._step), by_row.split(self._step), strict=True):
-            weights.mul_(factors[:, None]).mul_(by_column)
+        by_column = (potentials - self._absorbed).softmax(0)
+        for _, weights in self._blocks():
+            row_sums = weights.mul_(by_column).sum(1, keepdim=True)
+            if (row_sums < _SMALLEST_ROW_SUM).any():
+                self._absorb(potentials)
+                break
+            weights.mul_(row_sums.reciprocal_())
         return self._weights
 
     def _blocks(self) -> "zip[tuple[Tensor, Tensor]]":
         """Pieces that stay in the cache from one operation to the next."""
         return zip(self._scores.split(self._step), self._weights.split(self._step), strict=True)
 
-    def _factors(self, potentials: Tensor) -> tuple[Tensor, Tensor]:
-        """The factors `[rows]` and `[K]` that turn the weights into codes."""
-        by_column = (potentials - self._absorbed).softmax(0)
-        row_sums = self._weights @ by_column
-        if (row_sums < _SMALLEST_ROW_SUM).any():
-            for block, weights in self._blocks():
-                weights.copy_(Matrix(block, self._peaks, self._eps).codes(potentials))
-            self._absorbed = potentials.clone()
-            return torch.ones_like(row_sums), torch.ones_like(by_column)
-        return row_sums.reciprocal_(), by_column
+    def _absorb(self, potentials: Tensor) -> None:
+        """Make the weights the codes of `potentials [K]`."""
+        for block, weights in self._blocks():
+            weights.copy_(Matrix(block, self._peaks, self._eps).codes(potentials))
+        self._absorbed = potentials.clone()
 
 
 class Products:
