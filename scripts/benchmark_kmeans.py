@@ -99,18 +99,19 @@ def contenders(device: torch.device, dim: int) -> dict[str, Kmeans]:
     return {"equipart": ours, **peers, **plain}
 
 
-def make_features(rows: int, dim: int, clusters: int, device: torch.device) -> Tensor:
-    """Unit rows `[rows, dim]` in broad groups, of several clusters each; fp16 on a GPU, which suits the peers."""
+def make_features(rows: int, dim: int, clusters: int, device: torch.device, grouped: bool = True) -> Tensor:
+    """Unit rows `[rows, dim]`, in broad groups of several clusters each or in none; fp16 on a GPU, for the peers."""
     generator = torch.Generator(device).manual_seed(0)
     groups = torch.randn(max(1, clusters // 10), dim, generator=generator, device=device)
     feats = torch.randn(rows, dim, generator=generator, device=device)
-    feats += groups[torch.randint(len(groups), (rows,), generator=generator, device=device)]
+    if grouped:
+        feats += groups[torch.randint(len(groups), (rows,), generator=generator, device=device)]
     return F.normalize(feats).to(torch.float16 if device.type == "cuda" else torch.float32)
 
 
 def benchmark(size: str, device: torch.device, options: argparse.Namespace) -> None:
     rows, dim, clusters = map(int, size.split("x"))
-    feats = make_features(rows, dim, clusters, device)
+    feats = make_features(rows, dim, clusters, device, not options.noise)
     start = feats[:clusters].clone()
     methods = {
         name: run for name, run in contenders(device, dim).items() if not any(word in name for word in options.skip)
@@ -143,6 +144,7 @@ def main() -> None:
     parser.add_argument("sizes", nargs="*", metavar="ROWSxDIMxK", help="by default, those in docs/performance.md")
     parser.add_argument("--device", type=torch.device, default=measure.default_device())
     parser.add_argument("--iterations", type=int, default=10)
+    parser.add_argument("--noise", action="store_true", help="rows without groups, where no centroid can be skipped")
     parser.add_argument("--seconds", type=float, help="time each contender for this long (CPU 10, GPU 1), or once")
     parser.add_argument("--skip", nargs="+", default=[], metavar="WORD", help="leave out contenders with these words")
     options = parser.parse_args()

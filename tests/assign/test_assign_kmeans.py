@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from equipart.assign import features, host, nearest_centroid, pruning, seeding, spherical_kmeans
+from equipart.assign import features, host, nearest_centroid, pruning, search, seeding, spherical_kmeans
 from equipart.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -25,8 +25,8 @@ def planted(sizes, dim, noise, seed=0):
 @pytest.fixture
 def searched(monkeypatch):
     """The size of each block of cosines that is searched."""
-    sizes, search = [], host.row_maxima
-    monkeypatch.setattr(host, "row_maxima", lambda cosines: sizes.append(cosines.numel()) or search(cosines))
+    sizes, maxima = [], host.row_maxima
+    monkeypatch.setattr(host, "row_maxima", lambda cosines: sizes.append(cosines.numel()) or maxima(cosines))
     return sizes
 
 
@@ -130,16 +130,41 @@ def test_a_streamed_memory_map_equals_a_tensor(device, stored, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("noise", [0.05, 0.15, 5])
-def test_pruning_changes_nothing(noise, searched, monkeypatch):
+@pytest.mark.parametrize("streamed", [False, True])
+def test_pruning_changes_nothing(noise, streamed, searched, monkeypatch):
     feats = planted([300] * 30, 16, noise)[0].double()
     start = torch.cat([feats[::35], feats[:3] * 0])
-    monkeypatch.setattr(features, "_room", lambda device: 0)
-    monkeypatch.setattr(features, "_CPU_PIECE_VALUES", 16 * 4000)
+    feats[5::1000] = 0
+    monkeypatch.setattr(pruning, "_BLOCK_ROWS", 128)
+    if streamed:
+        feats = feats.numpy()
+        monkeypatch.setattr(features, "_room", lambda device: 0)
+        monkeypatch.setattr(features, "_CPU_PIECE_VALUES", 16 * 4000)
+        monkeypatch.setattr(pruning, "_WINDOW_VALUES", 16 * 4000)
     pruned = spherical_kmeans(feats, len(start), 12, init=start)
     passes = sum(searched) / (len(feats) * len(start))
     monkeypatch.setattr(pruning, "MIN_CLUSTERS", 10**9)
     assert_close(pruned, spherical_kmeans(feats, len(start), 12, init=start))
     assert 1 < passes < (7 if noise == 0.05 else 13.5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_pruning_follows_centroids_that_jump_or_lose_all_rows(seed, monkeypatch):
+    """Rows that lose their centroid must find one that the block has long stopped looking at."""
+    monkeypatch.setattr(pruning, "_BLOCK_ROWS", 32)
+    monkeypatch.setattr(pruning, "_MAX_CANDIDATE_SHARE", 0.99)
+    feats = planted([40] * 64, 16, 0.03, seed=seed)[0].double()
+    rows = features.Features(feats, 64, None)
+    rows.prepare()
+    centroids = rows.unit(feats[::40])
+    pruned = pruning.PrunedSearch(rows, centroids)
+    for step in range(8):
+        sums, expected_sums = torch.zeros(2, 64, 16, dtype=torch.float64)
+        assert_close(pruned.accumulate(centroids, sums), search.accumulate(rows, centroids, expected_sums))
+        assert_close(sums, expected_sums)
+        assert_equal(sums.any(1), expected_sums.any(1))
+        centroids = rows.unit(centroids + 0.01 * normal(64, 16, seed=step))
+        centroids[step] *= -1
 
 
 def test_rounding_of_the_input_breaks_no_tie():
@@ -224,4 +249,4 @@ def test_nearest_centroid_refuses_nan():
 def test_the_product_for_amd_processors_equals_the_plain_one(monkeypatch):
     monkeypatch.setattr(host, "_IS_AMD", True)
     rows, others = torch.randn(1001, 67), torch.randn(301, 67)
-    torch.testing.assert_close(host.products(rows, others), rows @ others.T, atol=1e-4, rtol=0)
+    torch.testing.assert_close(host.products(rows, others, torch.empty(1001 * 301)), rows @ others.T, atol=1e-4, rtol=0)

@@ -49,10 +49,13 @@ class Features:
     def take(self, indices: Tensor) -> Tensor:
         """The unit rows `[n, dim]` at `indices [n]`."""
         if self._kept is not None:
-            return self._kept[indices]
-        source = self._source
-        raw = source[indices.to(source.device)] if isinstance(source, Tensor) else source[indices.cpu().numpy()]
-        return self.unit(as_tensor(raw))
+            return self._kept.index_select(0, indices)
+        if isinstance(self._source, Tensor):
+            raw = self._source.index_select(0, indices.to(self._source.device))
+        else:
+            raw = as_tensor(self._source[indices.cpu().numpy()])
+        lengths = self.lengths.index_select(0, indices)
+        return self._scale(raw.to(self.device), self._empty(len(raw)), lengths, self._measured)
 
     def unit(self, rows: Tensor) -> Tensor:
         """Any other `rows [n, dim]`, such as centroids, in the same form as the features."""

@@ -20,11 +20,14 @@ def empty(rows: int, columns: int, like: Tensor) -> Tensor:
     return torch.from_numpy(np.empty((rows, columns), f"f{like.element_size()}"))
 
 
-def products(rows: Tensor, others: Tensor) -> Tensor:
-    """`rows [n, D] @ others [K, D].T`."""
+def products(rows: Tensor, others: Tensor, scratch: Tensor) -> Tensor:
+    """`rows [n, D] @ others [K, D].T`, which may overwrite the flat `scratch [n * K or more]`.
+
+    A new matrix for each block of a long loop would be new pages too, and take half as long again.
+    """
     large = rows.is_cpu and rows.dtype == torch.float32 and rows.numel() * len(others) >= _LARGE_PRODUCT
     if not (large and _IS_AMD):
-        return rows @ others.T
+        return torch.mm(rows, others.T, out=scratch[: len(rows) * len(others)].view(len(rows), len(others)))
     # As a channels-last 1 x 1 convolution it goes to oneDNN, which uses AVX-512 on AMD's processors too. MKL does not.
     return F.conv2d(rows[None, :, None].permute(0, 3, 1, 2), others[:, :, None, None])[0, :, :, 0].T
 

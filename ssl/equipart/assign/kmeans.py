@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from equipart.assign import lloyd
+from equipart.assign import lloyd, search
 from equipart.assign.features import Features, Matrix, as_tensor, unit_rows
 from equipart.assign.seeding import draw_sample, greedy_start
 from equipart.distributed import all_reduce, generalized_all_gather, get_rank
@@ -36,7 +36,7 @@ def nearest_centroid(
     centroids = _checked_centroids(centroids, "centroids", feats.shape[1])
     rows = Features(feats, len(centroids), device)
     with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
-        labels, scores = lloyd.assign(rows, centroids)
+        labels, scores = search.assign(rows, centroids)
     _check_finite(rows)
     return labels, scores.clamp_(-1, 1)
 
@@ -92,7 +92,7 @@ def _fit(rows: Features, start: Tensor, num_iters: int, counts: list[int], group
     centroids = lloyd.iterate(rows, start, num_iters, sum(counts[: get_rank(group)]), group)
     if rows.fused:  # A reseeded centroid is an fp16 row.
         centroids = unit_rows(centroids)
-    labels, scores = lloyd.assign(rows, centroids)
+    labels, scores = search.assign(rows, centroids)
     totals = centroids.new_zeros(len(centroids) + 1, dtype=torch.float64).index_fill_(0, labels, 1)
     totals[-1] = scores.clamp_(-1, 1).sum(dtype=torch.float64)
     all_reduce(totals, group=group)

@@ -1,78 +1,96 @@
-"""Skipping the centroids that cannot be nearest, on a CPU (Yinyang k-means; Ding et al. 2015).
+"""Skipping the centroids that cannot be nearest, on a CPU. The assignments are those of a full search.
 
-Similar centroids form a family. Each row remembers a bound on its cosine to each family, which rises by as much as any
-member moves. A family whose bound stays under what the row's own centroid is sure to score need not be multiplied.
-The assignments are those of a full search.
+The bounds are Elkan's (2003), but kept per block of similar rows, so that what is left is still one dense product. A
+block remembers each centroid's lead: the most by which it scores above the winner, over the block's rows. That is at
+most 0 when measured, and can rise by no more than the centroid moves and the winners' scores fall.
 """
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from equipart.assign import host
+from equipart.assign import host, search
+from equipart.assign.features import Features
 
 MIN_CLUSTERS = 256
 MIN_ROWS = 8192
-_FAMILIES = 16
-_MAX_OPEN_SHARE = 0.5  # Past this, picking out rows costs more than it saves.
+_BLOCK_ROWS = 1024
+_WINDOW_VALUES = 2**24  # Rows change places only within this much of the input, which may be on a disk.
+_FAMILIES = 32
+_MAX_CANDIDATE_SHARE = 0.4  # Past this, a full search is quicker.
+_USUAL_FALL = 0.05  # Of a winner's score in one iteration. After a larger one, the block may be searched again.
 
 
-class Bounds:
-    def __init__(self, rows: int, centroids: Tensor) -> None:
-        family = _find_families(centroids)
-        self._order = family.argsort(stable=True)
-        self._sizes = family.unique(return_counts=True)[1].tolist()
-        self._centroids = centroids[self._order]
-        self._ceilings = host.empty(len(self._sizes), rows, centroids).fill_(torch.inf)
-        self._floors = centroids.new_zeros(rows)
-        self._winners = torch.zeros(rows, dtype=torch.long)  # Places in `_order`.
-        self._iteration, self._last_pruned = 0, -1
+class PrunedSearch:
+    def __init__(self, feats: Features, centroids: Tensor) -> None:
+        self._feats, self._centroids = feats, centroids
+        self._sums = torch.zeros_like(centroids, dtype=torch.float64)
+        self._scratch = centroids.new_empty(_BLOCK_ROWS * len(centroids))
+        self._leads = centroids.new_full((math.ceil(feats.rows / _BLOCK_ROWS), len(centroids)), torch.inf)
+        self._iteration, self._next_try = 0, 2
 
-    def move_to(self, centroids: Tensor) -> None:
-        """Loosen the bounds for the new unit `centroids [K, D]`."""
-        centroids = centroids[self._order]
+    def accumulate(self, centroids: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+        """What `search.accumulate` does."""
         rounding = centroids.shape[1] * torch.finfo(centroids.dtype).eps
-        moves = torch.linalg.vector_norm(centroids - self._centroids, dim=1) + rounding
-        self._ceilings += torch.stack([members.max() for members in moves.split(self._sizes)])[:, None]
-        self._floors -= moves[self._winners]
+        self._leads += torch.linalg.vector_norm(centroids - self._centroids, dim=1) + rounding
         self._centroids = centroids
         self._iteration += 1
-
-    def nearest(self, place: slice, units: Tensor) -> tuple[Tensor, Tensor]:
-        """The best cosines and labels `[n]` for the `units [n, D]` at `place` among the rows."""
-        ceilings, floors, winners = self._ceilings[:, place], self._floors[place], self._winners[place]
-        is_open = ceilings >= floors
-        if is_open.count_nonzero() > _MAX_OPEN_SHARE * is_open.numel():
-            self._search_all(units, ceilings, floors, winners)
+        if self._pays():
+            self._search_blocks()
+        elif self._iteration >= self._next_try:
+            self._regroup()
+            self._search_blocks()
+            # That costs half a search extra. If even fresh leads do not pay, the rows have too little structure.
+            self._next_try *= 2 if self._pays() else 16
         else:
-            self._search_open(units, is_open, ceilings, floors, winners)
-            self._last_pruned = self._iteration
-        return floors, self._order[winners]
+            self._labels, self._scores = search.accumulate(self._feats, centroids, self._sums.zero_())
+            self._leads.fill_(torch.inf)
+        sums += self._sums
+        return self._labels, self._scores
 
-    def _search_all(self, units: Tensor, ceilings: Tensor, floors: Tensor, winners: Tensor) -> None:
-        # Fresh bounds cost a fifth of a search. While they do not pay, try them only in iterations 2, 4, 8 and so on.
-        retry = self._iteration > 1 and self._iteration.bit_count() == 1
-        refresh = retry or self._last_pruned >= self._iteration - 1
-        ceilings.fill_(torch.inf)
-        step = max(256, 2**20 // len(self._centroids))
-        for start in range(0, len(units), step):
-            block = slice(start, start + step)
-            cosines = host.products(units[block], self._centroids)
-            floors[block], winners[block] = host.row_maxima(cosines)
-            if refresh:
-                ceilings[:, block] = torch.stack([members.amax(1) for members in cosines.split(self._sizes, 1)])
+    def _pays(self) -> bool:
+        return int((self._leads >= -_USUAL_FALL).count_nonzero()) <= _MAX_CANDIDATE_SHARE * self._leads.numel()
 
-    def _search_open(self, units: Tensor, is_open: Tensor, ceilings: Tensor, floors: Tensor, winners: Tensor) -> None:
-        floors.fill_(-torch.inf)
-        first = 0
-        for members, wanted, ceiling in zip(self._centroids.split(self._sizes), is_open, ceilings, strict=True):
-            for rows in wanted.nonzero()[:, 0].split(max(256, 2**21 // len(members))):
-                cosines, places = host.row_maxima(units.index_select(0, rows) @ members.T)
-                ceiling[rows] = cosines
-                best = floors[rows]
-                winners[rows] = torch.where(cosines > best, places + first, winners[rows])
-                floors[rows] = torch.maximum(cosines, best)
-            first += len(members)
+    def _regroup(self) -> None:
+        """Put rows with the same or similar centroids in the same block."""
+        keys = _find_families(self._centroids)[self._labels] * len(self._centroids) + self._labels
+        window = max(1, _WINDOW_VALUES // (self._feats.dim * _BLOCK_ROWS)) * _BLOCK_ROWS
+        order = [keys[start : start + window].argsort(stable=True) + start for start in range(0, len(keys), window)]
+        self._blocks = torch.cat(order).split(_BLOCK_ROWS)
+        self._leads.fill_(torch.inf)
+
+    def _search_blocks(self) -> None:
+        """Bring the labels and scores up to date, and move in the sums the rows that change cluster."""
+        # The bookkeeping is in NumPy, whose small operations cost a fraction of torch's.
+        labels, scores = self._labels.numpy(), self._scores.numpy()
+        for block, leads in zip(self._blocks, self._leads.numpy(), strict=True):
+            units, rows = self._feats.take(block), block.numpy()
+            old = labels[rows]
+            new, scores[rows] = self._search(units, leads, scores[rows])
+            labels[rows] = new
+            movers = np.flatnonzero(new != old)
+            moving = torch.from_numpy(units.numpy()[movers].astype(np.float64))
+            self._sums.index_add_(0, torch.from_numpy(new[movers]), moving)
+            self._sums.index_add_(0, torch.from_numpy(old[movers]), moving.neg_())
+        # Rows that came and went leave a trace of rounding, which must not pass for a direction.
+        self._sums[self._labels[self._feats.lengths > 0].bincount(minlength=len(self._sums)) == 0] = 0
+
+    def _search(self, units: Tensor, leads: np.ndarray, last_scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The labels and cosines `[n]` of a block's `units [n, D]`. Its `leads [K]` are brought up to date."""
+        fall = _USUAL_FALL
+        while True:
+            candidates = np.flatnonzero(leads >= -fall)
+            cosines = host.products(units, torch.from_numpy(self._centroids.numpy()[candidates]), self._scratch)
+            scores, places = host.row_maxima(cosines)
+            fall = (last_scores - scores.numpy()).max(initial=0)
+            if np.count_nonzero(leads >= -fall) <= len(candidates):
+                break
+        leads += fall
+        leads[candidates] = cosines.sub_(scores[:, None]).amax(0).numpy()
+        return candidates[places.numpy()], scores.numpy()
 
 
 def _find_families(centroids: Tensor) -> Tensor:
