@@ -59,6 +59,13 @@ def test_is_stable_at_any_scale(device, dtype):
         assert torch.equal(scores, before)
 
 
+@pytest.mark.parametrize("eps", [0.5, 0.0005])
+def test_blocks_of_rows_change_nothing(eps, monkeypatch):
+    monkeypatch.setattr(masses, "_BLOCK_SCORES", 7 * 16)
+    scores = random_scores(64, 16)
+    assert_close(sinkhorn(scores, eps, 20), textbook(scores, eps, 20), atol=1e-9, rtol=0)
+
+
 def test_many_iterations_outlast_the_range_of_float32():
     scores = random_scores(30, 6) + torch.tensor([3.0, 0, 0, 0, 0, 0])
     scores[:3, 1:] += 5

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from equipart.assign import host
 
+_BLOCK_SCORES = 2**21
 _CHUNK_SCORES = {"cpu": 2**19, "cuda": 2**25}
 _KEPT_SCORES = 2**24
 # Entries below 1e-38 are lost to underflow. Next to a row sum of this size they are below rounding.
@@ -40,11 +41,11 @@ class ScaledMatrix:
     def __init__(self, scores: Tensor, peaks: Tensor, eps: float) -> None:
         self._scores, self._peaks, self._eps = scores, peaks, eps
         self._weights = host.empty(len(scores), len(peaks), peaks)
-        self._step = max(1, _CHUNK_SCORES["cpu"] // len(peaks))
+        self._step = max(1, _BLOCK_SCORES // len(peaks))
         self._absorbed = torch.zeros_like(peaks)
         self._first_mass = torch.zeros_like(peaks)
         for block, weights in self._blocks():
-            self._first_mass += torch.sub(block, peaks, out=weights).div_(eps).exp_().sum(0)
+            self._first_mass += torch.sub(block, peaks, out=weights).mul_(1 / eps).exp_().sum(0)
 
     def log_mass(self, potentials: Tensor | None) -> Tensor:
         if potentials is None:
