@@ -69,3 +69,42 @@ def test_what_is_typed_wins_over_a_recipe(tmp_path):
 def test_a_hub_name_is_an_encoder_choice(name):
     encoder = compose_settings([f"encoder={name}"]).config["encoder"]
     assert (encoder["name"], encoder["pretrained"]) == (name, True)
+
+
+EXPERIMENT = "# @package _global_\n# Café\ndefaults:\n  - override /method: dino\nseed: 3\n"
+
+
+def compose_own_experiment(folder, content):
+    (folder / "experiment").mkdir()
+    (folder / "experiment" / "mine.yaml").write_bytes(content)
+    return compose_settings([f"hydra.searchpath=['file://{folder}']", "experiment=mine"])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        EXPERIMENT.encode("utf-8-sig"),
+        EXPERIMENT.replace("\n", "\r\n").encode("utf-16"),
+        f"# {'A long title. ' * 50}\n\n{EXPERIMENT}".encode(),
+        f"---\n{EXPERIMENT}".encode(),
+    ],
+    ids=["byte-order mark", "PowerShell", "title", "document marker"],
+)
+def test_a_yaml_file_as_people_save_it_gives_the_same_settings(content, tmp_path):
+    assert compose_own_experiment(tmp_path, content).config == compose_settings(["method=dino", "seed=3"]).config
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (EXPERIMENT.replace("  -", "\t-").encode(), r"cannot read .*mine\.yaml.*line 4"),
+        (EXPERIMENT.encode("cp1252"), r"mine\.yaml: save it as UTF-8"),
+        (EXPERIMENT.partition("\n")[2].encode(), "must begin with the line `# @package _global_`"),
+        (b"seed: 3", "must begin with the line `# @package _global_`"),
+    ],
+    ids=["tab", "Windows-1252", "no package, with defaults", "no package"],
+)
+def test_a_faulty_yaml_file_gets_one_line_that_names_the_cause(content, message, tmp_path):
+    with pytest.raises(InputError, match=message) as caught:
+        compose_own_experiment(tmp_path, content)
+    assert "\n" not in str(caught.value)

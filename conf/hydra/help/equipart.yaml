@@ -10,6 +10,7 @@ template: |
     torchrun --standalone --nproc-per-node 2 train.py method=dino train.epochs=50
 
   Choose with GROUP=NAME. An encoder may also be any of torchvision's, timm:NAME or hf:NAME.
+  The groups under tuned/ need no choosing: they follow from the preset and the method.
 
   $APP_CONFIG_GROUPS
   Change any of these with KEY=VALUE, as in train.batch_size=512.

@@ -11,12 +11,12 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, IntervalSweep, Override, Quote, QuotedString
 from omegaconf import OmegaConf
-from yaml import YAMLError
 
 from equipart.arguments import check_arguments
 from equipart.errors import InputError
 from equipart.launch.slurm import Profile
 from equipart.training.config import CONFIG_DIR, plain_errors
+from equipart.training.yaml_files import read_yaml
 
 _MOST_RUNS = 10_000
 _TRIES_PER_SAMPLE = 100
@@ -137,10 +137,7 @@ def _profile(overrides: list[Override], folders: list[Path]) -> Profile | None:
 
 
 def _load(path: Path) -> dict[str, Any]:
-    try:
-        content = OmegaConf.to_container(OmegaConf.load(path))
-    except (YAMLError, UnicodeError) as error:
-        raise InputError(f"cannot read {path}: {' '.join(str(error).split())}") from error
+    content = OmegaConf.to_container(read_yaml(path)[0])
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold lines such as `partition: gpu`")
     return {str(key): value for key, value in content.items()}

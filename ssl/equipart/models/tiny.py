@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from equipart.arguments import Count
 
@@ -26,4 +26,10 @@ class TinyNet(nn.Sequential):
         for width, stride in zip(widths, strides, strict=True):
             layers += [nn.Conv2d(channels, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU(True)]
             channels = width
-        super().__init__(*layers, nn.AdaptiveAvgPool2d(grid), nn.Flatten())
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(grid), FlattenCells())
+
+
+class FlattenCells(nn.Module):
+    def forward(self, cells: Tensor) -> Tensor:
+        """[rows, channels, H, W] -> [rows, H * W * channels]. `nn.Flatten`'s order makes pooling 7 times as slow."""
+        return cells.permute(0, 2, 3, 1).flatten(1)

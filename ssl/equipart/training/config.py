@@ -1,4 +1,4 @@
-"""From Hydra's overrides to checked settings. With `main.py`, the only part of training that knows Hydra."""
+"""From Hydra's overrides to checked settings. Only this, `main.py` and `yaml_files.py` know Hydra in training."""
 
 import inspect
 import pkgutil
@@ -23,11 +23,13 @@ from equipart.models import build_encoder
 from equipart.models.backbones import check_name, own_constructor
 from equipart.run_files import flatten
 from equipart.training.settings import Settings
+from equipart.training.yaml_files import register_file_source
 from equipart_data import Crop, DataError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIG_DIR = next(folder for folder in (_PACKAGE / "conf", _PACKAGE.parents[1] / "conf") if folder.is_dir())
 _GROUPS = ("data", "views", "encoder", "method", "optim", "preset", "experiment")
+_NO_PACKAGE = "an experiment's file must begin with the line `# @package _global_`"
 
 
 def compose_settings(overrides: Sequence[str] = ()) -> Settings:
@@ -39,6 +41,7 @@ def compose_settings(overrides: Sequence[str] = ()) -> Settings:
 
 def register_configs(overrides: Sequence[str]) -> None:
     """Give Hydra the choices that have no file: a crop's defaults, and torchvision's and the hubs' encoders."""
+    register_file_source()
     store = ConfigStore.instance()
     store.store("crop", Crop, group="views")
     chosen = " ".join(override for override in overrides if override.startswith("encoder="))
@@ -65,6 +68,8 @@ def plain_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
     except OverrideParseException as error:
         raise InputError(f"cannot read {error.override}: quote unusual values, as in \"key='a, b'\"") from error
     except HydraException as error:
+        if re.match(r"In 'experiment/.*': Could not override '\w+@experiment\.", str(error)):
+            raise InputError(_NO_PACKAGE) from error
         if misspelt := re.match(r"Could not override '([\w.]+)'", str(error)):
             raise unknown_key(misspelt[1], _known_keys(overrides)) from error
         cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
@@ -74,6 +79,8 @@ def plain_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
 def to_settings(config: DictConfig | dict[str, Any]) -> Settings:
     """Check all that can be checked without reading the data or building the model."""
     plain = _plain(config) if isinstance(config, DictConfig) else config
+    if "experiment" in plain:
+        raise InputError(_NO_PACKAGE)
     for group in ("data", "views", "encoder", "method"):
         if not isinstance(plain.get(group), dict):
             raise InputError(f"{group} is a group of settings, and cannot be {plain.get(group)!r}")
