@@ -12,11 +12,11 @@ def views(noise, rows=500, dim=16):
     return F.normalize(shared + noise * own, dim=-1)
 
 
-def verdicts(*epochs):
+def verdicts(*epochs, sharpness=10):
     monitor = HealthMonitor(500, 16)
     for epoch, embeddings in epochs:
         monitor.observe(np.arange(500), embeddings)
-        yield monitor.check(lambda rows: 10 * rows, float(epoch), warmup_epochs=2).verdict
+        yield monitor.check(lambda rows: sharpness * rows, float(epoch), warmup_epochs=2).verdict
 
 
 def test_figures_of_known_embeddings():
@@ -40,3 +40,10 @@ def test_verdicts():
     assert list(verdicts((1, views(0.1)), (9, views(0.1)))) == ["learning", "learning"]
     assert list(verdicts((1, F.normalize(1 + 1e-3 * views(1), dim=-1)))) == ["collapsed"]
     assert list(verdicts((1, views(1)[..., :1].sign() * torch.ones(16) / 4))) == ["collapsed"]
+
+
+def test_uniform_codes_of_crowded_embeddings_are_a_stall_however_well_the_views_agree():
+    crowded = F.normalize(1 + views(0.1), dim=-1)
+    assert list(verdicts((1, crowded), (9, crowded), sharpness=2)) == ["learning", "stalled"]
+    assert list(verdicts((1, crowded), (9, crowded), sharpness=50)) == ["learning", "learning"]
+    assert list(verdicts((1, views(0.1)), (9, views(0.1)), sharpness=0.1)) == ["learning", "learning"]

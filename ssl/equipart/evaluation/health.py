@@ -22,11 +22,14 @@ _LEAST_AGREEMENT = 0.1
 _LEAST_GAIN = 0.01
 _HIGH_AGREEMENT = 0.8  # From here on, as when fine-tuning, there may be little left to gain.
 _PATIENT_EPOCHS = 5
+# Codes at a high temperature are undecided even in a healthy run, but its embeddings are then far apart.
+_UNDECIDED_ENTROPY, _CROWDED_SPREAD = 0.98, 0.5
 
 ADVICE: dict[Verdict, str] = {
     "learning": "",
-    "stalled": "Two views of an image agree little better than at the start. Try another optim.lr, milder views "
-    "(look at them in TensorBoard), or more steps per epoch.",
+    "stalled": "Two views of an image agree little better than at the start, or no image prefers a prototype. Try "
+    "sharper targets (method.eps at most half of method.temperature), another optim.lr, milder views (look at them in "
+    "TensorBoard), or more steps per epoch.",
     "collapsed": "The embeddings are nearly the same for all images. Try a lower optim.lr, a longer "
     "optim.warmup_epochs, sharper targets (method.eps) or a larger train.batch_size, and look at the views in "
     "TensorBoard.",
@@ -95,7 +98,8 @@ class HealthMonitor(nn.Module):
         if figures["spread"] < _LEAST_SPREAD or figures["rank"] < _LEAST_RANK:
             return "collapsed"
         expected = min(max(float(self.first_agreement) + _LEAST_GAIN, _LEAST_AGREEMENT), _HIGH_AGREEMENT)
-        return "stalled" if may_stall and figures["agreement"] < expected else "learning"
+        undecided = figures.get("sample_entropy", 0) > _UNDECIDED_ENTROPY and figures["spread"] < _CROWDED_SPREAD
+        return "stalled" if may_stall and (undecided or figures["agreement"] < expected) else "learning"
 
 
 def spread(embeddings: Tensor) -> float:
