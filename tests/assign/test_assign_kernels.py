@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -19,9 +20,9 @@ from equipart.assign import (
     swapped_prediction_loss,
 )
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
-from equipart.assign.kernels import lloyd, tiles
+from equipart.assign.kernels import lloyd, tiles  # noqa: E402
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETED else "cpu"
@@ -169,6 +170,10 @@ class TestLoss(Kernels):
 
 
 @pytest.mark.skipif(Kernels.__test__, reason="the kernels' tests ran in this process")
+@pytest.mark.skipif(
+    triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0",
+    reason="Triton 3.6's interpreter needs NumPy before 2.4 for loops over a runtime bound",
+)
 def test_in_the_interpreter():
     # Triton reads the variable when it is imported, so it takes a process of its own.
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]

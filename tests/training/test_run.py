@@ -26,7 +26,9 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def finished(data, tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("run")
-    small_run(data, run_dir, "train.epochs=8", "eval.every=4")
+    # Under wider warps, two views of white noise barely come to agree, and the verdict depends on the seed.
+    warps = "views.large.rotation=5", "views.large.shear=5", "views.large.shift=0.03", "views.large.zoom=[1,1]"
+    small_run(data, run_dir, "train.epochs=8", "eval.every=4", *warps)
     return run_dir
 
 
