@@ -2,5 +2,5 @@
 method:
   hidden_dim: 256
   dim: 32
-  prototypes: 100
-  temperature: 0.15
+  prototypes: 50
+  temperature: 0.2
