@@ -4,10 +4,13 @@ defaults:
   - override /data: fashion_mnist
 
 encoder:
-  grid: 3
+  widths: [32, 64, 256]
+  grid: 1  # Pooled to a point, so that fabric counts for more than outline.
 method:
   prototypes: 30
   temperature: 0.3  # Softer predictions keep like prototypes near each other, for k-means to join.
+train:
+  epochs: 8
 optim:
   lr: 0.015
   weight_decay: 0.1

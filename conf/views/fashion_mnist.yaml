@@ -1,4 +1,4 @@
-# Centred grey product photographs. Shade says little about the kind of garment, so it varies widely.
+# Centred grey product photographs. Shade varies, but not so widely that the fabric's texture is lost.
 defaults:
   - crop@large
   - crop@small
@@ -10,14 +10,14 @@ large:
   scale: [0.4, 1.0]
   ratio: [0.85, 1.18]
   flip: 0.5
-  gamma: [0.3, 3.0]
+  gamma: [0.5, 2.0]
   jitter: 0.8
-  brightness: 0.6
-  contrast: 0.6
+  brightness: 0.4
+  contrast: 0.4
 
 small:
-  size: 16
+  size: 12
   count: 2
-  scale: [0.15, 0.4]
+  scale: [0.1, 0.3]
   flip: 0.5
-  gamma: [0.3, 3.0]
+  gamma: [0.5, 2.0]
