@@ -1,11 +1,12 @@
-# Later entries win. `data` picks a preset for its image size, and the preset picks an encoder and views.
+# `data` or `experiment` picks a preset, and a preset's file is a whole recipe. Later entries win, and what you type
+# wins over all. docs/training.md has the rules.
 defaults:
   - _self_
   - encoder: tiny
   - views: digits
   - method: swav
   - preset: tiny
-  - optional tuned: ${preset}/${method}  # what suits this method at this size
+  - optional tuned: ${preset}/${method}  # for your own methods; the built-in ones are in the presets
   - data: digits
   - experiment: null
   - optim: null
@@ -23,9 +24,9 @@ train:
   batch_size: 256  # over all ranks
   drop_last: true  # leave out each epoch's remainder, which is other images every time
 
-  # These change speed and memory, and the result only by rounding.
+  # These change speed and memory. The first two also change the result a little.
   micro_batch_size: null  # embed in pieces of this many images; batch norm then sees one piece at a time
-  precision: auto  # bf16, fp16, fp32 or fp64; auto is bf16 or fp16 on a GPU and fp32 on a CPU
+  precision: auto  # bf16, fp16, fp32 or fp64; auto is bf16 if the hardware has it, else fp16 on a GPU and fp32 on a CPU
   device: auto  # cpu or cuda
   compile: false  # torch.compile the networks
   cuda_graphs: false  # with compile: replay them as CUDA graphs, for small images
@@ -45,10 +46,11 @@ train:
   keep_checkpoints: 2
 
 optim:
-  name: adamw  # lars or sgd
+  name: adamw  # lars, sgd or muon
   lr: 0.001  # for a batch of 256, and scaled in proportion
   final_lr_fraction: 0.001  # where the cosine ends
   encoder_lr_factor: 1.0  # below 1 for fine-tuning
+  frozen_fraction: 0.0  # of the encoder's blocks, counted from its input, which keep their weights
   warmup_epochs: 1
   weight_decay: 0.01
   final_weight_decay: null  # null keeps it constant
@@ -61,6 +63,7 @@ optim:
 eval:
   every: null  # epochs between scores; null is five times per run, 0 only at the end
   cluster_on: head  # or encoder
+  cluster_method: kmeans  # or neighbours, as in `equipart cluster`
   kmeans_restarts: 10
   knn_k: 20
   knn_temperature: 0.1

@@ -11,14 +11,9 @@ train:
 views:
   large:
     scale: [0.2, 1.0]
-method:
-  hidden_dim: 2048
-  momentum: 0.99
-  scatter_start_epoch: 30
-  kmeans_iters: 10
-optim:
-  lr: 0.15
-  weight_decay: 0.0007
-  warmup_epochs: 5
 eval:
   every: 0
+by_method:
+  propos:
+    method: {hidden_dim: 2048, momentum: 0.99, scatter_start_epoch: 30, kmeans_iters: 10}
+    optim: {lr: 0.15, weight_decay: 0.0007, warmup_epochs: 5}

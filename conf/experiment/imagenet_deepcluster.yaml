@@ -8,5 +8,6 @@ defaults:
 train:
   epochs: 800
   batch_size: 4096
-optim:
-  lr: 0.3  # 4.8 at this batch size
+by_method:
+  deepcluster:
+    optim: {lr: 0.3}  # 4.8 at this batch size

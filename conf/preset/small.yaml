@@ -1,5 +1,5 @@
 # @package _global_
-# Colour images of about 32 pixels.
+# Colour images of about 32 pixels, on a GPU. The optimisers are those of solo-learn and of ProPos for CIFAR-10.
 defaults:
   - override /encoder: resnet18
   - override /views: two_32
@@ -11,3 +11,25 @@ optim:
   warmup_epochs: 10
 eval:
   knn_k: 200
+
+fit:
+  view_size: [32, 224]
+  steps_per_epoch: 16
+  images_per_prototype: 10
+
+by_method:
+  swav:
+    method: {prototypes: 512}
+    optim: &lars {name: lars, lr: 0.6, weight_decay: 0.000001, trust: 0.02, trust_clip: true}
+  deepcluster:
+    method: {prototypes: 512}
+    optim: *lars
+  sela:
+    method: {prototypes: 512}
+    optim: *lars
+  dino:
+    method: {prototypes: 4096}
+    optim: {name: lars, lr: 0.3, weight_decay: 0.000001, trust: 0.02, trust_clip: true}
+  propos:
+    method: {scatter_start_epoch: 10}
+    optim: {name: sgd, lr: 0.05, weight_decay: 0.0005, exempt_biases_and_norms: false}

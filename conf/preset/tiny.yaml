@@ -1,5 +1,5 @@
 # @package _global_
-# Grey images of up to 28 pixels, on a CPU.
+# Grey images of up to 28 pixels, on a CPU. Tuned on the digits.
 defaults:
   - override /encoder: tiny
   - override /views: digits
@@ -7,5 +7,39 @@ defaults:
 train:
   epochs: 90
 optim:
+  name: adamw
   lr: 0.02
   weight_decay: 0.2
+
+by_method:
+  swav:
+    method: {hidden_dim: 256, dim: 32, prototypes: 50, temperature: 0.2}
+  deepcluster:
+    method: {hidden_dim: 256, dim: 32, prototypes: 40, temperature: 0.15}
+  sela:
+    method: {hidden_dim: 256, dim: 32, prototypes: 40, temperature: 0.15}
+  dino:
+    train: {epochs: 70}
+    method:
+      hidden_dim: 256
+      dim: 32
+      head_batch_norm: true
+      prototypes: 100
+      temperature: 0.15
+      teacher_temperature: 0.05
+      teacher_warmup_epochs: 5
+      momentum: 0.95
+      koleo_weight: 0.02
+  propos:
+    train: {epochs: 60, batch_size: 128}
+    optim: {weight_decay: 0.05}
+    method:
+      hidden_dim: 256
+      dim: 16
+      prototypes: 20  # With only one per class, the first epochs' mistakes stay.
+      momentum: 0.97
+      predictor_rate_factor: 1
+      scatter_weight: 0.2
+      scatter_start_epoch: 0
+      kmeans_iters: 10
+      kmeans_restarts: 1

@@ -5,6 +5,7 @@ defaults:
   - _self_
 
 large:
+  role: global
   size: 12
   count: 2
   rotation: 15
@@ -19,7 +20,8 @@ large:
   blur: 0.7
   blur_sigma: [0.5, 1.3]
 
-# A part of the digit joins styles that differ elsewhere, such as a 1 with and without a foot.
+# A part of the digit joins styles that differ elsewhere, such as a 1 with and without a foot. It has no role
+# of its own, so it is global while it has the size of the others.
 small:
   size: 12
   count: 1

@@ -6,6 +6,7 @@ defaults:
   - _self_
 
 first:
+  role: global
   size: 224
   scale: [0.4, 1.0]
   flip: 0.5
@@ -18,6 +19,7 @@ first:
   blur: 1.0
 
 second:
+  role: global
   size: 224
   scale: [0.4, 1.0]
   flip: 0.5
@@ -31,6 +33,7 @@ second:
   solarize: 0.2
 
 small:
+  role: local
   size: 96
   count: 8
   scale: [0.05, 0.4]

@@ -5,6 +5,7 @@ defaults:
   - _self_
 
 large:
+  role: global
   size: 24
   count: 2
   scale: [0.4, 1.0]
@@ -16,6 +17,7 @@ large:
   contrast: 0.4
 
 small:
+  role: local
   size: 12
   count: 2
   scale: [0.1, 0.3]

@@ -5,6 +5,7 @@ defaults:
   - _self_
 
 large:
+  role: global
   size: 224
   count: 2
   scale: [0.14, 1.0]
@@ -18,6 +19,7 @@ large:
   blur: 0.5
 
 small:
+  role: local
   size: 96
   count: 6
   scale: [0.05, 0.14]

@@ -5,6 +5,7 @@ defaults:
   - _self_
 
 large:
+  role: global
   size: 32
   count: 2
   scale: [0.25, 1.0]
@@ -17,6 +18,7 @@ large:
   grey: 0.2
 
 small:
+  role: local
   size: 16
   count: 4
   scale: [0.08, 0.3]

@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 large:
+  role: global
   size: 32
   count: 2
   scale: [0.14, 1.0]

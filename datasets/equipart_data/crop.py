@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from equipart_data.errors import DataError
 
 _LIMITS = {
-    **dict.fromkeys(["flip", "shift", "elastic", "jitter", "grey", "blur", "solarize"], 1.0),
+    **dict.fromkeys(["flip", "vflip", "rot90", "shift", "elastic", "jitter", "grey", "blur", "solarize"], 1.0),
     **dict.fromkeys(["brightness", "contrast", "saturation"], math.inf),
     "rotation": 180.0,
     "shear": 80.0,
@@ -47,11 +47,19 @@ class Crop:
     blur_sigma: list[float] = field(default_factory=lambda: [0.1, 2.0])  # pixels of the view
     solarize: float = 0.0  # probability of inverting the values above one half
 
+    # For images that have no "up". These two run with `flip`.
+    vflip: float = 0.0  # probability, top to bottom
+    rot90: float = 0.0  # probability of 0, 1, 2 or 3 quarter turns, each as likely
+
+    role: str | None = None  # Global views give the targets, and local ones only predict them. None goes by size.
+
     def __post_init__(self) -> None:
         for name, least in (("size", 1), ("count", 0)):
             value = getattr(self, name)
             if not isinstance(value, Integral) or int(value) < least:
                 raise DataError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        if self.role not in ("global", "local", None):
+            raise DataError(f"role must be global or local, not {self.role!r}")
         for name, limit in _LIMITS.items():
             value = getattr(self, name)
             if not _is_number(value) or not 0 <= value <= limit:

@@ -81,7 +81,10 @@ def _weights(axis: Tensor, length: int, plan: Plan) -> Tensor:
 
 
 def warp_(pictures: Tensor, plan: Plan) -> None:
-    """Applies the affine and elastic warps to `[n, channels, size, size]`. What comes in from outside is black."""
+    """Applies transpositions and warps to `[n, channels, size, size]`. What comes in from outside is black."""
+    if plan.transposed is not None and len(plan.transposed):
+        chosen = pictures.index_select(0, to_device(plan.transposed, pictures.device))
+        put_rows_(pictures, plan.transposed, chosen.mT)
     for span, terms in plan.warps:
         basis = _warp_basis(plan.size, pictures.dtype, pictures.device)
         sources = to_device(terms.transpose(0, 2, 1), pictures.device, pictures.dtype) @ basis

@@ -23,7 +23,7 @@ WARP_TERMS = 3 + ELASTIC_GRID**2
 # Each order of the four operations, at two bits a step with the first step lowest. Zero stands for no jitter.
 _SEQUENCES = np.array([a | b << 2 | c << 4 | d << 6 for a, b, c, d in itertools.permutations(range(4))])
 _CROP_TRIES = 10
-_BOX, _MORE_BOXES, _FLIP, _AFFINE, _ELASTIC, _GAMMA, _JITTER, _EFFECTS = range(8)
+_BOX, _MORE_BOXES, _FLIP, _AFFINE, _ELASTIC, _GAMMA, _JITTER, _EFFECTS, _TURN = range(9)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,26 +31,30 @@ class Plan:
     """How to make n = views x rows pictures of one size. Picture i comes from row i % rows of the batch."""
 
     size: int
-    boxes: np.ndarray  # [4, n]: top, left, height, width in source pixels; a flipped box has a negative width
+    boxes: np.ndarray  # [4, n]: top, left, height, width in source pixels; a flip makes one negative
     colour: np.ndarray  # [9, n]
     warps: Sequence[tuple[slice, np.ndarray]] = ()  # some of the pictures, and their [pictures, WARP_TERMS, 2]
     bicubic: bool = False
+    transposed: np.ndarray | None = None  # the numbers of the pictures whose rows and columns then swap
 
 
 def draw_plan(crops: Sequence[Crop], keys: np.ndarray, shapes: np.ndarray) -> Plan:
     """For crops of one size, with a key per view and row (`[views, rows]`) and the images' `shapes` `[rows, 2]`."""
     boxes, colour, warps = np.empty((4, keys.size)), np.empty((len(UNCHANGED), keys.size)), []
     colour[:] = UNCHANGED[:, None]
+    transposed = np.zeros(keys.size, bool)
     flat_keys, start = keys.reshape(-1), 0
     for crop in crops:
         span = slice(start, start + crop.count * len(shapes))
         heights, widths = np.tile(shapes.T.astype(np.float64), crop.count)
         boxes[:, span] = _draw_boxes(crop, flat_keys[span], heights, widths)
+        if crop.vflip or crop.rot90:
+            transposed[span] = _draw_turns(crop, flat_keys[span], boxes[:, span])
         _draw_colour(crop, flat_keys[span], colour[:, span])
         if crop.rotation or crop.shear or crop.shift or crop.elastic or crop.zoom != [1, 1]:
             warps.append((span, _draw_warps(crop, flat_keys[span])))
         start = span.stop
-    return Plan(crops[0].size, boxes, colour, warps)
+    return Plan(crops[0].size, boxes, colour, warps, transposed=np.flatnonzero(transposed))
 
 
 def _draw_boxes(crop: Crop, keys: np.ndarray, heights: np.ndarray, widths: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -76,6 +80,21 @@ def _draw_boxes(crop: Crop, keys: np.ndarray, heights: np.ndarray, widths: np.nd
         turned = width * (uniform(keys, _FLIP, 1)[0] < crop.flip)
         left, width = left + turned, width - 2 * turned
     return top, left, height, width
+
+
+def _draw_turns(crop: Crop, keys: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """Flips `boxes` `[4, keys]` in place, and returns which pictures to transpose: bool `[keys]`.
+
+    One quarter turn is a flip left to right and a transposition, two are both flips, and three a flip top to bottom
+    and a transposition.
+    """
+    vflip, turn, quarters = uniform(keys, _TURN, 3)
+    quarters = (4 * quarters).astype(np.intp) * (turn < crop.rot90)
+    flips = np.stack([(vflip < crop.vflip) ^ (quarters >= 2), (quarters == 1) | (quarters == 2)])
+    starts, extents = boxes[:2], boxes[2:]
+    starts += extents * flips
+    extents[flips] *= -1
+    return quarters % 2 == 1
 
 
 def _box_sides(crop: Crop, area: np.ndarray, ratio: np.ndarray, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

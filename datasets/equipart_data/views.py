@@ -30,14 +30,14 @@ class MultiCrop:
         self.mean, self.std = _checked_statistics(mean, std)
 
     def __call__(self, batch: ImageBatch, *, seed: int, epoch: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
-        """One `[views, rows, len(mean), size, size]` for each run of crops of equal size.
+        """One `[views, rows, len(mean), size, size]` for each run of crops of equal size and role.
 
         Its `flatten(0, 1)` is channels-last, without a copy.
         """
         numbers = np.arange(sum(crop.count for crop in self.crops))
         keys = derive(sample_keys(VIEWS, seed, epoch, batch.indices), numbers[:, None])
         tensors = []
-        for _, run in itertools.groupby(self.crops, key=lambda crop: crop.size):
+        for _, run in itertools.groupby(self.crops, key=lambda crop: (crop.size, crop.role)):
             crops = list(run)
             views = sum(crop.count for crop in crops)
             plan, keys = draw_plan(crops, keys[:views], batch.shapes), keys[views:]

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from equipart.allocator import keep_freed_memory
 from equipart.cluster_commands import cluster, export, predict
 from equipart.errors import InputError, one_line_errors
 from equipart.launch.check_command import check
@@ -101,11 +102,13 @@ def train_main() -> None:
 
     with one_line_errors():
         start_sagemaker_ranks()
+    keep_freed_memory()
     from equipart.training.main import main as hydra_main
 
     hydra_main()
 
 
 def main() -> None:
+    keep_freed_memory()
     with one_line_errors():
         app(prog_name="equipart")

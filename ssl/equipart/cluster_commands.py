@@ -26,7 +26,7 @@ Device = Annotated[str, Option(help="auto, cpu or cuda.", rich_help_panel=_SPEED
 def cluster(
     source: Source,
     k: Annotated[str, Option(help="The number of clusters; a list such as 5,10,20 to compare; or auto.")],
-    out: Annotated[Path, Option(help="The folder for the results. Embeddings found there are reused.")],
+    out: Annotated[Path, Option(help="The folder for the results. Its embeddings and their settings are reused.")],
     encoder: Annotated[
         str | None, Option(help="A run's folder, timm:NAME or hf:NAME.", show_default="hf:facebook/dinov2-small")
     ] = None,
@@ -51,7 +51,14 @@ def cluster(
         int | None, Option(help="Larger images are skipped.", show_default="600 million", rich_help_panel=_READING)
     ] = None,
     batch_size: BatchSize = None,
-    precision: Annotated[str, Option(help="Of the encoder: fp32, bf16 or fp16.", rich_help_panel=_SPEED)] = "fp32",
+    precision: Annotated[
+        str | None,
+        Option(
+            help="Of the encoder: fp32, bf16, fp16, or auto for bf16 where the hardware has it.",
+            show_default="that of the stored embeddings, or else auto",
+            rich_help_panel=_SPEED,
+        ),
+    ] = None,
     device: Device = "auto",
 ) -> None:
     """Cluster images with a pretrained or trained encoder, and write a report."""

@@ -1,13 +1,14 @@
 """Number formats, and copies to the device that do not stall it."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-PrecisionName = Literal["auto", "bf16", "fp16", "fp32", "fp64"]
+from equipart.schema import PrecisionName
+
+FORMATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,11 @@ class Precision:
 
     @classmethod
     def choose(cls, name: PrecisionName, device: torch.device) -> "Precision":
-        if name == "auto" and device.type == "cuda":
-            name = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-        formats = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
-        return cls(device, formats.get(name, torch.float32))
+        return cls(device, FORMATS[fastest_precision(device) if name == "auto" else name])
+
+    @property
+    def name(self) -> str:
+        return next(name for name, dtype in FORMATS.items() if dtype == self.compute)
 
     @property
     def weights(self) -> torch.dtype:
@@ -30,6 +32,20 @@ class Precision:
     def autocast(self) -> torch.autocast:
         mixed = self.compute != self.weights
         return torch.autocast(self.device.type, self.compute if mixed else None, enabled=mixed)
+
+
+def fastest_precision(device: torch.device) -> PrecisionName:
+    if has_fast_bf16(device):
+        return "bf16"
+    return "fp16" if device.type == "cuda" else "fp32"
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bf16. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return has_instructions and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:

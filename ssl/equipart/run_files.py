@@ -29,6 +29,11 @@ def read_summary(run_dir: Path) -> dict[str, Any]:
     return read_record(run_dir / "summary.json")
 
 
+def has_progress(run_dir: Path) -> bool:
+    """Whether the folder holds a run that is finished, or can be resumed."""
+    return any(run_dir.glob("checkpoints/step_*.safetensors")) or read_summary(run_dir).get("status") == "done"
+
+
 def read_record(path: Path) -> dict[str, Any]:
     """A JSON object with a format version; empty if there is no such file."""
     try:
@@ -58,3 +63,11 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in config.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
+
+
+def put(config: dict[str, Any], key: str, value: Any) -> None:
+    """Set the dotted `key` in a nested `config`."""
+    *parents, last = key.split(".")
+    for name in parents:
+        config = config.setdefault(name, {})
+    config[last] = value

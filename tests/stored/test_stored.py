@@ -1,8 +1,6 @@
 """What every released version stored still opens, in another folder. `make.py` made the archives."""
 
 import json
-import tarfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,18 +9,11 @@ import torch
 from equipart.clusters import cluster, predict
 from equipart.launch.status import find_runs, survey
 from equipart.models import load_encoder
-from equipart.run_files import FORMAT_VERSION, read_config
+from equipart.run_files import read_config
 from equipart.training import train
 from equipart.training.config import to_settings
 from equipart.training.evaluate import evaluate
 from small_runs import METHODS, logged
-
-
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="version {}".format)
-def stored(request, tmp_path):
-    with tarfile.open(Path(__file__).with_name(f"version_{request.param}.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
 
 
 def assignments(path):

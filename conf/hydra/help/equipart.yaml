@@ -10,10 +10,10 @@ template: |
     torchrun --standalone --nproc-per-node 2 train.py method=dino train.epochs=50
 
   Choose with GROUP=NAME. An encoder may also be any of torchvision's, timm:NAME or hf:NAME.
-  The groups under tuned/ need no choosing: they follow from the preset and the method.
 
   $APP_CONFIG_GROUPS
-  Change any of these with KEY=VALUE, as in train.batch_size=512.
+  Change any of these with KEY=VALUE, as in train.batch_size=512. Unless you do, the values under by_method
+  replace those above them, and the rules under fit adapt them to the images.
 
   $CONFIG
   ${hydra.help.footer}

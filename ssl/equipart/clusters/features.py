@@ -1,5 +1,6 @@
 """The features of a catalogue's rows: computed by all ranks as a stream, or read from a memory map in pieces."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from time import monotonic
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from equipart.clusters.catalogue import Catalogue, Failures
 from equipart.clusters.embed import open_loader
@@ -66,6 +68,7 @@ def stream_features(
     """Encode `rows` [n] on all ranks, `batch_size` at a time on each, and call `consume` in order on rank 0."""
     device, size, world = precision.device, encoder.preprocessing.size, get_world_size()
     step = world * (batch_size or max(1, min(_PIXELS_AT_ONCE[device.type] // size**2, _MOST_AT_ONCE)))
+    encoder = _with_weights_in(encoder, precision.compute)
     failures: Failures = []
     done, began = 0, monotonic()
     with ProgressDisplay(0, len(rows), "image") as display:
@@ -87,9 +90,21 @@ def stream_features(
     return sorted(failures)
 
 
-def check_options(precision: str, **counts: int | None) -> None:
-    if precision not in ("fp32", "bf16", "fp16"):
-        raise InputError(f"--precision must be fp32, bf16 or fp16, not {precision!r}")
+def _with_weights_in(encoder: Encoder, dtype: torch.dtype) -> Encoder:
+    """In bf16, a copy with such weights: autocast alone would convert them for each batch, and add in float32."""
+    if dtype != torch.bfloat16:
+        return encoder
+    converted = copy.deepcopy(encoder)
+    for layer in converted.modules():
+        if not isinstance(layer, _BatchNorm):  # Its running statistics need their precision.
+            for weight in layer.parameters(recurse=False):
+                weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
+    return converted
+
+
+def check_options(precision: str | None, **counts: int | None) -> None:
+    if precision not in (None, "auto", "fp32", "bf16", "fp16"):
+        raise InputError(f"--precision must be auto, fp32, bf16 or fp16, not {precision!r}")
     for name, count in counts.items():
         if count is not None and count < 1:
             raise InputError(f"--{name.replace('_', '-')} must be at least 1, not {count}")

@@ -12,6 +12,7 @@ import torchvision
 
 from equipart.clusters.catalogue import Catalogue, Failures, open_catalogue
 from equipart.clusters.disk import writing_to
+from equipart.clusters.earlier import Earlier
 from equipart.clusters.features import StoredFeatures, check_options, exact_float32, stream_features
 from equipart.clusters.fit import Fitter, MethodName, Wanted, check_enough
 from equipart.clusters.folder import FORMAT_VERSION, KIND, SUMMARY_FILE, OutputFolder
@@ -20,13 +21,14 @@ from equipart.clusters.outcome import Outcome
 from equipart.clusters.placement import Placement, place
 from equipart.clusters.report import write_report
 from equipart.clusters.store import EmbeddingStore
-from equipart.devices import Precision, PrecisionName
+from equipart.devices import Precision, fastest_precision
 from equipart.distributed import initialize, new_group, on_rank0
 from equipart.errors import InputError
 from equipart.evaluation import cluster_scores
 from equipart.files import write_json
 from equipart.models import build_encoder, load_encoder
 from equipart.rank0 import made_on_rank0
+from equipart.schema import PrecisionName
 from equipart.terminal import format_scores, say, warn
 
 DEFAULT_ENCODER = "hf:facebook/dinov2-small"
@@ -48,7 +50,7 @@ def cluster(
     value_range: Sequence[float] | str | None = None,
     max_pixels: int | None = None,
     batch_size: int | None = None,
-    precision: PrecisionName = "fp32",
+    precision: PrecisionName | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
     """Cluster `source` into the folder `out`, on all ranks together, and return what its `summary.json` holds.
@@ -61,23 +63,28 @@ def cluster(
         raise InputError(f"--method must be auto, neighbours or kmeans, not {method!r}")
     if seed < 0:
         raise InputError(f"--seed must be 0 or more, not {seed}")
-    chosen = Precision.choose(precision, initialize(device=device))
+    chosen = initialize(device=device)
     alone = new_group([0])
 
+    earlier = on_rank0(lambda: Earlier.of(out))
+    is_encoder_given = encoder is not None
+    encoder, size = earlier.encoder_and_size(encoder, size, out)
     model = _stored_model(encoder)
     given = {"background": background, "value_range": value_range, "max_pixels": max_pixels}
-    reading = (model.reading if model else {}) | {key: value for key, value in given.items() if value is not None}
+    given = {key: value for key, value in given.items() if value is not None}
+    name = model.encoder.name if model and model.encoder else str(encoder or DEFAULT_ENCODER)
+    reading = (model.reading if model else {}) | earlier.kept_reading(name, given) | given
     catalogue = open_catalogue(source, reading | {"labels": labels})
     check_enough(wanted, len(catalogue.splits["train"]), _noun(catalogue))
-    if not catalogue.images and encoder is not None:
+    if not catalogue.images and is_encoder_given:
         raise InputError(f"{source} holds embeddings already, so --encoder has nothing to do; leave it out")
 
     with writing_to(out), ExitStack() as stack, exact_float32():
         folder = made_on_rank0(lambda: OutputFolder(out, embeds=bool(catalogue.images)))
         if folder is not None:
             stack.callback(folder.close)
-        model = _prepare(model, catalogue, str(encoder or DEFAULT_ENCODER), size, head).to(chosen.device)
-        store, failures = _embed(model, catalogue, out, chosen, batch_size)
+        model = _prepare(model, catalogue, str(encoder or DEFAULT_ENCODER), size, head).to(chosen)
+        store, failures = _embed(model, catalogue, out, precision, chosen, batch_size)
 
         def finish() -> dict[str, Any]:
             assert folder is not None
@@ -85,9 +92,9 @@ def cluster(
             train = np.flatnonzero(catalogue.in_split(features.rows, "train"))
             catalogue.check_mostly_usable(failures + unusable)
             check_enough(wanted, len(train), f"usable {_noun(catalogue)}")
-            fitter = Fitter(features, train, model.head, method, seed, chosen.device, alone)
+            fitter = Fitter(features, train, model.head, method, seed, chosen, alone)
             outcome = _fit(model, fitter, wanted, catalogue, failures + unusable, source.absolute().name)
-            summary = _summarise(outcome, model, source, seed)
+            summary = _summarise(outcome, model, source, seed, store.precision if store else None)
             model.save(folder.staging)
             outcome.write_tables(folder.staging)
             write_report(folder.staging, outcome)
@@ -149,18 +156,33 @@ def _prepare(
 
 
 def _embed(
-    model: ClusterModel, catalogue: Catalogue, out: Path, precision: Precision, batch_size: int | None
+    model: ClusterModel,
+    catalogue: Catalogue,
+    out: Path,
+    asked: PrecisionName | None,
+    device: torch.device,
+    batch_size: int | None,
 ) -> tuple[EmbeddingStore | None, Failures]:
     """Compute the features that `out` does not hold yet. Only rank 0 gets the store."""
     if (encoder := model.encoder) is None:
         return None, []
-    settings = model.reading | {"precision": str(precision.compute)}
-    store = made_on_rank0(lambda: EmbeddingStore(out, catalogue, encoder, settings))
+    store = made_on_rank0(lambda: EmbeddingStore(out, catalogue, encoder, model.reading, _precisions(asked, device)))
+    precision = Precision.choose(on_rank0(lambda: store.precision if store else "fp32"), device)
     missing = on_rank0(lambda: store.missing() if store else np.empty(0, int))
-    total, how = len(catalogue.ids), f"{encoder.name} at {encoder.preprocessing.size} px, on {precision.device.type}"
+    total = len(catalogue.ids)
+    how = f"{encoder.name} at {encoder.preprocessing.size} px, on {device.type} in {precision.name}"
     say(f"{total:,} images, {total - len(missing):,} of them embedded already; {how}")
     consume = store.append if store else lambda rows, features: None
     return store, stream_features(encoder, catalogue, missing, consume, precision, batch_size)
+
+
+def _precisions(asked: PrecisionName | None, device: torch.device) -> list[PrecisionName]:
+    """Those that will do, with the one for new embeddings first."""
+    if asked not in (None, "auto"):
+        return [asked]
+    # Not fp16, in which some published encoders overflow.
+    fastest: PrecisionName = "bf16" if fastest_precision(device) == "bf16" else "fp32"
+    return [fastest] if asked else [fastest, "fp32", "bf16", "fp16"]
 
 
 def _features(catalogue: Catalogue, store: EmbeddingStore | None, staging: Path) -> tuple[StoredFeatures, Failures]:
@@ -190,7 +212,7 @@ def _fit(
     return Outcome(catalogue, rows, placement, failures, wanted, title, facts, scores, choice)
 
 
-def _summarise(outcome: Outcome, model: ClusterModel, source: Path, seed: int) -> dict[str, Any]:
+def _summarise(outcome: Outcome, model: ClusterModel, source: Path, seed: int, precision: str | None) -> dict[str, Any]:
     return {
         "version": FORMAT_VERSION,
         "kind": KIND,
@@ -198,6 +220,7 @@ def _summarise(outcome: Outcome, model: ClusterModel, source: Path, seed: int) -
         "source": str(source.absolute()),
         "root": outcome.catalogue.root,
         "encoder": model.encoder.name if model.encoder else None,
+        "precision": precision,
         "method": "kmeans" if model.projection is None else "neighbours",
         "seed": seed,
         "images": len(outcome.rows),

@@ -6,7 +6,7 @@ whose key is not found are computed. Files are written with `write`, since a ful
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,10 @@ import torch
 
 from equipart.clusters.catalogue import Catalogue
 from equipart.clusters.features import StoredFeatures
+from equipart.devices import FORMATS
 from equipart.files import written_aside
 from equipart.models import Encoder
+from equipart.schema import PrecisionName
 from equipart_data import Images
 
 EMBEDDINGS_FILE = "embeddings.npy"
@@ -26,15 +28,34 @@ _ROWS_AT_ONCE = 4096
 
 
 class EmbeddingStore:
-    """For rank 0 alone. `settings` is whatever else changes the features."""
+    """For rank 0 alone. Its `precision` is the first of `precisions` in which the folder holds any of the features.
 
-    def __init__(self, folder: Path, catalogue: Catalogue, encoder: Encoder, settings: dict[str, Any]) -> None:
-        fingerprint = _fingerprint(encoder, settings)
-        stamps = (stamp for images in catalogue.images.values() for stamp in _stamps(images))
-        self._keys = np.frombuffer(b"".join(_hash(f"{fingerprint} {stamp}") for stamp in stamps), "<u8")
-        self._record = np.dtype([("features", "<f4", (encoder.dim,)), ("key", "<u8")])
-        self._journal = folder / f"{_JOURNAL}{fingerprint}"
+    If there is none, it is the first. `reading` holds the options that decide which pixels a file stands for.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        catalogue: Catalogue,
+        encoder: Encoder,
+        reading: dict[str, Any],
+        precisions: Sequence[PrecisionName],
+    ) -> None:
+        stamps = [stamp for images in catalogue.images.values() for stamp in _stamps(images)]
         self._finished = read_stored(folder / EMBEDDINGS_FILE)
+        self._record = np.dtype([("features", "<f4", (encoder.dim,)), ("key", "<u8")])
+
+        def use(precision: PrecisionName) -> bool:
+            fingerprint = _fingerprint(encoder, reading | {"precision": str(FORMATS[precision])})
+            self.precision = precision
+            self._keys = np.frombuffer(b"".join(_hash(f"{fingerprint} {stamp}") for stamp in stamps), "<u8")
+            self._journal = folder / f"{_JOURNAL}{fingerprint}"
+            is_finished = self._finished is not None and np.isin(self._keys, self._finished[1]).any()
+            return bool(is_finished) or (self._journal.exists() and self._journal.stat().st_size > 0)
+
+        is_new = self._finished is None and not any(folder.glob(f"{_JOURNAL}*"))
+        if is_new or not any(map(use, dict.fromkeys(precisions))):
+            use(precisions[0])
         with self._journal.open("ab") as file:
             file.truncate(file.tell() - file.tell() % self._record.itemsize)  # A kill may have cut the last one short.
 

@@ -5,9 +5,9 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from equipart.launch.jobs import defining_settings
 from equipart.launch.status import RunState
 from equipart.run_files import score
+from equipart.schema import defining_settings
 
 SCORES = ("acc", "nmi", "ari", "knn", "linear")
 _LABEL_FREE = ("rank", "agreement")
@@ -16,6 +16,7 @@ _LABEL_FREE = ("rank", "agreement")
 @dataclass(frozen=True)
 class Group:
     settings: dict[str, str]  # enough to tell it from the other groups
+    also: dict[str, str]  # the further settings in which the groups differ
     runs: int
     scored: int
     collapsed: int
@@ -35,7 +36,8 @@ def compare(states: list[RunState]) -> list[Group]:
         if state.config:
             members.setdefault(json.dumps(_settings(state), sort_keys=True), []).append(state)
     labels = _labels([runs[0] for runs in members.values()])
-    groups = [_group(label, runs) for label, runs in zip(labels, members.values(), strict=True)]
+    further = _further_differences(list(members.values()), shown=set(labels[0]) if labels else set())
+    groups = [_group(*each) for each in zip(labels, further, members.values(), strict=True)]
     by = ranked_by(groups)
     return sorted(
         groups, key=lambda group: (by not in group.figures, group.collapsed > 0, -group.figures.get(by, (0,))[0])
@@ -46,7 +48,7 @@ def ranked_by(groups: list[Group]) -> str:
     return "acc" if any("acc" in group.figures for group in groups) else "rank"
 
 
-def _group(settings: dict[str, str], runs: list[RunState]) -> Group:
+def _group(settings: dict[str, str], also: dict[str, str], runs: list[RunState]) -> Group:
     scored = [run.summary for run in runs if run.status in ("done", "stopped") and score(run.summary) is not None]
     # A run that train.max_steps cut short has scores too, which must not be averaged with longer runs'.
     furthest = max((summary["step"] for summary in scored), default=0)
@@ -58,7 +60,7 @@ def _group(settings: dict[str, str], runs: list[RunState]) -> Group:
         if values
     }
     collapsed = sum(run.summary.get("health", {}).get("verdict") == "collapsed" for run in runs)
-    return Group(settings, len(runs), len(each), collapsed, spreads)
+    return Group(settings, also, len(runs), len(each), collapsed, spreads)
 
 
 def _settings(state: RunState) -> dict[str, Any]:
@@ -84,6 +86,17 @@ def _labels(states: list[RunState]) -> list[dict[str, str]]:
         if distinct([*keys, key]) > distinct(keys):
             keys.append(key)
     return [{key: row.get(key, "") for key in keys} for row in rows]
+
+
+def _further_differences(groups: list[list[RunState]], shown: set[str]) -> list[dict[str, str]]:
+    """For each group, its value of every other setting that is not the same in all, as its runs resolved it."""
+    rows = []
+    for runs in groups:
+        config = next((run.resolved for run in runs if run.resolved), runs[0].config)
+        rows.append({key: _text(key, value) for key, value in defining_settings(config).items()})
+    keys = [key for key in {key: None for row in rows for key in row} if key not in shown | {"seed"}]
+    differing = [key for key in keys if len({row.get(key) for row in rows}) > 1]
+    return [{key: row.get(key, "") for key in differing} for row in rows]
 
 
 def _is_choice(key: str) -> bool:

@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
-from equipart.training.config import CONFIG_DIR
+from equipart.training.request import CONFIG_DIR
 
 CODE_FOLDER = "code"
 

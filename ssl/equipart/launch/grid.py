@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, IntervalSweep, Override, Quote, QuotedString
+from hydra.core.override_parser.types import Glob, IntervalSweep, Override
 from omegaconf import OmegaConf
 
 from equipart.arguments import check_arguments
 from equipart.errors import InputError
 from equipart.launch.slurm import Profile
-from equipart.training.config import CONFIG_DIR, plain_errors
+from equipart.training.config import plain_errors
+from equipart.training.request import CONFIG_DIR, search_path_override
 from equipart.training.yaml_files import read_yaml
 
 _MOST_RUNS = 10_000
@@ -39,8 +40,7 @@ def expand(arguments: Sequence[str], *, samples: int | None = None, config_dir: 
         if not config_dir.is_dir():
             raise InputError(f"--config-dir {config_dir} is not a folder")
         folders.append(config_dir)
-        address = QuotedString(f"file://{config_dir.absolute()}", Quote.single).with_quotes()
-        search_path.append(f"hydra.searchpath=[{address}]")
+        search_path.append(search_path_override(config_dir))
     with plain_errors():
         parsed = OverridesParser.create().parse_overrides(list(arguments))
         for_slurm = [override for override in parsed if override.key_or_group.partition(".")[0] == "slurm"]

@@ -11,19 +11,13 @@ from typing import Any, Self
 
 from equipart.errors import InputError
 from equipart.files import write_json
-from equipart.run_files import FORMAT_VERSION, flatten, read_record
+from equipart.run_files import FORMAT_VERSION, read_record
+from equipart.schema import defining_settings
 
 JOB_FILE = "job.json"
 LOG_FILE = "log.txt"
 ATTEMPT_MARK = "--- "  # starts the line before each attempt in the log
 
-# Changing these continues the same run, unless they are what is swept.
-_INCIDENTAL = {
-    *("run_dir", "data.cache", "data.download", "eval.every"),
-    *("train.device", "train.compile", "train.cuda_graphs", "train.workers", "train.profile"),
-    *("train.max_steps", "train.max_minutes", "train.collapse_patience", "train.timeout_minutes"),
-    *("train.log_every", "train.checkpoint_every", "train.checkpoint_minutes", "train.keep_checkpoints"),
-}
 _LONGEST_LABEL = 48
 
 
@@ -37,12 +31,15 @@ class Job:
     slurm_name: str | None = None
     runner: str | None = None  # the folder that a local sweep locks until this job has ended
     exit_status: int | None = None  # of a local job
+    asked: list[str] | None = None  # the keys and groups that were typed, or set in the user's own files
+    choices: dict[str, str | None] | None = None  # of every group
 
     @classmethod
     def load(cls, run_dir: Path) -> Self | None:
         if not (record := read_record(run_dir / JOB_FILE)):
             return None
         try:
+            record = {"asked": None, "choices": None} | record
             return cls(**{field.name: record[field.name] for field in dataclasses.fields(cls)})
         except KeyError as error:
             raise InputError(f"{run_dir / JOB_FILE} is damaged: it has no {error}") from error
@@ -64,12 +61,6 @@ class Job:
         parts = [f"{key.rpartition('.')[2]}-{self.overrides[key].rstrip('/').rpartition('/')[2]}" for key in self.swept]
         label = "_".join(re.sub(r"[^A-Za-z0-9.]+", "-", part).strip("-.") for part in parts)
         return f"{label[:_LONGEST_LABEL] or 'run'}_{self.fingerprint}"
-
-
-def defining_settings(config: dict[str, Any], swept: list[str]) -> dict[str, Any]:
-    """The flat settings that tell one run from another."""
-    ignored = _INCIDENTAL - {key.lstrip("+") for key in swept}
-    return {key: value for key, value in flatten(config).items() if key not in ignored}
 
 
 def mark_attempt(run_dir: Path, what: str) -> None:

@@ -25,6 +25,7 @@ class RunState:
     summary: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     job: Job | None = None
+    resolved: dict[str, Any] = field(default_factory=dict)  # the config of a sweep's run, once it is fitted to the data
 
 
 def find_runs(folder: Path) -> list[Path]:
@@ -68,6 +69,8 @@ def survey(run_dirs: list[Path], *, need_queue: bool = False) -> list[RunState]:
 def _judge(state: RunState, queue: dict[str, tuple[str, str]] | None) -> None:
     run_dir, job = state.run_dir, state.job
     state.config = job.config if job else read_config(run_dir)
+    if job and (run_dir / "config.yaml").exists():
+        state.resolved = read_config(run_dir)
     live = _live_status(run_dir, job, queue or {})
     state.summary = summary = read_summary(run_dir)  # Only now, or a run that has just ended would look killed.
     status = summary.get("status")

@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
@@ -18,6 +18,7 @@ from equipart.launch.freeze import freeze
 from equipart.launch.grid import Grid, expand
 from equipart.launch.jobs import JOB_FILE, Job
 from equipart.launch.local import Runner, share_machine
+from equipart.launch.matching import place_jobs
 from equipart.launch.status import LIVE, RunState, find_runs, survey
 from equipart.launch.tables import print_tables
 from equipart.run_files import flatten
@@ -107,15 +108,17 @@ def _checked_jobs(grid: Grid, ranks: int) -> list[Job]:
         except InputError as error:
             which = " ".join(f"{key}={overrides[key]}" for key in grid.swept) or "the only one"
             raise InputError(f"run {number} of {len(grid.runs)} ({which}): {error}. Nothing was started") from error
-        job = Job(settings.config, overrides, grid.swept)
+        request = settings.request
+        asked = sorted(request.keys | request.groups)
+        job = Job(settings.config, overrides, grid.swept, asked=asked, choices=request.choices)
         jobs.setdefault(job.fingerprint, job)
     return list(jobs.values())
 
 
 def _due(sweep_dir: Path, jobs: list[Job], *, verbose: bool) -> dict[Path, Job]:
     """The jobs to start, by folder. A run keeps its folder when a later command would name it otherwise."""
-    earlier = {path.parent.name.rpartition("_")[2]: path.parent for path in sweep_dir.glob(f"*/{JOB_FILE}")}
-    planned = {earlier.pop(job.fingerprint, sweep_dir / job.folder_name): job for job in jobs}
+    earlier = _earlier_jobs(sweep_dir)
+    planned = place_jobs(sweep_dir, jobs, earlier)
     states = {state.run_dir: state for state in survey(list(filter(_has_job, planned)), need_queue=True)}
     due, tally = {}, Counter[str]()
     for run_dir, job in planned.items():
@@ -128,9 +131,18 @@ def _due(sweep_dir: Path, jobs: list[Job], *, verbose: bool) -> dict[Path, Job]:
             print(f"{'start' if run_dir in due else 'skip':5}  {status:9}  {run_dir.name}  {values}")
     counts = ", ".join(f"{count} {status}" for status, count in tally.items())
     print(f"{len(planned)} run{'s' * (len(planned) > 1)} ({counts}), of which {len(due)} to start")
-    if earlier:
-        print(f"left as they are: {len(earlier)} more in {sweep_dir}, with other settings")
+    if others := earlier.keys() - planned.keys():
+        print(f"left as they are: {len(others)} more in {sweep_dir}, with other settings")
     return due
+
+
+def _earlier_jobs(sweep_dir: Path) -> dict[Path, Job]:
+    jobs = {}
+    for path in sorted(sweep_dir.glob(f"*/{JOB_FILE}")):
+        with suppress(InputError):  # `survey` reports a damaged one, if this command comes to its folder.
+            if job := Job.load(path.parent):
+                jobs[path.parent] = job
+    return jobs
 
 
 def _has_job(run_dir: Path) -> bool:

@@ -42,10 +42,12 @@ def print_csv(states: list[RunState]) -> None:
     keys, names = _columns(groups)
     writer = csv.writer(sys.stdout, lineterminator="\n")
     spreads = [f"{name}_{part}" for name in names for part in ("mean", "std")]
-    writer.writerow([*map(_as_text, keys), "runs", "scored", "collapsed", *spreads])
+    further = groups[0].also if groups else {}
+    writer.writerow([*map(_as_text, keys), "runs", "scored", "collapsed", *spreads, *map(_as_text, further)])
     for group in groups:
         numbers = [number for name in names for number in group.figures.get(name, (None, None))]
-        writer.writerow([*map(_as_text, group.settings.values()), group.runs, group.scored, group.collapsed, *numbers])
+        settings, also = map(_as_text, group.settings.values()), map(_as_text, group.also.values())
+        writer.writerow([*settings, group.runs, group.scored, group.collapsed, *numbers, *also])
 
 
 def print_tables(folder: Path, states: list[RunState]) -> None:
@@ -88,6 +90,10 @@ def _print_comparison(groups: list[Group]) -> None:
     order = "accuracy" if labelled else "the embeddings' effective rank, since there are no labels"
     print(f"\nMean ± deviation over seeds, best first by {order}:")
     _print_table([*keys, "seeds", *names], rows)
+    if groups[0].also:
+        print("\nThese rows also differ in:")
+        titles = [" ".join(group.settings.values()) for group in groups]
+        _print_table(["setting", *titles], [[key, *(group.also[key] for group in groups)] for key in groups[0].also])
 
 
 def _print_table(header: list[str], rows: list[list[str]]) -> None:

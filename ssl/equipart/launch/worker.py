@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from equipart.allocator import keep_freed_memory
 from equipart.errors import one_line_errors
 from equipart.launch.jobs import LOG_FILE, Job, mark_attempt
 from equipart.launch.processes import Hosts, run_ranks
@@ -24,6 +25,7 @@ def work(run_dir: Path, config: dict[str, Any]) -> None:
 
         return train(to_settings(config | {"run_dir": str(run_dir)}))
 
+    keep_freed_memory()
     if os.environ.get("SUBMITIT_EXECUTOR") == "slurm" and os.environ["SLURM_PROCID"] == "0":
         _write_to_log(run_dir)
     with one_line_errors(), suppress(Stopped):

@@ -2,6 +2,7 @@
 
 from equipart.methods.bank import FeatureBank
 from equipart.methods.base import Batch, Method, Setup
+from equipart.methods.contrastive import Neighbours, contrastive_loss
 from equipart.methods.deepcluster import DeepCluster
 from equipart.methods.dino import DINO
 from equipart.methods.propos import ProPos
@@ -16,10 +17,12 @@ __all__ = [
     "DeepCluster",
     "FeatureBank",
     "Method",
+    "Neighbours",
     "ProPos",
     "Queue",
     "SeLa",
     "Setup",
     "SwAV",
     "Teacher",
+    "contrastive_loss",
 ]

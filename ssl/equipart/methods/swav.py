@@ -10,6 +10,7 @@ from equipart.arguments import Count, Natural, NonNegative, Positive, Several
 from equipart.assign import Codes, power_law_prior, sinkhorn_potentials, swapped_prediction_loss
 from equipart.distributed import get_rank, share
 from equipart.methods.base import Batch, Method, Setup
+from equipart.methods.contrastive import Neighbours, contrastive_loss
 from equipart.methods.queue import Queue
 from equipart.models import Encoder, Head, Prototypes
 
@@ -32,6 +33,12 @@ class SwAV(Method):
         freeze_epochs: NonNegative = 1.0,
         queue_length: Natural = 0,
         queue_start_epoch: NonNegative = 15.0,
+        code_weight: NonNegative = 1.0,
+        contrastive_weight: NonNegative = 0.0,
+        contrastive_temperature: Positive = 0.2,
+        neighbour_weight: NonNegative = 0.0,
+        neighbour_count: Count = 10,
+        neighbour_start_epoch: NonNegative = 1.0,
     ) -> None:
         super().__init__(encoder, Head([encoder.dim, hidden_dim, dim]), setup)
         self.prototypes = Prototypes(prototypes, dim)
@@ -40,6 +47,13 @@ class SwAV(Method):
         self.temperature, self.eps, self.sinkhorn_iters = temperature, eps, sinkhorn_iters
         self.freeze_epochs, self.queue_start_epoch = freeze_epochs, queue_start_epoch
         self.phases = {"freeze_epochs": freeze_epochs, "queue_start_epoch": queue_start_epoch if queue_length else 0}
+        self.code_weight = code_weight
+        self.contrastive_weight = contrastive_weight
+        self.contrastive_temperature = contrastive_temperature
+        self.neighbours = Neighbours(setup, dim, neighbour_count) if neighbour_weight else None
+        self.neighbour_weight = neighbour_weight
+        self.neighbour_start_epoch = max(neighbour_start_epoch, 1)  # The first epoch fills the bank.
+        self.phases["neighbour_start_epoch"] = self.neighbour_start_epoch if neighbour_weight else 0
         if queue_length > setup.num_images:
             warnings.warn(
                 f"method.queue_length={queue_length} is longer than the data ({setup.num_images} images), "
@@ -50,9 +64,14 @@ class SwAV(Method):
     def loss(self, batch: Batch) -> Tensor:
         students = batch.outputs["embeddings"][:, batch.mine]
         codes = self._codes(students[: self.setup.large_views].detach(), batch)
-        per_row = swapped_prediction_loss(
+        per_row = self.code_weight * swapped_prediction_loss(
             students, self.prototypes.weight, codes, self.temperature, global_rows=batch.rows
         )
+        temperature = self.contrastive_temperature
+        if self.contrastive_weight:
+            per_row = per_row + self.contrastive_weight * contrastive_loss(batch, self.setup.large_views, temperature)
+        if self.neighbours is not None and batch.epoch >= self.neighbour_start_epoch:
+            per_row = per_row + self.neighbour_weight * self.neighbours.loss(batch, temperature)
         return batch.mean(per_row)
 
     def _codes(self, targets: Tensor, batch: Batch) -> Codes:
@@ -72,6 +91,8 @@ class SwAV(Method):
 
     def after_step(self, batch: Batch) -> None:
         self.prototypes.renormalize()
+        if self.neighbours is not None:
+            self.neighbours.remember(batch)
         if self.queue.length and batch.epoch >= self.queue_start_epoch:
             self.queue.push(batch.outputs["embeddings"][: self.setup.large_views])
 

@@ -1,6 +1,7 @@
 """An encoder is a backbone, a description that rebuilds it, and the preprocessing that it expects."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -25,7 +26,7 @@ class Encoder(nn.Module):
     def __init__(self, backbone: nn.Module, name: str, options: dict[str, Any], preprocessing: Preprocessing) -> None:
         super().__init__()
         self.backbone, self.name, self.options, self.preprocessing = backbone, name, options, preprocessing
-        self._has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in backbone.modules())
+        self.has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in backbone.modules())
         resizes = "interpolate_pos_encoding" in inspect.signature(backbone.forward).parameters
         is_hf_vit = name.startswith("hf:") and options["config"]["model_type"] in ("vit", "deit", "beit")
         self.keywords = {"interpolate_pos_encoding": True} if resizes or is_hf_vit else {}
@@ -33,7 +34,7 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """[rows, channels, H, W] -> [rows, dim]"""
-        if len(images) == 0 and not self._has_batch_norm:
+        if len(images) == 0 and not self.has_batch_norm:
             # Transformers cannot reshape zero rows, yet an empty rank must take part in the backward pass.
             return self(images.new_zeros(1, *images.shape[1:]))[:0]
         output = self.backbone(images, **self.keywords)
@@ -45,6 +46,21 @@ class Encoder(nn.Module):
         # A ViT's `pooler` is a layer that its published weights often lack, so take the class token.
         has_class_token = hasattr(getattr(self.backbone, "embeddings", None), "cls_token")
         return hidden[:, 0] if has_class_token else hidden.mean(1)
+
+    def freeze(self, fraction: float) -> None:
+        """Stop training the first `fraction` of the backbone's blocks, and whatever comes before them.
+
+        A block is a numbered child, such as `layer1.0` or `blocks.7`. Batch norm's statistics still follow the data.
+        """
+        blocks: dict[str, None] = {}
+        depths = {}
+        for name, parameter in self.backbone.named_parameters():
+            if block := re.match(r"(.*?\.)??\d+\.", name):
+                blocks[block[0]] = None
+            depths[parameter] = len(blocks)
+        for parameter, depth in depths.items():
+            if fraction > 0 and depth <= fraction * len(blocks):
+                parameter.requires_grad_(False)
 
     def describe(self) -> dict[str, Any]:
         """What `restore` needs besides the weights."""
@@ -98,9 +114,7 @@ def build_encoder(
     3 x 3 first layer without pooling; by default, for small images and random weights. `channels` matters to
     `tiny` alone. `options` go to the network's constructor.
     """
-    path = None if weights is None else Path(weights).expanduser()
-    if path is not None and path.is_dir():
-        path /= ENCODER_FILE
+    path = _weights_file(weights)
     stored = _own_header(path)
     if stored and stored["architecture"]["name"] == name and small_stem is None:
         small_stem = stored["architecture"]["options"].get("small_stem")
@@ -132,6 +146,17 @@ def load_encoder(path: str | Path) -> Encoder:
     path = Path(path)
     weights, description = load_tensors(path / ENCODER_FILE if path.is_dir() else path, "encoder")
     return Encoder.restore(description, weights)
+
+
+def trained_size(weights: str | Path | None) -> int | None:
+    """The side of the images that a run's encoder was trained on; None for anyone else's weights."""
+    size: int | None = _own_header(_weights_file(weights)).get("preprocessing", {}).get("size")
+    return size
+
+
+def _weights_file(weights: str | Path | None) -> Path | None:
+    path = None if weights is None else Path(weights).expanduser()
+    return path / ENCODER_FILE if path is not None and path.is_dir() else path
 
 
 def _own_header(path: Path | None) -> dict[str, Any]:

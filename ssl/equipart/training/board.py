@@ -15,7 +15,7 @@ from torch.utils.tensorboard.summary import hparams
 from torchvision.utils import make_grid
 
 from equipart.files import write_text
-from equipart.run_files import flatten
+from equipart.schema import defining_settings
 from equipart_data import Images, Preprocessing, thumbnails
 
 _PROJECTED = 2500
@@ -23,7 +23,6 @@ _SPRITE_SIDE = 8192  # The projector refuses larger sprites.
 _TILE = 64
 _GALLERY = 32, 12  # clusters, and images of each
 _USAGE_BARS = 128
-_HPARAM_GROUPS = ("seed", "clusters", "data.", "encoder.", "method.", "optim.", "train.epochs", "train.batch_size")
 
 
 class Board:
@@ -65,8 +64,8 @@ class Board:
     def hyperparameters(self, config: dict[str, Any]) -> None:
         values = {
             key.removesuffix("._target_"): str(value).rpartition(".")[2] if key.endswith("_target_") else value
-            for key, value in flatten(config).items()
-            if key.startswith(_HPARAM_GROUPS) and value is not None
+            for key, value in defining_settings(config).items()
+            if value is not None
         }
         # Given a list of columns, TensorBoard would show the first run's only; without one it joins all runs'.
         _, session, _ = hparams(

@@ -14,30 +14,34 @@ import yaml
 
 from equipart.errors import InputError
 from equipart.files import lock_folder, write_json, write_text
-from equipart.run_files import FORMAT_VERSION, flatten, read_config, read_summary
-from equipart.terminal import warn
-from equipart.training.checkpoints import Checkpoints
+from equipart.run_files import FORMAT_VERSION, has_progress, read_config, read_summary
+from equipart.schema import mark_of
+from equipart.terminal import say, warn
+from equipart.training.settings import Settings
+from equipart.training.stored import Differences, differences, resumed, retuned
 
-# A continuation may change these: they say where and how fast a run goes, not what it learns.
-_FREE_GROUPS = ("eval.", "parallel.", "train.")
-_FREE_KEYS = ("run_dir", "data.root", "data.download", "data.cache", "encoder.weights")
-_FIXED_KEYS = ("train.epochs", "train.batch_size", "train.drop_last")
-_LASTING = ("loss", "skipped_steps", "initial", "health")  # in the summary
+_LASTING = ("loss", "skipped_steps", "initial", "health", "choices", "changes")  # in the summary
+_MOST_LISTED = 5
 
 
 class RunFolder:
-    """For rank 0 alone. Holds the lock until `close`; the system drops it if the process dies."""
+    """For rank 0 alone. Holds the lock until `close`; the system drops it if the process dies.
 
-    def __init__(self, config: dict[str, Any]) -> None:
-        self.path = Path(config["run_dir"] or _unnamed_folder(config))
+    `config` is what the run goes on with: for a stored run, its own settings with those that were asked for.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.path = Path(settings.run_dir or _unnamed_folder(settings.config))
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = lock_folder(self.path)
-        self.config = config | {"run_dir": str(self.path)}
+        self._request = settings.request
+        self._changes: Differences = {}
+        self.config = settings.config
         try:
             self.summary = read_summary(self.path)
-            self.has_progress = self.summary.get("status") == "done" or bool(Checkpoints(self.path).steps())
+            self.has_progress = has_progress(self.path)
             if self.has_progress:
-                self._check_same_settings()
+                self._take_stored_settings()
             else:
                 self._check_nothing_is_lost()
         except BaseException:
@@ -52,14 +56,19 @@ class RunFolder:
                 f"and now there are {data['images']} with fingerprint {data['fingerprint']}. Use a new run_dir"
             )
 
-    def begin(self, **fields: Any) -> None:
-        """Mark the run as running, drop the scores of an earlier stop, and store the config of a new run."""
+    def begin(self, config: dict[str, Any], **fields: Any) -> None:
+        """Mark the run as running, drop the scores of an earlier stop, and store `config`."""
         restarts = self.summary.get("restarts", -1) + 1
         kept = {key: self.summary[key] for key in _LASTING if key in self.summary and self.has_progress}
+        if not self.has_progress and self._request.choices:
+            kept["choices"] = self._request.choices
+        for key, (was, now) in self._changes.items():
+            say(f"from step {fields['step']}, {key} is {now}; it was {was}")
+            kept["changes"] = [*kept.get("changes", []), {"step": fields["step"], "key": key, "was": was, "now": now}]
         self.summary = {"version": FORMAT_VERSION, "status": "running"}
         self.update(**fields, restarts=restarts, **kept)
-        if not self.has_progress:
-            write_text(self.path / "config.yaml", yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True))
+        stored = config | {"run_dir": str(self.path)}
+        write_text(self.path / "config.yaml", yaml.safe_dump(stored, sort_keys=False, allow_unicode=True))
 
     def update(self, **fields: Any) -> None:
         self.summary |= fields
@@ -82,23 +91,25 @@ class RunFolder:
         if step:
             warn(f"{self.path} ended at step {step} with no checkpoint, so it starts again")
 
-    def _check_same_settings(self) -> None:
-        stored, asked = flatten(read_config(self.path)), flatten(self.config)
-        differences = [
-            f"{key} was {stored.get(key)} and is now {asked.get(key)}"
-            for key in stored | asked
-            if stored.get(key) != asked.get(key) and _changes_result(key)
-        ]
-        if differences:
-            more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
+    def _take_stored_settings(self) -> None:
+        stored = read_config(self.path)
+        self.config = resumed(stored, self.summary.get("choices", {}), self._request)
+        self._changes = differences(stored, self.config)
+        if refused := {key: values for key, values in self._changes.items() if mark_of(key).on_resume == "fixed"}:
             raise InputError(
-                f"{self.path} holds a run with other settings: {'; '.join(differences[:5])}{more}. "
+                f"{self.path} holds a run with other settings: {_listed(refused, '{} was {} and is now {}')}. "
                 "Repeat its settings to continue it, or use a new run_dir"
             )
+        if self.summary.get("status") == "done" and self._changes:
+            warn(f"a finished run keeps its settings: {_listed(self._changes, '{} is {}, not {}')}")
+        if newer := retuned(stored, self._request):
+            say(f"the run keeps its stored settings: {_listed(newer, '{} is {}, where a new run would get {}')}")
 
 
-def _changes_result(key: str) -> bool:
-    return key in _FIXED_KEYS or not (key in _FREE_KEYS or key.startswith(_FREE_GROUPS))
+def _listed(changes: Differences, wording: str) -> str:
+    items = [wording.format(key, *values) for key, values in changes.items()]
+    more = f"; and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return "; ".join(items[:_MOST_LISTED]) + more
 
 
 def _unnamed_folder(config: dict[str, Any]) -> Path:

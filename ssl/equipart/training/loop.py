@@ -1,17 +1,22 @@
 """The training loop: load, step, save, deliver."""
 
-import re
-import shlex
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from equipart.distributed import get_world_size, initialize, watch_ranks
+import torch
+
+from equipart.devices import fastest_precision
+from equipart.distributed import initialize, on_rank0, watch_ranks
 from equipart.rank0 import load_source
-from equipart.terminal import ProgressDisplay, format_scores, format_seconds, say, warn
+from equipart.terminal import ProgressDisplay, say
+from equipart.training.announcements import conclude, introduce
 from equipart.training.assess import assess
+from equipart.training.config import with_config
 from equipart.training.deliver import deliver
+from equipart.training.fitting import fitted_config
 from equipart.training.monitor import Monitor
 from equipart.training.profiling import profiled
 from equipart.training.records import Records
@@ -19,9 +24,10 @@ from equipart.training.run import Run
 from equipart.training.settings import Settings
 from equipart.training.signals import Interrupted, Requests
 from equipart.training.step import Stepper
+from equipart.training.stored import stored_precision
+from equipart_data import Source
 
 _SECONDS_TO_NAME_A_RANK = 30  # A collective that timed out first could not say whom it waited for.
-_SCORES: tuple[str, ...] = "acc", "nmi", "ami", "ari", "knn", "linear"
 
 
 def train(settings: Settings) -> dict[str, Any]:
@@ -34,10 +40,16 @@ def train(settings: Settings) -> dict[str, Any]:
         if records.summary().get("status") == "done":
             say(f"{records.path} is already finished; there is nothing to do")
             return records.summary()
-        with Run(settings, load_source(settings.data), device) as run:
+        settings = with_config(settings, records.config)
+        source = load_source(settings.data)
+        checkpoint = records.newest_checkpoint(source)
+        settings = with_config(settings, on_rank0(partial(_resolved, settings, source, device, bool(checkpoint))))
+        with Run(settings, source, device, checkpoint) as run:
+            start = checkpoint.step if checkpoint else 0
+            del checkpoint  # It is as large as the run.
             requests.hold_signals()
-            start = records.restore(run)
-            _introduce(run, records, start)
+            records.begin(run, start)
+            introduce(run, records.path, start)
             step, stopped_by = _take_steps(run, records, requests, start, announce)
             records.save(run, step, wait=True)
             results: dict[str, Any] = {}
@@ -51,8 +63,18 @@ def train(settings: Settings) -> dict[str, Any]:
             status = {None: "done", "train.collapse_patience": "collapsed"}.get(stopped_by, "stopped")
             records.update(status=status, step=step, stopped_by=stopped_by, **results)
         summary = records.summary()
-        _conclude(summary, records, time.monotonic() - began, named=bool(settings.run_dir))
+        conclude(summary, records.path, time.monotonic() - began, named=bool(settings.run_dir))
         return summary
+
+
+def _resolved(settings: Settings, source: Source, device: torch.device, is_resumed: bool) -> dict[str, Any]:
+    """The config to store, with all that follows from the data or the hardware."""
+    config = fitted_config(settings, source)
+    if is_resumed:
+        config["train"]["precision"] = stored_precision(settings.train.precision, device)
+    elif settings.train.precision == "auto":
+        config["train"]["precision"] = fastest_precision(device)
+    return config
 
 
 def _take_steps(
@@ -85,43 +107,3 @@ def _take_steps(
                 requests.saved()
             mark_step()
     return step, requests.stop or ("train.max_steps" if step < timeline.steps else None)
-
-
-def _introduce(run: Run, records: Records, start: int) -> None:
-    timeline, encoder = run.timeline, run.method.student.encoder
-    network = f"{encoder.name} ({sum(weight.numel() for weight in encoder.parameters()) / 1e6:.2f}M parameters)"
-    hardware = f"{get_world_size()} x {run.device.type}, {str(run.precision.compute).removeprefix('torch.')}"
-    say(f"{type(run.method).__name__} with {network} on {timeline.num_images:,} images")
-    say(f"{timeline.epochs} epochs of {timeline.steps_per_epoch} steps, batch {timeline.batch_size}, {hardware}")
-    say(f"{run.setup.clusters} clusters ({run.clusters_rule})")
-    if start:
-        say(f"continuing {records.path} from step {start}")
-    else:
-        say(f"writing to {records.path}" + ("" if run.settings.run_dir else f"; {_how_to_continue(records)}"))
-    for note in run.notes:
-        warn(note)
-
-
-def _conclude(summary: dict[str, Any], records: Records, seconds: float, *, named: bool) -> None:
-    reason = f" by {summary['stopped_by']}" if summary["status"] == "stopped" else ""
-    health = f"; health: {summary['health']['verdict']}" if "health" in summary else ""
-    say(f"{summary['status']}{reason} at step {summary['step']}, after {format_seconds(seconds)}{health}")
-    if scores := {name: summary[name] for name in _SCORES if name in summary}:
-        say(f"{summary['split']} split:  {format_scores(scores)}")
-    if "clusters" in summary:
-        say(f"clusters: {records.path / 'clusters.csv'}")
-        say(f"report: {records.path / 'report.html'}")
-    say(f"curves: tensorboard --logdir {shlex.quote(str(records.path))}")
-    if summary["status"] == "stopped":
-        say("to continue it, repeat the command" if named else _how_to_continue(records))
-
-
-def _how_to_continue(records: Records) -> str:
-    return f"to continue it, repeat the command with {run_dir_override(str(records.path))}"
-
-
-def run_dir_override(path: str) -> str:
-    """As it is typed in a shell."""
-    if not re.fullmatch(r"[\w./-]+", path, re.ASCII):  # Hydra has a grammar of its own inside the shell's.
-        path = '"' + path.replace('"', '\\"') + '"'
-    return shlex.quote(f"run_dir={path}")

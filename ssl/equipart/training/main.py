@@ -1,5 +1,6 @@
 """The Hydra entry point behind `train.py` and `equipart train`."""
 
+import argparse
 import os
 import re
 import sys
@@ -9,14 +10,24 @@ from pathlib import Path
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from equipart.distributed import destroy_process_group
 from equipart.errors import InputError, one_line_errors
 from equipart.run_files import score
 from equipart.stopping import Stopped, run_or_exit
-from equipart.training.config import CONFIG_DIR, plain_errors, register_configs, to_settings
-from equipart.training.loop import run_dir_override, train
+from equipart.training.announcements import run_dir_override
+from equipart.training.config import (
+    allow_stored_keys,
+    compose_request,
+    plain_errors,
+    register_configs,
+    settings_for,
+    to_request,
+    with_any_encoder,
+)
+from equipart.training.loop import train
+from equipart.training.request import CONFIG_DIR, search_path_override
 
 _TORCHRUN_FLAGS = (
     *("--nproc", "--nnodes", "--node-rank", "--standalone", "--rdzv", "--master", "--local-"),
@@ -30,9 +41,12 @@ def main() -> None:
     sys.path.append(str(Path.cwd()))  # A `_target_` may be a module in the user's folder.
     with one_line_errors(), plain_errors(sys.argv[1:]), suppress(Stopped):
         _check_flags(sys.argv[1:])
+        if _print_config_if_asked(sys.argv[1:]):
+            return
         _keep_multirun_in_run_dir(sys.argv)
+        sys.argv[1:] = allow_stored_keys(sys.argv[1:])
         register_configs(sys.argv[1:])
-        run_job()
+        with_any_encoder(run_job)
     destroy_process_group()
 
 
@@ -51,7 +65,29 @@ def run_job(config: DictConfig) -> float:
 
 
 def _train(config: DictConfig) -> float:
-    return score(run_or_exit(lambda: train(to_settings(config)))) or 0.0
+    return score(run_or_exit(lambda: train(settings_for(to_request(config, HydraConfig.get()))))) or 0.0
+
+
+def _print_config_if_asked(arguments: list[str]) -> bool:
+    """Answer `--cfg job`, since Hydra would print the config before its recipe is applied."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--cfg", "-c")
+    parser.add_argument("--package", "-p", default="_global_")
+    parser.add_argument("--config-dir", "-cd", type=Path)
+    parser.add_argument("--resolve", action="store_true")
+    flags, overrides = parser.parse_known_args(arguments)
+    if flags.cfg != "job" or any(override.startswith("-") for override in overrides):
+        return False
+    if flags.config_dir is not None:
+        overrides.append(search_path_override(flags.config_dir))
+    node = compose_request(overrides).config
+    if flags.package != "_global_":
+        node = OmegaConf.select(OmegaConf.create(node), flags.package)
+        if not OmegaConf.is_config(node):
+            raise InputError(f"--package {flags.package} is not a group of settings")
+        print(f"# @package {flags.package}")
+    print(OmegaConf.to_yaml(node), end="")
+    return True
 
 
 def _check_flags(arguments: list[str]) -> None:

@@ -23,6 +23,7 @@ from equipart.training.signals import Interrupted
 _MOST_SKIPS_IN_A_ROW = 25  # fp16 may need 16 to find its loss scale.
 _DEFAULT_EVALUATIONS = 5
 _SHOWN_IMAGES = 12
+_SECONDS_TO_ESTIMATE = 2
 _SECONDS_BETWEEN_SUMMARIES = 10
 
 
@@ -37,6 +38,8 @@ class Monitor:
         self._skipped = int(run.updater.skipped[0])
         self._has_labels = run.source.splits[scored_split(run)].labels is not None
         self._last_summary = -math.inf
+        self._first_step: tuple[int, float] | None = None  # its number, and when it ended
+        self._has_estimated = False
         if start == 0:
             self._begin()
         self._restart_clock(start)
@@ -63,6 +66,7 @@ class Monitor:
         """`step` steps have been taken; `loss` is this rank's."""
         run, epoch = self.run, self.run.timeline.epoch(step)
         self.display.advance(step)
+        self._estimate_once(step)
         if not (is_last or epoch.is_integer() or step % run.settings.train.log_every == 0):
             return
         values = self._measure(step, loss, is_last)
@@ -82,6 +86,23 @@ class Monitor:
     def has_collapsed(self) -> bool:
         patience = self.run.settings.train.collapse_patience
         return patience is not None and self.health is not None and self.health.collapsed_epochs >= patience
+
+    def _estimate_once(self, step: int) -> None:
+        """From the host's clock, with no wait. The first step is slower, and counts only if it is long."""
+        if self._has_estimated:
+            return
+        now = time.perf_counter()
+        if self._first_step is None:
+            self._first_step = step, now
+            seconds, steps = now - self._clock, 1
+        else:
+            seconds, steps = now - self._first_step[1], step - self._first_step[0]
+        if seconds >= _SECONDS_TO_ESTIMATE:
+            self._has_estimated = step > self._first_step[0]
+            left = format_seconds((self.display.total - step) * seconds / steps)
+            speed = f"at {steps * self.run.timeline.batch_size / seconds:,.0f} images/s"
+            basis = speed if self._has_estimated else "by the first step alone"
+            say(f"estimated time left: {left}, {basis}")
 
     def _measure(self, step: int, loss: Tensor, is_last: bool) -> dict[str, float]:
         run, updater = self.run, self.run.updater

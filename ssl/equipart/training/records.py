@@ -8,21 +8,24 @@ from equipart.distributed import RankFailure, broadcast_object, on_rank0
 from equipart.errors import InputError
 from equipart.rank0 import made_on_rank0
 from equipart.training.board import Board
-from equipart.training.checkpoints import Checkpoints
+from equipart.training.checkpoints import Checkpoint, Checkpoints
 from equipart.training.folder import RunFolder
 from equipart.training.run import Run
 from equipart.training.settings import Settings
+from equipart_data import Source
 
 
 class Records:
     """A context that holds the run's folder. `folder` and `board` are None except on rank 0."""
 
     def __init__(self, settings: Settings) -> None:
-        self.folder = made_on_rank0(lambda: RunFolder(settings.config))
+        self.folder = made_on_rank0(lambda: RunFolder(settings))
         self.path: Path = broadcast_object(self.folder.path if self.folder else Path())
+        self.config: dict[str, Any] = broadcast_object(self.folder.config if self.folder else {})
         self.board: Board | None = None
         self._checkpoints = Checkpoints(self.path, settings.train.keep_checkpoints)
         self._saved_step = 0
+        self._data: dict[str, Any] = {}
 
     def __enter__(self) -> "Records":
         return self
@@ -53,23 +56,24 @@ class Records:
         """Change `summary.json`."""
         on_rank0(lambda: self.folder.update(**fields) if self.folder else None)
 
-    def restore(self, run: Run) -> int:
-        """Load the newest checkpoint into `run`, if there is one, and return its step."""
-        images = run.source.splits["train"].images
-        data = on_rank0(lambda: {"images": len(images), "fingerprint": images.fingerprint()})
-        on_rank0(lambda: self.folder.check_same_data(data) if self.folder else None)
-        if newest := on_rank0(self._checkpoints.load_newest):
-            self._saved_step, state = newest
-            run.load_state_dict(state)
-        fields = {"step": self._saved_step, "steps": run.timeline.steps, "data": data}
-        on_rank0(lambda: self.folder.begin(**fields) if self.folder else None)
-        self.board = made_on_rank0(lambda: Board(self.path, self._saved_step))
-        return self._saved_step
+    def newest_checkpoint(self, source: Source) -> Checkpoint | None:
+        """Refuses a `source` with other images than the run's."""
+        images = source.splits["train"].images
+        self._data = on_rank0(lambda: {"images": len(images), "fingerprint": images.fingerprint()})
+        on_rank0(lambda: self.folder.check_same_data(self._data) if self.folder else None)
+        return on_rank0(self._checkpoints.load_newest)
+
+    def begin(self, run: Run, step: int) -> None:
+        """Store the run's config, and start logging after `step` steps."""
+        self._saved_step = step
+        fields = {"step": step, "steps": run.timeline.steps, "data": self._data}
+        on_rank0(lambda: self.folder.begin(run.settings.config, **fields) if self.folder else None)
+        self.board = made_on_rank0(lambda: Board(self.path, step))
 
     def save(self, run: Run, step: int, *, wait: bool = False) -> None:
         if self.board is not None and step != self._saved_step:
             self.board.flush()  # A continuation cannot log these steps again.
-            self._checkpoints.save(step, run.state_dict())
+            self._checkpoints.save(step, run.state_dict(), run.method.student.encoder.describe())
         self._saved_step = step
         if wait:
             on_rank0(self._checkpoints.wait)

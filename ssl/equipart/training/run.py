@@ -1,9 +1,9 @@
 """The parts of a run, and how settings become them."""
 
-import math
 import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,32 +12,35 @@ from torch import Tensor
 from equipart.clusters.embed import open_loader
 from equipart.devices import Precision
 from equipart.distributed import convert_batch_norm
-from equipart.errors import InputError
 from equipart.evaluation.health import HealthMonitor
 from equipart.methods import Method, Setup
-from equipart.models import Network
+from equipart.models import Encoder, Network
 from equipart.randomness import seed_torch
 from equipart.spatial import convert_network, halo_exchanger, spatial_groups
 from equipart.tensor_file import under_prefix, with_prefix
+from equipart.training.checkpoints import Checkpoint
 from equipart.training.feed import Feed
+from equipart.training.fitting import count_clusters
 from equipart.training.settings import Settings
 from equipart.training.timeline import Timeline
 from equipart.training.update import Updater
 from equipart_data import MultiCrop, Source
 
-_MOST_DEFAULT_CLUSTERS = 50
+_ENCODER_KEYS = "method.student.encoder.backbone."
 
 
 class Run:
     """Use as a context manager, which stops the loaders' workers."""
 
-    def __init__(self, settings: Settings, source: Source, device: torch.device) -> None:
+    def __init__(
+        self, settings: Settings, source: Source, device: torch.device, checkpoint: Checkpoint | None = None
+    ) -> None:
         self.settings, self.source, self.device = settings, source, device
         train, images, size = settings.train, source.splits["train"].images, settings.views[0].size
         self.notes: list[str] = []  # warnings to show before the first step
         self.precision = Precision.choose(train.precision, device)
         self.timeline = Timeline(len(images), min(train.batch_size, len(images)), train.epochs, train.drop_last)
-        clusters, self.clusters_rule = _count_clusters(settings.clusters, source)
+        clusters, self.clusters_rule = count_clusters(settings.clusters, source)
         self._strips, group = (
             spatial_groups(settings.parallel.spatial) if settings.parallel.spatial > 1 else (None, None)
         )
@@ -46,11 +49,11 @@ class Run:
             batch_size=self.timeline.batch_size,
             epochs=train.epochs,
             clusters=clusters,
-            large_views=sum(crop.count for crop in settings.views if crop.size == size),
+            large_views=sum(crop.count for crop in settings.views if crop.role == "global"),
             seed=settings.seed,
             group=group,
         )
-        self.method = self._make_method(size, images.channels)
+        self.method = self._make_method(size, images.channels, checkpoint)
         self.updater = Updater(self.method, settings.optim, self.timeline, self.precision)
         self.health = HealthMonitor(len(images), self.method.student.head.dim).to(device, self.precision.weights)
         colours = self.method.student.encoder.preprocessing
@@ -66,6 +69,8 @@ class Run:
             group=self.setup.group,
         )
         self._note_unreached_phases()
+        if checkpoint is not None:
+            self.load_state_dict(checkpoint.state)
 
     def __enter__(self) -> "Run":
         return self
@@ -96,10 +101,27 @@ class Run:
     def _stateful(self) -> list[tuple[str, Method | Updater | HealthMonitor]]:
         return [("method.", self.method), ("optimizer.", self.updater), ("health.", self.health)]
 
-    def _make_method(self, size: int, channels: int) -> Method:
+    def _make_encoder(self, size: int, channels: int, checkpoint: Checkpoint | None) -> Encoder:
+        """A resumed run needs no `encoder.weights`: its checkpoint has the weights, and says what they expect."""
+        weights = self.settings.config["encoder"].get("weights")
+        if weights is None or checkpoint is None:
+            return self.settings.encoder(size=size, channels=channels)
+        state = under_prefix(_ENCODER_KEYS, checkpoint.state)
+        if checkpoint.encoder is not None:
+            return Encoder.restore(checkpoint.encoder, state)
+        if Path(weights).exists():
+            return self.settings.encoder(size=size, channels=channels)
+        self.notes.append(f"{weights} is gone, so images are normalised as is usual for this encoder")
+        has_small_stem = "layer1.0.conv1.weight" in state and state["conv1.weight"].shape[-1] == 3
+        return self.settings.encoder(
+            size=size, channels=channels, weights=None, pretrained=False, small_stem=has_small_stem
+        )
+
+    def _make_method(self, size: int, channels: int, checkpoint: Checkpoint | None) -> Method:
         settings = self.settings
         seed_torch(self.device, settings.seed)
-        encoder = settings.encoder(size=size, channels=channels)
+        encoder = self._make_encoder(size, channels, checkpoint)
+        encoder.freeze(settings.optim.frozen_fraction)
         seed_torch(self.device, settings.seed, 0)  # The head's start must not depend on where the encoder's came from.
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
@@ -122,18 +144,3 @@ class Run:
             if epoch >= epochs:
                 never = "starts" if key.endswith("start_epoch") else "ends"
                 self.notes.append(f"{key}={epoch:g} is not below train.epochs={epochs}, so that phase never {never}")
-
-
-def _count_clusters(wanted: int | None, source: Source) -> tuple[int, str]:
-    """The number of clusters, and where it came from."""
-    images = len(source.splits["train"].images)
-    if images < 2:
-        raise InputError(f"training needs at least 2 images, and the data has {images}")
-    if wanted is not None and wanted > images:
-        raise InputError(f"clusters={wanted} is more than the {images} training images")
-    if wanted is not None:
-        return wanted, "as asked"
-    if 2 <= len(source.classes) <= images:
-        return len(source.classes), "one per class"
-    count = max(2, min(round(math.sqrt(images / 2)), _MOST_DEFAULT_CLUSTERS))
-    return count, f"the square root of half the images, from 2 to {_MOST_DEFAULT_CLUSTERS}; clusters=K changes it"

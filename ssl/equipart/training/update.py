@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from equipart.devices import Precision
 from equipart.methods import Method
+from equipart.schema import OptimSettings
 from equipart.tensor_file import under_prefix
 from equipart.training.lars import LARS
-from equipart.training.settings import OptimSettings
+from equipart.training.muon import Muon
 from equipart.training.timeline import Timeline
 
 _REFERENCE_BATCH = 256  # the batch size that `optim.lr` is stated for
@@ -27,9 +28,13 @@ class Updater:
         self.gradient_norm = torch.zeros((), device=precision.device)
         self.skipped = torch.zeros(2, dtype=torch.long, device=precision.device)  # in all, and in a row
 
+    @property
+    def peak_rate(self) -> float:
+        return self.settings.lr * self.timeline.batch_size / _REFERENCE_BATCH
+
     def rate(self, step: int) -> float:
-        """The learning rate of the step that follows `step` steps."""
-        peak = self.settings.lr * self.timeline.batch_size / _REFERENCE_BATCH
+        """Learning rate at zero-based `step`."""
+        peak = self.peak_rate
         return self.timeline.cosine(step, peak, peak * self.settings.final_lr_fraction, self.settings.warmup_epochs)
 
     def apply(self, step: int) -> Tensor:
@@ -82,17 +87,24 @@ class Updater:
 def _parameter_groups(method: Method, settings: OptimSettings) -> list[dict[str, Any]]:
     parts = {method.student.encoder: settings.encoder_lr_factor} | method.rate_factors()
     factors = {weight: factor for part, factor in parts.items() for weight in part.parameters()}
-    groups: dict[tuple[float, bool], list[Tensor]] = {}
+    layers = [layer for layer in method.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    matrices = {layer.weight for layer in layers} if settings.name == "muon" else set()
+    groups: dict[tuple[float, bool, bool], list[Tensor]] = {}
     for weight in method.parameters():
         if weight.requires_grad:
             adapt = weight.ndim > 1 or not settings.exempt_biases_and_norms
-            groups.setdefault((factors.get(weight, 1.0), adapt), []).append(weight)
-    return [{"params": weights, "factor": factor, "adapt": adapt} for (factor, adapt), weights in groups.items()]
+            groups.setdefault((factors.get(weight, 1.0), adapt, weight in matrices), []).append(weight)
+    return [
+        {"params": weights, "factor": factor, "adapt": adapt, "matrix": matrix}
+        for (factor, adapt, matrix), weights in groups.items()
+    ]
 
 
 def _make_optimizer(groups: list[dict[str, Any]], settings: OptimSettings) -> torch.optim.Optimizer:
     if settings.name == "adamw":
         return torch.optim.AdamW(groups, betas=(float(settings.momentum), 0.999), fused=True)
+    if settings.name == "muon":
+        return Muon(groups, momentum=settings.momentum)
     if settings.name == "lars":
         optimizer: torch.optim.SGD = LARS(
             groups, momentum=settings.momentum, trust=settings.trust, clip=settings.trust_clip

@@ -1,0 +1,6 @@
+name: muon
+lr: 0.005
+weight_decay: 0.1
+final_weight_decay: null
+exempt_biases_and_norms: true
+momentum: 0.95
