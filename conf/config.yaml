@@ -51,6 +51,7 @@ optim:
   final_lr_fraction: 0.001  # where the cosine ends
   encoder_lr_factor: 1.0  # below 1 for fine-tuning
   frozen_fraction: 0.0  # of the encoder's blocks, counted from its input, which keep their weights
+  frozen_batch_norm: false  # the encoder's batch norms keep the statistics that they came with
   warmup_epochs: 1
   weight_decay: 0.01
   final_weight_decay: null  # null keeps it constant
@@ -63,7 +64,8 @@ optim:
 eval:
   every: null  # epochs between scores; null is five times per run, 0 only at the end
   cluster_on: head  # or encoder
-  cluster_method: kmeans  # or neighbours, as in `equipart cluster`
+  cluster_method: kmeans  # or neighbours or auto, as in `equipart cluster --method`
+  size_factor: 1.0  # whole images are embedded at this multiple of the global views' size, as crops magnify things
   kmeans_restarts: 10
   knn_k: 20
   knn_temperature: 0.1

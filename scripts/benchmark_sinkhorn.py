@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from equipart.allocator import keep_freed_memory
 from equipart.assign import Codes, sinkhorn, sinkhorn_potentials, swapped_prediction_loss
 
 EPS, ITERATIONS, TEMPERATURE, TARGET_VIEWS = 0.05, 3, 0.1, 2
@@ -116,6 +117,7 @@ def main() -> None:
     options = parser.parse_args()
     if not options.matrix and not options.loss:
         options.matrix, options.loss = [MATRIX_SIZES[options.device.type]], [LOSS_SIZES[options.device.type]]
+    keep_freed_memory()
     torch.manual_seed(0)
     print(measure.describe(options.device))
     for size in options.matrix:

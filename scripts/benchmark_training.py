@@ -2,6 +2,7 @@
 
 python scripts/benchmark_training.py jpeg [--root FOLDER]     ResNet-50, 2 x 224 + 6 x 96, batch 256
 python scripts/benchmark_training.py cifar [--root ARRAYS]    ResNet-18, 2 x 32, batch 512
+python scripts/benchmark_training.py small [--root ARRAYS]    five convolutions, 2 x 32, batch 256
 
 Without --root it makes its own images: crops of scikit-learn's two photographs.
 """
@@ -30,6 +31,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torch.utils.flop_counter import FlopCounterMode
 
+from equipart.allocator import keep_freed_memory
 from equipart.devices import Precision
 from equipart.methods import Batch
 from equipart.training import compose_settings
@@ -40,9 +42,11 @@ from equipart_data import Images, Source
 
 Step = Callable[[], object]
 
+SMALL_NETWORK = ["encoder=tiny", "encoder.widths=[32,64,128,128,256]", "encoder.strides=[1,2,2,1,2]", "encoder.grid=1"]
 CASES = {
     "jpeg": ["data=folder", "encoder=resnet50", "views=multicrop_224", "train.batch_size=256"],
     "cifar": ["data=arrays", "encoder=resnet18", "views=two_32", "train.batch_size=512", "method.prototypes=512"],
+    "small": ["data=arrays", *SMALL_NETWORK, "views=two_32", "train.batch_size=256", "method.prototypes=512"],
 }
 OURS = {
     "eager": [],
@@ -59,7 +63,7 @@ def make_images(case: str, folder: Path) -> None:
         top, left = rng.integers(np.array(photograph.shape[:2]) - (height, width))
         return photograph[top : top + height, left : left + width]
 
-    if case == "cifar":
+    if case != "jpeg":
         np.savez(folder / "train.npz", images=np.stack([crop(32, 32) for _ in range(50_000)]))
         return
     crops = [crop(rng.integers(350, 400), rng.integers(475, 525)) for _ in range(2048)]
@@ -111,7 +115,7 @@ def lightly_steps(settings: Settings, batches: Iterator[list[Tensor]], device: t
     head, prototypes = SwaVProjectionHead(encoder.dim), SwaVPrototypes(128, settings.config["method"]["prototypes"])
     model = nn.Sequential(encoder.backbone, head, prototypes).to(device, memory_format=torch.channels_last)
     optimizer, criterion = LARS(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-6), SwaVLoss()
-    precision, large = Precision.choose("auto", device), settings.views[0].count
+    precision, large = Precision.choose(settings.train.precision, device), settings.views[0].count
 
     def step() -> None:
         views = [view.to(device, non_blocking=True) for view in next(batches)]
@@ -155,6 +159,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="per round; at least one per core, since workers deliver in bursts")
     arguments = parser.parse_args()
+    keep_freed_memory()
     device, cores = default_device(), len(os.sched_getaffinity(0))
     steps = arguments.steps or (cores if arguments.case == "jpeg" else 4 * cores)
     results: dict[str, tuple[list[float], int]] = {}
@@ -179,8 +184,9 @@ def main() -> None:
         source = settings.data()
         with Run(settings, source, device) as run, FlopCounterMode(display=False) as counter:
             our_steps(run)()
-            floor = floor_seconds(device, operations=counter.get_total_flops())
+            operations = counter.get_total_flops()
             check_losses_agree(run)
+        floor = floor_seconds(device, operations=operations, dtype=run.precision.compute)
         for name in [name for name in OURS if name in arguments.only]:
             start_afresh()
             with Run(compose_settings(common + OURS[name]), source, device) as run:

@@ -83,11 +83,17 @@ def compare(jobs: Mapping[str, Job], device: torch.device, seconds: float) -> di
 
 
 @functools.cache
-def operations_per_second(device: torch.device) -> float:
-    """The best rate of a large matrix product: fp16 on a GPU, float32 on a CPU."""
-    size, dtype = (8192, torch.float16) if device.type == "cuda" else (1536, torch.float32)
-    left, right, product = torch.randn(3, size, size, dtype=dtype, device=device)
-    return 2 * size**3 / min(time_once(lambda: torch.mm(left, right.T, out=product), device) for _ in range(8))
+def operations_per_second(device: torch.device, dtype: torch.dtype | None = None) -> float:
+    """The best rate of a large matrix product, by default in fp16 on a GPU and in float32 on a CPU.
+
+    On a CPU, `mm` goes to MKL and a 1 x 1 convolution to oneDNN. Which is faster depends on the processor's maker.
+    """
+    size, usual = (8192, torch.float16) if device.type == "cuda" else (1536, torch.float32)
+    left, right, product = torch.randn(3, size, size, dtype=dtype or usual, device=device)
+    jobs = [lambda: torch.mm(left, right.T, out=product)]
+    if device.type == "cpu":
+        jobs.append(lambda: torch.conv2d(left[None, :, None].permute(0, 3, 1, 2), right[:, :, None, None]))
+    return 2 * size**3 / min(time_once(job, device) for job in jobs for _ in range(8))
 
 
 @functools.cache
@@ -97,9 +103,11 @@ def bytes_per_second(device: torch.device) -> float:
     return 2 * source.nbytes / min(time_once(lambda: target.copy_(source), device) for _ in range(8))
 
 
-def floor_seconds(device: torch.device, *, operations: float = 0, bytes_moved: float = 0) -> float:
+def floor_seconds(
+    device: torch.device, *, operations: float = 0, bytes_moved: float = 0, dtype: torch.dtype | None = None
+) -> float:
     """The time that the arithmetic or the memory traffic alone would take, whichever is longer."""
-    return max(operations / operations_per_second(device), bytes_moved / bytes_per_second(device))
+    return max(operations / operations_per_second(device, dtype), bytes_moved / bytes_per_second(device))
 
 
 def print_comparison(

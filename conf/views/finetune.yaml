@@ -10,9 +10,9 @@ large:
   scale: [0.4, 1.0]
   flip: 0.5
   jitter: 0.8
-  brightness: 0.2
-  contrast: 0.2
-  saturation: 0.2
-  hue: 0.03
-  grey: 0.0
+  brightness: 0.3
+  contrast: 0.3
+  saturation: 0.3
+  hue: 0.05
+  grey: 0.1
   blur: 0.0

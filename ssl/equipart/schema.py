@@ -65,6 +65,7 @@ class OptimSettings:
     final_lr_fraction: Fraction = 0.001
     encoder_lr_factor: NonNegative = 1.0
     frozen_fraction: Fraction = 0.0
+    frozen_batch_norm: bool = False
     warmup_epochs: NonNegative = 1
     weight_decay: NonNegative = 0.01
     final_weight_decay: NonNegative | None = None
@@ -79,7 +80,8 @@ class OptimSettings:
 class EvalSettings:
     every: Annotated[Natural | None, INCIDENTAL] = None
     cluster_on: Annotated[Literal["head", "encoder"], ADJUSTABLE] = "head"
-    cluster_method: Annotated[Literal["kmeans", "neighbours"], ADJUSTABLE] = "kmeans"
+    cluster_method: Annotated[Literal["kmeans", "neighbours", "auto"], ADJUSTABLE] = "kmeans"
+    size_factor: Annotated[Positive, ADJUSTABLE] = 1.0
     kmeans_restarts: Annotated[Count, ADJUSTABLE] = 10
     knn_k: Annotated[Count, ADJUSTABLE] = 20
     knn_temperature: Annotated[Positive, ADJUSTABLE] = 0.1

@@ -120,6 +120,24 @@ def test_potentials_give_the_same_codes(device, chunked, monkeypatch):
         assert_close(codes, textbook(view @ prototypes.T, 0.01, prior=prior.to(device)))
 
 
+@pytest.mark.parametrize("eps", [0.05, 0.002])
+def test_potentials_from_scaled_products_hold_on_uneven_shards(ranks, eps):
+    embeddings, prototypes = views_and_prototypes(1200, 400)
+    sizes = (1000, 200, 0)  # Only the first rank has enough rows for them.
+    assert [masses.ScaledProducts.suits(part, prototypes) for part in embeddings.split(sizes, 1)] == [
+        True,
+        False,
+        False,
+    ]
+
+    def solve():
+        return sinkhorn_potentials(embeddings.split(sizes, 1)[dist.get_rank()], prototypes, eps)
+
+    for potentials in (sinkhorn_potentials(embeddings, prototypes, eps), ranks(3).run(solve)[0]):
+        for codes, view in zip(Codes(embeddings, prototypes, potentials, eps).dense(), embeddings, strict=True):
+            assert_close(codes, textbook(view @ prototypes.T, eps))
+
+
 def test_potentials_of_a_bank_never_hold_the_matrix():
     embeddings, prototypes = (part.float() for part in views_and_prototypes(9_000, 1_000))
     with torch.profiler.profile(profile_memory=True) as profile:

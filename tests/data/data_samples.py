@@ -28,7 +28,10 @@ def noise_batch(shapes=AWKWARD_SHAPES, channels=3, device="cpu"):
 
 
 def every_step(size, count=2):
-    return [Crop(size, count, scale=[0.1, 1], **COLOUR), Crop(size, 1, scale=[0.5, 1], **COLOUR, **WARP)]
+    return [
+        Crop(size, count, scale=[0.1, 1], vflip=0.3, rot90=0.5, **COLOUR),
+        Crop(size, 1, scale=[0.5, 1], **COLOUR, **WARP),
+    ]
 
 
 def save_scenes(root, names):

@@ -43,6 +43,25 @@ def test_a_crop_with_no_settings_is_the_image():
     torch.testing.assert_close(raw_views(Crop(9, flip=1), [image])[0, 0], planes(image).flip(-1))
 
 
+def test_vertical_flips_and_quarter_turns():
+    image = noise(9, 9)
+    torch.testing.assert_close(raw_views(Crop(9, vflip=1), [image])[0, 0], planes(image).flip(-2))
+    for crop, shares in [(Crop(9, 800, rot90=1), [0.25] * 4), (Crop(9, 800, rot90=0.4), [0.7, 0.1, 0.1, 0.1])]:
+        views = raw_views(crop, [image])[:, 0]
+        matches = [(views - planes(image).rot90(turns, (1, 2))).abs().amax((1, 2, 3)) < 1e-9 for turns in range(4)]
+        assert torch.stack(matches).any(0).all()
+        np.testing.assert_allclose([match.double().mean() for match in matches], shares, atol=0.05)
+
+
+def test_a_turned_view_shows_the_box_of_an_upright_one():
+    image, settings = noise(20, 31), {"scale": [0.2, 1], "flip": 0.5}
+    upright = raw_views(Crop(8, 20, **settings), [image])[:, 0]
+    turned = raw_views(Crop(8, 20, vflip=0.5, rot90=1, **settings), [image])[:, 0]
+    for plain, other in zip(upright, turned, strict=True):
+        poses = [mirrored.rot90(turns, (1, 2)) for mirrored in (plain, plain.flip(1)) for turns in range(4)]
+        assert any(torch.allclose(pose, other) for pose in poses)
+
+
 @given(st.integers(1, 60), st.integers(1, 60), st.integers(1, 24), st.integers(0, 1000), st.booleans())
 def test_resizing_a_box_matches_pillow(height, width, size, key, bicubic):
     image = noise(height, width, 1)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from equipart.training.lars import LARS
+from equipart.training.muon import Muon, orthogonalize
 from equipart.training.timeline import Timeline
 
 
@@ -22,6 +23,35 @@ def test_lars_equals_its_definition(clip):
             plain -= 0.01 * velocity.mul_(0.9).add_(gradient)
         optimizer.step()
     torch.testing.assert_close(weights, expected, atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
+def test_orthogonalizing_keeps_the_singular_vectors_and_evens_out_the_values(shape):
+    matrix = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    values = left.T @ orthogonalize(1000 * matrix) @ right.T
+    torch.testing.assert_close(values, values.diagonal().diag())
+    assert values.diagonal().min() > 0.65 and values.diagonal().max() < 1.25
+
+
+def test_muon_equals_its_definition_leaves_the_rest_to_adamw_and_can_skip():
+    torch.manual_seed(0)
+    kernel, bias = torch.randn(4, 3, 2, 2).double().to(memory_format=torch.channels_last), torch.randn(4).double()
+    expected, velocity, twin = kernel.clone(), torch.zeros_like(kernel), bias.clone()
+    options = {"lr": 0.01, "weight_decay": 0.1}
+    optimizer = Muon([{"params": [kernel], "matrix": True} | options, {"params": [bias]} | options], momentum=0.9)
+    adamw = torch.optim.AdamW([twin], **options)
+    for is_finite in (False, True, True, False, True):
+        gradient = torch.randn_like(kernel) if is_finite else torch.full_like(kernel, torch.nan)
+        kernel.grad, bias.grad, twin.grad = gradient.clone(), gradient[:, 0, 0, 0].clone(), gradient[:, 0, 0, 0].clone()
+        optimizer.found_inf = torch.tensor(float(not is_finite))
+        optimizer.step()
+        if is_finite:
+            adamw.step()
+            velocity = 0.9 * velocity + 0.1 * gradient
+            direction = orthogonalize((0.1 * gradient + 0.9 * velocity).reshape(4, 12)).reshape(kernel.shape)
+            expected = expected * (1 - 0.01 * 0.1) - 0.01 * 0.2 * 12**0.5 * direction
+    torch.testing.assert_close([kernel, bias], [expected, twin])
 
 
 def test_the_rate_rises_in_a_line_and_falls_along_a_cosine():

@@ -53,6 +53,16 @@ def test_ranks_take_the_steps_of_one_process(ranks, data, reference, tmp_path, m
     assert summaries[0]["knn"] == logged(reference(method), "scores_test/knn")[-1]
 
 
+@pytest.mark.parametrize("optimizer", [PLAIN_SGD, ("optim.name=muon",)], ids=["sgd", "muon"])
+def test_the_parts_for_short_runs_take_the_same_steps_on_other_ranks(ranks, data, tmp_path, optimizer):
+    terms = "method.contrastive_weight=1", "method.neighbour_weight=1", "method.neighbour_count=3"
+    options = EXACT, *optimizer, *terms, "+encoder.fixed_stem=true", "optim.frozen_fraction=0.4"
+    small_run(data, tmp_path / "one", *options)
+    ranks(2).run(small_run, data, tmp_path / "many", *options, "train.max_steps=7")
+    ranks(3).run(small_run, data, tmp_path / "many", *options)
+    assert_same_run(tmp_path / "many", tmp_path / "one")
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_a_run_continues_on_another_number_of_ranks(ranks, data, reference, tmp_path, method):
     ranks(2).run(small_run, data, tmp_path, EXACT, *PLAIN_SGD, "train.max_steps=7", method=method)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from equipart.assign import dispatch
-from equipart.assign.masses import Matrix, Products, ScaledMatrix
+from equipart.assign.masses import Matrix, Products, ScaledMatrix, ScaledProducts
 from equipart.distributed import all_gather_cat, all_reduce, get_world_size
 from equipart.errors import InputError
 
@@ -84,10 +84,11 @@ def sinkhorn_potentials(
         if dispatch.fuse_products(embeddings, len(prototypes), global_rows):
             from equipart.assign.kernels.fused import FusedProducts
 
-            products: Products | FusedProducts = FusedProducts(embeddings, prototypes, eps)
+            products: Products | ScaledProducts | FusedProducts = FusedProducts(embeddings, prototypes, eps)
         else:
             dtype = torch.promote_types(embeddings.dtype, torch.float32)
-            products = Products(embeddings.to(dtype), prototypes.to(dtype), eps)
+            kind = ScaledProducts if ScaledProducts.suits(embeddings, prototypes) else Products
+            products = kind(embeddings.to(dtype), prototypes.to(dtype), eps)
         return _solve(products.log_mass, num_iters, group, prior, None)
 
 

@@ -20,16 +20,32 @@ def empty(rows: int, columns: int, like: Tensor) -> Tensor:
     return torch.from_numpy(np.empty((rows, columns), f"f{like.element_size()}"))
 
 
+def product(rows: Tensor, others: Tensor) -> Tensor:
+    """`rows [n, D] @ others [K, D].T`, as a new contiguous matrix."""
+    if _suits_onednn(rows, others):
+        return _by_onednn(rows, others).contiguous()
+    return torch.mm(rows, others.T, out=empty(len(rows), len(others), rows))
+
+
 def products(rows: Tensor, others: Tensor, scratch: Tensor) -> Tensor:
-    """`rows [n, D] @ others [K, D].T`, which may overwrite the flat `scratch [n * K or more]`.
+    """The same, but it may overwrite the flat `scratch [n * K or more]`.
 
     A new matrix for each block of a long loop would be new pages too, and take half as long again.
     """
-    large = rows.is_cpu and rows.dtype == torch.float32 and rows.numel() * len(others) >= _LARGE_PRODUCT
-    if not (large and _IS_AMD):
-        return torch.mm(rows, others.T, out=scratch[: len(rows) * len(others)].view(len(rows), len(others)))
-    # As a channels-last 1 x 1 convolution it goes to oneDNN, which uses AVX-512 on AMD's processors too. MKL does not.
-    return F.conv2d(rows[None, :, None].permute(0, 3, 1, 2), others[:, :, None, None])[0, :, :, 0].T
+    if _suits_onednn(rows, others):
+        return _by_onednn(rows, others)
+    return torch.mm(rows, others.T, out=scratch[: len(rows) * len(others)].view(len(rows), len(others)))
+
+
+def _suits_onednn(rows: Tensor, others: Tensor) -> bool:
+    is_large = rows.is_cpu and rows.dtype == torch.float32 and rows.numel() * len(others) >= _LARGE_PRODUCT
+    return is_large and _IS_AMD
+
+
+def _by_onednn(rows: Tensor, others: Tensor) -> Tensor:
+    """A channels-last 1 x 1 convolution goes to oneDNN, which uses AVX-512 on AMD's processors too. MKL does not."""
+    with torch.autocast("cpu", enabled=False):
+        return F.conv2d(rows[None, :, None].permute(0, 3, 1, 2), others[:, :, None, None])[0, :, :, 0].T
 
 
 def row_maxima(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """Cross-entropy between views' predictions over the prototypes and soft or hard assignments.
 
 With logits `z @ prototypes.T / temperature`, the cross-entropy against a target `q` is the logits' log-sum-exp less
-`z . (q @ prototypes) / temperature`. Neither term needs the logits to be stored, and neither is made per pair of views.
+`z . (q @ prototypes) / temperature`. The kernels store no logits, and plain PyTorch keeps one matrix of them.
+Neither makes a term per pair of views.
 """
 
 from dataclasses import dataclass
@@ -48,15 +49,16 @@ def swapped_prediction_loss(
     expected = [[targets, students.shape[1], dim], [len(prototypes), dim], [targets, len(prototypes)]]
     if given != expected:
         raise InputError(f"the codes' embeddings, prototypes and potentials must have shapes {expected}, not {given}")
-    fuse = dispatch.fuse_products(students, len(prototypes), global_rows)
-    if fuse and dim == students.shape[2]:
+    if not dispatch.fuse_products(students, len(prototypes), global_rows):
+        return _DenseSwappedLoss.apply(students, prototypes, codes, temperature)
+    if dim == students.shape[2]:
         from equipart.assign.kernels.fused import MeanPrototypes
 
         factors = codes.embeddings.detach(), codes.prototypes.detach(), codes.potentials.detach()
         means = MeanPrototypes.apply(prototypes, *factors, codes.eps)
     else:
         means = codes.dense() @ prototypes
-    normalisers = _log_normalisers(students, prototypes, temperature, fuse)
+    normalisers = _log_normalisers(students, prototypes, temperature, fuse=True)
     agreement = (means * (students.sum(0) - students[:targets])).sum((0, 2)) / temperature
     return (targets * normalisers.sum(0) - normalisers[:targets].sum(0) - agreement) / (targets * (views - 1))
 
@@ -90,7 +92,7 @@ class _DenseLogNormalisers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, prototypes: Tensor) -> Tensor:
         rows, prototypes = (part.to(torch.promote_types(rows.dtype, torch.float32)) for part in (rows, prototypes))
-        logits = torch.mm(rows, prototypes.T, out=host.empty(len(rows), len(prototypes), rows))
+        logits = host.product(rows, prototypes)
         peaks = logits.amax(1)
         weights = logits.sub_(peaks[:, None]).exp_()
         totals = weights.sum(1)
@@ -102,7 +104,51 @@ class _DenseLogNormalisers(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
         rows, prototypes, weights, totals = ctx.saved_tensors
         factors = (gradient / totals)[:, None]
-        return (weights @ prototypes) * factors, weights.T @ (rows * factors) if ctx.needs_input_grad[1] else None
+        return host.product(weights, prototypes.T) * factors, weights.T @ (rows * factors) if ctx.needs_input_grad[
+            1
+        ] else None
+
+
+class _DenseSwappedLoss(torch.autograd.Function):
+    """`swapped_prediction_loss` in three large products. The matrix of logits turns into its own gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, students: Tensor, prototypes: Tensor, codes: Codes, temperature: float) -> Tensor:
+        views, targets = len(students), len(codes.embeddings)
+        are_own_codes = codes.embeddings.is_set_to(students[:targets]) and codes.prototypes.is_set_to(prototypes)
+        dtype = torch.promote_types(students.dtype, torch.float32)
+        scaled, prototypes = students.to(dtype) / temperature, prototypes.to(dtype)
+        logits = host.product(scaled.flatten(0, 1), prototypes).view(*students.shape[:2], len(prototypes))
+        if are_own_codes:  # As in SwAV, where the codes come from these very products.
+            dense = torch.add(codes.potentials[:, None], logits[:targets], alpha=temperature / codes.eps).softmax(-1)
+        else:
+            dense = codes.dense().to(dtype)
+
+        # Every view predicts the codes of all target views but its own.
+        all_codes = dense.sum(0)
+        counts = logits.new_full((views, 1), targets)
+        counts[:targets] -= 1
+        peaks = logits.amax(2)
+        logits -= peaks[:, :, None]
+        agreement = torch.linalg.vecdot(all_codes, logits.sum(0)) - torch.linalg.vecdot(dense, logits[:targets]).sum(0)
+        weights = logits.exp_()
+        totals = weights.sum(2)
+
+        slopes = torch.addcmul(all_codes.neg_(), weights, (counts / totals)[:, :, None], out=weights)
+        slopes[:targets] += dense
+        ctx.save_for_backward(scaled, prototypes, slopes)
+        ctx.temperature = temperature
+        ctx.pairs = targets * (views - 1)
+        return ((counts * totals.log()).sum(0) - agreement) / ctx.pairs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        scaled, prototypes, slopes = ctx.saved_tensors
+        slopes, factors = slopes.flatten(0, 1), gradient[:, None] / ctx.pairs
+        for_students = host.product(slopes, prototypes.T).view_as(scaled) * (factors / ctx.temperature)
+        for_prototypes = slopes.T @ (scaled * factors).flatten(0, 1) if ctx.needs_input_grad[1] else None
+        return for_students, for_prototypes, None, None
 
 
 def _check(students: Tensor, prototypes: Tensor, temperature: float) -> None:

@@ -13,6 +13,7 @@ from equipart.assign import host
 _BLOCK_SCORES = 2**21
 _CHUNK_SCORES = {"cpu": 2**19, "cuda": 2**25}
 _KEPT_SCORES = 2**24
+_FEWEST_SCALED_SCORES = 2**18
 # Entries below 1e-38 are lost to underflow. Next to a row sum of this size they are below rounding.
 _SMALLEST_ROW_SUM = 1e-20
 
@@ -98,6 +99,27 @@ class Products:
         for chunk in self._embeddings.split(self._step, 1):
             total = total.logaddexp(_log_mass(chunk @ self._scaled, potentials).double())
         return total.to(self._scaled.dtype)
+
+
+class ScaledProducts:
+    """The same for a few products on a CPU: each problem is a `ScaledMatrix`."""
+
+    def __init__(self, embeddings: Tensor, prototypes: Tensor, eps: float) -> None:
+        scores = host.product(embeddings.flatten(0, 1), prototypes).view(*embeddings.shape[:2], len(prototypes))
+        peaks = scores.amax(1)
+        self._matrices = [ScaledMatrix(*problem, eps) for problem in zip(scores, peaks, strict=True)]
+        self._offsets = peaks / eps
+
+    @staticmethod
+    def suits(embeddings: Tensor, prototypes: Tensor) -> bool:
+        scores = embeddings.shape[0] * embeddings.shape[1] * len(prototypes)
+        return embeddings.is_cpu and _FEWEST_SCALED_SCORES <= scores <= _KEPT_SCORES
+
+    def log_mass(self, potentials: Tensor | None) -> Tensor:
+        if potentials is None:
+            return torch.stack([matrix.log_mass(None) for matrix in self._matrices]) + self._offsets
+        problems = zip(self._matrices, potentials + self._offsets, strict=True)
+        return torch.stack([matrix.log_mass(shifted) for matrix, shifted in problems])
 
 
 def _log_mass(logits: Tensor, potentials: Tensor | None) -> Tensor:

@@ -41,23 +41,28 @@ def embed(
     batch_size: int,
     group: ProcessGroup | None = None,
     after_batch: Callable[[], None] = lambda: None,
+    indices: np.ndarray | None = None,
 ) -> Embedded:
-    """`batch_size` is global. `after_batch` runs equally often on all ranks, so it may hold a collective."""
-    total = len(loader.images)
-    mine = np.arange(total)[share(total, get_rank(group), get_world_size(group))]
-    indices, features, embeddings, failures = [], [], [], []
+    """Embed the images `indices` [n], or all.
+
+    `batch_size` is global. `after_batch` runs equally often on all ranks, so it may hold a collective.
+    """
+    wanted = np.arange(len(loader.images)) if indices is None else indices
+    total = len(wanted)
+    mine = wanted[share(total, get_rank(group), get_world_size(group))]
+    readable, features, embeddings, failures = [], [], [], []
     for batch in loader.load(np.array_split(mine, math.ceil(total / batch_size))):
         images = encoder.preprocessing(batch, dtype=precision.compute)
         with precision.autocast():
             features.append(encoder(images).to(precision.weights))
             if head is not None:
                 embeddings.append(head(features[-1]))
-        indices.append(batch.indices)
+        readable.append(batch.indices)
         failures += batch.failures
         after_batch()
     joined = torch.cat(features)
     everyone = [failure for theirs in generalized_all_gather(failures, group) for failure in theirs]
-    return Embedded(np.concatenate(indices), joined, torch.cat(embeddings) if embeddings else joined, everyone)
+    return Embedded(np.concatenate(readable), joined, torch.cat(embeddings) if embeddings else joined, everyone)
 
 
 def check_mostly_readable(ids: Sequence[str], failures: Sequence[tuple[int, str]], tried: int) -> None:

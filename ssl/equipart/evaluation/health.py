@@ -25,7 +25,7 @@ _PATIENT_EPOCHS = 5
 # Codes at a high temperature are undecided even in a healthy run, but its embeddings are then far apart.
 _UNDECIDED_ENTROPY, _CROWDED_SPREAD = 0.98, 0.5
 
-ADVICE: dict[Verdict, str] = {
+ADVICE: dict[str, str] = {
     "learning": "",
     "stalled": "Two views of an image agree little better than at the start, or no image prefers a prototype. Try "
     "sharper targets (method.eps at most half of method.temperature), another optim.lr, milder views (look at them in "
@@ -33,6 +33,8 @@ ADVICE: dict[Verdict, str] = {
     "collapsed": "The embeddings are nearly the same for all images. Try a lower optim.lr, a longer "
     "optim.warmup_epochs, sharper targets (method.eps) or a larger train.batch_size, and look at the views in "
     "TensorBoard.",
+    "worse": "Keep the encoder as it was, with `equipart cluster`. Or try a lower optim.encoder_lr_factor, "
+    "optim.frozen_batch_norm=true, or views that change only what does not matter in your images.",
 }
 
 

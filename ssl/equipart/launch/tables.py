@@ -14,7 +14,12 @@ from rich.text import Text
 from equipart.launch.comparison import SCORES, Group, compare, figures, ranked_by
 from equipart.launch.status import RunState
 
-_COLOURS = {"done": "green", "running": "cyan", "failed": "red", "collapsed": "red", "stalled": "yellow"}
+_COLOURS = {
+    "done": "green",
+    "running": "cyan",
+    **dict.fromkeys(["failed", "collapsed", "worse"], "red"),
+    **dict.fromkeys(["stalled", "drifted"], "yellow"),
+}
 _WIDTH_IN_A_FILE = 10_000
 
 

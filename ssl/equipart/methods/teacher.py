@@ -32,7 +32,8 @@ class Teacher(nn.Module):
         return rate
 
     def train(self, mode: bool = True) -> Self:
-        """Targets use batch statistics, but no dropout."""
+        """Targets use batch statistics where the student does, but no dropout."""
+        super().train(mode)
         for layer in self.modules():
-            layer.training = mode and isinstance(layer, _BatchNorm)
+            layer.training = layer.training and isinstance(layer, _BatchNorm)
         return self

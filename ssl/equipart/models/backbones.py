@@ -137,7 +137,7 @@ def _user_class(path: str) -> type[nn.Module]:
 
 def _require(extra: str) -> ModuleType:
     package = {"timm": "timm", "hf": "transformers"}[extra]
-    for client in ("httpx", "httpx2"):  # The hub's client logs every request, which Hydra would print.
+    for client in ("httpx", "httpx2", "timm"):  # These log every request, which Hydra would print.
         logging.getLogger(client).setLevel(logging.WARNING)
     try:
         return importlib.import_module(package)

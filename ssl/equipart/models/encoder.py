@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.backbone, self.name, self.options, self.preprocessing = backbone, name, options, preprocessing
         self.has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in backbone.modules())
+        self.has_frozen_statistics = False
         resizes = "interpolate_pos_encoding" in inspect.signature(backbone.forward).parameters
         is_hf_vit = name.startswith("hf:") and options["config"]["model_type"] in ("vit", "deit", "beit")
         self.keywords = {"interpolate_pos_encoding": True} if resizes or is_hf_vit else {}
@@ -50,7 +51,7 @@ class Encoder(nn.Module):
     def freeze(self, fraction: float) -> None:
         """Stop training the first `fraction` of the backbone's blocks, and whatever comes before them.
 
-        A block is a numbered child, such as `layer1.0` or `blocks.7`. Batch norm's statistics still follow the data.
+        A block is a numbered child, such as `layer1.0` or `blocks.7`.
         """
         blocks: dict[str, None] = {}
         depths = {}
@@ -61,6 +62,13 @@ class Encoder(nn.Module):
         for parameter, depth in depths.items():
             if fraction > 0 and depth <= fraction * len(blocks):
                 parameter.requires_grad_(False)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self.modules():
+            if self.has_frozen_statistics and isinstance(layer, _BatchNorm):
+                layer.eval()
+        return self
 
     def describe(self) -> dict[str, Any]:
         """What `restore` needs besides the weights."""

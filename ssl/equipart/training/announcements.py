@@ -49,8 +49,11 @@ def conclude(summary: dict[str, Any], run_dir: Path, seconds: float, *, named: b
     say(f"{summary['status']}{reason} at step {summary['step']}, after {format_seconds(seconds)}{health}")
     if scores := {name: summary[name] for name in _SCORES if name in summary}:
         say(f"{summary['split']} split:  {format_scores(scores)}")
-    if "gain" in summary:
-        say(summary["gain"]["words"])
+    if gain := summary.get("gain"):
+        if gain["outcome"] in ("worse", "drifted"):
+            warn(f"{gain['words']}. {summary['health']['advice']}")
+        else:
+            say(gain["words"])
     if "clusters" in summary:
         say(f"clusters: {run_dir / 'clusters.csv'}")
         say(f"report: {run_dir / 'report.html'}")
@@ -83,6 +86,8 @@ def _describe_optimizer(run: Run) -> str:
         parts.append(f"for the encoder {peak * optim.encoder_lr_factor:.3g}")
     if optim.frozen_fraction:
         parts.append(f"its first {optim.frozen_fraction:.0%} of blocks frozen")
+    if optim.frozen_batch_norm and run.method.student.encoder.has_batch_norm:
+        parts.append("its batch norm frozen")
     decay = f"weight decay {optim.weight_decay:g}"
     if optim.final_weight_decay is not None:
         decay += f" to {optim.final_weight_decay:g}"

@@ -1,18 +1,22 @@
 """Clustering a run's images with its current network, and scoring the result where there are labels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from equipart.assign import nearest_centroid, spherical_kmeans
+from equipart.assign.features import unit_rows
 from equipart.clusters import ClusterModel
 from equipart.clusters.embed import Embedded, check_mostly_readable, embed
-from equipart.distributed import all_gather_cat, reduce_dict
+from equipart.clusters.features import StoredFeatures
+from equipart.clusters.fit import Fitter, check_enough
+from equipart.distributed import all_gather_cat, on_rank0, reduce_dict
 from equipart.errors import InputError
 from equipart.evaluation import cluster_scores, knn_accuracy, linear_probe_accuracy
+from equipart.models import Head
 from equipart.training.run import Run
 
 _KMEANS_ITERS = 50
@@ -74,22 +78,41 @@ def assess(
     if readable < run.setup.clusters:
         raise InputError(f"clusters={run.setup.clusters} is more than the {readable} readable training images")
 
-    centroids, _, _ = spherical_kmeans(
-        train.embeddings,
-        run.setup.clusters,
-        _KMEANS_ITERS,
-        group=group,
-        seed=settings.seed,
-        restarts=settings.eval.kmeans_restarts,
-    )
+    model = ClusterModel(network.encoder, head, torch.empty(0, 0))
+    model.projection, model.centroids = _fit(run, train.embeddings)
+    if model.projection is not None:
+        embedded = {
+            name: replace(mine, embeddings=model.projection(unit_rows(mine.embeddings)))
+            for name, mine in embedded.items()
+        }
     splits = {}
     for name, mine in embedded.items():
-        parts = torch.as_tensor(mine.indices, device=run.device), *nearest_centroid(mine.embeddings, centroids)
+        parts = torch.as_tensor(mine.indices, device=run.device), *nearest_centroid(mine.embeddings, model.centroids)
         splits[name] = Assigned(mine, *(all_gather_cat(part, group).cpu().numpy() for part in parts))
     scored = scored_split(run)
-    return Assessment(
-        ClusterModel(network.encoder, head, centroids), splits, scored, _scores(run, splits, scored, linear_probe)
-    )
+    return Assessment(model, splits, scored, _scores(run, splits, scored, linear_probe))
+
+
+def _fit(run: Run, embeddings: Tensor) -> tuple[Head | None, Tensor]:
+    """From this rank's `embeddings` [rows, dim]: the projection, if one is used, and centroids [clusters, any]."""
+    options, seed, group = run.settings.eval, run.settings.seed, run.setup.group
+    if options.cluster_method == "kmeans":
+        centroids, _, _ = spherical_kmeans(
+            embeddings, run.setup.clusters, _KMEANS_ITERS, group=group, seed=seed, restarts=options.kmeans_restarts
+        )
+        return None, centroids
+    matrix = all_gather_cat(embeddings, group).float().cpu().numpy()
+
+    def fit() -> tuple[Head | None, Tensor]:
+        features, _ = StoredFeatures.usable(matrix)
+        check_enough(run.setup.clusters, len(features.rows), "usable embeddings")
+        everything = np.arange(len(features.rows))
+        fitter = Fitter(features, everything, None, options.cluster_method, seed, run.device, run.rank0_alone)
+        projection, centroids = fitter.fit(run.setup.clusters)
+        return projection and projection.cpu(), centroids.cpu()
+
+    projection, centroids = on_rank0(fit)
+    return projection and projection.to(embeddings), centroids.to(embeddings)
 
 
 def _scores(run: Run, splits: dict[str, Assigned], scored: str, linear_probe: bool) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 from equipart.clusters.embed import open_loader
 from equipart.errors import InputError
-from equipart.models.encoder import trained_size
+from equipart.models.encoder import Encoder, trained_size
 from equipart.run_files import flatten, put
 from equipart.schema import FitSettings
 from equipart.terminal import warn
@@ -49,9 +50,16 @@ def fitted_config(settings: Settings, source: Source) -> dict[str, Any]:
     images = source.splits["train"].images
     values = flatten(config)
     clusters, _ = count_clusters(settings.clusters, source)
-    changes = _for_count(rules, values, len(images), clusters) | _for_size(rules, settings, images)
+    encoder = cache(lambda: settings.encoder(size=settings.views[0].size, channels=images.channels).eval())
+    changes = _for_count(rules, values, len(images), clusters)
+    if views := _for_size(rules, settings, images):
+        sides = [side for key, side in views.items() if key.endswith(".size")]
+        if refused := [side for side in sides if not _takes(encoder(), side)]:
+            warn(f"the encoder cannot take views of {refused[0]} pixels, so the views are not fitted to the images")
+        else:
+            changes |= views
     if "optim.encoder_lr_factor" in rules.keys:
-        changes |= _for_weights(rules, settings, images.channels)
+        changes |= _for_weights(rules, encoder())
     for key, value in changes.items():
         if key in rules.keys:
             put(config, key, value)
@@ -83,6 +91,8 @@ def _for_size(rules: FitSettings, settings: Settings, images: Images) -> dict[st
     step = _PATCH if is_transformer(settings.config["encoder"]) else 4
     changes: dict[str, Any] = {}
     for name, crop in views.items():
+        if f"views.{name}.size" not in rules.keys or not crop.get("count", 1):
+            continue
         side = size
         if crop["role"] == "local":
             side = min(crop["size"], size // 2) if is_typed else round(crop["size"] * size / stated)
@@ -91,18 +101,13 @@ def _for_size(rules: FitSettings, settings: Settings, images: Images) -> dict[st
             changes[f"views.{name}.size"] = side
         if side < crop["size"] and crop.get("blur"):  # Blur is stated in pixels of the view.
             changes[f"views.{name}.blur_sigma"] = [round(end * side / crop["size"], 3) for end in crop["blur_sigma"]]
-    sides = [side for key, side in changes.items() if key.endswith(".size") and key in rules.keys]
-    if sides and not _encoder_takes(settings, min(sides), images.channels):
-        warn(f"the encoder cannot take views of {min(sides)} pixels, so the views are not fitted to the images")
-        return {}
     return changes
 
 
-def _for_weights(rules: FitSettings, settings: Settings, channels: int) -> dict[str, Any]:
+def _for_weights(rules: FitSettings, encoder: Encoder) -> dict[str, Any]:
     """AdamW's steps have one size, and the weights of published networks differ several times over in theirs."""
     if rules.rate_with_batch_norm is None or rules.rate_without_batch_norm is None:
         return {}
-    encoder = settings.encoder(size=settings.views[0].size, channels=channels)
     sizes = [float(weight.detach().square().mean().sqrt()) for weight in encoder.parameters() if weight.ndim > 1]
     rate = rules.rate_with_batch_norm if encoder.has_batch_norm else rules.rate_without_batch_norm
     return {"optim.encoder_lr_factor": float(f"{rate * np.median(sizes):.2g}")} if sizes else {}
@@ -129,11 +134,11 @@ def _typical_side(images: Images, largest: int, workers: int | None) -> int:
     return int(np.median(batch.shapes.min(axis=1))) if len(batch) else largest
 
 
-def _encoder_takes(settings: Settings, size: int, channels: int) -> bool:
-    """Some take only one size. An encoder that fails for another reason raises, as it does at its stated size."""
+@torch.no_grad()
+def _takes(encoder: Encoder, size: int) -> bool:
+    """Some encoders take only one size, or none below a limit."""
     try:
-        settings.encoder(size=size, channels=channels)
-    except InputError:
-        settings.encoder(size=settings.views[0].size, channels=channels)
+        encoder(torch.zeros(1, len(encoder.preprocessing.mean), size, size))
+    except (AssertionError, RuntimeError, ValueError):
         return False
     return True

@@ -14,6 +14,7 @@ from equipart.rank0 import load_source
 from equipart.terminal import ProgressDisplay, say
 from equipart.training.announcements import conclude, introduce
 from equipart.training.assess import assess
+from equipart.training.baseline import compare_with_start
 from equipart.training.config import with_config
 from equipart.training.deliver import deliver
 from equipart.training.fitting import fitted_config
@@ -57,7 +58,9 @@ def train(settings: Settings) -> dict[str, Any]:
                 announce("the final clustering")
                 try:
                     assessment = assess(run, requests.raise_if_stopping, linear_probe=settings.eval.linear_probe)
-                    results = deliver(run, assessment, records, step)
+                    scored = records.summary() | assessment.scores
+                    comparison = compare_with_start(run, records.path, scored, requests.raise_if_stopping)
+                    results = deliver(run, assessment, records, step) | comparison
                 except Interrupted:
                     stopped_by = requests.stop
             status = {None: "done", "train.collapse_patience": "collapsed"}.get(stopped_by, "stopped")

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,7 +16,9 @@ from equipart.errors import InputError
 from equipart.evaluation.health import ADVICE, Health
 from equipart.terminal import ProgressDisplay, format_scores, format_seconds, say, warn
 from equipart.training.assess import Assessment, assess, scored_split
+from equipart.training.baseline import save_baseline
 from equipart.training.folder import RunFolder
+from equipart.training.recipe import is_pretrained
 from equipart.training.records import Records
 from equipart.training.run import Run
 from equipart.training.signals import Interrupted
@@ -41,10 +44,10 @@ class Monitor:
         self._first_step: tuple[int, float] | None = None  # its number, and when it ended
         self._has_estimated = False
         if start == 0:
-            self._begin()
+            self._begin(records.path)
         self._restart_clock(start)
 
-    def _begin(self) -> None:
+    def _begin(self, run_dir: Path) -> None:
         """Show the settings and some views, and score weights that were trained elsewhere."""
         run, encoder = self.run, self.run.settings.config["encoder"]
         if self.board is not None:
@@ -55,7 +58,10 @@ class Monitor:
             if len(images):
                 views = run.views(images, seed=run.settings.seed, epoch=0, dtype=torch.float32)
                 self.board.views(0, views, run.method.student.encoder.preprocessing)
-        if self._has_labels and (encoder.get("pretrained") or encoder.get("weights")):
+        if not is_pretrained(encoder):
+            return
+        save_baseline(run, run_dir, self.poll)
+        if self._has_labels:
             initial = assess(run, self.poll, use_head=False)  # The head is still random.
             self._announce("before training", initial)
             if self.board is not None and self.folder is not None:

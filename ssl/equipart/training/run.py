@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from equipart.clusters.embed import open_loader
 from equipart.devices import Precision
-from equipart.distributed import convert_batch_norm
+from equipart.distributed import convert_batch_norm, new_group
 from equipart.evaluation.health import HealthMonitor
 from equipart.methods import Method, Setup
 from equipart.models import Encoder, Network
@@ -21,6 +22,7 @@ from equipart.tensor_file import under_prefix, with_prefix
 from equipart.training.checkpoints import Checkpoint
 from equipart.training.feed import Feed
 from equipart.training.fitting import count_clusters
+from equipart.training.recipe import is_pretrained
 from equipart.training.settings import Settings
 from equipart.training.timeline import Timeline
 from equipart.training.update import Updater
@@ -44,6 +46,8 @@ class Run:
         self._strips, group = (
             spatial_groups(settings.parallel.spatial) if settings.parallel.spatial > 1 else (None, None)
         )
+        works_alone = settings.eval.cluster_method != "kmeans" or is_pretrained(settings.config["encoder"])
+        self.rank0_alone = new_group([0]) if works_alone else None  # for what rank 0 fits by itself
         self.setup = Setup(
             num_images=len(images),
             batch_size=self.timeline.batch_size,
@@ -122,6 +126,8 @@ class Run:
         seed_torch(self.device, settings.seed)
         encoder = self._make_encoder(size, channels, checkpoint)
         encoder.freeze(settings.optim.frozen_fraction)
+        encoder.has_frozen_statistics = settings.optim.frozen_batch_norm
+        encoder.preprocessing = replace(encoder.preprocessing, size=max(1, round(size * settings.eval.size_factor)))
         seed_torch(self.device, settings.seed, 0)  # The head's start must not depend on where the encoder's came from.
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)

@@ -1,0 +1,63 @@
+# @package _global_
+# From scratch on small colour images, in a CPU's budget. Tuned on CIFAR-10 and EuroSAT.
+defaults:
+  - override /encoder: tiny_colour
+  - override /views: two_24
+
+train:
+  epochs: 25
+  batch_size: 256
+optim:
+  name: muon
+  lr: 0.006
+  momentum: 0.95
+  warmup_epochs: 0.5
+  weight_decay: 0.2
+eval:
+  cluster_method: auto
+  size_factor: 1.33
+
+fit:
+  steps_per_epoch: 16
+  images_per_prototype: 10
+  images: 50000
+
+by_method:
+  swav:
+    method:
+      hidden_dim: 512
+      dim: 64
+      prototypes: 100
+      freeze_epochs: 0
+      code_weight: 0.25
+      contrastive_weight: 1.0
+      contrastive_temperature: 0.25
+      neighbour_weight: 1.0
+      neighbour_start_epoch: 8
+  deepcluster:
+    method: {hidden_dim: 512, dim: 64, prototypes: 100, temperature: 0.15}
+  sela:
+    method: {hidden_dim: 512, dim: 64, prototypes: 100, temperature: 0.15}
+  dino:
+    method:
+      hidden_dim: 256
+      dim: 64
+      head_batch_norm: true
+      prototypes: 300
+      temperature: 0.15
+      teacher_temperature: 0.05
+      teacher_warmup_epochs: 1
+      momentum: 0.95
+      koleo_weight: 0.1
+      freeze_epochs: 0
+  propos:
+    method:
+      hidden_dim: 512
+      dim: 64
+      prototypes: 50
+      momentum: 0.95
+      predictor_rate_factor: 1
+      scatter_weight: 0.2
+      scatter_start_epoch: 0
+      kmeans_iters: 10
+      kmeans_restarts: 1

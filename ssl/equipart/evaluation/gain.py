@@ -1,0 +1,58 @@
+"""Whether training improved on the weights that it started from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from equipart.assign import spherical_kmeans
+from equipart.evaluation.knn import knn_accuracy
+
+FEWEST_IMAGES = 200  # for `support`
+
+_MARGINS = {"knn": 0.005, "nmi": 0.02}  # Smaller changes are within what another seed gives.
+_LEAST_SUPPORT = 0.84  # docs/results.md has the runs that this was checked on.
+_CLUSTERS = 10
+_ITERS = 30
+_RESTARTS = 10
+
+
+@dataclass(frozen=True)
+class Gain:
+    outcome: Literal["better", "level", "worse", "kept", "drifted"]  # the last two without labels
+    words: str
+
+
+def gain_by_labels(start: Mapping[str, float], end: Mapping[str, float]) -> Gain:
+    """Worse if kNN or NMI fell, whatever the other did."""
+    names = [name for name in _MARGINS if name in start and name in end]
+    figures = ", ".join(f"{name} from {start[name]:.3f} to {end[name]:.3f}" for name in names)
+    if any(end[name] < start[name] - _MARGINS[name] for name in names):
+        return Gain("worse", f"training made the encoder worse: {figures}")
+    if any(end[name] > start[name] + _MARGINS[name] for name in names):
+        return Gain("better", f"training improved on the encoder's start: {figures}")
+    return Gain("level", f"training left the encoder as good as it was: {figures}")
+
+
+def gain_by_support(figure: float) -> Gain:
+    """`figure` is from `support`."""
+    measured = f"(support {figure:.2f}, where under {_LEAST_SUPPORT} is a warning)"
+    if figure < _LEAST_SUPPORT:
+        return Gain("drifted", f"training probably made the encoder worse: it lost what its start knew {measured}")
+    return Gain("kept", f"training kept what the encoder's start knew {measured}; only labels can show a gain")
+
+
+def support(start: Tensor, end: Tensor, *, seed: int, group: ProcessGroup | None = None) -> float:
+    """How well the starting features tell the final clusters apart, as a fraction of how well they tell their own.
+
+    `start` and `end` are the encoder's features [rows, dim] of the same images. Useful training sharpens groups that
+    the start already sees. Harmful training forms groups by traits that the start had learnt to ignore.
+    """
+
+    def accuracy_on_clusters_of(features: Tensor) -> float:
+        _, clusters, _ = spherical_kmeans(features, _CLUSTERS, _ITERS, seed=seed, restarts=_RESTARTS, group=group)
+        return knn_accuracy((start, clusters.long()), group=group)
+
+    return accuracy_on_clusters_of(end) / accuracy_on_clusters_of(start)
