@@ -7,6 +7,8 @@ from hypothesis import settings
 from rank_pool import RankPool
 
 os.environ.setdefault("EQUIPART_KERNELS", "1")  # On a GPU, 0 tests the plain paths instead.
+# Without bf16 instructions `auto` is fp32, so that results and tolerances hold on every processor.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")

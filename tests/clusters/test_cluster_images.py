@@ -10,6 +10,7 @@ from cluster_cases import assert_same_table, assigned, contents, files_limited_t
 from PIL import Image
 
 from commands import equipart
+from equipart import devices
 from equipart.clusters import ClusterModel, cluster
 from equipart.clusters.store import EmbeddingStore
 from equipart.errors import InputError
@@ -79,6 +80,26 @@ def test_other_weights_other_reading_or_a_cut_file_embed_everything_again(photos
     os.truncate(out / "embeddings.npy", 1000)
     cluster(photos, 3, out, encoder=out)
     assert list(map(len, encoded)) == [30] * 4
+
+
+def test_settings_that_are_left_out_keep_their_stored_values(photos, encoder, encoded, tmp_path, capsys):
+    out = tmp_path / "out"
+    cluster(photos, 3, out, encoder=encoder, background="black", precision="bf16")
+    assert cluster(photos, 2, out)["precision"] == "bf16"
+    assert "keeping the earlier --background black" in capsys.readouterr().out
+    assert cluster(photos, 2, out, precision="fp32")["precision"] == "fp32"
+    assert list(map(len, encoded)) == [30, 0, 30]
+
+
+def test_bf16_is_the_default_where_the_hardware_has_it(photos, encoder, tmp_path, monkeypatch):
+    cluster(photos, 3, tmp_path / "exact", encoder=encoder, precision="fp32")
+    monkeypatch.setattr(devices, "has_fast_bf16", lambda device: True)
+    assert cluster(photos, 3, tmp_path / "fast", encoder=encoder)["precision"] == "bf16"
+    exact, fast = (torch.tensor(np.load(tmp_path / name / "embeddings.npy")) for name in ("exact", "fast"))
+    assert not torch.equal(exact, fast) and torch.cosine_similarity(exact, fast).min() > 0.999
+    assert assigned(tmp_path / "fast/clusters.csv") == assigned(tmp_path / "exact/clusters.csv")
+    stored = ClusterModel.load(tmp_path / "fast").encoder.state_dict()
+    torch.testing.assert_close(stored, load_encoder(encoder).state_dict(), atol=0, rtol=0)
 
 
 def test_a_killed_job_continues(photos, encoder, encoded, tmp_path):

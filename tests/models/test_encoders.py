@@ -6,6 +6,7 @@ import torchvision
 import transformers
 from safetensors.torch import load_file
 
+from equipart.clusters.features import with_weights_in
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder, save_encoder
 
@@ -35,6 +36,23 @@ def test_an_encoder_takes_any_crop_size_and_comes_back_from_its_file(name, tmp_p
     restored, images = load_encoder(tmp_path), torch.randn(2, 3, 64, 64)
     assert torch.equal(restored(images), encoder.eval()(images))
     assert restored.preprocessing == encoder.preprocessing
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_encoder_with_bf16_weights_gives_nearly_the_same_features(name):
+    encoder, images = build_encoder(name, size=32, **FAMILIES[name]).eval(), torch.randn(2, 3, 32, 32)
+    with torch.no_grad():
+        exact = encoder(images)
+        with torch.autocast("cpu", torch.bfloat16):
+            fast = with_weights_in(encoder, torch.bfloat16)(images.bfloat16())
+    assert (fast - exact).norm() < 0.05 * exact.norm()
+
+
+def test_freezing_counts_blocks_from_the_input():
+    encoder = build_encoder("resnet18")
+    encoder.freeze(0.5)
+    trained = {name.partition(".")[0] for name, weight in encoder.backbone.named_parameters() if weight.requires_grad}
+    assert trained == {"layer3", "layer4"}
 
 
 def test_a_hugging_face_model_brings_its_weights_and_preprocessing(tmp_path):

@@ -52,7 +52,6 @@ def trained(tiles):
 def test_the_cpu_recipe_learns_on_colour_images(tiles, trained, tmp_path):
     untrained = run(tiles, tmp_path, *SHORT_CPU_RECIPE, "optim.lr=0", "train.epochs=2")
     _, summary = trained
-    print(untrained, summary)
     assert summary["health"]["verdict"] == "learning"
     assert summary["knn"] > 0.9
     assert summary["nmi"] > untrained["nmi"] + 0.15
@@ -71,7 +70,7 @@ def test_fine_tuning_keeps_frozen_blocks_and_statistics_and_fits_the_rate(tiles,
     summary = run(tiles, tmp_path, "encoder=tiny_colour", f"encoder.weights={weights}", "train.epochs=2")
     before, after = (load_encoder(folder).backbone.state_dict() for folder in (weights, tmp_path))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
-    assert changed == {"9.weight", "10.weight", "10.bias", "12.weight", "13.weight", "13.bias"}
+    assert changed == {"7.weight", "7.bias", "9.weight", "10.weight", "10.bias", "12.weight", "13.weight", "13.bias"}
     assert read_config(tmp_path)["optim"]["encoder_lr_factor"] != 0.01
     assert summary["initial"]["knn"] == trained[1]["knn"]
 
@@ -83,7 +82,6 @@ def test_a_run_that_wrecks_its_encoder_is_not_called_learning(trained, tmp_path,
     # With no colour augmentation, the tint is the easiest way to tell tiles apart.
     harm = "optim.encoder_lr_factor=100", "optim.frozen_fraction=0", "optim.frozen_batch_norm=false"
     summary = run(data, tmp_path / "run", *start, *harm, "views.large.jitter=0", "views.large.grey=0")
-    print(summary)
     assert (summary["health"]["verdict"], summary["gain"]["outcome"]) == (verdict, verdict)
     assert "made the encoder worse" in capsys.readouterr().err
 

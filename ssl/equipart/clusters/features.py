@@ -68,7 +68,7 @@ def stream_features(
     """Encode `rows` [n] on all ranks, `batch_size` at a time on each, and call `consume` in order on rank 0."""
     device, size, world = precision.device, encoder.preprocessing.size, get_world_size()
     step = world * (batch_size or max(1, min(_PIXELS_AT_ONCE[device.type] // size**2, _MOST_AT_ONCE)))
-    encoder = _with_weights_in(encoder, precision.compute)
+    encoder = with_weights_in(encoder, precision.compute)
     failures: Failures = []
     done, began = 0, monotonic()
     with ProgressDisplay(0, len(rows), "image") as display:
@@ -90,7 +90,7 @@ def stream_features(
     return sorted(failures)
 
 
-def _with_weights_in(encoder: Encoder, dtype: torch.dtype) -> Encoder:
+def with_weights_in(encoder: Encoder, dtype: torch.dtype) -> Encoder:
     """In bf16, a copy with such weights: autocast alone would convert them for each batch, and add in float32."""
     if dtype != torch.bfloat16:
         return encoder

@@ -10,9 +10,10 @@ from torch import Tensor
 from equipart.clusters.catalogue import Catalogue, Failures, open_catalogue
 from equipart.clusters.disk import writing_to
 from equipart.clusters.features import StoredFeatures, check_options, exact_float32, stream_features
+from equipart.clusters.folder import read_summary
 from equipart.clusters.model import ClusterModel
 from equipart.clusters.tables import write_clusters, write_skipped
-from equipart.devices import Precision
+from equipart.devices import Precision, has_fast_bf16
 from equipart.distributed import initialize, on_rank0
 from equipart.errors import InputError
 from equipart.terminal import say, warn
@@ -34,7 +35,9 @@ def predict(
     folder, source, out = (Path(path).expanduser() for path in (folder, source, out))
     check_options("fp32", batch_size=batch_size)
     _check_destination(out, folder, source)
-    precision = Precision.choose("fp32", initialize(device=device))
+    chosen = initialize(device=device)
+    was_bf16 = read_summary(folder).get("precision") == "bf16"
+    precision = Precision.choose("bf16" if was_bf16 and has_fast_bf16(chosen) else "fp32", chosen)
     model = ClusterModel.load(folder).to(precision.device)
     catalogue = open_catalogue(source, model.reading | ({} if value_range is None else {"value_range": value_range}))
     _check_fit(model, catalogue, folder, source)

@@ -140,10 +140,10 @@ def to_settings(config: DictConfig | dict[str, Any]) -> Settings:
 
 def settings_for(request: Request) -> Settings:
     """Check all that can be checked without reading the data or building the model."""
-    config, run_dir = request.config, request.config.get("run_dir")
-    is_resumed = run_dir is not None and has_progress(Path(run_dir))
-    if is_resumed:
-        config = resumed(read_config(Path(run_dir)), read_summary(Path(run_dir)).get("choices", {}), request)
+    config, is_resumed = request.config, False
+    if config.get("run_dir") is not None and has_progress(run_dir := Path(config["run_dir"])):
+        config = resumed(read_config(run_dir), read_summary(run_dir).get("choices", {}), request)
+        is_resumed = True
     for key, value in flatten(config).items():
         if value == "???":
             raise InputError(f"{key} needs a value: add {key}=...")

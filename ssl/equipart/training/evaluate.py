@@ -18,7 +18,8 @@ from equipart.training.stored import completed, stored_precision
 
 def evaluate(run_dir: Path, *, data_root: Path | None = None, device: str = "auto") -> dict[str, Any]:
     """Score the run's newest checkpoint, on all ranks together, and store the result as `eval.json`."""
-    config = completed(read_config(run_dir)) | {"run_dir": str(run_dir)}
+    config = completed(read_config(run_dir))
+    config["run_dir"] = str(run_dir)
     read_summary(run_dir)  # Refuses a newer format.
     if data_root is not None:
         config["data"]["root"] = str(data_root)

@@ -55,7 +55,8 @@ class Sources:
     def of(cls, hydra: Any) -> "Sources":
         """`hydra` is the node of that name in a composed config."""
         choices = {group: hydra.runtime.choices.get(group) for group in (*GROUPS, "tuned")}
-        keys, groups = set(), set()
+        keys: set[str] = set()
+        groups: set[str] = set()
         for override in OverridesParser.create().parse_overrides(list(hydra.overrides.task)):
             key, value = override.key_or_group, override.value()
             if isinstance(value, dict):

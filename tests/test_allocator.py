@@ -1,0 +1,29 @@
+import platform
+import subprocess
+import sys
+
+import pytest
+
+# Prints how many pages the kernel had to supply for a large buffer, after one like it was freed.
+SECOND_BUFFER = """
+import contextlib, resource, sys
+from equipart import cli
+if sys.argv[1:]:
+    with contextlib.suppress(SystemExit):
+        cli.main()
+faults = []
+for _ in range(2):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    b"x" * 2**28
+    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+print(faults[1] / faults[0])
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_a_command_keeps_freed_memory_and_an_import_does_not():
+    def share_of_new_pages(*arguments):
+        return float(subprocess.check_output([sys.executable, "-c", SECOND_BUFFER, *arguments]).split()[-1])
+
+    assert share_of_new_pages("--help") < 0.1
+    assert share_of_new_pages() > 0.5
