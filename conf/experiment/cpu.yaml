@@ -1,6 +1,7 @@
 # @package _global_
 # From scratch on small colour images, with any data=, in a CPU's budget. The recipe is preset/cpu.yaml.
 defaults:
+  - override /data: folder
   - override /preset: cpu
   - override /encoder: tiny_colour
   - override /views: two_24

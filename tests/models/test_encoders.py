@@ -1,4 +1,5 @@
 import argparse
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from equipart.clusters.features import with_weights_in
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder, save_encoder
+from equipart_data import Preprocessing
 
 SMALL_VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
 FAMILIES = {
@@ -53,6 +55,13 @@ def test_freezing_counts_blocks_from_the_input():
     encoder.freeze(0.5)
     trained = {name.partition(".")[0] for name, weight in encoder.backbone.named_parameters() if weight.requires_grad}
     assert trained == {"layer3", "layer4"}
+
+
+def test_a_network_without_numbered_blocks_is_frozen_by_layers():
+    layers = OrderedDict(first=torch.nn.Conv2d(3, 4, 8), flat=torch.nn.Flatten(), last=torch.nn.Linear(4, 4))
+    encoder = Encoder(torch.nn.Sequential(layers), "own", {}, Preprocessing(8, [0] * 3, [1] * 3))
+    encoder.freeze(0.5)
+    assert [weight.requires_grad for weight in encoder.parameters()] == [False, False, True, True]
 
 
 def test_a_hugging_face_model_brings_its_weights_and_preprocessing(tmp_path):

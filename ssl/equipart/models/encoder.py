@@ -20,6 +20,8 @@ from equipart_data import Preprocessing
 ENCODER_FILE = "encoder.safetensors"
 _SMALL_IMAGE = 96  # Up to this side, images get no centre crop.
 _SMALL_STEM_IMAGE = 64
+_NUMBERED_CHILD = re.compile(r"(.*?\.)??\d+\.")  # the start of a parameter's name, up to its first number
+_LAYER = re.compile(r"(.*\.)?")
 
 
 class Encoder(nn.Module):
@@ -51,13 +53,15 @@ class Encoder(nn.Module):
     def freeze(self, fraction: float) -> None:
         """Stop training the first `fraction` of the backbone's blocks, and whatever comes before them.
 
-        A block is a numbered child, such as `layer1.0` or `blocks.7`.
+        A block is a numbered child, such as `layer1.0` or `blocks.7`. In a network without any, each layer is one.
         """
-        blocks: dict[str, None] = {}
+        parameters = dict(self.backbone.named_parameters())
+        has_blocks = any(_NUMBERED_CHILD.match(name) for name in parameters)
+        blocks = set()
         depths = {}
-        for name, parameter in self.backbone.named_parameters():
-            if block := re.match(r"(.*?\.)??\d+\.", name):
-                blocks[block[0]] = None
+        for name, parameter in parameters.items():
+            if block := (_NUMBERED_CHILD if has_blocks else _LAYER).match(name):
+                blocks.add(block[0])
             depths[parameter] = len(blocks)
         for parameter, depth in depths.items():
             if fraction > 0 and depth <= fraction * len(blocks):

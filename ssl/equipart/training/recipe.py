@@ -40,7 +40,7 @@ def apply_recipe(config: DictConfig, sources: Sources) -> None:
     recipe = dict(composed)
     pinned = _pinned_keys(sources)
     if is_pretrained(encoder) and sources.choices["preset"] != _PRETRAINED:
-        recipe = _for_pretrained(composed, pinned)
+        recipe = _for_pretrained(composed, pinned, keep_views="views" in sources.asked_groups)
     recipe |= _method_section(recipe, sources)
     recipe |= _other_optimizer(recipe, composed, pinned, encoder)
     recipe |= {key: value for key, value in composed.items() if key.startswith("fit.") and key in pinned}
@@ -69,10 +69,10 @@ def _pinned_keys(sources: Sources) -> set[str]:
     return pinned
 
 
-def _for_pretrained(composed: dict[str, Any], pinned: set[str]) -> dict[str, Any]:
+def _for_pretrained(composed: dict[str, Any], pinned: set[str], *, keep_views: bool) -> dict[str, Any]:
     recipe = {key: value for key, value in composed.items() if not key.startswith(("by_method.", "fit."))}
     # The digits' views, whose preset fits nothing, stay: those for photographs would mirror them.
-    if _under("fit.", composed):
+    if _under("fit.", composed) and not keep_views:
         recipe |= shipped_values("views", _PRETRAINED)
         if not any(key.startswith("views.small.") for key in pinned):
             recipe["views.small.count"] = 0
