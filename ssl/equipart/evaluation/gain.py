@@ -13,7 +13,7 @@ from equipart.evaluation.knn import knn_accuracy
 FEWEST_IMAGES = 200  # for `support`
 
 _MARGINS = {"knn": 0.005, "nmi": 0.02}  # Smaller changes are within what another seed gives.
-_LEAST_SUPPORT = 0.84  # docs/results.md has the runs that this was checked on.
+_LEAST_SUPPORT = 0.86  # docs/results.md has the runs that this was checked on.
 _CLUSTERS = 10
 _ITERS = 30
 _RESTARTS = 10
@@ -40,7 +40,10 @@ def gain_by_support(figure: float) -> Gain:
     """`figure` is from `support`."""
     measured = f"(support {figure:.2f}, where under {_LEAST_SUPPORT} is a warning)"
     if figure < _LEAST_SUPPORT:
-        return Gain("drifted", f"training probably made the encoder worse: it lost what its start knew {measured}")
+        return Gain(
+            "drifted",
+            f"training may have made the encoder worse: its start hardly sees the groups it formed {measured}",
+        )
     return Gain("kept", f"training kept what the encoder's start knew {measured}; only labels can show a gain")
 
 

@@ -17,7 +17,7 @@ class Setup:
     batch_size: int
     epochs: int
     clusters: int
-    large_views: int  # How many views have the first size. They come first, and there are at least two.
+    large_views: int  # How many views are global. They come first, have one size, and are at least two.
     seed: int = 0
     group: ProcessGroup | None = None  # the ranks that divide a batch among them
 
@@ -65,7 +65,7 @@ class Method(nn.Module):
         return self.student
 
     def forward(self, views: Sequence[Tensor]) -> dict[str, Tensor]:
-        """This rank's views, one [views, rows, C, H, W] per size -> tensors [views, rows, dim] to gather.
+        """This rank's views, one [views, rows, C, H, W] per size and role -> tensors [views, rows, dim] to gather.
 
         "embeddings", of unit length, must be among them.
         """

@@ -16,6 +16,8 @@ from equipart.models import Encoder, Head, Prototypes
 
 
 class SwAV(Method):
+    """`conf/method/swav.yaml` explains the arguments. Those from `code_weight` on add the terms of `contrastive.py`."""
+
     prior: Tensor
 
     def __init__(

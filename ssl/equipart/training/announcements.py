@@ -74,7 +74,8 @@ def _how_to_continue(run_dir: Path) -> str:
 
 
 def _describe_view(crop: Crop) -> str:
-    area = f"{crop.scale[0]:g} to {crop.scale[1]:g} of the area"
+    least, most = crop.scale
+    area = "the whole area" if least == 1 else f"{least:g} to {most:g} of the area"
     used = [f"{name} {getattr(crop, name):g}" for name in _GEOMETRY + _COLOUR if getattr(crop, name)]
     return ", ".join([f"{crop.count} {crop.role} of {crop.size} px", area, *used])
 
