@@ -127,3 +127,11 @@ def test_strips_of_images_take_the_steps_of_whole_images(ranks, data, reference,
     )
     small_run(data, tmp_path, *options, method=method)  # The checkpoint loads without strips.
     assert_same_run(tmp_path, reference(method))
+
+
+def test_bf16_on_two_ranks_follows_fp32_on_one(ranks, data, tmp_path):
+    options = "train.max_steps=3", "optim.name=muon", "method.contrastive_weight=1"
+    small_run(data, tmp_path / "exact", "train.precision=fp32", *options)
+    ranks(2).run(small_run, data, tmp_path / "fast", "train.precision=bf16", *options)
+    assert logged(tmp_path / "fast") != logged(tmp_path / "exact")
+    assert logged(tmp_path / "fast") == pytest.approx(logged(tmp_path / "exact"), rel=0.05)
