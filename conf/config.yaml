@@ -1,5 +1,5 @@
-# `data` or `experiment` picks a preset, and a preset's file is a whole recipe. Later entries win, and what you type
-# wins over all. docs/training.md has the rules.
+# `data` or `experiment` selects a preset, which holds a whole recipe. Later entries override earlier ones, and the
+# command line overrides all. docs/training.md has the rules.
 defaults:
   - _self_
   - encoder: tiny
@@ -10,36 +10,42 @@ defaults:
   - data: digits
   - experiment: null
   - optim: null
+  - augment: null
+  - logger: null
   - override hydra/help: equipart
   - override hydra/job_logging: none
   - override hydra/hydra_logging: default
 
-run_dir: null  # a run found here is continued; null makes a new folder under runs/
+run_dir: null  # a run found here is resumed; null creates a new folder under runs/
+init_from: null  # an earlier run, whose settings and networks start this one
 seed: 0
 clusters: null  # null: one per class, or without labels the square root of half the images, from 2 to 50
 
 train:
   # These change the result.
   epochs: 100
-  batch_size: 256  # over all ranks
-  drop_last: true  # leave out each epoch's remainder, which is other images every time
+  batch_size: 256  # global, over all ranks
+  drop_last: true  # drop each epoch's incomplete last batch, which holds different images every time
+  shuffle: auto  # all, or blocks for nearly sequential reading; auto is blocks for large Parquet or remote sets
+  shuffle_window: null  # with blocks: how many are mixed at a time; null is 128, or as many as fit in 1 GiB
 
   # These change speed and memory. The first two also change the result a little.
-  micro_batch_size: null  # embed in pieces of this many images; batch norm then sees one piece at a time
+  micro_batch_size: null  # gradient caching with this many images at a time; batch norm is then per micro-batch
   precision: auto  # bf16, fp16, fp32 or fp64; auto is bf16 if the hardware has it, else fp16 on a GPU and fp32 on a CPU
+  activation_checkpointing: false  # recompute each of the encoder's blocks in the backward pass
   device: auto  # cpu or cuda
   compile: false  # torch.compile the networks
   cuda_graphs: false  # with compile: replay them as CUDA graphs, for small images
-  workers: null  # decoding processes per rank; null shares out the cores
+  workers: null  # decoding processes per rank; null divides the cores among the ranks
   profile: false  # trace five steps into run_dir/profile
 
-  # When to stop. Each leaves a checkpoint, and changes no schedule.
+  # When to stop. Each saves a checkpoint, and none changes a schedule.
   max_steps: null
   max_minutes: null
   collapse_patience: null  # after this many collapsed epochs in a row
-  timeout_minutes: 30  # of waiting for another rank; this one leaves no checkpoint
+  timeout_minutes: 30  # the longest wait for another rank; unlike the others, it saves no checkpoint
 
-  # What to keep.
+  # Logs and checkpoints.
   log_every: 20  # steps; the end of each epoch is logged too
   checkpoint_every: null  # steps
   checkpoint_minutes: 10
@@ -47,35 +53,49 @@ train:
 
 optim:
   name: adamw  # lars, sgd or muon
-  lr: 0.001  # for a batch of 256, and scaled in proportion
-  final_lr_fraction: 0.001  # where the cosine ends
+  _target_: null  # any torch optimiser instead, such as torch.optim.RMSprop; further keys here are its arguments
+  lr: 0.001  # for a batch of 256; scaled linearly with the batch size
+  first_lr_fraction: 0.0  # of lr, from which the warm-up starts
+  final_lr_fraction: 0.001  # of lr, at the end of the schedule
+  schedule: cosine  # of lr, after the warm-up; or linear, or constant
   encoder_lr_factor: 1.0  # below 1 for fine-tuning
-  frozen_fraction: 0.0  # of the encoder's blocks, counted from its input, which keep their weights
-  frozen_batch_norm: false  # the encoder's batch norms keep the statistics that they came with
+  layer_decay: 1.0  # each block of the encoder learns at this times the rate of the next
+  frozen_fraction: 0.0  # the fraction of the encoder's blocks to freeze, counted from its input
+  frozen_batch_norm: false  # do not update the running statistics of the encoder's batch norms
   warmup_epochs: 1
   weight_decay: 0.01
   final_weight_decay: null  # null keeps it constant
-  exempt_biases_and_norms: true  # from decay, and from the scaling of LARS
+  exempt_biases_and_norms: true  # from weight decay, and from LARS scaling
   momentum: 0.9  # for adamw, the first beta
-  trust: 0.001  # lars only
-  trust_clip: false  # lars only: no layer's rate exceeds lr
-  grad_clip: null  # the largest norm of the whole gradient
+  betas: null  # adamw's two, in place of momentum and 0.999; for muon, those of its AdamW part
+  trust: 0.001  # lars only: the trust coefficient
+  trust_clip: false  # lars only: clip each layer's learning rate at lr
+  grad_clip: null  # the maximum global gradient norm
+
+augment:
+  _target_: null  # your own augmentation, applied after those of the views; further keys here are its arguments
+
+logger:
+  _target_: null  # a Tracker besides TensorBoard, as logger=wandb and logger=mlflow set; further keys are its arguments
 
 eval:
-  every: null  # epochs between scores; null is five times per run, 0 only at the end
+  every: null  # epochs between evaluations; null is five times per run, 0 only at the end
+  split: auto  # to score: train, val or test; auto is the first of val, test and train that has labels
   cluster_on: head  # or encoder
   cluster_method: kmeans  # or neighbours or auto, as in `equipart cluster --method`
-  size_factor: 1.0  # whole images are embedded at this multiple of the global views' size, as crops magnify things
+  size_factor: 1.0  # embed whole images at this multiple of the global view size, since crops magnify objects
   kmeans_restarts: 10
   knn_k: 20
   knn_temperature: 0.1
-  linear_probe: false  # at the end; `equipart eval` always has it
+  linear_probe: false  # at the end; `equipart eval` always runs it
 
 parallel:
-  spatial: 1  # ranks that share one image, each with a strip of its rows
-  exchanger: send_recv  # of the rows between strips: all_gather, or peer_memory on one host
+  spatial: 1  # ranks that split each image along its height
+  exchanger: send_recv  # for the halo exchange; or all_gather, or peer_memory on one host
+  batch_norm_ranks: null  # ranks that share batch statistics; null is all. Otherwise the rank count changes the result.
+  shard: false  # split the networks' weights and the optimiser's state among the ranks, with FSDP2
 
-# Every rank would write Hydra's own folder, so it writes none.
+# Turn off Hydra's own output folder, which every rank would write to.
 hydra:
   run:
     dir: .

@@ -13,46 +13,74 @@ from pathlib import Path
 import measure
 import numpy as np
 import torch
+from joblib import Memory
 from PIL import Image
+from sklearn.cluster import AgglomerativeClustering, KMeans, SpectralClustering
+from sklearn.preprocessing import normalize
 
 from equipart.clusters import cluster
-from equipart.clusters.tables import read_clusters
+from equipart.clusters.csv_files import read_clusters
 from equipart.evaluation import cluster_scores, knn_accuracy
 from equipart.models import build_encoder, save_encoder
 from equipart_data import open_source
 
-# The largest class over the smallest. Sizes fall geometrically between the two, in an order that the seed draws.
-IMBALANCES = (1, 10, 50)
 FILES_PER_FOLDER = 1000
 KINDS = 50
 
 
-def quality(source: Path, out: Path, seeds: int) -> None:
-    """Embed `source` into `out`, or reuse what is there, and score both methods on those embeddings."""
+def quality(source: Path, out: Path, encoder: str | None, size: int | None, seeds: int, imbalances: list[int]) -> None:
+    """Embed `source` into `out`, or reuse what is there, and score all methods on those embeddings."""
     splits = open_source(source).splits
     labels = splits["train"].labels
     if labels is None or len(splits) > 1 or labels.min() < 0:
         sys.exit(f"{source} must have one split, with a label for every image")
     k = len(np.unique(labels))
-    if cluster(source, k, out)["images"] != len(labels):
+    if cluster(source, k, out, encoder=encoder, size=size)["images"] != len(labels):
         sys.exit(f"every image of {source} must be readable")
-    features = np.load(out / "embeddings.npy")
+    features = normalize(np.load(out / "embeddings.npy"))
     print(f"kNN with labels, leave-one-out: {knn_accuracy((torch.tensor(features), torch.tensor(labels))):.3f}")
+
+    cache = Memory(out / "peers", verbose=0).cache
+    methods = {name: cache(peer) for name, peer in PEERS.items()} | {"equipart": ours}
     print("| Imbalance | Method | Accuracy: mean (lowest to highest) | NMI | ARI |\n|---|---|---|---|---|")
-    for imbalance in IMBALANCES:
+    for imbalance in imbalances:
         subsets = [long_tailed(labels, imbalance, seed) for seed in range(seeds)]
-        for method in ("kmeans", "auto"):
-            runs = [
-                cluster_scores(clusters_of(features[rows], k, method, seed), labels[rows])
-                for seed, rows in enumerate(subsets)
-            ]
-            acc, nmi, ari = (np.array([run[name] for run in runs]) for name in ("acc", "nmi", "ari"))
-            spread = f"{acc.mean():.3f} ({acc.min():.3f} to {acc.max():.3f})"
-            print(f"| {imbalance} | {method} | {spread} | {nmi.mean():.3f} | {ari.mean():.3f} |", flush=True)
+        for name, method in methods.items():
+            runs = [cluster_scores(method(features[rows], k, seed), labels[rows]) for seed, rows in enumerate(subsets)]
+            acc, nmi, ari = (np.array([run[score] for run in runs]) for score in ("acc", "nmi", "ari"))
+            print(f"| {imbalance} | {name} | {spread(acc)} | {nmi.mean():.3f} | {ari.mean():.3f} |", flush=True)
+        if imbalance > 1:
+            rows = subsets[0]
+            runs = [cluster_scores(ours(features[rows], k, seed), labels[rows]) for seed in range(seeds)]
+            acc = np.array([run["acc"] for run in runs])
+            print(f"| {imbalance} | equipart, all seeds on the first subset | {spread(acc)} | | |", flush=True)
+
+
+def spread(values: np.ndarray) -> str:
+    return f"{values.mean():.3f} ({values.min():.3f} to {values.max():.3f})"
+
+
+def kmeans(features: np.ndarray, k: int, seed: int) -> np.ndarray:
+    return KMeans(k, n_init=20, random_state=seed).fit_predict(features)
+
+
+def umap_ward(features: np.ndarray, k: int, seed: int) -> np.ndarray:
+    from umap import UMAP
+
+    reducer = UMAP(n_neighbors=15, n_components=10, min_dist=0.0, metric="cosine", random_state=seed, n_jobs=1)
+    return AgglomerativeClustering(k, linkage="ward").fit_predict(reducer.fit_transform(features))
+
+
+def spectral(features: np.ndarray, k: int, seed: int) -> np.ndarray:
+    return SpectralClustering(k, affinity="nearest_neighbors", n_neighbors=10, random_state=seed).fit_predict(features)
+
+
+# Each maps unit rows [N, D] to clusters [N].
+PEERS = {"k-means": kmeans, "UMAP, Ward": umap_ward, "spectral": spectral}
 
 
 def long_tailed(labels: np.ndarray, imbalance: int, seed: int) -> np.ndarray:
-    """The rows [n] that are kept of `labels` [rows]."""
+    """The rows [n] that are kept of `labels` [rows]. Sizes fall geometrically, in an order that the seed draws."""
     classes = np.random.default_rng(seed).permutation(np.unique(labels))
     members = (np.flatnonzero(labels == label) for label in classes)
     shares = np.geomspace(1, 1 / imbalance, len(classes))
@@ -61,12 +89,12 @@ def long_tailed(labels: np.ndarray, imbalance: int, seed: int) -> np.ndarray:
     )
 
 
-def clusters_of(features: np.ndarray, k: int, method: str, seed: int) -> np.ndarray:
+def ours(features: np.ndarray, k: int, seed: int) -> np.ndarray:
     """[rows, dim] -> [rows]. The command sees a bare array, and so no label."""
     with tempfile.TemporaryDirectory() as name, contextlib.redirect_stdout(io.StringIO()):
         folder = Path(name)
         np.save(folder / "rows.npy", features)
-        cluster(folder / "rows.npy", k, folder, method=method, seed=seed)
+        cluster(folder / "rows.npy", k, folder, seed=seed)
         return np.array([number for _, number in read_clusters(folder / "clusters.csv")])
 
 
@@ -84,6 +112,25 @@ def scale(folder: Path, counts: list[int]) -> None:
             for job, k in [("from nothing", KINDS), ("a new K", 2 * KINDS)]:
                 wall, cpu, peak = run("cluster", source, "--k", k, "--out", out, "--encoder", encoder, "--device=cpu")
                 print(f"| {count:,} | {job}, K = {k} | {wall:.0f} | {cpu:.0f} | {peak / 2**30:.2f} |", flush=True)
+
+
+def embeddings(folder: Path, count: int, dim: int, ks: list[int]) -> None:
+    """Made-up embeddings in 1,000 overlapping groups, so that only the fit and the results are timed."""
+    rng = np.random.default_rng(0)
+    centres = rng.standard_normal((1000, dim), np.float32)
+    folder.mkdir(parents=True, exist_ok=True)
+    source = folder / "rows.npy"
+    # In place, since the command's peak memory would otherwise count this process's.
+    rows = rng.standard_normal((count, dim), np.float32)
+    for group, centre in enumerate(centres):
+        rows[group :: len(centres)] += centre
+    np.save(source, rows)
+    print(measure.describe(torch.device("cpu")))
+    print("| Rows | K | Wall, s | CPU, s | Peak memory, GiB |\n|---|---|---|---|---|")
+    for k in ks:
+        with tempfile.TemporaryDirectory(dir=folder) as out:
+            wall, cpu, peak = run("cluster", source, "--k", k, "--out", out, "--device=cpu")
+        print(f"| {count:,} x {dim} | {k:,} | {wall:.0f} | {cpu:.0f} | {peak / 2**30:.2f} |", flush=True)
 
 
 def write_files(folder: Path, count: int) -> Path:
@@ -113,15 +160,23 @@ def run(*arguments: object) -> tuple[float, float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    scored = commands.add_parser("quality", help="score k-means and the default method against labels")
+    scored = commands.add_parser("quality", help="score the default method and its peers against labels")
     scored.add_argument("source", type=Path, help="labelled images: class folders, a list or an .npz")
-    scored.add_argument("out", type=Path, help="where the embeddings are kept")
-    scored.add_argument("--seeds", type=int, default=10)
+    scored.add_argument("out", type=Path, help="where the embeddings and the peers' clusters are kept")
+    scored.add_argument("--encoder")
+    scored.add_argument("--size", type=int)
+    scored.add_argument("--seeds", type=int, default=5)
+    scored.add_argument("--imbalances", type=int, nargs="+", default=[1, 10], help="largest class over smallest")
     timed = commands.add_parser("scale", help="time the command on made-up files")
     timed.add_argument("folder", type=Path, help="where the files are written")
     timed.add_argument("--counts", type=int, nargs="+", default=[20_000, 200_000])
+    large = commands.add_parser("embeddings", help="time the command on made-up embeddings")
+    large.add_argument("folder", type=Path, help="where the file is written")
+    large.add_argument("--count", type=int, default=2_000_000)
+    large.add_argument("--dim", type=int, default=128)
+    large.add_argument("--ks", type=int, nargs="+", default=[100, 10_000])
     arguments = vars(parser.parse_args())
-    {"quality": quality, "scale": scale}[arguments.pop("command")](**arguments)
+    {"quality": quality, "scale": scale, "embeddings": embeddings}[arguments.pop("command")](**arguments)
 
 
 if __name__ == "__main__":

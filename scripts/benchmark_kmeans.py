@@ -32,7 +32,8 @@ def ours(feats: Tensor, start: Tensor, iterations: int) -> Tensor:
 
 def with_faiss(feats: Tensor, start: Tensor, iterations: int) -> Tensor:
     # The OpenBLAS in faiss's wheel takes newer processors for a Pentium 4, and is then five times as slow.
-    if kernels := {"AVX512": "SkylakeX", "AVX2": "Haswell"}.get(torch.backends.cpu.get_cpu_capability()):
+    kernels = {"AVX512": "SkylakeX", "AVX2": "Haswell"}.get(torch.backends.cpu.get_cpu_capability())
+    if kernels:
         os.environ.setdefault("OPENBLAS_CORETYPE", kernels)
     import faiss
 
@@ -64,11 +65,13 @@ def dense_labels(feats: Tensor, centroids: Tensor) -> Tensor:
 def textbook(
     label: Callable[[Tensor, Tensor], Tensor], dtype: torch.dtype, feats: Tensor, start: Tensor, iterations: int
 ) -> Tensor:
-    """The score matrix, in as few equal pieces as fit in memory, its argmax, and a scatter."""
-    feats, summands, centroids = feats.to(dtype), feats.float(), start.float()
-    pieces = feats.chunk(1 + len(feats) * len(start) // (2**30 if feats.is_cuda else 2**27))
+    """The score matrix, in as few equal chunks as fit in memory, its argmax, and a scatter."""
+    summands = feats.float()
+    feats = feats.to(dtype)
+    centroids = start.float()
+    chunks = feats.chunk(1 + len(feats) * len(start) // (2**30 if feats.is_cuda else 2**27))
     for _ in range(iterations):
-        labels = torch.cat([label(piece, centroids.to(dtype)) for piece in pieces])
+        labels = torch.cat([label(chunk, centroids.to(dtype)) for chunk in chunks])
         sums = torch.zeros_like(centroids).index_add_(0, labels, summands)
         centroids = torch.where(sums.any(1, keepdim=True), F.normalize(sums), centroids)
     return centroids
@@ -100,7 +103,7 @@ def contenders(device: torch.device, dim: int) -> dict[str, Kmeans]:
 
 
 def make_features(rows: int, dim: int, clusters: int, device: torch.device, grouped: bool = True) -> Tensor:
-    """Unit rows `[rows, dim]`, in broad groups of several clusters each or in none; fp16 on a GPU, for the peers."""
+    """Unit rows `[N, D]`, in broad groups of several clusters each or in none; fp16 on a GPU, for the peers."""
     generator = torch.Generator(device).manual_seed(0)
     groups = torch.randn(max(1, clusters // 10), dim, generator=generator, device=device)
     feats = torch.randn(rows, dim, generator=generator, device=device)
@@ -109,7 +112,8 @@ def make_features(rows: int, dim: int, clusters: int, device: torch.device, grou
     return F.normalize(feats).to(torch.float16 if device.type == "cuda" else torch.float32)
 
 
-def benchmark(size: str, device: torch.device, options: argparse.Namespace) -> None:
+def benchmark(size: str, device: torch.device, options: argparse.Namespace) -> bool:
+    """Print a table, and return whether every contender ran and agreed."""
     rows, dim, clusters = map(int, size.split("x"))
     feats = make_features(rows, dim, clusters, device, not options.noise)
     start = feats[:clusters].clone()
@@ -117,11 +121,17 @@ def benchmark(size: str, device: torch.device, options: argparse.Namespace) -> N
         name: run for name, run in contenders(device, dim).items() if not any(word in name for word in options.skip)
     }
 
+    is_complete = True
     expected = ours(feats, start, 1)
-    for name, run in methods.items():
-        agreement = float(F.cosine_similarity(run(feats, start, 1).float(), expected).mean())
-        if not agreement > 0.998:
-            raise SystemExit(f"{name} disagrees after one iteration: the centroids' mean cosine to ours is {agreement}")
+    for name, run in list(methods.items()):
+        try:
+            agreement = float(F.cosine_similarity(run(feats, start, 1).float(), expected).mean())
+            if not agreement > 0.998:
+                raise ValueError(f"after one iteration, its centroids' mean cosine to ours is {agreement}")
+        except Exception as error:  # One peer's failure must not cost the others' figures.
+            print(f"{name} is left out: {error!r}", flush=True)
+            del methods[name]
+            is_complete = False
 
     centroids = {}
 
@@ -137,6 +147,7 @@ def benchmark(size: str, device: torch.device, options: argparse.Namespace) -> N
     )
     title = f"{rows:,} x {dim}, K {clusters:,}, {options.iterations} iterations"
     measure.print_comparison(title, results, floor, objectives, "mean cosine")
+    return is_complete
 
 
 def main() -> None:
@@ -152,8 +163,9 @@ def main() -> None:
         options.seconds = 1 if options.device.type == "cuda" else 10
     warnings.filterwarnings("ignore", "only .* clusters are occupied")
     print(measure.describe(options.device))
-    for size in options.sizes or SIZES[options.device.type]:
-        benchmark(size, options.device, options)
+    are_complete = [benchmark(size, options.device, options) for size in options.sizes or SIZES[options.device.type]]
+    if not all(are_complete):
+        raise SystemExit("a contender failed or disagreed")
 
 
 if __name__ == "__main__":

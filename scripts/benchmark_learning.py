@@ -20,14 +20,16 @@ from measure import describe, print_table
 from torch import nn
 from torch.nn import functional as F
 
-from equipart.allocator import keep_freed_memory
-from equipart.clusters.embed import embed, open_loader
-from equipart.devices import Precision
+from equipart.clusters.embedding import embed
+from equipart.clusters.features import collect
+from equipart.clusters.inputs import Inputs
+from equipart.common.allocator import keep_freed_memory
+from equipart.common.precision import Precision
 from equipart.evaluation import knn_accuracy
 from equipart.models import Encoder
 from equipart.training import compose_settings
 from equipart.training.run import Run
-from equipart.training.step import Stepper
+from equipart.training.step import Trainer
 from equipart_data import Preprocessing, Source
 
 CPU = torch.device("cpu")
@@ -37,13 +39,14 @@ LIGHTLY_COLOURS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 def train_ours(overrides: list[str], source: Source) -> tuple[Encoder, float, int]:
     """The encoder, the seconds that it took, and the images that it saw."""
     with Run(compose_settings(["experiment=cpu", *overrides]), source, CPU) as run:
-        stepper, began = Stepper(run), time.process_time()
-        for step, pieces in enumerate(run.feed.steps(0)):
-            epoch, position = divmod(step, run.timeline.steps_per_epoch)
+        trainer = Trainer(run)
+        began = time.process_time()
+        for step, pieces in enumerate(run.batches.from_step(0)):
+            epoch, position = divmod(step, run.schedule.steps_per_epoch)
             if position == 0:
-                stepper.start_epoch(epoch, lambda: None)
-            stepper.take(step, pieces)
-        return run.method.result.encoder, time.process_time() - began, run.timeline.steps * run.timeline.batch_size
+                trainer.start_epoch(epoch, lambda: None)
+            trainer.train_step(step, pieces)
+        return run.method.result.encoder, time.process_time() - began, run.schedule.steps * run.schedule.batch_size
 
 
 def train_lightly(data: list[str], source: Source, seconds: float, batch_size: int) -> tuple[Encoder, float, int]:
@@ -51,12 +54,16 @@ def train_lightly(data: list[str], source: Source, seconds: float, batch_size: i
     settings = compose_settings([*data, *SMALL_NETWORK, "views=two_32", f"train.batch_size={batch_size}"])
     encoder = settings.encoder(size=32)
     encoder.preprocessing = Preprocessing(32, *LIGHTLY_COLOURS)
-    head, prototypes = SwaVProjectionHead(encoder.dim, 512, 128), SwaVPrototypes(128, 512)
+    head = SwaVProjectionHead(encoder.dim, 512, 128)
+    prototypes = SwaVPrototypes(128, 512)
     model = nn.Sequential(encoder, head, prototypes).to(memory_format=torch.channels_last)
     peak = 1e-3 * batch_size / 128
-    optimizer, criterion = torch.optim.Adam(model.parameters(), peak, weight_decay=1e-6), SwaVLoss()
-    precision, batches = Precision.choose("auto", CPU), lightly_batches(settings, source, 0, CPU)
-    began, seen = time.process_time(), 0
+    optimizer = torch.optim.Adam(model.parameters(), peak, weight_decay=1e-6)
+    criterion = SwaVLoss()
+    precision = Precision.choose("auto", CPU)
+    batches = lightly_batches(settings, source, 0, CPU)
+    began = time.process_time()
+    seen = 0
     while (spent := time.process_time() - began) < seconds:
         optimizer.param_groups[0]["lr"] = peak * (1 + math.cos(math.pi * spent / seconds)) / 2
         views = torch.cat(next(batches)).contiguous(memory_format=torch.channels_last)
@@ -72,11 +79,12 @@ def train_lightly(data: list[str], source: Source, seconds: float, batch_size: i
 
 def knn_on_test_split(encoder: Encoder, source: Source) -> float:
     """With lightly's settings: 200 neighbours at temperature 0.1."""
+    inputs = Inputs.from_source(source)
     parts = []
-    for split in (source.splits["train"], source.splits["test"]):
-        with open_loader(split.images, CPU, 32) as loader:
-            embedded = embed(encoder.eval(), None, loader, Precision.choose("auto", CPU), batch_size=256)
-        parts.append((embedded.features, torch.from_numpy(np.asarray(split.labels))))
+    for split in ("train", "test"):
+        rows = np.array(inputs.splits[split])
+        features = collect(embed(encoder.eval(), inputs, rows, Precision.choose("auto", CPU)), len(rows))
+        parts.append((features.values, torch.from_numpy(inputs.labels[features.rows])))
     return knn_accuracy(*parts, k=200, temperature=0.1)
 
 

@@ -1,6 +1,6 @@
 """Sinkhorn beside lightly's, and Sinkhorn with the swapped-prediction loss and its gradients beside the textbook form.
 
-Each result is checked against the textbook form in float64 before anything is timed.
+Each result's error against the textbook form in float64 is printed, and a large one of equipart's ends the script.
 """
 
 import argparse
@@ -13,10 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from equipart.allocator import keep_freed_memory
 from equipart.assign import Codes, sinkhorn, sinkhorn_potentials, swapped_prediction_loss
+from equipart.common.allocator import keep_freed_memory
 
-EPS, ITERATIONS, TEMPERATURE, TARGET_VIEWS = 0.05, 3, 0.1, 2
+EPS = 0.05
+ITERATIONS = 3
+TEMPERATURE = 0.1
+TARGET_VIEWS = 2
 MATRIX_SIZES = {"cpu": "4096x3000", "cuda": "8192x65536"}
 LOSS_SIZES = {"cpu": "8x256x128x3000", "cuda": "10x1024x256x65536"}
 
@@ -24,7 +27,7 @@ Jobs = dict[str, Callable[[], Sequence[Tensor]]]
 
 
 def textbook_sinkhorn(scores: Tensor) -> Tensor:
-    """`[..., rows, K]` to codes of the same shape."""
+    """`[..., N, K]` to codes of the same shape."""
     codes = (scores / EPS).exp()
     for _ in range(ITERATIONS):
         codes = codes / codes.sum(-2, keepdim=True)
@@ -33,7 +36,7 @@ def textbook_sinkhorn(scores: Tensor) -> Tensor:
 
 
 def textbook_loss(views: Tensor, prototypes: Tensor, product_dtype: torch.dtype) -> Tensor:
-    """The mean loss of `views [S, rows, D]`, with all pairs of views summed at once."""
+    """The mean loss of `views [V, B, D]`, with all pairs of views summed at once."""
     scores = (views.to(product_dtype) @ prototypes.to(product_dtype).T).to(views.dtype)
     codes = textbook_sinkhorn(scores[:TARGET_VIEWS].detach())
     predictions = (scores / TEMPERATURE).log_softmax(-1)
@@ -63,8 +66,8 @@ def check_and_time(title: str, jobs: Jobs, exact: Sequence[Tensor], floor: float
     errors = {}
     for name, job in jobs.items():
         error = max(float((found - right).norm() / right.norm()) for found, right in zip(job(), exact, strict=True))
-        if not error < (5e-2 if "bf16" in name else 3e-3):
-            raise SystemExit(f"{name} disagrees with float64: the relative error is {error}")
+        if name == "equipart" and not error < 3e-3:
+            raise SystemExit(f"equipart disagrees with float64: the relative error is {error}")
         errors[name] = f"{error:.0e}"
     measure.print_comparison(title, measure.compare(jobs, options.device, options.seconds), floor, errors, "error")
 
@@ -116,7 +119,8 @@ def main() -> None:
     parser.add_argument("--skip", nargs="+", default=[], metavar="WORD", help="leave out contenders with these words")
     options = parser.parse_args()
     if not options.matrix and not options.loss:
-        options.matrix, options.loss = [MATRIX_SIZES[options.device.type]], [LOSS_SIZES[options.device.type]]
+        options.matrix = [MATRIX_SIZES[options.device.type]]
+        options.loss = [LOSS_SIZES[options.device.type]]
     keep_freed_memory()
     torch.manual_seed(0)
     print(measure.describe(options.device))

@@ -9,6 +9,8 @@ Without --root it makes its own images: crops of scikit-learn's two photographs.
 
 import argparse
 import contextlib
+import gc
+import importlib.util
 import itertools
 import os
 import statistics
@@ -19,10 +21,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from lightly.loss import SwaVLoss
-from lightly.models.modules import SwaVProjectionHead, SwaVPrototypes
-from lightly.transforms import SwaVTransform
-from lightly.utils.lars import LARS
 from measure import default_device, describe, floor_seconds, print_table, time_once
 from PIL import Image
 from sklearn.datasets import load_sample_images
@@ -31,13 +29,13 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torch.utils.flop_counter import FlopCounterMode
 
-from equipart.allocator import keep_freed_memory
-from equipart.devices import Precision
+from equipart.common.allocator import keep_freed_memory
+from equipart.common.precision import Precision
 from equipart.methods import Batch
 from equipart.training import compose_settings
+from equipart.training.config.settings import Settings
 from equipart.training.run import Run
-from equipart.training.settings import Settings
-from equipart.training.step import Stepper
+from equipart.training.step import Trainer
 from equipart_data import Images, Source
 
 Step = Callable[[], object]
@@ -53,10 +51,12 @@ OURS = {
     "compiled": ["train.compile=true"],
     "graphs": ["train.compile=true", "train.cuda_graphs=true"],
 }
+CONTENDERS = ["eager", "lightly", "compiled", "graphs"]
 
 
-def make_images(case: str, folder: Path) -> None:
-    photographs, rng = load_sample_images().images, np.random.default_rng(0)
+def make_images(case: str, count: int | None, folder: Path) -> None:
+    photographs = load_sample_images().images
+    rng = np.random.default_rng(0)
 
     def crop(height: int, width: int) -> np.ndarray:
         photograph = photographs[rng.integers(2)]
@@ -64,26 +64,30 @@ def make_images(case: str, folder: Path) -> None:
         return photograph[top : top + height, left : left + width]
 
     if case != "jpeg":
-        np.savez(folder / "train.npz", images=np.stack([crop(32, 32) for _ in range(50_000)]))
+        np.savez(folder / "train.npz", images=np.stack([crop(32, 32) for _ in range(count or 50_000)]))
         return
-    crops = [crop(rng.integers(350, 400), rng.integers(475, 525)) for _ in range(2048)]
+    crops = [crop(rng.integers(350, 400), rng.integers(475, 525)) for _ in range(count or 2048)]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda n: Image.fromarray(crops[n]).save(folder / f"{n}.jpg", quality=95), range(len(crops))))
 
 
 def our_steps(run: Run, *, ready_views: bool = False) -> Step:
     """With `ready_views`, every step gets the first one's views: the rate that loading and augmenting cannot beat."""
-    stepper, batches, numbers = Stepper(run), run.feed.steps(0), itertools.count()
+    trainer = Trainer(run)
+    batches = run.batches.from_step(0)
+    numbers = itertools.count()
     if ready_views:
         pieces = next(batches)
         views = run.views(pieces[0].images, seed=0, epoch=0, dtype=run.precision.compute)
-        run.views, batches = lambda *_, **__: views, itertools.repeat(pieces)
-    return lambda: stepper.take(next(numbers), next(batches))
+        run.views = lambda *_, **__: views
+        batches = itertools.repeat(pieces)
+    return lambda: trainer.train_step(next(numbers), next(batches))
 
 
 class Transformed(Dataset):
-    def __init__(self, images: Images, transform: SwaVTransform) -> None:
-        self.images, self.transform = images, transform
+    def __init__(self, images: Images, transform: Callable[[Image.Image], list[Tensor]]) -> None:
+        self.images = images
+        self.transform = transform
 
     def __len__(self) -> int:
         return len(self.images)
@@ -95,7 +99,10 @@ class Transformed(Dataset):
 
 def lightly_batches(settings: Settings, source: Source, workers: int, device: torch.device) -> Iterator[list[Tensor]]:
     """The same views from lightly's transform, on all cores, with no pause between epochs."""
-    crops, colours = settings.views, settings.views[0]
+    from lightly.transforms import SwaVTransform
+
+    crops = settings.views
+    colours = settings.views[0]
     transform = SwaVTransform(
         crop_sizes=[crop.size for crop in crops],
         crop_counts=[crop.count for crop in crops],
@@ -111,11 +118,18 @@ def lightly_batches(settings: Settings, source: Source, workers: int, device: to
 
 
 def lightly_steps(settings: Settings, batches: Iterator[list[Tensor]], device: torch.device) -> Step:
+    from lightly.loss import SwaVLoss
+    from lightly.models.modules import SwaVProjectionHead, SwaVPrototypes
+    from lightly.utils.lars import LARS
+
     encoder = settings.encoder(size=settings.views[0].size)
-    head, prototypes = SwaVProjectionHead(encoder.dim), SwaVPrototypes(128, settings.config["method"]["prototypes"])
+    head = SwaVProjectionHead(encoder.dim)
+    prototypes = SwaVPrototypes(128, settings.config["method"]["prototypes"])
     model = nn.Sequential(encoder.backbone, head, prototypes).to(device, memory_format=torch.channels_last)
-    optimizer, criterion = LARS(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-6), SwaVLoss()
-    precision, large = Precision.choose(settings.train.precision, device), settings.views[0].count
+    optimizer = LARS(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-6)
+    criterion = SwaVLoss()
+    precision = Precision.choose(settings.train.precision, device)
+    large = settings.views[0].count
 
     def step() -> None:
         views = [view.to(device, non_blocking=True) for view in next(batches)]
@@ -134,7 +148,11 @@ def lightly_steps(settings: Settings, batches: Iterator[list[Tensor]], device: t
 
 
 def check_losses_agree(run: Run) -> None:
-    views, rows, method = sum(crop.count for crop in run.settings.views), run.timeline.batch_size, run.method
+    from lightly.loss import SwaVLoss
+
+    views = sum(crop.count for crop in run.settings.views)
+    rows = run.schedule.batch_size
+    method = run.method
     embeddings = F.normalize(torch.randn(views, rows, 128, device=run.device), dim=-1)
     batch = Batch({"embeddings": embeddings}, torch.arange(rows), slice(None), ranks=1, step=0, epoch=0.0)
     scores = list(embeddings @ method.prototypes.weight.T)
@@ -155,22 +173,29 @@ def main() -> None:
     parser.add_argument("case", choices=CASES)
     parser.add_argument("overrides", nargs="*", help="as for train.py")
     parser.add_argument("--root", type=Path)
-    parser.add_argument("--only", nargs="+", choices=[*OURS, "lightly"], default=[*OURS, "lightly"])
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="in this order")
+    parser.add_argument("--images", type=int, help="how many to make, without --root")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="per round; at least one per core, since workers deliver in bursts")
     arguments = parser.parse_args()
+    if "lightly" in arguments.only and not importlib.util.find_spec("lightly"):
+        print("lightly: not installed")
+        arguments.only.remove("lightly")
     keep_freed_memory()
-    device, cores = default_device(), len(os.sched_getaffinity(0))
+    device = default_device()
+    cores = len(os.sched_getaffinity(0))
     steps = arguments.steps or (cores if arguments.case == "jpeg" else 4 * cores)
     results: dict[str, tuple[list[float], int]] = {}
 
     def measure(name: str, step: Step, warmup: int = 4) -> None:
         seconds = seconds_per_step(step, device, warmup=warmup, steps=steps, rounds=arguments.rounds)
         results[name] = seconds, torch.cuda.max_memory_reserved() if device.type == "cuda" else 0
-        print(f"{name}: {statistics.median(seconds) * 1e3:.1f} ms per step", flush=True)
+        rate = settings.train.batch_size / statistics.median(seconds)
+        print(f"{name}: {rate:,.0f} images/s", flush=True)  # Not lost if a later contender fails.
 
     def start_afresh() -> None:
         torch.compiler.reset()
+        gc.collect()
         if device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
@@ -178,29 +203,31 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         root = arguments.root or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if arguments.root is None:
-            make_images(arguments.case, root)
+            make_images(arguments.case, arguments.images, root)
         common = [*CASES[arguments.case], f"data.root={root}", "train.epochs=1000", *arguments.overrides]
         settings = compose_settings(common)
         source = settings.data()
         with Run(settings, source, device) as run, FlopCounterMode(display=False) as counter:
             our_steps(run)()
             operations = counter.get_total_flops()
-            check_losses_agree(run)
+            if "lightly" in arguments.only:
+                check_losses_agree(run)
         floor = floor_seconds(device, operations=operations, dtype=run.precision.compute)
-        for name in [name for name in OURS if name in arguments.only]:
+        for name in arguments.only:
             start_afresh()
-            with Run(compose_settings(common + OURS[name]), source, device) as run:
-                measure(f"equipart, {name}", our_steps(run))
-                measure(f"equipart, {name}, views ready", our_steps(run, ready_views=True))
-        if "lightly" in arguments.only:
-            start_afresh()
+            if name in OURS:
+                with Run(compose_settings(common + OURS[name]), source, device) as run:
+                    measure(f"equipart, {name}", our_steps(run))
+                    measure(f"equipart, {name}, views ready", our_steps(run, ready_views=True))
+                continue
             batches = lightly_batches(settings, source, cores, device)
             measure("lightly", lightly_steps(settings, batches, device), warmup=2 * cores)
             ready = itertools.repeat([view.to(device) for view in next(batches)])
             del batches
             measure("lightly, views ready", lightly_steps(settings, ready, device))
 
-    size, peer = settings.train.batch_size, statistics.median(results.get("lightly", ([np.nan],))[0])
+    size = settings.train.batch_size
+    peer = statistics.median(results["lightly"][0]) if "lightly" in results else np.nan
     rows = [
         [
             name,

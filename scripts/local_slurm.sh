@@ -24,8 +24,8 @@ within() {
   done
 }
 
-pid_of() { cat "$dir/$1.pid" 2>/dev/null || true; } # A daemon removes the file as it ends.
-# The name guards against a process number that has since been reused.
+pid_of() { cat "$dir/$1.pid" 2>/dev/null || true; } # A daemon removes the file when it exits.
+# Check the name too, in case the PID has been reused.
 is_alive() { [[ -n $1 ]] && grep -qsE 'slurm|munge' "/proc/$1/cmdline"; }
 has_ended() { ! is_alive "$1"; }
 nodes_are_idle() { [[ $(sinfo --noheader --partition normal --states idle --format %D 2>/dev/null) == "${#nodes[@]}" ]]; }
@@ -44,9 +44,9 @@ SlurmctldHost=$host($address)
 SlurmctldPort=${ports[0]}
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 
-# A requeued job may start again once its old credential has expired.
+# A requeued job waits until its old credential has expired. 5 s is the minimum that SLURM accepts.
 AuthType=auth/munge
-AuthInfo=socket=$dir/munge.socket,cred_expire=10
+AuthInfo=socket=$dir/munge.socket,cred_expire=5
 
 StateSaveLocation=$dir/controller
 SlurmctldPidFile=$dir/controller.pid

@@ -1,4 +1,4 @@
-"""Timing, peak memory and the hardware's floor, shared by the benchmarks."""
+"""Timing, peak memory and the roofline bound ("floor"), shared by the benchmarks."""
 
 import ctypes
 import functools
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from equipart_data.switch import use_kernels
+from equipart_data.kernel_switch import use_kernels
 
 Job = Callable[[], object]
 
@@ -44,10 +44,10 @@ def describe(device: torch.device) -> str:
 
 def time_once(job: Job, device: torch.device) -> float:
     """Seconds on the wall clock, from an idle device to an idle device."""
-    _wait(device)
+    _synchronize(device)
     start = time.perf_counter()
     job()
-    _wait(device)
+    _synchronize(device)
     return time.perf_counter() - start
 
 
@@ -63,33 +63,36 @@ def time_with_memory(job: Job, device: torch.device) -> tuple[float, int | None]
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     except OSError:
         return time_once(job, device), None
-    before = _resident("VmRSS")
-    return time_once(job, device), _resident("VmHWM") - before
+    before = _read_status_bytes("VmRSS")
+    return time_once(job, device), _read_status_bytes("VmHWM") - before
 
 
 def compare(jobs: Mapping[str, Job], device: torch.device, seconds: float) -> dict[str, Measurement]:
     """Run each job, which must be warm, at least once and for about `seconds`.
 
-    They take turns, so that a change of clock speed or a busy neighbour falls on all alike.
+    Runs are interleaved, so that a change in clock speed or machine load affects all jobs equally.
     """
     results = {}
     for name, job in jobs.items():
         first, peak = time_with_memory(job, device)
         results[name] = Measurement([first], peak)
-    while waiting := [name for name, result in results.items() if sum(result.seconds) < seconds]:
+    while True:
+        waiting = [name for name, result in results.items() if sum(result.seconds) < seconds]
+        if not waiting:
+            return results
         for name in waiting:
             results[name].seconds.append(time_once(jobs[name], device))
-    return results
 
 
 @functools.cache
 def operations_per_second(device: torch.device, dtype: torch.dtype | None = None) -> float:
-    """The best rate of a large matrix product, by default in fp16 on a GPU and in float32 on a CPU.
+    """Peak FLOP/s of a large matrix product, by default in fp16 on a GPU and in float32 on a CPU.
 
     On a CPU, `mm` goes to MKL and a 1 x 1 convolution to oneDNN. Which is faster depends on the processor's maker.
     """
-    size, usual = (8192, torch.float16) if device.type == "cuda" else (1536, torch.float32)
-    left, right, product = torch.randn(3, size, size, dtype=dtype or usual, device=device)
+    size = 8192 if device.type == "cuda" else 1536
+    default_dtype = torch.float16 if device.type == "cuda" else torch.float32
+    left, right, product = torch.randn(3, size, size, dtype=dtype or default_dtype, device=device)
     jobs = [lambda: torch.mm(left, right.T, out=product)]
     if device.type == "cpu":
         jobs.append(lambda: torch.conv2d(left[None, :, None].permute(0, 3, 1, 2), right[:, :, None, None]))
@@ -98,7 +101,7 @@ def operations_per_second(device: torch.device, dtype: torch.dtype | None = None
 
 @functools.cache
 def bytes_per_second(device: torch.device) -> float:
-    """The best rate of a large copy, counting what is read and what is written."""
+    """Peak bandwidth of a large copy, counting what is read and what is written."""
     source, target = torch.rand(2, 2**28 if device.type == "cuda" else 2**25, device=device)
     return 2 * source.nbytes / min(time_once(lambda: target.copy_(source), device) for _ in range(8))
 
@@ -140,10 +143,13 @@ def print_table(title: str, headings: Sequence[str], rows: Sequence[Sequence[str
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def _wait(device: torch.device) -> None:
+def _synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
-def _resident(field: str) -> int:
-    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+def _read_status_bytes(field: str) -> int:
+    """A memory figure of this process, in bytes."""
+    status = Path("/proc/self/status").read_text()
+    kibibytes = status.split(f"{field}:")[1].split()[0]
+    return 1024 * int(kibibytes)

@@ -13,12 +13,12 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-# SLURM's name for a node need not resolve, so the nodes meet at its address.
+# Rendezvous at the first node's address, since SLURM's node names may not resolve.
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 read -r address < <(sinfo --all --noheader --nodes "${nodes[0]}" --format %o)
 port=$((29500 + SLURM_JOB_ID % 3000))
 
-# USR1 comes before the time limit. A requeue, like a preemption, sends the ranks TERM, and they save.
+# SLURM sends USR1 before the time limit. A requeue, like a preemption, sends the ranks TERM, and they checkpoint.
 trap 'scontrol requeue "$SLURM_JOB_ID"; wait' USR1
 
 # In the background, because bash runs no trap while it waits for a command in the foreground.

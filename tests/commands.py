@@ -20,7 +20,7 @@ TRAIN = str(ROOT / "train.py")
 
 # Saves each forked command a second or two.
 multiprocessing.set_forkserver_preload(
-    ["torch", "torchvision", "sklearn.metrics", "scipy.optimize", "pytest", "equipart.cli", "equipart.training.main"]
+    ["torch", "torchvision", "sklearn.metrics", "scipy.optimize", "pytest", "equipart.cli", "equipart.cli.hydra_main"]
 )
 
 

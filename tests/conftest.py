@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import pytest
 import torch
@@ -9,6 +12,11 @@ from rank_pool import RankPool
 os.environ.setdefault("EQUIPART_KERNELS", "1")  # On a GPU, 0 tests the plain paths instead.
 # Without bf16 instructions `auto` is fp32, so that results and tolerances hold on every processor.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
+
+# Set on import, so that the processes of all tests inherit it.
+os.environ["EQUIPART_INDEX_DIR"] = tempfile.mkdtemp(prefix="equipart-index-")
+atexit.register(shutil.rmtree, os.environ["EQUIPART_INDEX_DIR"], ignore_errors=True)
+os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")  # `datasets` would report its use.
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -51,3 +51,79 @@ PoisonedSwAV, PoisonedDeepCluster, PoisonedDINO = map(_poisoned, (SwAV, DeepClus
 
 class HopelessSwAV(PoisonedSwAV):
     forever = True
+
+
+class BlindSpot(nn.Sequential):
+    """In evaluation, an all-white image gets NaN features."""
+
+    def __init__(self, **_):
+        super().__init__(nn.Conv2d(3, 4, 3, 2), nn.Tanh(), nn.AdaptiveAvgPool2d(2), nn.Flatten())
+
+    def forward(self, images):
+        features = super().forward(images)
+        is_white = images.flatten(1).amin(1) > 1.5
+        return features if self.training else features.masked_fill(is_white[:, None], torch.nan)
+
+
+class Wide(nn.Sequential):
+    """Many features at almost no cost."""
+
+    def __init__(self, dim=2048, **_):
+        super().__init__(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, dim))
+
+
+class LosslessSwAV(SwAV):
+    """Its gradient is zero."""
+
+    def loss(self, batch):
+        return 0 * super().loss(batch)
+
+
+class CountingDeepCluster(DeepCluster):
+    """Changes its state before k-means, so that starting an epoch twice shows."""
+
+    def __init__(self, *arguments, **settings):
+        super().__init__(*arguments, **settings)
+        self.register_buffer("epochs_started", torch.zeros(()))
+
+    def start_epoch(self, epoch, whole_data):
+        self.epochs_started += 1
+        super().start_epoch(epoch, whole_data)
+
+
+class Blocks(nn.Module):
+    """A layer before, and one after, two numbered blocks."""
+
+    def __init__(self, **_):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 4, 3)
+        self.blocks = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1))
+        self.last = nn.Linear(4, 4)
+
+    def forward(self, images):
+        return self.last(self.blocks(self.stem(images).tanh()).mean((2, 3)))
+
+
+class Forgetful(torch.optim.Optimizer):
+    """Keeps its state in lists, plain numbers and the groups, as Shampoo and Prodigy do."""
+
+    def __init__(self, params, lr: float, memory: int = 2):
+        super().__init__(params, {"lr": lr, "weight_decay": 0, "memory": memory, "calls": 0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["calls"] += 1
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                state = self.state[weight]
+                state["recent"] = [weight.grad.clone(), *state.get("recent", [])][: group["memory"]]
+                state["damping"] = 0.9 * state.get("damping", 1.0)
+                weight -= group["lr"] * state["damping"] / group["calls"] * sum(state["recent"])
+
+
+class Speckle:
+    def __init__(self, strength: float = 0.2):
+        self.strength = strength
+
+    def __call__(self, views, draws):
+        return views * draws.uniform(1, 1, 1) + self.strength * draws.normal(*views.shape[1:])

@@ -43,7 +43,7 @@ class Scripted(SwAV):
         path.replace(path.with_suffix(".taken"))
         for action in actions:
             if action == "raise":
-                raise MemoryError("no room for the batch")
+                raise LookupError("no such batch")
             if action == "hang":
                 time.sleep(600)
             signal.raise_signal(signal.Signals[action])

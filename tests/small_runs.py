@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
+import torch
 
-from equipart.tensor_file import load_tensors
+from equipart.common.tensor_file import load_tensors
 from equipart.training import compose_settings, train
 
 METHODS = {
@@ -15,6 +17,8 @@ METHODS = {
     "dino": ["method.prototypes=7", "method.teacher_warmup_epochs=2"],
     "propos": ["method.scatter_start_epoch=1"],
 }
+TINY_NET = "encoder.widths=[4,8]", "encoder.strides=[1,2]", "encoder.grid=2"
+TINY_VIT = "encoder=vit_mini", "encoder.img_size=8", "encoder.patch_size=2", "encoder.embed_dim=12", "encoder.depth=2"
 
 
 def write_patterns(folder, count=70, test=0):
@@ -32,7 +36,7 @@ def small_overrides(data, run_dir, *overrides, method="swav", kind="arrays"):
     """Batches of 13 divide evenly among neither 2 nor 3 ranks; an epoch of the patterns is 5 steps."""
     return [
         *(f"data={kind}", f"data.root={data}", f"run_dir={run_dir}", "preset=tiny", f"method={method}"),
-        *("encoder.widths=[4,8]", "encoder.strides=[1,2]", "encoder.grid=2"),
+        *(TINY_VIT if method == "dinov2" else TINY_NET),
         *("views.large.size=8", "views.small.size=6"),
         # The patterns are white noise, of which the digits' blur and warps would leave nothing to learn.
         *("views.large.blur=0", "views.large.jitter=0", "views.large.elastic=0.05", "views.large.gamma=[0.6,1.6]"),
@@ -60,3 +64,8 @@ def logged(run_dir, key="loss"):
 
 def last_state(run_dir):
     return load_tensors(max((Path(run_dir) / "checkpoints").glob("step_*")), "checkpoint")[0]
+
+
+def assert_same_steps(actual, expected):
+    assert logged(actual) == pytest.approx(logged(expected), abs=1e-6)
+    torch.testing.assert_close(last_state(actual), last_state(expected), atol=1e-6, rtol=0)

@@ -20,6 +20,7 @@ print(faults[1] / faults[0])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 def test_a_command_keeps_freed_memory_and_an_import_does_not():
     def share_of_new_pages(*arguments):

@@ -1,5 +1,6 @@
 """The examples in the docs run as they are written, and the links between the pages lead somewhere."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -11,13 +12,30 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("page", "block", "ranks"), [("distributed", 1, 2), ("spatial", 0, 2), ("assign", 0, 1), ("data", 0, 1)]
+    ("page", "block", "ranks"),
+    [
+        ("distributed", 1, 2),
+        ("spatial", 0, 2),
+        ("assign", 0, 1),
+        ("data", 0, 1),
+        ("python", 0, 1),
+        ("clustering", 0, 1),
+    ],
 )
 def test_example(page, block, ranks):
     code = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)[block]
     for ending in run_fresh(lambda: exec(code, {}), ranks).values():
         assert ending.status == 0, ending.output
+
+
+def test_the_python_page_lists_the_public_names():
+    sections = re.findall(r"^## `(.*)`\n([^#]*(?:#\w[^#]*)*)", (ROOT / "docs/python.md").read_text(), re.MULTILINE)
+    assert len(sections) == 10
+    for module, table in sections:
+        first_column = " ".join(re.findall(r"^\| ([^|]*)", table, re.MULTILINE))
+        assert set(re.findall(r"`(\w+)`", first_column)) == set(importlib.import_module(module).__all__)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

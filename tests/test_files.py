@@ -1,6 +1,6 @@
 import pytest
 
-from equipart.files import write_text, written_aside
+from equipart.common.files import write_text, written_aside
 
 
 def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(tmp_path):

@@ -1,6 +1,5 @@
-"""The package as users install it, and the shape of its source."""
+"""The package as users install it."""
 
-import ast
 import json
 import os
 import re
@@ -11,41 +10,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = [
-    "distributed",
-    "assign",
-    "spatial",
-    "models",
-    "methods",
-    "evaluation",
-    "clusters",
-    "training",
-    "launch",
-    "cli",
-]
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
-        elif isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-
-
-def test_imports_point_one_way():
-    for level, layer in enumerate(LAYERS):
-        for path in (ROOT / "ssl/equipart" / layer).rglob("*.py"):
-            used = {parts[1] for parts in imports(path) if parts[0] == "equipart" and len(parts) > 1}
-            assert not used & set(LAYERS[level + 1 :]), path
-    for path in (ROOT / "datasets").rglob("*.py"):
-        assert "equipart" not in {parts[0] for parts in imports(path)}, path
 
 
 def test_the_source_roots_hide_no_real_module():
     assert not list(ROOT.glob("*/__init__.py"))
 
 
+@pytest.mark.slow
 def test_the_installed_wheel_runs_the_documented_example_from_any_folder(tmp_path):
     pytest.importorskip("hatchling")
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index"]

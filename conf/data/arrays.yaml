@@ -4,4 +4,4 @@ defaults:
 
 data:
   _target_: equipart_data.load_arrays
-  root: ???  # a folder with train.npz, and perhaps test.npz
+  root: ???  # a folder with train.npz, and optionally test.npz

@@ -4,8 +4,11 @@ defaults:
 
 data:
   _target_: equipart_data.load_folder
-  root: ???  # a folder of images, or a text or CSV list of paths
-  labels: null  # null takes them from class folders or a label column, if there are any; they never reach training
-  background: white  # under transparent pixels
-  value_range: null  # of deep images, as [0, 4095] for 12 bits
-  cache: null  # a folder for resized copies, which spare a machine with few cores the decoding
+  root: ???  # a folder of images, a table of paths or ids, zip, tar or Parquet shards, or a URL such as s3://bucket/set
+  image_root: null  # where a table's images are, if not beside it
+  labels: null  # null takes them from class folders or a label column, if there are any; never used in training
+  background: white  # behind transparent pixels
+  value_range: source  # for images with more than 8 bits: source measures each band's range; or a pair, as [0, 4095]
+  bands: null  # all, or band numbers from 0 such as [3, 2, 1]; null reads what a viewer shows
+  suffixes: null  # use only such files of a folder, as [.tif]
+  cache: null  # a folder for resized copies, which saves decoding time on a machine with few cores

@@ -1,5 +1,5 @@
 # @package _global_
-# ResNet-18, meant for five minutes on one H100. It has never run on a GPU, so its length and rates are estimates.
+# ResNet-18, meant for five minutes on one H100. It has never run on a GPU, so its epochs and lr are estimates.
 defaults:
   - override /data: cifar10
   - override /method: propos

@@ -1,5 +1,10 @@
 # @package _global_
-# ResNet-18 for 200 epochs, on one GPU.
+# ResNet-18 for 200 epochs, on one GPU. docs/results.md lists the differences from the published recipe.
 defaults:
   - override /data: cifar10
   - override /method: propos
+
+by_method:
+  propos:
+    views: {large: {scale: [0.08, 1.0]}}
+    optim: {final_lr_fraction: 0.0}

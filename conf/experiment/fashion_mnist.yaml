@@ -5,10 +5,10 @@ defaults:
 
 encoder:
   widths: [32, 64, 256]
-  grid: 1  # Pooled to a point, so that fabric counts for more than outline.
+  grid: 1  # Global pooling, so that texture counts for more than outline.
 method:
   prototypes: 30
-  temperature: 0.3  # Softer predictions keep like prototypes near each other, for k-means to join.
+  temperature: 0.3  # Softer predictions keep similar prototypes close, so that k-means can merge them.
 train:
   epochs: 8
 optim:

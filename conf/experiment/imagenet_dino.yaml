@@ -1,5 +1,6 @@
 # @package _global_
-# The published settings for ViT-S/16 (Caron et al. 2021), for 16 GPUs. Needs the timm extra.
+# After the published settings for ViT-S/16 (Caron et al. 2021), for 16 GPUs. docs/results.md lists the differences.
+# Needs the timm extra.
 defaults:
   - override /data: folder
   - override /method: dino
@@ -12,3 +13,7 @@ train:
 method:
   targets: centre
   koleo_weight: 0.0
+by_method:
+  dino:
+    optim: {final_lr_fraction: 0.0005}  # 1e-6 at this batch size
+    eval: {knn_temperature: 0.07}

@@ -11,4 +11,4 @@ train:
   batch_size: 4096
 by_method:
   swav:
-    optim: {lr: 0.3}  # 4.8 at this batch size
+    optim: {lr: 0.3, first_lr_fraction: 0.0625}  # from 0.3 up to 4.8 at this batch size

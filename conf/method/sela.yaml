@@ -4,6 +4,6 @@ dim: 128
 heads: 3
 prototypes: 3000  # per head
 temperature: 0.1
-eps: 0.04  # of Sinkhorn
+eps: 0.04  # entropy regularisation of Sinkhorn
 sinkhorn_iters: 30
-prior_exponent: 0.0  # above 0, prototype k gets a share in proportion to 1 / k**exponent
+prior_exponent: 0.0  # prototype k gets mass in proportion to 1 / k**exponent; 0 is uniform

@@ -3,17 +3,17 @@ hidden_dim: 2048
 dim: 128
 prototypes: 3000
 temperature: 0.1
-eps: 0.05  # of Sinkhorn; lower gives sharper codes
+eps: 0.05  # entropy regularisation of Sinkhorn; lower gives sharper codes
 sinkhorn_iters: 3
-prior_exponent: 0.0  # above 0, prototype k gets a share in proportion to 1 / k**exponent
-freeze_epochs: 1  # of the prototypes
-queue_length: 0  # per large view
+prior_exponent: 0.0  # prototype k gets mass in proportion to 1 / k**exponent; 0 is uniform
+freeze_epochs: 1  # the prototypes are frozen for this long
+queue_length: 0  # per global view; 0 is no queue
 queue_start_epoch: 15
 
-# Terms beyond the paper's, for short runs. The presets cpu and finetune turn them on.
-code_weight: 1.0  # of SwAV's own term
-contrastive_weight: 0.0  # of telling an image's views from those of other images
-contrastive_temperature: 0.2  # also for the neighbours
-neighbour_weight: 0.0  # of pulling an image towards one of its nearest neighbours
+# Extra loss terms for short runs, not in the paper. The presets cpu and finetune turn them on.
+code_weight: 1.0  # the swapped-prediction loss
+contrastive_weight: 0.0  # decoupled InfoNCE between views
+contrastive_temperature: 0.2  # for both contrastive terms
+neighbour_weight: 0.0  # InfoNCE with a nearest neighbour as the positive (NNCLR)
 neighbour_count: 10
 neighbour_start_epoch: 1

@@ -50,6 +50,9 @@ by_method:
       momentum: 0.95
       koleo_weight: 0.1
       freeze_epochs: 0
+  dinov2:  # with encoder=vit_mini
+    optim: {lr: 0.004, weight_decay: 0.05}
+    method: {hidden_dim: 256, dim: 64, prototypes: 256, teacher_warmup_epochs: 1, momentum: 0.95, freeze_epochs: 0}
   propos:
     method:
       hidden_dim: 512

@@ -1,5 +1,5 @@
 # @package _global_
-# For an encoder that starts from weights, whichever preset the data picks. Tuned for SwAV, on EuroSAT and CIFAR-10.
+# For a pretrained encoder, whichever preset the data selects. Tuned for SwAV, on EuroSAT and CIFAR-10.
 defaults:
   - override /encoder: dinov2_small
   - override /views: finetune
@@ -13,7 +13,7 @@ optim:
   momentum: 0.9
   encoder_lr_factor: 0.01  # `fit` replaces it
   frozen_fraction: 0.5
-  frozen_batch_norm: true  # New statistics alone lower a ResNet's kNN on CIFAR-10 from 0.64 to 0.50.
+  frozen_batch_norm: true  # Updating the statistics alone lowers a ResNet's kNN on CIFAR-10 from 0.64 to 0.50.
   warmup_epochs: 0.3
   weight_decay: 0.05
   grad_clip: null
@@ -47,5 +47,15 @@ by_method:
     method: {hidden_dim: 512, dim: 64, prototypes: 100}
   dino:
     method: {hidden_dim: 512, dim: 64, prototypes: 100, teacher_warmup_epochs: 1, momentum: 0.95, freeze_epochs: 0}
+  dinov2:
+    optim: {grad_clip: 3.0}
+    method:
+      hidden_dim: 512
+      dim: 64
+      prototypes: 100
+      teacher_warmup_epochs: 1
+      momentum: 0.9
+      freeze_epochs: 0
+      head_warmup_epochs: 1  # Published encoders come without their heads.
   propos:
     method: {hidden_dim: 512, dim: 64, prototypes: 100, momentum: 0.95, scatter_start_epoch: 1}

@@ -23,7 +23,9 @@ by_method:
   sela:
     optim: *lars
   dino:
-    optim: {name: adamw, lr: 0.0005, weight_decay: 0.04, final_weight_decay: 0.4, grad_clip: 3.0}
+    optim: &adamw {name: adamw, lr: 0.0005, weight_decay: 0.04, final_weight_decay: 0.4, grad_clip: 3.0}
+  dinov2:
+    optim: *adamw
   propos:
     method: {scatter_start_epoch: 10}
     optim: {name: sgd, lr: 0.05, weight_decay: 0.0005, exempt_biases_and_norms: false}

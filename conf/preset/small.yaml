@@ -30,6 +30,9 @@ by_method:
   dino:
     method: {prototypes: 4096}
     optim: {name: lars, lr: 0.3, weight_decay: 0.000001, trust: 0.02, trust_clip: true}
+  dinov2:
+    method: {prototypes: 4096}
+    optim: {name: adamw, lr: 0.0005, weight_decay: 0.04, final_weight_decay: 0.4, grad_clip: 3.0}
   propos:
     method: {scatter_start_epoch: 10}
     optim: {name: sgd, lr: 0.05, weight_decay: 0.0005, exempt_biases_and_norms: false}

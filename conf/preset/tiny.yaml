@@ -30,13 +30,16 @@ by_method:
       teacher_warmup_epochs: 5
       momentum: 0.95
       koleo_weight: 0.02
+  dinov2:
+    method: {hidden_dim: 256, dim: 32, prototypes: 100, teacher_warmup_epochs: 5, momentum: 0.95}
+    optim: {lr: 0.002}
   propos:
     train: {epochs: 60, batch_size: 128}
     optim: {weight_decay: 0.05}
     method:
       hidden_dim: 256
       dim: 16
-      prototypes: 20  # With only one per class, the first epochs' mistakes stay.
+      prototypes: 20  # With only one per class, early mistakes are never corrected.
       momentum: 0.97
       predictor_rate_factor: 1
       scatter_weight: 0.2

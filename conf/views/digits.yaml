@@ -20,8 +20,8 @@ large:
   blur: 0.7
   blur_sigma: [0.5, 1.3]
 
-# A part of the digit joins styles that differ elsewhere, such as a 1 with and without a foot. It has no role
-# of its own, so it is global while it has the size of the others.
+# Partial crops link styles that differ elsewhere, such as a 1 with and without a foot. No role is set, so this
+# view is global if it has the size of the large one.
 small:
   size: 12
   count: 1

@@ -1,4 +1,4 @@
-# Centred grey product photographs. Shade varies, but not so widely that the fabric's texture is lost.
+# Centred grey product photographs. Intensity changes are mild enough to keep the fabric's texture.
 defaults:
   - crop@large
   - crop@small

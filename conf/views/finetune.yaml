@@ -1,4 +1,4 @@
-# For pretrained weights: mild colours, which keep what the encoder knows about them.
+# For pretrained weights: mild colour augmentation, which preserves the encoder's colour features.
 defaults:
   - crop@large
   - _self_

@@ -1,4 +1,4 @@
-# Two crops with SwAV's colours.
+# Two crops with SwAV's colour augmentation.
 defaults:
   - crop@large
   - _self_

@@ -1,4 +1,4 @@
-# As small as still shows a thing's kind, since the work grows with the square of the size.
+# The smallest size at which objects stay recognisable: the cost is quadratic in the size.
 defaults:
   - crop@large
   - _self_

@@ -1,4 +1,4 @@
-"""Whether Triton kernels are used. The views and equipart's assignments share this switch."""
+"""The switch for Triton kernels, shared by the augmentations and equipart's assignments."""
 
 import os
 import warnings
@@ -8,9 +8,9 @@ import torch
 
 
 def use_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    """They are off without EQUIPART_KERNELS=1, because they have run only in Triton's interpreter."""
-    wanted = os.environ.get("EQUIPART_KERNELS") == "1"
-    return wanted and device.type == "cuda" and dtype != torch.float64 and _runs_triton(device)
+    """Whether to use the kernels. They need EQUIPART_KERNELS=1, because they have run only in Triton's interpreter."""
+    enabled = os.environ.get("EQUIPART_KERNELS") == "1"
+    return enabled and device.type == "cuda" and dtype != torch.float64 and _runs_triton(device)
 
 
 @cache
@@ -21,7 +21,7 @@ def _runs_triton(device: torch.device) -> bool:
     try:
         import triton
 
-        triton.runtime.driver.active.get_current_target()  # It needs a C compiler, which slim containers lack.
+        triton.runtime.driver.active.get_current_target()  # Needs a C compiler, which slim containers lack.
     except Exception as error:
         warnings.warn(f"Triton kernels are not used: {error}", stacklevel=3)
         return False

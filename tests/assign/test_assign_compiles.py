@@ -9,7 +9,14 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 from triton.runtime.jit import JITFunction, mangle_type  # noqa: E402
 
-from equipart.assign.kernels import lloyd, matrix, products, tiles  # noqa: E402
+from equipart.assign.kernels import (  # noqa: E402
+    kmeans,
+    matrix,
+    products,
+    tiles,
+)
+
+pytestmark = pytest.mark.slow
 
 SHARED_BYTES = {90: 227 * 1024, 86: 99 * 1024}
 
@@ -53,7 +60,7 @@ def check_products(kernels, count, capability):
 
 @pytest.mark.parametrize(("capability", "dim"), [(90, 64), (90, 128), (90, 256), (90, 768), (86, 128), (86, 768)])
 def test_nearest(built, capability, dim):
-    lloyd.nearest(halves(16, dim), halves(256, dim))
+    kmeans.nearest(halves(16, dim), halves(256, dim))
     check_products(built, 1, capability)
 
 
@@ -70,9 +77,9 @@ def test_softmaxes(built, capability, dim):
 
 @pytest.mark.parametrize("capability", [90])
 def test_memory_bound_kernels(built):
-    lloyd.normalise(torch.zeros(16, 128, dtype=torch.bfloat16), halves(16, 128), torch.zeros(16))
-    lloyd.add_members(halves(16, 128), torch.zeros(16, dtype=torch.long), torch.zeros(4, 128, dtype=torch.float64))
-    problem = matrix.FusedMatrix(torch.zeros(16, 1024, dtype=torch.bfloat16), torch.zeros(1024), 0.05)
+    kmeans.normalise(torch.zeros(16, 128, dtype=torch.bfloat16), halves(16, 128), torch.zeros(16))
+    kmeans.add_members(halves(16, 128), torch.zeros(16, dtype=torch.long), torch.zeros(4, 128, dtype=torch.float64))
+    problem = matrix.FusedDenseScores(torch.zeros(16, 1024, dtype=torch.bfloat16), torch.zeros(1024), 0.05)
     problem.log_mass(None)
     problem.log_mass(torch.zeros(1024))
     problem.codes(torch.zeros(1024))

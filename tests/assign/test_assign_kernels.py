@@ -1,4 +1,4 @@
-"""Each Triton path against its plain twin in float64: on the GPU if there is one, otherwise in Triton's interpreter."""
+"""Each Triton path against plain PyTorch in float64: on the GPU if there is one, else in Triton's interpreter."""
 
 import os
 import subprocess
@@ -22,7 +22,7 @@ from equipart.assign import (
 
 triton = pytest.importorskip("triton")
 
-from equipart.assign.kernels import lloyd, tiles  # noqa: E402
+from equipart.assign.kernels import kmeans, tiles  # noqa: E402
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETED else "cpu"
@@ -45,7 +45,7 @@ def either_tiles(request, monkeypatch):
 
 
 class Kernels:
-    """Float32 input of any size takes the kernels here, and float64 the twins."""
+    """Float32 input of any size takes the kernels here, and float64 plain PyTorch."""
 
     __test__ = INTERPRETED or DEVICE == "cuda"
 
@@ -93,7 +93,7 @@ class TestKmeans(Kernels):
         halves = tiles.to_halves(units(500, 131))
         labels = torch.tensor([0, 3, 3, 3, 6], device=DEVICE).repeat(100)
         sums = torch.ones(7, 131, dtype=torch.float64, device=DEVICE)
-        lloyd.add_members(halves, labels, sums)
+        kmeans.add_members(halves, labels, sums)
         assert torch.equal(sums, torch.ones_like(sums).index_add_(0, labels, halves.double()))
 
     def test_iterations_with_a_reseed(self):
@@ -169,6 +169,7 @@ class TestLoss(Kernels):
         assert loss.isnan().nonzero().tolist() == [[5]]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(Kernels.__test__, reason="the kernels' tests ran in this process")
 @pytest.mark.skipif(
     triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0",

@@ -4,9 +4,12 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from equipart.assign import features, host, nearest_centroid, pruning, search, seeding, spherical_kmeans
+from equipart.assign import cpu_ops, nearest_centroid, spherical_kmeans
+from equipart.assign.kmeans import plus_plus, pruning, search, unit_rows
 from equipart.errors import InputError
+from simulated_device import simulated_device
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -25,8 +28,8 @@ def planted(sizes, dim, noise, seed=0):
 @pytest.fixture
 def searched(monkeypatch):
     """The size of each block of cosines that is searched."""
-    sizes, maxima = [], host.row_maxima
-    monkeypatch.setattr(host, "row_maxima", lambda cosines: sizes.append(cosines.numel()) or maxima(cosines))
+    sizes, maxima = [], cpu_ops.row_maxima
+    monkeypatch.setattr(cpu_ops, "row_maxima", lambda cosines: sizes.append(cosines.numel()) or maxima(cosines))
     return sizes
 
 
@@ -123,12 +126,13 @@ def test_a_streamed_memory_map_equals_a_tensor(device, stored, tmp_path, monkeyp
     feats = (normal(1300, 12) * 100).round()
     expected = spherical_kmeans(feats.to(device), 260, 3)
     np.save(tmp_path / "feats.npy", np.asfortranarray(feats.numpy().astype(stored)))
-    monkeypatch.setattr(features, "_room", lambda device: 0)
-    monkeypatch.setattr(features, "_CPU_PIECE_VALUES", 1)
-    monkeypatch.setattr(features, "_GPU_PIECE_VALUES", 1)
+    monkeypatch.setattr(unit_rows, "_cache_budget", lambda device: 0)
+    monkeypatch.setattr(unit_rows, "_CPU_CHUNK_VALUES", 1)
+    monkeypatch.setattr(unit_rows, "_GPU_CHUNK_VALUES", 1)
     assert_close(spherical_kmeans(np.load(tmp_path / "feats.npy", mmap_mode="r"), 260, 3, device=device), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.05, 0.15, 5])
 @pytest.mark.parametrize("streamed", [False, True])
 def test_pruning_changes_nothing(noise, streamed, searched, monkeypatch):
@@ -138,8 +142,8 @@ def test_pruning_changes_nothing(noise, streamed, searched, monkeypatch):
     monkeypatch.setattr(pruning, "_BLOCK_ROWS", 128)
     if streamed:
         feats = feats.numpy()
-        monkeypatch.setattr(features, "_room", lambda device: 0)
-        monkeypatch.setattr(features, "_CPU_PIECE_VALUES", 16 * 4000)
+        monkeypatch.setattr(unit_rows, "_cache_budget", lambda device: 0)
+        monkeypatch.setattr(unit_rows, "_CPU_CHUNK_VALUES", 16 * 4000)
         monkeypatch.setattr(pruning, "_WINDOW_VALUES", 16 * 4000)
     pruned = spherical_kmeans(feats, len(start), 12, init=start)
     passes = sum(searched) / (len(feats) * len(start))
@@ -152,9 +156,9 @@ def test_pruning_changes_nothing(noise, streamed, searched, monkeypatch):
 def test_pruning_follows_centroids_that_jump_or_lose_all_rows(seed, monkeypatch):
     """Rows that lose their centroid must find one that the block has long stopped looking at."""
     monkeypatch.setattr(pruning, "_BLOCK_ROWS", 32)
-    monkeypatch.setattr(pruning, "_MAX_CANDIDATE_SHARE", 0.99)
+    monkeypatch.setattr(pruning, "_MAX_CANDIDATE_FRACTION", 0.99)
     feats = planted([40] * 64, 16, 0.03, seed=seed)[0].double()
-    rows = features.Features(feats, 64, None)
+    rows = unit_rows.UnitRows(feats, 64, None)
     rows.prepare()
     centroids = rows.unit(feats[::40])
     pruned = pruning.PrunedSearch(rows, centroids)
@@ -180,6 +184,53 @@ def test_the_score_matrix_is_never_held(searched):
     assert 0 < max(searched) < 30_000 * 1000 / 10
 
 
+class Float64Work(TorchDispatchMode):
+    """Counts the float64 values that operations read, and the multiplications in float64 products."""
+
+    values = 0
+    multiplications = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        operands = [value for value in args if isinstance(value, torch.Tensor) and value.dtype == torch.float64]
+        if not op.is_view:
+            self.values += sum(operand.numel() for operand in operands)
+        if operands and "mm" in op.__name__:
+            self.multiplications += operands[-2].numel() * operands[-1].shape[1]
+        return op(*args, **kwargs or {})
+
+
+def test_a_device_does_its_bulk_work_without_float64():
+    feats = normal(6000, 64)
+
+    def float64_work(num_iters):
+        with simulated_device(), Float64Work() as work:
+            spherical_kmeans(feats, 50, num_iters, init=feats[:50], device="cuda")
+        return work
+
+    short, long = float64_work(1), float64_work(4)
+    assert 0 < (long.values - short.values) / 3 < feats.numel() / 4
+    assert long.multiplications < 50 * feats.numel() / 100
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_device_stops_early_with_the_result_of_the_cpu_and_seldom_waits(dtype):
+    feats = planted([50] * 12, 16, 0.3)[0].to(dtype)
+    with simulated_device() as device:
+        found = [result.cpu() for result in spherical_kmeans(feats, 12, 1000, init=feats[:12], device="cuda")]
+    assert_close(found, spherical_kmeans(feats, 12, 1000, init=feats[:12]))
+    iterations = device.operations["topk"]
+    assert 4 < iterations < 50
+    assert sum(wait.startswith("lloyd.py") for wait in device.waits) == iterations / 4
+
+
+def test_the_sums_on_a_device_do_not_depend_on_the_order_of_rows():
+    feats = normal(3000, 8) * torch.logspace(-12, 0, 8)
+    with simulated_device():
+        fits = [spherical_kmeans(rows, 5, 3, init=feats[:5], device="cuda")[0].cpu() for rows in (feats, feats.flip(0))]
+    assert_equal(*fits)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(200, 200, 200), (599, 1, 0), (0, 0, 600)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_shards_equal_one_process(ranks, sizes, dtype):
@@ -188,9 +239,9 @@ def test_shards_equal_one_process(ranks, sizes, dtype):
 
     def fit(sharded):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(seeding, "_SAMPLE_ROWS", 100)
-            mine = feats.split(sizes)[dist.get_rank()] if sharded else feats
-            return spherical_kmeans(mine, 9, restarts=2), spherical_kmeans(mine, 9, init=with_empties)
+            patch.setattr(plus_plus, "_SAMPLE_ROWS", 100)
+            local = feats.split(sizes)[dist.get_rank()] if sharded else feats
+            return spherical_kmeans(local, 9, restarts=2), spherical_kmeans(local, 9, init=with_empties)
 
     for whole, *shards in zip(fit(False), *ranks(3).run(fit, True), strict=True):
         centroids, labels, scores = zip(*shards, strict=True)
@@ -247,6 +298,8 @@ def test_nearest_centroid_refuses_nan():
 
 
 def test_the_product_for_amd_processors_equals_the_plain_one(monkeypatch):
-    monkeypatch.setattr(host, "_IS_AMD", True)
+    monkeypatch.setattr(cpu_ops, "_IS_AMD", True)
     rows, others = torch.randn(1001, 67), torch.randn(301, 67)
-    torch.testing.assert_close(host.products(rows, others, torch.empty(1001 * 301)), rows @ others.T, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        cpu_ops.linear_into(rows, others, torch.empty(1001 * 301)), rows @ others.T, atol=1e-4, rtol=0
+    )

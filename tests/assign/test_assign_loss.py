@@ -62,8 +62,8 @@ def test_no_rows_still_give_zero_gradients():
 def test_gradients_of_shards_add_up_to_one_process(ranks):
     def gradient(sizes):
         students, prototypes = leaves(3, 4)
-        mine = students.split(sizes, 1)[dist.get_rank()] if sizes else students
-        loss = swapped_prediction_loss(mine, prototypes, balanced(mine[:2], prototypes), 0.1, global_rows=4)
+        local = students.split(sizes, 1)[dist.get_rank()] if sizes else students
+        loss = swapped_prediction_loss(local, prototypes, balanced(local[:2], prototypes), 0.1, global_rows=4)
         return torch.autograd.grad(loss.sum(), prototypes)[0]
 
     assert_close(sum(ranks(3).run(gradient, (3, 1, 0))), gradient(None), atol=1e-10, rtol=0)

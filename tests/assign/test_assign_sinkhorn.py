@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import pytest
 import torch
@@ -84,7 +85,7 @@ def test_converges_to_the_plan_of_pot(exponent):
 def test_tolerance_bounds_the_masses_or_warns(monkeypatch):
     scores = random_scores(50, 5)
     assert 1e-4 < (sinkhorn(scores, 0.05, tolerance=1e-3).sum(0) / 10 - 1).abs().max() <= 1e-3
-    monkeypatch.setattr("equipart.assign.balance._MAX_ITERS", 2)
+    monkeypatch.setattr(sys.modules[sinkhorn.__module__], "_MAX_ITERS", 2)  # The function hides its module.
     with pytest.warns(UserWarning, match="still off by"):
         sinkhorn(scores, 0.05, tolerance=1e-9)
 
@@ -110,7 +111,7 @@ def test_power_law_prior():
 @pytest.mark.parametrize("chunked", [False, True])
 def test_potentials_give_the_same_codes(device, chunked, monkeypatch):
     if chunked:
-        monkeypatch.setattr(masses, "_KEPT_SCORES", 0)
+        monkeypatch.setattr(masses, "_MAX_CACHED_SCORES", 0)
         monkeypatch.setattr(masses, "_CHUNK_SCORES", {device: 1})
     embeddings, prototypes = (part.to(device) for part in views_and_prototypes(150, 11))
     prior = power_law_prior(11, 0.5)
@@ -150,9 +151,13 @@ def test_shards_equal_one_process(ranks, sizes):
     scores, (embeddings, prototypes) = random_scores(64, 10), views_and_prototypes(64, 10)
 
     def solve():
-        mine = scores.split(sizes)[dist.get_rank()]
+        local = scores.split(sizes)[dist.get_rank()]
         views = embeddings.split(sizes, 1)[dist.get_rank()]
-        return sinkhorn(mine, 0.002), sinkhorn(mine, 0.1, tolerance=1e-6), sinkhorn_potentials(views, prototypes, 0.05)
+        return (
+            sinkhorn(local, 0.002),
+            sinkhorn(local, 0.1, tolerance=1e-6),
+            sinkhorn_potentials(views, prototypes, 0.05),
+        )
 
     sharp, converged, potentials = zip(*ranks(3).run(solve), strict=True)
     assert_close(torch.cat(sharp), textbook(scores, 0.002), atol=1e-10, rtol=0)

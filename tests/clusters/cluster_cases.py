@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import Image
 
+MARKUP = "<b>=x<!--<script>{{ 1 }}<img src=x onerror=alert(1)>"
+
 
 def pattern(kind, seed):
     """uint8 [16, 16, 3]"""

@@ -1,8 +1,11 @@
+import shutil
+
 import pytest
 import torch
-from cluster_cases import write_images
+from cluster_cases import MARKUP, pattern, write_images
+from PIL import Image
 
-from equipart.clusters import features, pipeline
+from equipart.clusters import cluster, cluster_command, embedding
 from equipart.models import build_encoder, save_encoder
 
 
@@ -15,6 +18,19 @@ def encoder(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def awkward(encoder, tmp_path_factory):
+    """The result for a folder with copies, an oddity, a broken file, and markup in every kind of name."""
+    base = tmp_path_factory.mktemp("report")
+    photos = write_images(base / MARKUP, [70, 30, 20])
+    shutil.copy(photos / "kind1/3.png", photos / f"kind1/{MARKUP}.png")
+    Image.fromarray(pattern(0, 0) // 2 + pattern(9, 0) // 2).save(photos / "kind0/odd.png")
+    (photos / f"kind0/{MARKUP}.jpg").touch()
+    (photos / "kind2").rename(photos / MARKUP)
+    cluster(photos, "2,3", base / "out", encoder=encoder)
+    return photos, base / "out"
+
+
 @pytest.fixture
 def photos(tmp_path):
     return write_images(tmp_path / "photos", [15, 10, 5])
@@ -25,9 +41,9 @@ def encoded(monkeypatch):
     """Lists, for each call of `cluster`, the ids that went to the encoder."""
     calls = []
 
-    def watched(encoder, catalogue, rows, *rest):
-        calls.append([catalogue.ids[row] for row in rows])
-        return features.stream_features(encoder, catalogue, rows, *rest)
+    def watched(encoder, inputs, rows, *rest, **options):
+        calls.append([inputs.ids[row] for row in rows])
+        return embedding.embed(encoder, inputs, rows, *rest, **options)
 
-    monkeypatch.setattr(pipeline, "stream_features", watched)
+    monkeypatch.setattr(cluster_command, "embed", watched)
     return calls

@@ -5,9 +5,13 @@ from cluster_cases import assigned, planted, table
 from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 
-from equipart.clusters import cluster, fit
+from equipart.assign.kmeans import lloyd
+from equipart.clusters import cluster
+from equipart.clusters.fit import fitter
 from equipart.errors import InputError
 from equipart.evaluation import cluster_scores
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -16,7 +20,7 @@ def clustered(tmp_path):
 
     def run(rows, k, **options):
         np.save(tmp_path / "rows.npy", rows)
-        summary = cluster(tmp_path / "rows.npy", k, tmp_path / "out", **options)
+        summary = cluster(tmp_path / "rows.npy", k, tmp_path / "out", fresh=True, **options)
         return np.array([*assigned(tmp_path / "out/clusters.csv").values()]), summary
 
     return run
@@ -52,7 +56,7 @@ def test_neighbours_beat_kmeans_on_the_digits_pixels(clustered):
     assert default["acc"] > plain["acc"] + 0.02 and default["nmi"] > plain["nmi"] + 0.02
 
 
-def test_merging_finer_clusters_helps_on_digits_of_very_different_counts(clustered, monkeypatch):
+def test_diffusion_helps_on_digits_of_very_different_counts(clustered, monkeypatch):
     digits = load_digits()
 
     def accuracy(seed):
@@ -60,18 +64,26 @@ def test_merging_finer_clusters_helps_on_digits_of_very_different_counts(cluster
         rows = np.concatenate([np.flatnonzero(digits.target == digit)[:count] for digit, count in counts])
         return cluster_scores(clustered(digits.data[rows], 10)[0], digits.target[rows])["acc"]
 
-    merged = np.mean([accuracy(seed) for seed in range(5, 10)])
-    monkeypatch.setattr(fit, "best_of_merges", lambda points, centroids, **_: centroids)
-    assert merged > np.mean([accuracy(seed) for seed in range(5, 10)]) + 0.01
+    diffused = np.mean([accuracy(seed) for seed in range(5, 10)])
+    monkeypatch.setattr(fitter, "best_clusters", lambda points, clusters, k, **_: clusters)
+    assert diffused > np.mean([accuracy(seed) for seed in range(5, 10)]) + 0.03
 
 
 def test_centroids_are_refined_on_rows_beyond_the_sample(clustered, monkeypatch, tmp_path):
-    monkeypatch.setattr(fit, "_SAMPLE_ROWS", 50)
+    monkeypatch.setattr(fitter, "_SAMPLE_SIZE", 50)
     rows, groups = planted([300, 200, 100])
     assert clustered(rows, 3)[0].tolist() == groups.tolist()
     units = torch.nn.functional.normalize(torch.tensor(rows))[:300]
     scores = [float(row["score"]) for row in table(tmp_path / "out/clusters.csv")[:300]]
     np.testing.assert_allclose(scores, torch.cosine_similarity(units, units.mean(0)), atol=1e-5)
+
+
+def test_a_large_k_gets_the_iterations_that_fill_its_clusters(clustered, monkeypatch):
+    monkeypatch.setattr(fitter, "_MIN_TWO_LEVEL_K", 20)
+    monkeypatch.setattr(fitter, "two_level_kmeans", lambda points, k, **_: points[:1].repeat(k, 1))
+    monkeypatch.setattr(lloyd, "_MAX_RESEEDS", 2)
+    found, _ = clustered(np.random.default_rng(0).normal(size=(300, 16)), 30)
+    assert len(set(found)) == 30
 
 
 @pytest.mark.parametrize("k", ["auto", "3, 11,20"])

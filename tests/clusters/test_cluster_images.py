@@ -10,12 +10,14 @@ from cluster_cases import assert_same_table, assigned, contents, files_limited_t
 from PIL import Image
 
 from commands import equipart
-from equipart import devices
 from equipart.clusters import ClusterModel, cluster
 from equipart.clusters.store import EmbeddingStore
+from equipart.common import precision as precision_module
 from equipart.errors import InputError
 from equipart.models import load_encoder, save_encoder
 from equipart_data import DataError
+
+pytestmark = pytest.mark.slow
 
 
 def spoil(photos):
@@ -93,7 +95,7 @@ def test_settings_that_are_left_out_keep_their_stored_values(photos, encoder, en
 
 def test_bf16_is_the_default_where_the_hardware_has_it(photos, encoder, tmp_path, monkeypatch):
     cluster(photos, 3, tmp_path / "exact", encoder=encoder, precision="fp32")
-    monkeypatch.setattr(devices, "has_fast_bf16", lambda device: True)
+    monkeypatch.setattr(precision_module, "has_fast_bf16", lambda device: True)
     assert cluster(photos, 3, tmp_path / "fast", encoder=encoder)["precision"] == "bf16"
     exact, fast = (torch.tensor(np.load(tmp_path / name / "embeddings.npy")) for name in ("exact", "fast"))
     assert not torch.equal(exact, fast) and torch.cosine_similarity(exact, fast).min() > 0.999
@@ -102,13 +104,13 @@ def test_bf16_is_the_default_where_the_hardware_has_it(photos, encoder, tmp_path
     torch.testing.assert_close(stored, load_encoder(encoder).state_dict(), atol=0, rtol=0)
 
 
-def test_a_killed_job_continues(photos, encoder, encoded, tmp_path):
+def test_a_killed_job_resumes(photos, encoder, encoded, tmp_path):
     def die_within_the_third_batch():
         append = EmbeddingStore.append
 
-        def torn(store, rows, features):
-            append(store, rows, features)
-            if rows[0] == 8:
+        def torn(store, batches):
+            append(store, batches)
+            if batches[0].rows[0] == 8:
                 (journal,) = out.glob(".journal*")
                 os.truncate(journal, journal.stat().st_size - 3)
                 os.kill(os.getpid(), signal.SIGKILL)

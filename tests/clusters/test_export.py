@@ -27,6 +27,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 @torch.no_grad()
 def test_an_exported_encoder_gives_the_same_features_without_equipart(name, monkeypatch, tmp_path):
@@ -68,10 +69,15 @@ def test_a_full_disk_is_named_and_leaves_no_half_export(name, tmp_path):
     assert not any((tmp_path / "export").iterdir())
 
 
+@pytest.mark.slow
 def test_onnx_gives_the_clusters_and_scores(photos, encoder, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     cluster(photos, 3, tmp_path / "out", encoder=encoder, method="neighbours")
-    session = runtime.InferenceSession(export(tmp_path / "out", format="onnx") / "model.onnx")
+    path = export(tmp_path / "out", format="onnx") / "model.onnx"
+    onnx = pytest.importorskip("onnx")
+    types = {value.type.tensor_type.elem_type for value in onnx.load(path).graph.value_info}
+    assert onnx.TensorProto.FLOAT in types and onnx.TensorProto.DOUBLE not in types
+    session = runtime.InferenceSession(path)
     settings = json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
     rows = table(tmp_path / "out/clusters.csv")
     pixels = np.stack([Image.open(photos / row["id"]) for row in rows]) / 255

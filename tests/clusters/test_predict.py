@@ -7,6 +7,8 @@ from equipart.clusters import ClusterModel, cluster, export, predict
 from equipart.errors import InputError
 from small_runs import small_run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def result(photos, encoder, tmp_path):
@@ -29,6 +31,13 @@ def test_new_images_of_one_kind_are_not_spread_over_the_clusters(result, tmp_pat
     predict(result, new / "kind1/500.png", tmp_path / "deep/new.csv")
     assert assigned(tmp_path / "deep/new.csv") == {"500.png": 1}
     assert table(tmp_path / "deep/new.skipped.csv") == []
+
+
+def test_clusters_of_fewer_rows_than_dimensions_hold_for_new_rows(tmp_path):
+    rows, groups = planted([100, 80, 60], dim=384, noise=0.03)
+    cluster(rows[::2], 3, tmp_path / "out", method="neighbours")
+    predict(tmp_path / "out", rows[1::2], tmp_path / "new.csv")
+    assert [*assigned(tmp_path / "new.csv").values()] == groups[1::2].tolist()
 
 
 def test_three_ranks_predict_as_one(photos, result, ranks, tmp_path):
@@ -79,3 +88,13 @@ def test_wrong_paths_are_refused(photos, result, tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             predict(folder, photos, out)
+
+
+def test_rows_that_fit_no_cluster_are_marked_and_few_others_are(tmp_path):
+    rows, _ = planted([600, 400, 200], dim=200)
+    foreign, _ = planted([20], dim=200, seed=1)
+    cluster(rows[::2], 3, tmp_path / "out")
+    predicted = predict(tmp_path / "out", np.concatenate([foreign, rows[1::2]]), tmp_path / "new.csv")
+    marks = [row["is_outlier"] for row in predicted]
+    assert all(marks[:20]) and 0 < np.mean(marks[20:]) < 0.03
+    assert [row["is_outlier"] == "1" for row in table(tmp_path / "new.outliers.csv")] == marks

@@ -1,11 +1,12 @@
-"""Pictures and settings that the data tests share."""
+"""Images and settings that the data tests share."""
 
 import numpy as np
 from PIL import Image
 
 from equipart_data import Crop, ImageBatch
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
 COLOUR = {
     **{"flip": 0.5, "gamma": [0.7, 1.5], "grey": 0.2, "blur": 0.5, "solarize": 0.3},
     **{"jitter": 0.8, "brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.4},
@@ -19,7 +20,7 @@ def noise(height, width, channels=3, seed=0):
 
 
 def scene(height=48, width=64, seed=0):
-    """Smooth, so that codecs keep it, and without symmetry, so that a turn shows."""
+    """Smooth, so that codecs keep it, and without symmetry, so that a rotation shows."""
     return Image.fromarray(noise(3, 4, seed=seed)).resize((width, height), Image.Resampling.BICUBIC)
 
 
@@ -41,7 +42,19 @@ def save_scenes(root, names):
 
 
 def difference(first, second):
-    """The mean absolute difference of two 8-bit pictures of one shape."""
-    first, second = np.asarray(first, dtype=float), np.asarray(second, dtype=float)
+    """The mean absolute difference of two 8-bit images of one shape."""
+    first = np.asarray(first, dtype=float)
+    second = np.asarray(second, dtype=float)
     assert first.shape == second.shape
     return np.abs(first - second).mean()
+
+
+def contents(source):
+    """{split: {id: class name or None}}."""
+    described = {}
+    for name, split in source.splits.items():
+        labels = [-1] * len(split.images) if split.labels is None else split.labels
+        described[name] = {
+            id_: [*source.classes, None][label] for id_, label in zip(split.images.ids, labels, strict=True)
+        }
+    return described

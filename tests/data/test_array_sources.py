@@ -7,7 +7,9 @@ from data_samples import noise
 from torchvision import datasets
 
 import equipart_data
-from equipart_data import ArrayImages, DataError, load_arrays, open_source
+from equipart.training import compose_settings, train
+from equipart_data import ArrayImages, DataError, Source, Split, load_arrays, open_source
+from small_runs import small_overrides
 
 PIXELS = noise(6 * 4, 5).reshape(6, 4, 5, 3)
 
@@ -20,7 +22,8 @@ def write_idx(path, array):
 
 def test_the_digits():
     source = equipart_data.load_digits()
-    images, labels = source.splits["train"].images, source.splits["train"].labels
+    images = source.splits["train"].images
+    labels = source.splits["train"].labels
     assert (len(images), images.size, images.channels, images.ids[17]) == (1797, (8, 8), 1, "train/17")
     assert (images.pixels.max(), images.can_fail, images.path(0)) == (255, False, None)
     assert [source.classes[label] for label in labels[:10]] == list("0123456789")
@@ -37,6 +40,32 @@ def test_classes_match_by_name_across_files(tmp_path):
     assert equipart_data.load_cifar10(tmp_path).classes == source.classes
 
 
+def test_class_names_in_any_file_serve_the_others(tmp_path):
+    np.savez(tmp_path / "train.npz", images=PIXELS, labels=[0, 1, 1, 0, 0, 1])
+    np.savez(tmp_path / "test.npz", images=PIXELS[:2], labels=[1, 0], classes=["dog", "cat"])
+    source = open_source(tmp_path)
+    assert source.classes == ["dog", "cat"]
+    assert [split.labels.tolist() for split in source.splits.values()] == [[0, 1, 1, 0, 0, 1], [1, 0]]
+
+
+def without_classes(root):
+    return Source({"train": Split(ArrayImages(noise(30 * 8, 8, 1).reshape(30, 8, 8)), np.arange(30) % 3)})
+
+
+@pytest.mark.slow
+def test_a_source_with_labels_and_no_classes_trains_to_the_end(tmp_path):
+    overrides = [f"data._target_={__name__}.without_classes", "train.epochs=1"]
+    summary = train(compose_settings(small_overrides(tmp_path, tmp_path / "run", *overrides)))
+    assert summary["status"] == "done"
+    assert without_classes(tmp_path).classes == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("labels", [list("abcdef"), [0.5] * 6, [10**12] * 6])
+def test_labels_that_number_no_classes_are_refused_at_once(labels):
+    with pytest.raises(DataError, match="labels must"):
+        Source({"train": Split(ArrayImages(PIXELS), np.array(labels))})
+
+
 @pytest.mark.parametrize(
     "stored", [PIXELS, PIXELS.transpose(0, 3, 1, 2), PIXELS / 255, PIXELS.astype("f4"), PIXELS.astype(int)]
 )
@@ -47,6 +76,27 @@ def test_arrays_in_the_usual_layouts_and_ranges_are_the_same_images(tmp_path, st
         split = open_source(tmp_path / name).splits["train"]
         assert split.labels is None and np.array_equal(split.images.read(5), PIXELS[5])
         assert split.images.fingerprint() == ArrayImages(PIXELS).fingerprint()
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+@pytest.mark.parametrize("shape", [(8, 8, 5), (8, 12, 4), (4, 4, 20)])
+@pytest.mark.parametrize(("dtype", "white"), [("u1", 255), ("f4", 1), ("u2", 4095)])
+def test_arrays_may_have_any_bands_and_depth(tmp_path, axes, shape, dtype, white):
+    pixels = np.random.default_rng(0).integers(0, 256, (6, *shape))
+    np.save(tmp_path / "a.npy", (pixels * white / 255).astype(dtype).transpose(axes))
+    for bands, picked in ((None, slice(None)), ("all", slice(None)), ("3,0", [3, 0])):
+        images = open_source(tmp_path / "a.npy", bands=bands).splits["train"].images
+        assert np.array_equal(images.read(5), pixels[5][..., picked])
+
+
+def test_the_range_of_deep_arrays_serves_dark_ones_too(tmp_path):
+    np.savez(tmp_path / "train.npz", images=PIXELS.astype("u2") * 16)
+    np.savez(tmp_path / "test.npz", images=PIXELS.astype("u2"))
+    source = open_source(tmp_path)
+    assert source.notes == ["value range of uint16x3 images, measured on a sample: 0 to 4095 (bands 0-2)"]
+    stored = source.splits["train"].images.decoder.options()
+    for dark in (source.splits["test"], open_source(tmp_path / "test.npz", **stored).splits["train"]):
+        assert np.abs(dark.images.read(0) - PIXELS[0] / 16).max() < 1
 
 
 def test_the_fingerprint_follows_content_and_shape():
@@ -60,8 +110,8 @@ def test_the_fingerprint_follows_content_and_shape():
     [
         ({"pictures": PIXELS}, "no array named images; it holds pictures"),
         ({"images": PIXELS.reshape(6, -1)}, r"not uint8 \[6, 60\]"),
-        ({"images": PIXELS - 0.5 * 255}, "must lie in 0..255"),
-        ({"images": PIXELS * np.nan}, "must lie in 0..255"),
+        ({"images": PIXELS * 1j}, "not complex128"),
+        ({"images": PIXELS * np.nan}, "only NaN"),
         ({"images": PIXELS[:0]}, "at least one image"),
         ({"images": PIXELS, "labels": [1, 2]}, r"6 images, but labels of shape \[2\]"),
         ({"images": PIXELS, "labels": [0.5] * 6}, "whole numbers"),
@@ -118,7 +168,8 @@ def test_cifar_through_torchvision(tmp_path, monkeypatch):
 
 def test_stl10s_unlabelled_images_join_train(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.stl10, "check_integrity", lambda *_: True)
-    image, folder = noise(96, 96), tmp_path / "stl10_binary"
+    image = noise(96, 96)
+    folder = tmp_path / "stl10_binary"
     folder.mkdir()
     for name in ("train", "test", "unlabeled"):
         (folder / f"{name}_X.bin").write_bytes(image.transpose(2, 1, 0).tobytes())

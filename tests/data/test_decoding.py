@@ -58,6 +58,16 @@ def test_damaged_metadata_does_not_cost_the_picture(tmp_path):
     assert difference(read(tmp_path), scene()) < 6
 
 
+@pytest.mark.parametrize("max_side", [None, 32])
+def test_the_orientation_is_applied_beside_a_tag_that_pillow_cannot_write(tmp_path, max_side):
+    orientation = struct.pack("<HHII", ExifTags.Base.Orientation, 3, 1, 6)
+    text_for_a_number = struct.pack("<HHI4s", ExifTags.Base.XResolution, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + text_for_a_number + bytes(4)
+    scene().transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.png", exif=exif)
+    pixels = load_folder(tmp_path).splits["train"].images.read_reduced(0, max_side)
+    assert difference(pixels, scene().resize((32, 24)) if max_side else scene()) < 1
+
+
 def test_an_embedded_colour_profile_is_applied(tmp_path):
     standard = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = standard.replace(b"rXYZ", b"temp").replace(b"bXYZ", b"rXYZ").replace(b"temp", b"bXYZ")
@@ -164,7 +174,11 @@ def test_our_pixel_limit_replaces_pillows(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "option",
-    [{"channels": 2}, {"background": "whiteish"}, {"value_range": [9, 1]}, {"value_range": "12"}, {"max_pixels": 0}],
+    [
+        *({"channels": 2}, {"background": "whiteish"}, {"max_pixels": 0}, {"suffixes": ".tif"}),
+        *({"value_range": each} for each in ([9, 1], "12", {"uint16x2": [[0, 1]]}, {"uint16x1": 7})),
+        *({"bands": each} for each in ("red", [], [-1], [0.5])),
+    ],
     ids=str,
 )
 def test_a_bad_option_is_named(tmp_path, option):

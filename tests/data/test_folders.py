@@ -4,20 +4,9 @@ import shutil
 
 import numpy as np
 import pytest
-from data_samples import difference, save_scenes, scene
+from data_samples import contents, difference, save_scenes, scene
 
 from equipart_data import DataError, load_folder, open_source
-
-
-def contents(source):
-    """{split: {id: class name or None}}."""
-    described = {}
-    for name, split in source.splits.items():
-        labels = [-1] * len(split.images) if split.labels is None else split.labels
-        described[name] = {
-            id_: [*source.classes, None][label] for id_, label in zip(split.images.ids, labels, strict=True)
-        }
-    return described
 
 
 def unlabelled(*names):
@@ -68,7 +57,7 @@ def test_litter_is_passed_over_and_odd_images_are_used(tmp_path):
     save_scenes(tmp_path, ["elsewhere/f.png", "outside.png"])
     (root / "real.png").rename(root / "png.jpg")
     (root / "notes.txt").touch()
-    (root / "phone.HEIC").touch()
+    (root / "camera.CR3").touch()
     os.mkfifo(root / "pipe.jpg")
     links = {"z/loop": root, "up": tmp_path, "alias": root / "z", "linked": tmp_path / "elsewhere"}
     for name, target in (links | {"gone.jpg": "nowhere", "self.jpg": "self.jpg"}).items():
@@ -82,8 +71,29 @@ def test_litter_is_passed_over_and_odd_images_are_used(tmp_path):
     assert counts[-1] == 4
     assert dict(source.skipped) == {
         **{"gone.jpg": "broken link", "self.jpg": "broken link", "pipe.jpg": "not a regular file"},
-        "phone.HEIC": ".heic files are not supported",
+        "camera.CR3": ".cr3 files are not supported",
     }
+
+
+def test_whatever_looks_like_an_image_is_used_or_listed(tmp_path):
+    used = ["1.2.840.77", "a.png", "download", "photo.jpg?width=200"]
+    save_scenes(tmp_path, [*used, ".hidden.png", "a.png.bak"])
+    (tmp_path / "LICENSE").write_text("P1 is the first party.")
+    os.mkfifo(tmp_path / "pipe")
+    source = load_folder(tmp_path)
+    assert source.splits["train"].images.ids == used
+    assert source.skipped == [
+        (".hidden.png", "hidden file"),
+        ("a.png.bak", "holds an image, but .bak is not an image's suffix"),
+    ]
+    assert difference(open_source(tmp_path / "download").splits["train"].images.read(0), scene(12, 16, seed=2)) == 0
+
+
+def test_suffixes_choose_the_files(tmp_path):
+    save_scenes(tmp_path, ["a.TIF", "a.png", "b.scan", "c"])
+    source = load_folder(tmp_path, suffixes=[".tif", ".scan"])
+    assert source.splits["train"].images.ids == ["a.TIF", "b.scan"]
+    assert [name for name, _ in source.skipped] == ["a.png", "c"]
 
 
 def test_a_name_that_is_not_utf8_gets_a_printable_id(tmp_path):
@@ -115,8 +125,8 @@ def test_a_missing_or_empty_folder_is_refused(tmp_path):
         open_source(tmp_path / "nothing")
     with pytest.raises(DataError, match=r"holds no images$"):
         open_source(tmp_path)
-    (tmp_path / "a.heic").touch()
-    with pytest.raises(DataError, match="heic files are not supported"):
+    (tmp_path / "a.nii.gz").touch()
+    with pytest.raises(DataError, match="nii files are not supported"):
         open_source(tmp_path)
 
 

@@ -1,12 +1,14 @@
 import errno
 import os
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 from data_samples import save_scenes, scene
 
 from equipart_data import DataError, Loader, load_folder
-from equipart_data.decoding import Decoder
+from equipart_data.loading.decoding import Decoder
 
 NAMES = [f"{number}.png" for number in range(8)]
 
@@ -30,10 +32,14 @@ def expected(tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """The names of the files that this process decodes."""
-    names, decode = [], Decoder.__call__
-    monkeypatch.setattr(
-        Decoder, "__call__", lambda self, path, side: names.append(path.name) or decode(self, path, side)
-    )
+    names = []
+    decode = Decoder.__call__
+
+    def record(self, path, side):
+        names.append(path.name)
+        return decode(self, path, side)
+
+    monkeypatch.setattr(Decoder, "__call__", record)
     return names
 
 
@@ -54,7 +60,7 @@ def test_damaged_slots_are_decoded_again_once(tmp_path, expected, decoded):
     read_all(tmp_path)
     [file] = (tmp_path / "cache").iterdir()
     content = bytearray(file.read_bytes())
-    content[100] ^= 1
+    content[4096 + 100] ^= 1
     file.write_bytes(content[:-10])
     decoded.clear()
     for _ in range(2):
@@ -72,10 +78,55 @@ def test_an_edited_or_deleted_file_is_noticed(tmp_path, expected):
         images.read(1)
 
 
+def test_a_file_replaced_with_the_same_size_and_time_is_noticed(tmp_path):
+    path = tmp_path / "photos/a.bmp"
+    path.parent.mkdir()
+    for seed in range(2):
+        scene(6, 8, seed).save(tmp_path / "new.bmp")
+        os.utime(tmp_path / "new.bmp", ns=(0, 0))
+        time.sleep(0.02)  # File times are coarse.
+        (tmp_path / "new.bmp").replace(path)
+        assert np.array_equal(read_all(tmp_path)[0], scene(6, 8, seed))
+
+
+def test_a_slot_in_the_wrong_place_is_not_believed(tmp_path, expected, monkeypatch):
+    monkeypatch.setattr(Path, "stat", lambda _, **__: os.stat(tmp_path / "photos"))  # noqa: PTH116
+    read_all(tmp_path)
+    [file] = (tmp_path / "cache").iterdir()
+    content = bytearray(file.read_bytes())
+    content[4096:8192] = content[8192:12288]
+    file.write_bytes(content)
+    assert np.array_equal(read_all(tmp_path), expected)
+
+
+def test_files_that_were_away_while_it_filled_are_read_when_they_return(tmp_path, expected):
+    images = open_images(tmp_path)
+    (tmp_path / "photos/0.png").rename(tmp_path / "0.png")
+    with Loader(images, "cpu", workers=0) as loader:
+        assert next(loader.load([np.arange(8)])).failures == [(0, "file not found")]
+        assert np.array_equal(read_all(tmp_path), expected[1:])
+        (tmp_path / "0.png").rename(tmp_path / "photos/0.png")
+        assert np.array_equal(next(loader.load([np.arange(8)])).pixels, expected.ravel())
+
+
+@pytest.mark.parametrize("as_link", [False, True])
+def test_a_foreign_file_in_its_place_is_left_alone(tmp_path, expected, as_link):
+    path = open_images(tmp_path).cache.path
+    path.unlink(missing_ok=True)
+    foreign = tmp_path / "empty.txt" if as_link else path
+    content = b"" if as_link else b"my notes" * 5000
+    foreign.write_bytes(content)
+    if as_link:
+        path.symlink_to(foreign)
+    assert np.array_equal(read_all(tmp_path), expected)
+    assert foreign.read_bytes() == content
+    assert "cannot be written" in open_images(tmp_path).cache.problem()
+
+
 def test_other_settings_get_another_file(tmp_path, expected):
     shapes = [read_all(tmp_path, **options).shape[1:] for options in ({}, {"cache_side": 4}, {"channels": 1})]
     assert shapes == [(6, 8, 3), (3, 4, 3), (6, 8, 1)]
-    assert len(list((tmp_path / "cache").glob("images-v1-*.bin"))) == 3
+    assert len(list((tmp_path / "cache").glob("images-v2-*.bin"))) == 3
 
 
 def test_a_full_disk_only_costs_speed(tmp_path, expected, monkeypatch):

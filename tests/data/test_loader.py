@@ -12,8 +12,9 @@ import pytest
 import torch
 from data_samples import difference, noise, save_scenes, scene
 
-from equipart_data import ArrayImages, DataError, Images, Loader, load_folder, thumbnails, workers
-from equipart_data.loader import default_workers
+from equipart_data import ArrayImages, DataError, Images, Loader, load_folder, thumbnails
+from equipart_data.loading import workers
+from equipart_data.loading.loader import default_workers
 
 
 class Generated(Images):
@@ -72,8 +73,9 @@ def test_iterators_are_lazy_and_may_be_nested_or_abandoned():
         next(outer)
 
 
+@pytest.mark.slow
 def test_a_bad_image_costs_one_row(monkeypatch):
-    monkeypatch.setattr(workers, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(workers, "READ_TIMEOUT_SECONDS", 2)
     faults = {
         1: crash,
         2: lambda: 1 / 0,
@@ -119,7 +121,8 @@ def test_images_that_cannot_fail_stop_the_run_if_they_do():
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL])
 def test_a_signal_to_the_workers_loses_no_image_and_closing_ends_them(number):
-    images, others = Generated(), children(os.getpid())
+    images = Generated()
+    others = children(os.getpid())
     with Loader(images, "cpu", workers=2) as loader:
         started = children(os.getpid()) - others
         assert len(started) == 2
@@ -129,6 +132,64 @@ def test_a_signal_to_the_workers_loses_no_image_and_closing_ends_them(number):
             check(batch, images, range(60))
         assert (children(os.getpid()) - others == started) == (number != signal.SIGKILL)
     assert children(os.getpid()) <= others
+
+
+def stop_itself_once(marker):
+    if not marker.exists():
+        marker.touch()
+        os.kill(os.getpid(), signal.SIGSTOP)
+    return noise(3, 4)
+
+
+def test_a_stopped_worker_is_replaced_and_costs_no_image(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "READ_TIMEOUT_SECONDS", 1)
+    images = Generated(faults={2: lambda: stop_itself_once(tmp_path / "stopped")})
+    with Loader(images, "cpu", workers=1) as loader:
+        check(next(loader.load([np.arange(4)])), images, range(4))
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_stopped_while_it_sends_is_replaced(monkeypatch):
+    def stop_then_allocate(device, length):
+        while stops:
+            os.kill(stops.pop(), signal.SIGSTOP)
+        return torch.empty(length, dtype=torch.uint8)
+
+    monkeypatch.setattr(workers, "READ_TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr("equipart_data.loading.loader._allocate_host_buffer", stop_then_allocate)
+    images = Generated(faults={0: lambda: noise(1000, 1000)})  # more than a socket holds
+    others = children(os.getpid())
+    with Loader(images, "cpu", workers=1, timeout=60) as loader:
+        stops = children(os.getpid()) - others
+        check(next(loader.load([np.arange(2)])), images, range(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("count", "fault", "cause"),
+    [
+        (1, lambda: os.kill(os.getpid(), signal.SIGSTOP), r"loader worker \d+ is stopped while reading image 2"),
+        (0, lambda: time.sleep(5), "reading image 2 does not end"),
+    ],
+    ids=["stopped", "hung"],
+)
+def test_a_wait_ends_at_the_time_limit_with_its_cause(count, fault, cause):
+    others = children(os.getpid())
+    with Loader(Generated(faults={2: fault}), "cpu", workers=count, timeout=1.5) as loader:
+        next(loader.load([np.arange(2)]))
+        with pytest.raises(DataError, match=f"time limit of 1.5 s: {cause}$"):
+            next(loader.load([np.arange(4)]))
+    assert children(os.getpid()) <= others
+
+
+def test_a_wait_can_be_ended_by_the_caller():
+    def give_up():
+        raise InterruptedError
+
+    with Loader(Generated(faults={0: lambda: time.sleep(600)}), "cpu", workers=1) as loader:
+        loader.while_waiting = give_up
+        with pytest.raises(InterruptedError):
+            next(loader.load([np.arange(4)]))
 
 
 RANK = """
@@ -149,6 +210,7 @@ input()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["killed", "returns without closing"])
 def test_workers_end_with_their_rank_even_when_stuck(ending):
     with subprocess.Popen([sys.executable, "-c", RANK], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as rank:
@@ -161,7 +223,9 @@ def test_workers_end_with_their_rank_even_when_stuck(ending):
             rank.communicate(b"\n", timeout=60)  # The workers hold the pipe too, so this waits for them.
         finally:
             rank.kill()
-    time.sleep(0.2)
+    deadline = time.monotonic() + 10  # A process closes its pipe just before it is marked as ended.
+    while any(map(is_running, started)) and time.monotonic() < deadline:
+        time.sleep(0.01)
     assert not any(map(is_running, started))
 
 
@@ -193,7 +257,7 @@ def test_large_images_are_reduced_to_max_side(tmp_path, suffix):
 )
 def test_ranks_on_one_host_share_its_cores(monkeypatch, tmp_path, variables, quota, expected):
     (tmp_path / "cpu.max").write_text(f"{quota} 100\n")
-    monkeypatch.setattr("equipart_data.loader._CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr("equipart_data.loading.loader._CPU_QUOTA", tmp_path / "cpu.max")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32))
     monkeypatch.setattr(os, "environ", variables)
     assert default_workers() == expected

@@ -1,4 +1,4 @@
-"""The Triton kernels against their PyTorch twin: in the interpreter, compiled for sm_90, and on a GPU."""
+"""The Triton kernels against the PyTorch reference: in the interpreter, compiled for sm_90, and on a GPU."""
 
 import os
 import subprocess
@@ -9,8 +9,12 @@ import pytest
 import torch
 from data_samples import AWKWARD_SHAPES, COLOUR, MEAN, STD, every_step, noise, noise_batch, save_scenes
 
-from equipart_data import ArrayImages, Crop, Loader, MultiCrop, Preprocessing, load_folder, loader, render, switch
-from equipart_data.plan import UNCHANGED, Plan, draw_plan
+from equipart_data import ArrayImages, Crop, Loader, MultiCrop, Preprocessing, kernel_switch, load_folder
+from equipart_data.augment import render
+from equipart_data.augment.parameters import ViewParameters, draw_parameters, identity_colour
+from equipart_data.loading import loader
+
+pytestmark = pytest.mark.slow
 
 triton = pytest.importorskip("triton")
 
@@ -18,21 +22,21 @@ triton = pytest.importorskip("triton")
 CASES = [(35, 3, 3), (5, 1, 1), (4, 1, 3), (7, 3, 1), (1, 3, 3)]
 
 
-def check_against_twin(size, channels, out_channels, device, shapes=AWKWARD_SHAPES, bicubic=False):
+def check_against_reference(size, channels, out_channels, device, shapes=AWKWARD_SHAPES, bicubic=False):
     keys = np.arange(3 * len(shapes), dtype=np.uint64).reshape(3, -1)
-    plan = draw_plan(every_step(size), keys, np.array(shapes))
+    params = draw_parameters(every_step(size), keys, np.array(shapes))
     if bicubic:
-        plan = Plan(size, plan.boxes, np.repeat(UNCHANGED[:, None], keys.size, axis=1), bicubic=True)
+        params = ViewParameters(size, params.boxes, identity_colour(keys.size), bicubic=True)
     statistics = MEAN[:out_channels], STD[:out_channels]
-    expected = render.render(noise_batch(shapes, channels), plan, *statistics, torch.float64)
+    expected = render.render(noise_batch(shapes, channels), params, *statistics, torch.float64)
     out = torch.full_like(expected, torch.nan, dtype=torch.float32, device=device)
-    render.render_fused(noise_batch(shapes, channels, device), plan, *statistics, out)
+    render.render_triton(noise_batch(shapes, channels, device), params, *statistics, out)
     # Normalised values span about 4.4, so this is a tenth of an 8-bit level.
     torch.testing.assert_close(out.cpu().double(), expected, atol=2e-3, rtol=0)
     assert (out.cpu() - expected).abs().mean() < 5e-5
 
 
-def test_kernels_match_their_twin_in_the_interpreter():
+def test_kernels_match_the_reference_in_the_interpreter():
     # Triton chooses the interpreter when it is imported, so this needs a process of its own.
     result = subprocess.run(
         [sys.executable, __file__], env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
@@ -45,10 +49,10 @@ def test_kernels_match_their_twin_in_the_interpreter():
 def test_kernels_compile_for_sm_90(channels, dtype):
     from triton.backends.compiler import GPUTarget
 
-    from equipart_data import kernels
+    from equipart_data.augment import kernels
 
-    types = {"pixels": "*u8", "table": "*fp64", "pictures": "*fp32", "scratch": "*fp32", "out": f"*{dtype}"}
-    types |= {"n": "i32", "rows": "i32"}
+    types = {"pixels": "*u8", "table": "*fp64", "views": "*fp32", "scratch": "*fp32", "out": f"*{dtype}"}
+    types |= {"N": "i32", "B": "i32"}
     settings = {"SIZE": 96, "SOURCE_CHANNELS": 3, "CHANNELS": channels, "OUT_CHANNELS": channels}
     settings |= {"BICUBIC": channels == 1, "BLOCK": 256}
     for kernel in (kernels.resample_kernel, kernels.recolour_kernel):
@@ -59,26 +63,26 @@ def test_kernels_compile_for_sm_90(channels, dtype):
 
 
 def test_kernels_are_used_only_when_asked_for(monkeypatch):
-    monkeypatch.setattr(switch, "_runs_triton", lambda device: True)
+    monkeypatch.setattr(kernel_switch, "_runs_triton", lambda device: True)
     gpu = torch.device("cuda", 0)
     monkeypatch.delenv("EQUIPART_KERNELS")
-    assert not switch.use_kernels(gpu, torch.float32)
+    assert not kernel_switch.use_kernels(gpu, torch.float32)
     monkeypatch.setenv("EQUIPART_KERNELS", "1")
-    assert switch.use_kernels(gpu, torch.float32)
-    assert not switch.use_kernels(gpu, torch.float64)
-    assert not switch.use_kernels(torch.device("cpu"), torch.float32)
+    assert kernel_switch.use_kernels(gpu, torch.float32)
+    assert not kernel_switch.use_kernels(gpu, torch.float64)
+    assert not kernel_switch.use_kernels(torch.device("cpu"), torch.float32)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
-def test_kernels_match_their_twin_on_a_gpu(case):
-    check_against_twin(*case, "cuda", AWKWARD_SHAPES * 8)
+def test_kernels_match_the_reference_on_a_gpu(case):
+    check_against_reference(*case, "cuda", AWKWARD_SHAPES * 8)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("bicubic", [False, True])
-def test_kernels_match_their_twin_on_photographs(bicubic):
-    check_against_twin(224, 3, 3, "cuda", [(375, 500), (500, 333), (100, 150), (480, 640)], bicubic)
+def test_kernels_match_the_reference_on_photographs(bicubic):
+    check_against_reference(224, 3, 3, "cuda", [(375, 500), (500, 333), (100, 150), (480, 640)], bicubic)
 
 
 @pytest.mark.gpu
@@ -102,9 +106,10 @@ def test_loading_and_views_never_wait_for_the_gpu(kind, tmp_path, monkeypatch):
         images = load_folder(tmp_path).splits["train"].images
     else:
         images = ArrayImages(np.stack([noise(12, 16, seed=seed) for seed in range(40)]))
-        monkeypatch.setattr(loader, "_DEVICE_SHARE", 0.25 if kind == "resident" else 0)
+        monkeypatch.setattr(loader, "_MAX_RESIDENT_FRACTION", 0.25 if kind == "resident" else 0)
     requests = [np.random.default_rng(seed).permutation(40)[: seed * 4] for seed in range(11)]
-    views, preprocessing = MultiCrop([Crop(35, 2, **COLOUR)], MEAN, STD), Preprocessing(35, MEAN, STD)
+    views = MultiCrop([Crop(35, 2, **COLOUR)], MEAN, STD)
+    preprocessing = Preprocessing(35, MEAN, STD)
     with Loader(images, "cuda", workers=2) as source:
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -119,7 +124,7 @@ def test_loading_and_views_never_wait_for_the_gpu(kind, tmp_path, monkeypatch):
 
 if __name__ == "__main__":
     for case in CASES:
-        check_against_twin(*case, "cpu", AWKWARD_SHAPES[:3] if case[0] > 8 else [(9, 14), (1, 1), (12, 3)])
+        check_against_reference(*case, "cpu", AWKWARD_SHAPES[:3] if case[0] > 8 else [(9, 14), (1, 1), (12, 3)])
         print(case, "matches")
-    check_against_twin(9, 3, 3, "cpu", [(11, 20), (4, 3)], bicubic=True)
+    check_against_reference(9, 3, 3, "cpu", [(11, 20), (4, 3)], bicubic=True)
     print("bicubic matches")

@@ -14,15 +14,24 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 from torchvision.transforms.v2 import functional as TF
 
-from equipart_data import ArrayImages, Crop, DataError, ImageBatch, Loader, MultiCrop, Preprocessing, geometry
-from equipart_data.colour import recolour_
-from equipart_data.geometry import resample
-from equipart_data.plan import GAMMA, GREY, SEQUENCE, SIGMA, SOLARIZE, UNCHANGED, Plan, draw_plan
+from equipart_data import ArrayImages, Crop, DataError, ImageBatch, Loader, MultiCrop, Preprocessing
+from equipart_data.augment.colour import recolour_
+from equipart_data.augment.parameters import (
+    BLUR_SIGMA,
+    GAMMA,
+    GREY,
+    IDENTITY_COLOUR,
+    JITTER_ORDER,
+    SOLARIZE,
+    ViewParameters,
+    draw_parameters,
+)
+from equipart_data.augment.resampling import resample
 from equipart_data.randomness import uniform
 
 
 def raw_views(crop, images, seed=0):
-    """[views, rows, channels, size, size] in 0..1."""
+    """[V, B, C, H, W] in 0..1."""
     channels = images[0].shape[2]
     return MultiCrop([crop], [0] * channels, [1] * channels)(
         ImageBatch.of(images), seed=seed, epoch=0, dtype=torch.float64
@@ -34,7 +43,7 @@ def planes(image):
 
 
 def drawn(crop, shape=(32, 32), count=20_000):
-    return draw_plan([crop], np.arange(count, dtype=np.uint64)[None] * 7919, np.tile(shape, (count, 1)))
+    return draw_parameters([crop], np.arange(count, dtype=np.uint64)[None] * 7919, np.tile(shape, (count, 1)))
 
 
 def test_a_crop_with_no_settings_is_the_image():
@@ -43,18 +52,20 @@ def test_a_crop_with_no_settings_is_the_image():
     torch.testing.assert_close(raw_views(Crop(9, flip=1), [image])[0, 0], planes(image).flip(-1))
 
 
+@pytest.mark.slow
 def test_vertical_flips_and_quarter_turns():
     image = noise(9, 9)
     torch.testing.assert_close(raw_views(Crop(9, vflip=1), [image])[0, 0], planes(image).flip(-2))
-    for crop, shares in [(Crop(9, 800, rot90=1), [0.25] * 4), (Crop(9, 800, rot90=0.4), [0.7, 0.1, 0.1, 0.1])]:
+    for crop, fractions in [(Crop(9, 800, rot90=1), [0.25] * 4), (Crop(9, 800, rot90=0.4), [0.7, 0.1, 0.1, 0.1])]:
         views = raw_views(crop, [image])[:, 0]
         matches = [(views - planes(image).rot90(turns, (1, 2))).abs().amax((1, 2, 3)) < 1e-9 for turns in range(4)]
         assert torch.stack(matches).any(0).all()
-        np.testing.assert_allclose([match.double().mean() for match in matches], shares, atol=0.05)
+        np.testing.assert_allclose([match.double().mean() for match in matches], fractions, atol=0.05)
 
 
 def test_a_turned_view_shows_the_box_of_an_upright_one():
-    image, settings = noise(20, 31), {"scale": [0.2, 1], "flip": 0.5}
+    image = noise(20, 31)
+    settings = {"scale": [0.2, 1], "flip": 0.5}
     upright = raw_views(Crop(8, 20, **settings), [image])[:, 0]
     turned = raw_views(Crop(8, 20, vflip=0.5, rot90=1, **settings), [image])[:, 0]
     for plain, other in zip(upright, turned, strict=True):
@@ -62,11 +73,16 @@ def test_a_turned_view_shows_the_box_of_an_upright_one():
         assert any(torch.allclose(pose, other) for pose in poses)
 
 
+@pytest.mark.slow
 @given(st.integers(1, 60), st.integers(1, 60), st.integers(1, 24), st.integers(0, 1000), st.booleans())
 def test_resizing_a_box_matches_pillow(height, width, size, key, bicubic):
     image = noise(height, width, 1)
-    boxes = draw_plan([Crop(size, scale=[0.05, 1])], np.array([[key]], np.uint64), np.array([[height, width]])).boxes
-    ours = resample(ImageBatch.of([image]), Plan(size, boxes, UNCHANGED[:, None], bicubic=bicubic), torch.float64)
+    boxes = draw_parameters(
+        [Crop(size, scale=[0.05, 1])], np.array([[key]], np.uint64), np.array([[height, width]])
+    ).boxes
+    ours = resample(
+        ImageBatch.of([image]), ViewParameters(size, boxes, IDENTITY_COLOUR[:, None], bicubic=bicubic), torch.float64
+    )
     top, left, box_height, box_width = boxes[:, 0]
     box = left, top, min(width, left + box_width), min(height, top + box_height)
     method = Image.Resampling.BICUBIC if bicubic else Image.Resampling.BILINEAR
@@ -74,6 +90,7 @@ def test_resizing_a_box_matches_pillow(height, width, size, key, bicubic):
     np.testing.assert_allclose(ours[0, 0], np.asarray(theirs).clip(0, 1), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "scale"), [((750, 1000), [0.14, 1]), ((2000, 600), [0.3, 1])])
 def test_boxes_are_distributed_like_torchvisions(shape, scale):
     torch.manual_seed(0)
@@ -86,12 +103,14 @@ def test_boxes_are_distributed_like_torchvisions(shape, scale):
 
 
 def test_choices_are_made_as_often_as_asked_and_independently():
-    plan = drawn(Crop(8, **COLOUR))
-    choices = np.array([plan.boxes[3] < 0, *(plan.colour[row] > 0 for row in (SEQUENCE, GREY, SIGMA, SOLARIZE))])
+    params = drawn(Crop(8, **COLOUR))
+    choices = np.array(
+        [params.boxes[3] < 0, *(params.colour[row] > 0 for row in (JITTER_ORDER, GREY, BLUR_SIGMA, SOLARIZE))]
+    )
     np.testing.assert_allclose(choices.mean(axis=1), [0.5, 0.8, 0.2, 0.5, 0.3], atol=0.015)
-    np.testing.assert_allclose(np.corrcoef([*choices, *plan.colour[:4]]), np.eye(9), atol=0.03)
-    assert len(np.unique(plan.colour[SEQUENCE])) == 24 + 1
-    ranges = np.stack([plan.colour.min(axis=1), plan.colour.max(axis=1)], axis=1)[[0, 1, 2, 3, GAMMA]]
+    np.testing.assert_allclose(np.corrcoef([*choices, *params.colour[:4]]), np.eye(9), atol=0.03)
+    assert len(np.unique(params.colour[JITTER_ORDER])) == 24 + 1
+    ranges = np.stack([params.colour.min(axis=1), params.colour.max(axis=1)], axis=1)[[0, 1, 2, 3, GAMMA]]
     np.testing.assert_allclose(ranges, [[0.2, 1.8]] * 3 + [[-0.4, 0.4], [0.7, 1.5]], atol=0.01)
 
 
@@ -105,7 +124,7 @@ def test_random_numbers_are_splitmix64s():
 def test_colour_matches_torchvision_in_every_order(channels):
     orders = list(itertools.permutations(range(4)))
     colour = drawn(Crop(8, **COLOUR), count=len(orders)).colour
-    colour[SEQUENCE] = [sum(operation << 2 * step for step, operation in enumerate(order)) for order in orders]
+    colour[JITTER_ORDER] = [sum(operation << 2 * step for step, operation in enumerate(order)) for order in orders]
     originals = torch.stack([planes(noise(16, 16, channels, seed)) for seed in range(len(orders))])
     originals[:, :, 0, :3] = torch.tensor([0, 0.5, 1])  # Greys have no hue.
     ours = originals.clone()
@@ -118,13 +137,14 @@ def test_colour_matches_torchvision_in_every_order(channels):
             picture = jitter[operation](picture, settings[operation]).double()
         if settings[GREY]:
             picture = TF.rgb_to_grayscale(picture, channels)
-        if settings[SIGMA]:
-            picture = TF.gaussian_blur(picture, 2 * int(np.ceil(3 * settings[SIGMA])) + 1, settings[SIGMA])
+        if settings[BLUR_SIGMA]:
+            picture = TF.gaussian_blur(picture, 2 * int(np.ceil(3 * settings[BLUR_SIGMA])) + 1, settings[BLUR_SIGMA])
         if settings[SOLARIZE]:
             picture = TF.solarize(picture, 0.5)
         torch.testing.assert_close(result, picture, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "measure", "reach"),
     [
@@ -150,6 +170,7 @@ def test_an_elastic_warp_is_smooth_and_as_large_as_its_setting():
     assert moves.diff(dim=-1).abs().max() < 0.02
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(0, len(AWKWARD_SHAPES) - 1), min_size=1, max_size=8))
 def test_a_samples_views_do_not_depend_on_its_batch(rows):
     views = MultiCrop([*every_step(12), *every_step(5)], MEAN, STD)
@@ -161,9 +182,10 @@ def test_a_samples_views_do_not_depend_on_its_batch(rows):
 
 @pytest.mark.parametrize("shapes", [[(20, 30)] * 5, AWKWARD_SHAPES])
 def test_resizing_in_groups_changes_nothing(monkeypatch, shapes):
-    views, batch = MultiCrop(every_step(6), MEAN, STD), noise_batch(shapes)
+    views = MultiCrop(every_step(6), MEAN, STD)
+    batch = noise_batch(shapes)
     [together] = views(batch, seed=0, epoch=0, dtype=torch.float64)
-    monkeypatch.setattr("equipart_data.geometry._CPU_GROUP", 5000)
+    monkeypatch.setattr("equipart_data.augment.resampling._CPU_GROUP_ELEMENTS", 5000)
     torch.testing.assert_close(views(batch, seed=0, epoch=0, dtype=torch.float64)[0], together, atol=1e-12, rtol=0)
 
 
@@ -197,11 +219,40 @@ def test_autocast_does_not_change_views():
 
 
 def test_channels_follow_the_encoder():
-    grey, colour = noise(6, 6, 1), noise(6, 6, 3)
+    grey = noise(6, 6, 1)
+    colour = noise(6, 6, 3)
     repeated = Preprocessing(6, MEAN, STD)(ImageBatch.of([grey]), dtype=torch.float64)[0]
     torch.testing.assert_close(repeated, TF.normalize(planes(grey).expand(3, 6, 6), MEAN, STD))
     merged = Preprocessing(6, [0], [1])(ImageBatch.of([colour]), dtype=torch.float64)[0]
     torch.testing.assert_close(merged, TF.rgb_to_grayscale(planes(colour)))
+
+
+@pytest.mark.parametrize("bands", [2, 4, 13])
+def test_bands_are_cropped_warped_and_blurred_like_grey_images(bands):
+    image = noise(20, 31, bands)
+    crop = Crop(9, 6, scale=[0.2, 1], rot90=0.5, rotation=20, gamma=[0.5, 2], blur=0.5, solarize=0.5)
+    crop = dataclasses.replace(crop, jitter=1, brightness=0.5, hue=0.5)
+    each_band = [raw_views(crop, [image[..., [band]]]) for band in range(bands)]
+    torch.testing.assert_close(raw_views(crop, [image]), torch.cat(each_band, dim=2))
+
+
+def test_the_grey_of_bands_is_their_mean():
+    image = noise(6, 6, 5) // 4 + 96  # Far enough from black and white that nothing is clipped.
+    bands = planes(image)
+    mean = bands.mean(0, keepdim=True)
+    torch.testing.assert_close(raw_views(Crop(6, grey=1), [image])[0, 0], mean.expand_as(bands))
+    torch.testing.assert_close(Preprocessing(6, [0], [1])(ImageBatch.of([image]), dtype=torch.float64)[0], mean)
+    for setting, centre in [("saturation", mean), ("contrast", mean.mean())]:
+        view = raw_views(Crop(6, jitter=1, **{setting: 0.8}), [image])[0, 0]
+        factor = (view - centre).norm() / (bands - centre).norm()
+        assert 0.01 < abs(factor - 1) < 0.8
+        torch.testing.assert_close(view, centre + factor * (bands - centre))
+
+
+def test_bands_that_the_encoder_does_not_take_are_refused():
+    assert Preprocessing(6, [0] * 5, [1] * 5)(ImageBatch.of([noise(6, 6, 1)])).shape == (1, 5, 6, 6)
+    with pytest.raises(DataError, match="the images have 5 channels, but the encoder's mean and std have 3"):
+        Preprocessing(6, MEAN, STD)(ImageBatch.of([noise(6, 6, 5)]))
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
@@ -242,7 +293,7 @@ def test_a_bad_crop_setting_is_named(setting):
     ("name", "build"),
     [
         ("crops", lambda: MultiCrop([Crop(8, 0)], MEAN, STD)),
-        ("mean", lambda: MultiCrop([Crop(8)], [0, 0], [1, 1])),
+        ("mean", lambda: MultiCrop([Crop(8)], [], [])),
         ("std", lambda: Preprocessing(8, [0], [0])),
         ("crop_fraction", lambda: Preprocessing(8, MEAN, STD, 1.5)),
         ("interpolation", lambda: Preprocessing(8, MEAN, STD, 1, "nearest")),
@@ -252,17 +303,3 @@ def test_a_bad_crop_setting_is_named(setting):
 def test_other_bad_settings_are_named(name, build):
     with pytest.raises(DataError, match=f"^{name} must"):
         build()
-
-
-@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
-def test_padding_images_to_a_common_shape_as_on_a_gpu_changes_no_view(monkeypatch, interpolation):
-    batch = noise_batch([*AWKWARD_SHAPES, (130, 40), (200, 17)])
-
-    def make():
-        views = MultiCrop(every_step(11), MEAN, STD)(batch, seed=0, epoch=0, dtype=torch.float64)
-        return views, Preprocessing(11, MEAN, STD, interpolation=interpolation)(batch, dtype=torch.float64)
-
-    expected = make()
-    monkeypatch.setattr(geometry, "_CPU_STEP", geometry._DEVICE_STEP)
-    assert len(list(geometry._groups(batch, 11))) == 2
-    torch.testing.assert_close(make(), expected, atol=1e-12, rtol=0)

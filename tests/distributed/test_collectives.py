@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed import ReduceOp
 
 from equipart import distributed as d
-from equipart.distributed.state import global_ranks
+from equipart.distributed.groups import global_ranks
 from fresh_ranks import as_separate_hosts, results, run_fresh
 
 CASES = []
@@ -25,8 +25,12 @@ def case(function):
 
 class Ranks:
     def __init__(self, group=None, device="cpu"):
-        self.group, self.device, self.members = group, device, global_ranks(group)
-        self.rank, self.size, self.root = d.get_rank(group), d.get_world_size(group), self.members[-1]
+        self.group = group
+        self.device = device
+        self.members = global_ranks(group)
+        self.rank = d.get_rank(group)
+        self.size = d.get_world_size(group)
+        self.root = self.members[-1]
         self.is_root = d.get_rank() == self.root
 
     def value(self, rank=None, shape=(2, 3)):
@@ -56,7 +60,9 @@ def broadcast_and_reductions(on):
         finish(d.broadcast(tensor, on.root, on.group, async_op), async_op)
         same(tensor, on.value(on.size - 1))
         for op, reduce in [(ReduceOp.SUM, torch.sum), (ReduceOp.MAX, torch.amax), (ReduceOp.AVG, torch.mean)]:
-            everywhere, at_root, expected = on.value(), on.value(), reduce(torch.stack(on.values()), 0)
+            everywhere = on.value()
+            at_root = on.value()
+            expected = reduce(torch.stack(on.values()), 0)
             finish(d.all_reduce(everywhere, op, on.group, async_op), async_op)
             finish(d.reduce(at_root, on.root, op, on.group, async_op), async_op)
             same(everywhere, expected)
@@ -66,10 +72,12 @@ def broadcast_and_reductions(on):
 
 @case
 def strided_views_leave_their_neighbours_alone(on):
-    tensor, expected = on.value(), on.value()
+    tensor = on.value()
+    expected = on.value()
     d.all_reduce(tensor[:, 0], group=on.group)
     d.broadcast(tensor[:, 2], on.root, on.group)
-    expected[:, 0], expected[:, 2] = sum(on.values())[:, 0], on.value(on.size - 1)[:, 2]
+    expected[:, 0] = sum(on.values())[:, 0]
+    expected[:, 2] = on.value(on.size - 1)[:, 2]
     same(tensor, expected)
     same(d.all_gather(on.value().T, group=on.group), [value.T for value in on.values()])
 
@@ -103,7 +111,8 @@ def gathers_of_different_shapes(on):
 @case
 def scatters(on):
     for async_op in (False, True):
-        output, parts = on.value(99), on.values(10)
+        output = on.value(99)
+        parts = on.values(10)
         finish(d.scatter(output, parts if on.is_root else None, on.root, on.group, async_op), async_op)
         same(output, parts[on.rank])
         for op, reduce in [(ReduceOp.SUM, torch.sum), (ReduceOp.MIN, torch.amin)]:
@@ -115,7 +124,8 @@ def scatters(on):
 
 @case
 def messages(on):
-    first, inbox = on.members[0], on.value(99, (3, 2)).T
+    first = on.members[0]
+    inbox = on.value(99, (3, 2)).T
     if on.size == 1:
         with pytest.raises(ValueError, match="no peer"):
             d.send(inbox, first, on.group)
@@ -142,11 +152,12 @@ def objects(on):
 @case
 def dictionaries(on):
     items = [("tensor", on.value()), ("number", 2.0 * on.rank), (3, on.rank + 1)]
-    mine = OrderedDict(items[on.rank :] + items[: on.rank])
-    mean, total = d.reduce_dict(mine, on.group), d.reduce_dict(mine, on.group, "sum")
-    assert type(mean) is OrderedDict and list(mean) == list(mine)
+    local = OrderedDict(items[on.rank :] + items[: on.rank])
+    mean = d.reduce_dict(local, on.group)
+    total = d.reduce_dict(local, on.group, "sum")
+    assert type(mean) is OrderedDict and list(mean) == list(local)
     same(mean["tensor"], sum(on.values()) / on.size)
-    same(mine["tensor"], on.value())
+    same(local["tensor"], on.value())
     assert mean["number"] == on.size - 1 and total[3] == sum(range(on.size + 1)) and type(total[3]) is int
     for mapping in (defaultdict(float, a=1.0), MappingProxyType({"a": 1.0}), {}):
         reduced = d.reduce_dict(mapping, on.group)
@@ -171,12 +182,12 @@ def gradient_of_a_loss_that_differs_by_rank(on):
     parts = [part.requires_grad_() for part in on.uneven()]
     sum(loss(torch.cat(parts), rank) for rank in range(on.size)).backward()
     for sizes in (None, [len(part) for part in parts]):
-        mine = parts[on.rank].detach().requires_grad_()
-        loss(d.all_gather_with_grad(mine, on.group, sizes), on.rank).backward()
-        same(mine.grad, parts[on.rank].grad)
-    mine = parts[on.rank].detach().requires_grad_(len(parts[on.rank]) > 0)
-    loss(d.all_gather_with_grad(mine, on.group), on.rank).backward()
-    same(mine.grad, parts[on.rank].grad if len(mine) else None)
+        local = parts[on.rank].detach().requires_grad_()
+        loss(d.all_gather_with_grad(local, on.group, sizes), on.rank).backward()
+        same(local.grad, parts[on.rank].grad)
+    local = parts[on.rank].detach().requires_grad_(len(parts[on.rank]) > 0)
+    loss(d.all_gather_with_grad(local, on.group), on.rank).backward()
+    same(local.grad, parts[on.rank].grad if len(local) else None)
 
 
 @case
@@ -194,11 +205,12 @@ def gradient_of_a_loss_that_all_compute_alike(on):
 @case
 def gradient_of_a_perceptron_whose_hidden_units_are_split(on):
     whole, split = (on.value(9).requires_grad_() for _ in range(2))
-    weights, mine = [value.requires_grad_() for value in on.values()], on.value().requires_grad_()
+    weights = [value.requires_grad_() for value in on.values()]
+    local = on.value().requires_grad_()
     sum((whole @ weight.T).tanh() @ weight for weight in weights).sin().sum().backward()
-    d.diff_all_reduce((d.diff_copy(split, on.group) @ mine.T).tanh() @ mine, on.group).sin().sum().backward()
+    d.diff_all_reduce((d.diff_copy(split, on.group) @ local.T).tanh() @ local, on.group).sin().sum().backward()
     same(split.grad, whole.grad)
-    same(mine.grad, weights[on.rank].grad)
+    same(local.grad, weights[on.rank].grad)
 
 
 @case
@@ -229,6 +241,7 @@ def test_without_a_process_group(check):
     check(Ranks())
 
 
+@pytest.mark.slow
 @every_case
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_on_the_world(ranks, check, size):
@@ -320,7 +333,7 @@ def test_on_rank0_shares_its_result_or_its_exception(ranks):
 
 
 @pytest.mark.parametrize("rows", [0, 1, 5, 6, 7])
-def test_shares_are_contiguous_and_as_even_as_can_be(rows):
+def test_shards_are_contiguous_and_as_even_as_can_be(rows):
     parts = [list(range(rows))[d.share(rows, rank, 3)] for rank in range(3)]
     assert parts == [part.tolist() for part in torch.arange(rows).tensor_split(3)]
     with pytest.raises(ValueError, match="rank 3 of 3"):
@@ -329,7 +342,8 @@ def test_shares_are_contiguous_and_as_even_as_can_be(rows):
 
 def test_only_rank_0_prints(ranks):
     def run():
-        d.print_if_rank0("a", 1, sep="-", file=(file := io.StringIO()))
+        file = io.StringIO()
+        d.print_if_rank0("a", 1, sep="-", file=file)
         return file.getvalue()
 
     assert ranks(2).run(run) == ["a-1\n", ""]

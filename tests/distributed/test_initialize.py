@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from equipart import distributed as d
-from equipart.distributed.environment import Placement, read_placement
+from equipart.distributed.environment import RankInfo, read_rank_info
 from equipart.errors import InputError
 from equipart.launch.processes import Hosts
 from fresh_ranks import results, run_fresh
@@ -48,21 +48,21 @@ def test_an_existing_group_is_left_alone(ranks):
 
 
 def test_torchrun_wins_over_the_srun_that_started_it():
-    assert read_placement(SRUN | TORCHRUN) == Placement(3, 4, 1, "head", 1234)
+    assert read_rank_info(SRUN | TORCHRUN) == RankInfo(3, 4, 1, "head", 1234)
 
 
 @pytest.mark.parametrize("variables", [{}, SBATCH, SRUN | {"SLURM_STEP_NUM_TASKS": "1"}])
 def test_a_batch_shell_or_a_step_of_one_task_is_a_single_process(variables):
-    assert read_placement(variables) is None
+    assert read_rank_info(variables) is None
 
 
 def test_srun_meets_at_the_first_host_on_a_port_of_its_own():
-    place = read_placement(SRUN | {"SLURM_PROCID": "5", "SLURM_LOCALID": "1"})
-    assert (place.rank, place.world_size, place.local_rank, place.address) == (5, 8, 1, "gpu07")
-    others = [read_placement(SRUN | change).port for change in ({"SLURM_JOB_ID": "78"}, {"SLURM_STEP_ID": "1"})]
-    assert len({place.port, *others}) == 3
-    assert read_placement(SRUN | {"SLURM_STEP_NODELIST": "a,b[1-2]"}).address == "a"
-    assert read_placement(SRUN | {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "9"}) == Placement(0, 8, 0, "10.0.0.1", 9)
+    info = read_rank_info(SRUN | {"SLURM_PROCID": "5", "SLURM_LOCALID": "1"})
+    assert (info.rank, info.world_size, info.local_rank, info.address) == (5, 8, 1, "gpu07")
+    others = [read_rank_info(SRUN | change).port for change in ({"SLURM_JOB_ID": "78"}, {"SLURM_STEP_ID": "1"})]
+    assert len({info.port, *others}) == 3
+    assert read_rank_info(SRUN | {"SLURM_STEP_NODELIST": "a,b[1-2]"}).address == "a"
+    assert read_rank_info(SRUN | {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "9"}) == RankInfo(0, 8, 0, "10.0.0.1", 9)
 
 
 @pytest.mark.parametrize(
@@ -70,16 +70,18 @@ def test_srun_meets_at_the_first_host_on_a_port_of_its_own():
 )
 def test_a_bad_variable_is_named(change):
     with pytest.raises(InputError, match=next(iter(change))):
-        read_placement(TORCHRUN | change)
+        read_rank_info(TORCHRUN | change)
 
 
 def test_initializing_again_gives_working_groups():
     def run():
         totals = []
         for attempt in range(3):
-            time.sleep(0.2 * (int(os.environ["RANK"]) == attempt % 2))
+            if int(os.environ["RANK"]) == attempt % 2:
+                time.sleep(0.2)
             d.initialize(device="cpu", timeout=60)
-            d.all_reduce(total := torch.tensor(attempt), group=d.get_global_gloo_group())
+            total = torch.tensor(attempt)
+            d.all_reduce(total, group=d.get_global_gloo_group())
             totals.append(d.on_rank0(total.item))
             d.destroy_process_group()
         return totals
@@ -103,9 +105,10 @@ def test_a_world_without_gloo_gets_a_new_side_group_each_time(tmp_path):
     assert results(run_fresh(run, 2)) == [True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("absent", [0, 2])
 def test_a_rank_that_never_starts_is_named(absent):
-    for ending in run_fresh(lambda: d.initialize(device="cpu", timeout=3), 3, absent=[absent]).values():
+    for ending in run_fresh(lambda: d.initialize(device="cpu", timeout=2), 3, absent=[absent]).values():
         assert ending.status == 1 and f"RankFailure: rank {absent} did not arrive" in ending.output
 
 
@@ -118,9 +121,17 @@ def test_a_port_that_is_taken_is_named():
 
 RESTARTING = """
 import os, sys, time
-attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
+from pathlib import Path
 from equipart import distributed
-time.sleep(2 * (attempt > 0 and rank == attempt % 2))
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+rank = int(os.environ["RANK"])
+other_has_started = Path(__file__).with_name(f"started-{attempt}")
+if attempt > 0 and rank == attempt % 2:
+    while not other_has_started.exists():
+        time.sleep(0.02)
+    time.sleep(0.5)
+else:
+    other_has_started.touch()
 distributed.initialize(device="cpu", timeout=120)
 attempts = distributed.generalized_all_gather(attempt)
 if attempt < 2 and rank != attempt % 2:
@@ -131,8 +142,10 @@ distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_with_a_rank_that_comes_back_late(tmp_path):
-    (script := tmp_path / "restarting.py").write_text(RESTARTING)
+    script = tmp_path / "restarting.py"
+    script.write_text(RESTARTING)
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=2"]
     command = [sys.executable, "-m", "torch.distributed.run", *options, script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=400)
@@ -144,7 +157,8 @@ def test_torchrun_restarts_with_a_rank_that_comes_back_late(tmp_path):
 def test_nccl_is_chosen_only_if_every_rank_has_its_own_gpu(extra):
     def run():
         device = d.initialize()
-        d.all_reduce(total := torch.ones(1, device=device))
+        total = torch.ones(1, device=device)
+        d.all_reduce(total)
         return device.type, torch.distributed.get_backend(), total.item()
 
     size = torch.cuda.device_count() + extra

@@ -6,8 +6,11 @@ import pytest
 import torch
 
 from equipart import distributed as d
+from equipart.distributed.groups import group_timeout
 from equipart.spatial import halo_exchanger, spatial_groups
 from fresh_ranks import as_separate_hosts, results, run_fresh
+
+pytestmark = pytest.mark.slow
 
 
 def die():
@@ -23,16 +26,17 @@ def hang():
 
 
 def fail():
-    raise MemoryError("no room for the batch")
+    raise LookupError("no such batch")
 
 
 def steps(culprit, mishap, device="cpu"):
-    with d.watch_ranks(timeout=3) as begin:
+    with d.watch_ranks(timeout=2) as begin:
         for step in range(4):
             begin(f"step {step}")
             if (d.get_rank(), step) == (culprit, 2):
                 mishap()
-            d.all_reduce(total := torch.ones(1, device=device))
+            total = torch.ones(1, device=device)
+            d.all_reduce(total)
             total.item()
 
 
@@ -44,7 +48,7 @@ def steps(culprit, mishap, device="cpu"):
         (2, freeze, "died or froze during step 2"),
         (0, freeze, "died or froze during step 2"),
         (1, hang, "kept the others waiting during step 2, at test_watch.py:"),
-        (2, fail, "failed during step 2: MemoryError: no room for the batch"),
+        (2, fail, "failed during step 2: LookupError: no such batch"),
     ],
 )
 def test_the_survivors_name_the_rank(culprit, mishap, words):
@@ -85,15 +89,46 @@ def test_a_rank_that_keeps_a_halo_waiting_is_named_and_the_verdict_is_recorded(t
 
 
 def test_slow_work_on_all_ranks_or_in_on_rank0_is_no_failure():
+    def save():
+        time.sleep(4)  # longer than both timeouts
+        return "saved"
+
     def run():
-        d.initialize(device="cpu", timeout=5)
-        with d.watch_ranks(timeout=2):
-            time.sleep(3)
-            result = d.on_rank0(lambda: time.sleep(6) or "saved")
-        time.sleep(2 * d.get_rank())  # Nobody watches any more when rank 0 ends.
+        d.initialize(device="cpu", timeout=3)
+        with d.watch_ranks(timeout=1.5):
+            time.sleep(2.5)
+            result = d.on_rank0(save)
+        if d.get_rank() == 1:
+            time.sleep(2)  # Outside the block, rank 0 may exit first.
         return result
 
     assert results(run_fresh(run, 2)) == ["saved", "saved"]
+
+
+def test_rank_0_may_work_alone_for_long_but_not_be_blocked():
+    def work():
+        deadline = time.monotonic() + 3
+        while time.monotonic() < deadline:
+            time.sleep(0.001)
+            sum(range(10_000))
+
+    def run():
+        d.initialize(device="cpu")
+        with d.watch_ranks(timeout=1.5, idle_timeout=2) as begin:
+            d.on_rank0(work)
+            begin("the save")
+            d.on_rank0(hang)
+
+    for ending in run_fresh(run, 2).values():
+        assert ending.status == 1 and "was blocked for 2 s during the save, at test_watch.py:" in ending.output
+
+
+def test_a_subgroup_has_the_timeout_of_the_job():
+    def run():
+        d.initialize(device="cpu", timeout=77)
+        return group_timeout(d.new_group([0, 1]))
+
+    assert results(run_fresh(run, 2)) == [77, 77]
 
 
 def test_an_error_of_all_ranks_passes_through(ranks):

@@ -13,15 +13,17 @@ import torch
 import typer
 from typer.testing import CliRunner
 
+from equipart.cli.check import check
 from equipart.errors import InputError
-from equipart.launch.check import run_check
-from equipart.launch.check_command import check
-from equipart.launch.check_operations import OPERATIONS, Trial
+from equipart.launch.check.operations import OPERATIONS, Trial
+from equipart.launch.check.verify import run_check
 from equipart.launch.processes import Hosts, run_ranks
 from equipart.launch.sagemaker import sagemaker_hosts, start_sagemaker_ranks
 from fresh_ranks import results, run_fresh
 
-CHECK = [sys.executable, "-m", "equipart.launch.check_command", "--rows=5", "--columns=3"]
+pytestmark = pytest.mark.slow
+
+CHECK = [sys.executable, "-m", "equipart", "check", "--rows=5", "--columns=3"]
 small_check = functools.partial(run_check, rows=5, columns=3, backend=None, device="cpu", timeout=60)
 
 
@@ -89,7 +91,7 @@ def test_the_command_starts_its_own_ranks(device, capfd):
 
 
 def test_the_command_is_light_to_import():
-    code = "import sys, equipart.launch.check_command; sys.exit('torch' in sys.modules)"
+    code = "import sys, equipart.cli.check; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from equipart.errors import InputError
-from equipart.launch import slurm
-from equipart.launch.grid import expand
-from equipart.launch.local import share_machine
+from equipart.launch.sweep import slurm
+from equipart.launch.sweep.grid import expand
+from equipart.launch.sweep.local import allocate_slots
 
 
 def test_lists_ranges_and_globs_give_every_combination():
@@ -24,7 +24,20 @@ def test_samples_repeat_grow_and_get_every_seed():
     rates = [float(run["optim.lr"]) for run in many[::2]]
     assert len(rates) == 200 and min(rates) >= 1e-5 and max(rates) <= 0.1
     assert 70 < sum(rate < 1e-3 for rate in rates) < 130
-    assert len(expand(["method=swav,dino"], samples=5).runs) == 2
+
+
+@pytest.mark.parametrize(
+    ("typed", "samples", "found"),
+    [
+        ("method=swav,dino", 10**6, 2),
+        ("method=swav,dino", 10**12, 2),
+        ("seed=0", 5, 1),
+        ("x=interval(1.0,2.0)", 9000, 101),
+    ],
+)
+def test_more_samples_than_settings_gives_them_all_with_a_warning(capsys, typed, samples, found):
+    assert len(expand([typed], samples=samples).runs) == found
+    assert f"--samples {samples} is more than the {found} distinct settings" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -61,7 +74,7 @@ def test_a_users_profile_lists_only_what_it_changes(tmp_path):
 
 def test_a_profile_is_fitted_to_a_partition_with_gpus(monkeypatch):
     listing = "cpu|9|48|(null)|infinite\ngpu*|2|24|gpu:a100:4(S:0-1),shard:32|2-00:00:00\nshort|1|128+|gpu:8|30:00\n"
-    monkeypatch.setattr(slurm, "_ask", lambda *_: listing)
+    monkeypatch.setattr(slurm, "_run_command", lambda *_: listing)
     monkeypatch.delenv("SBATCH_PARTITION", raising=False)
 
     def fitted(*overrides):
@@ -85,5 +98,5 @@ def test_a_profile_is_fitted_to_a_partition_with_gpus(monkeypatch):
     [(1, None, ["4", "5", "6", "7"]), (2, None, ["4,5", "6,7"]), (1, 5, ["4", "5", "6", "7", "4"])],
 )
 def test_gpus_are_shared_out(ranks, at_once, expected):
-    places = share_machine(["4", "5", "6", "7"], 16, ranks, at_once, jobs=9)
-    assert [place["CUDA_VISIBLE_DEVICES"] for place in places] == expected
+    slots = allocate_slots(["4", "5", "6", "7"], 16, ranks, at_once, jobs=9)
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slots] == expected

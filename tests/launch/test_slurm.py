@@ -12,11 +12,13 @@ import pytest
 from sweep_cases import column, printed, rows, sweep_overrides
 
 from commands import ROOT, assert_same_run, equipart, wait_for
+from equipart.common.run_files import read_summary
 from equipart.errors import InputError
-from equipart.run_files import read_summary
 from equipart.training.checkpoints import Checkpoints
 from scripted import ANNOUNCEMENT, cue, scripted
 from small_runs import small_overrides, write_patterns
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = ROOT / "scripts/local_slurm.sh"
 
@@ -125,7 +127,7 @@ def test_signals_requeue_a_cancelled_job_stays_cancelled_and_a_failure_is_named(
 
     assert column(folder, "status") == ["queued", "queued", "cancelled", "failed"]
     assert [Checkpoints(Path(row["run_dir"])).steps() for row in rows(folder)] == [[8], [8], [8], []]
-    assert rows(folder)[3]["reason"] == "MemoryError: no room for the batch"
+    assert rows(folder)[3]["reason"] == "LookupError: no such batch"
     assert "cancelled 2 of 4" in printed("sweep", folder, "--cancel")
     assert not queue() and column(folder, "status") == ["cancelled"] * 3 + ["failed"]
 

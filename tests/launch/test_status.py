@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import yaml
+from markdown_it import MarkdownIt
 from sweep_cases import column, printed, rows
 from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
@@ -13,11 +14,11 @@ from tensorboard.plugins.base_plugin import TBContext
 from tensorboard.plugins.hparams.hparams_plugin import HParamsPlugin
 from werkzeug.test import Client
 
+from equipart.common.files import lock_folder, write_json
+from equipart.common.run_files import read_config, read_summary
 from equipart.errors import InputError
-from equipart.files import lock_folder, write_json
-from equipart.launch.failures import first_error
-from equipart.launch.jobs import Job, mark_attempt
-from equipart.run_files import read_config, read_summary
+from equipart.launch.sweep.failures import first_error
+from equipart.launch.sweep.jobs import Job, mark_attempt
 from small_runs import small_run, write_patterns
 
 
@@ -111,7 +112,11 @@ SRUN = "srun: error: node2: task 1: Exited with exit code 1\n"
     ("log", "slurm_log", "expected"),
     [
         (TRACEBACK + "error: rank 1 died\n", SRUN, "KeyError: 'x'"),
-        ("error: rank 1 died\n", "slurmstepd: error: Detected 1 oom-kill event(s)\n", "Detected 1 oom-kill event(s)"),
+        (
+            "error: rank 1 died\n",
+            "slurmstepd: error: Detected 1 oom-kill event(s)\n",
+            "Detected 1 oom-kill event(s); raise slurm.memory_gb",
+        ),
         ("", SRUN, "node2: task 1: Exited with exit code 1"),
         ("", "slurmstepd: error: *** JOB 7 ON node1 CANCELLED AT 2030-01-01T00:00:00 ***\n" + SRUN, None),
         ("step 3/20\n", "", None),
@@ -126,3 +131,32 @@ def test_the_first_error_is_the_cause_and_belongs_to_the_last_attempt(tmp_path, 
     (tmp_path / "slurm").mkdir()
     (tmp_path / "slurm/7_0_0_log.out").write_text(slurm_log)
     assert first_error(run_dir, Job({}, {}, [], slurm_job="7_0")) == expected
+
+
+def test_sort_ranks_by_a_figure_and_every_form_names_the_split(add_run, tmp_path):
+    add_run("a", tag="a", acc=0.9, knn=0.5, split="val")
+    add_run("b", tag="b", acc=0.6, knn=0.8, split="val")
+    assert "best first by accuracy on the val split" in printed("status", tmp_path)
+    assert "best first by knn on the val split" in printed("status", tmp_path, "--sort", "knn")
+    table = csv.DictReader(printed("status", tmp_path, "--csv", "--sort", "knn").splitlines())
+    assert [(row["tag"], row["split"]) for row in table] == [("b", "val"), ("a", "val")]
+    runs = json.loads(printed("status", tmp_path, "--json", "--sort", "knn"))
+    assert [(run["knn"], run["split"]) for run in runs] == [(0.8, "val"), (0.5, "val")]
+    with pytest.raises(InputError, match="--sort linear: these runs have acc, nmi"):
+        printed("status", tmp_path, "--sort", "linear")
+
+
+def test_markdown_and_latex_keep_text_as_text(add_run, tmp_path):
+    tag = r"[a|b](c) *50%* _x_ & \input{y}<i>"
+    for seed in (0, 1):
+        add_run(f"odd{seed}", seed=seed, tag=tag, acc=0.8 + seed / 10)
+    add_run("plain", acc=0.1)
+    tokens = MarkdownIt().enable("table").parse(printed("status", tmp_path, "--markdown"))
+    parts = [part for token in tokens if token.type == "inline" for part in token.children]
+    assert {part.type for part in parts} == {"text"}
+    cells = [part.content for part in parts]
+    assert cells[cells.index("split") + 1 :][:3] == [tag, "2/2", "0.8500 ± 0.0707"]
+
+    row = printed("status", tmp_path, "--latex").splitlines()[4]
+    escaped = r"{[}a\textbar{}b](c) {*}50\%{*} \_x\_ \& \textbackslash{}input\{y\}\textless{}i\textgreater{}"
+    assert row.startswith(rf"{escaped} & 2/2 & 0.8500 $\pm$ 0.0707 & ") and row.endswith(r"& train \\")

@@ -10,12 +10,14 @@ import pytest
 from sweep_cases import column, printed, rows, sweep_overrides
 
 from commands import equipart, wait_for
+from equipart.common.run_files import read_config, read_summary
 from equipart.errors import InputError
-from equipart.launch.jobs import Job
-from equipart.launch.local import Runner
-from equipart.run_files import read_config, read_summary
+from equipart.launch.sweep.jobs import Job
+from equipart.launch.sweep.local import Runner
 from scripted import cue, scripted
 from small_runs import logged, small_overrides, write_patterns
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -24,7 +26,7 @@ def data(tmp_path, monkeypatch):
     return write_patterns(tmp_path)
 
 
-def test_runs_fail_are_cancelled_and_continue_on_other_ranks(data, tmp_path):
+def test_runs_fail_are_cancelled_and_resume_on_other_ranks(data, tmp_path):
     folder, cues = tmp_path / "my sweep", tmp_path / "cues"
     command = ["sweep", folder, *sweep_overrides(data, *scripted(cues))]
     cue(cues, "raise", step=3, seed=0)
@@ -37,14 +39,14 @@ def test_runs_fail_are_cancelled_and_continue_on_other_ranks(data, tmp_path):
         finally:
             assert "cancelled 1 of 2 runs" in printed("sweep", folder, "--cancel")
     (ending,) = first.result()
-    assert ending.status == 1 and "MemoryError: no room for the batch" in ending.output
+    assert ending.status == 1 and "LookupError: no such batch" in ending.output
     assert (column(folder, "status"), column(folder, "step")[1]) == (["failed", "cancelled"], 7)
 
     (ending,) = equipart(*command, "seed=1", "--ranks=2")
     assert ending.status == 0, ending.output
     assert (column(folder, "status"), column(folder, "restarts")) == (["failed", "done"], [0, 1])
-    continued = Path(rows(folder)[1]["run_dir"])
-    assert "2 x cpu" in (continued / "log.txt").read_text() and logged(continued, "step") == list(range(1, 21))
+    resumed = Path(rows(folder)[1]["run_dir"])
+    assert "2 x cpu" in (resumed / "log.txt").read_text() and logged(resumed, "step") == list(range(1, 21))
     plan = [line.split()[:2] for line in printed(*command, "seed=0,1,2", "--dry-run").splitlines()[:3]]
     assert plan == [["start", "failed"], ["skip", "done"], ["start", "new"]]
     assert "nothing to start" in printed(*command, "seed=1", "train.log_every=5")
@@ -60,7 +62,7 @@ def test_a_bad_fifth_run_of_six_starts_nothing(data, tmp_path):
 def test_unusual_values_arrive_unchanged_in_short_distinct_folders(data, tmp_path, monkeypatch):
     values = ["a b", "a=b", "a/b", "c/b", "$(touch x); =1,2", "x" * 300 + "1", "x" * 300 + "2"]
     typed = ",".join(f"'{value}'" for value in values)
-    monkeypatch.setattr(Runner, "run", lambda *_: None)
+    monkeypatch.setattr(Runner, "run", lambda *_, **__: None)
     command = ["sweep", tmp_path / "sweep", *sweep_overrides(data, scripted("")[0], f"+method.cues={typed},[1,2]")]
     printed(*command)
     folders = list(map(Path, column(tmp_path / "sweep", "run_dir")))

@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional as F
 
 from equipart.methods import DINO, Batch, DeepCluster, FeatureBank, Queue, SeLa, Setup, SwAV, Teacher
-from equipart.methods.dino import koleo
-from equipart.methods.propos import scattering
+from equipart.methods.dino import koleo_loss
+from equipart.methods.propos import scattering_loss
 from equipart.models import Head, Network, build_encoder
 
 ROWS, DIM = 16, 6
@@ -70,7 +70,9 @@ def test_dino(targets):
     else:
         codes = balanced(scores.flatten(0, 1), eps).view_as(scores)
     expected = swapped(batch.outputs["embeddings"] @ F.normalize(method.prototypes.weight).T, codes)
-    torch.testing.assert_close(method.loss(batch), expected + 0.1 * koleo(batch.outputs["features"]), atol=1e-6, rtol=0)
+    torch.testing.assert_close(
+        method.loss(batch), expected + 0.1 * koleo_loss(batch.outputs["features"]), atol=1e-6, rtol=0
+    )
     with torch.no_grad():
         method.after_step(batch)
     torch.testing.assert_close(method.centre, centre.lerp(scores.mean(dim=(0, 1)), 0.1 * (targets == "centre")))
@@ -79,7 +81,7 @@ def test_dino(targets):
 def test_koleo_finds_neighbours_within_a_view():
     view = unit(ROWS)
     distances = torch.cdist(view, view).fill_diagonal_(9).min(dim=1).values
-    torch.testing.assert_close(koleo(3 * torch.stack([view, view])), -distances.log().mean())
+    torch.testing.assert_close(koleo_loss(3 * torch.stack([view, view])), -distances.log().mean())
 
 
 def filled(method):
@@ -116,7 +118,7 @@ def test_scattering_leaves_out_absent_clusters():
     )
     logits = torch.where(torch.eye(3).bool(), ours @ theirs.T, ours @ ours.T) / 0.5
     expected = F.cross_entropy(logits, torch.arange(3))
-    actual = scattering(students, teachers, labels == torch.arange(5)[:, None], 0.5)
+    actual = scattering_loss(students, teachers, labels == torch.arange(5)[:, None], 0.5)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(loss, students) for loss in (actual, expected)))
 
@@ -138,5 +140,5 @@ def test_the_teacher_slows_to_a_halt():
     start = student.head[0].bias.detach().clone()
     student.head[0].bias.data += 1
     for progress in (0.0, 1.0):
-        teacher.follow(student, progress)
+        teacher.ema_update(student, progress)
         torch.testing.assert_close(teacher.network.head[0].bias, start + 0.1)

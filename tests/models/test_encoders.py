@@ -7,10 +7,12 @@ import torchvision
 import transformers
 from safetensors.torch import load_file
 
-from equipart.clusters.features import with_weights_in
+from equipart.clusters.embedding import with_weights_in
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder, save_encoder
 from equipart_data import Preprocessing
+
+pytestmark = pytest.mark.slow
 
 SMALL_VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
 FAMILIES = {
@@ -127,4 +129,4 @@ def test_the_stored_encoder_is_bare_and_keeps_its_stem(tmp_path):
 
 def test_a_stored_description_cannot_call_a_function():
     with pytest.raises(InputError, match=r"must be a subclass of torch\.nn\.Module"):
-        Encoder.restore({"architecture": {"name": "class:builtins.print", "options": {}}}, {})
+        Encoder.restore({"architecture": {"name": "class:torch.ones", "options": {}}}, {})

@@ -22,7 +22,8 @@ def world_exchanger(name):
 
 def assert_near(actual, expected, tolerance=1e-9, what=""):
     assert actual.shape == expected.shape, what
-    error, size = (actual.double() - expected.double()).norm().item(), expected.double().norm().item()
+    error = (actual.double() - expected.double()).norm().item()
+    size = expected.double().norm().item()
     assert error <= tolerance * size, f"{what} is off by {error:.3g} in {size:.3g}"
 
 
@@ -70,10 +71,12 @@ def compare_parameters(sharded, whole, tolerance=1e-9):
         assert_near(ours, theirs, tolerance, name)
 
 
-def compare_layer(layer, heights=None, *, exchanger="send_recv", schedule="overlap", rows=2, width=7):
+def compare_layer(layer, heights=None, *, exchanger="send_recv", schedule="overlap", batch_size=2, width=7):
     torch.manual_seed(0)
     heights = heights or even_heights(17, get_world_size())
     whole = randomized(layer)
     sharded = convert_layers(copy.deepcopy(whole), world_exchanger(exchanger), schedule=schedule)
     # Negative pixels tell a max-pooling's padding from zeros.
-    return compare_strips(whole, torch.randn(rows, 4, sum(heights), width, dtype=torch.float64) - 1, sharded, heights)
+    return compare_strips(
+        whole, torch.randn(batch_size, 4, sum(heights), width, dtype=torch.float64) - 1, sharded, heights
+    )

@@ -23,7 +23,8 @@ def message(rank, shape, turn, device="cpu"):
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_each_rank_gets_its_neighbours_tensors(ranks, device, name, size):
     def run():
-        exchanger, rank = halo_exchanger(name), get_rank()
+        exchanger = halo_exchanger(name)
+        rank = get_rank()
         assert copy.deepcopy(exchanger) is exchanger
         # Messages in one direction only let a sender run ahead; the large one outgrows the first buffer.
         shapes = [((2, 3), (4,)), *[((0,), (5,))] * 8, ((600, 600), (1, 0)), ((0,), (0,)), ((3, 2), (3, 2))]

@@ -28,17 +28,20 @@ def fits(window, heights):
     return True
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(layouts, st.integers(1, 5), st.integers(1, 4), st.integers(1, 3), st.integers(0, 5), st.data())
 def test_any_convolution(ranks, heights, kernel, stride, dilation, padding, data):
     assume(fits(Window(kernel, stride, dilation, padding, padding), heights))
-    groups, bias = data.draw(st.sampled_from([1, 2])), data.draw(st.booleans())
+    groups = data.draw(st.sampled_from([1, 2]))
+    bias = data.draw(st.booleans())
     layer = nn.Conv2d(4, 6, (kernel, 3), (stride, 2), (padding, 1), (dilation, 1), groups, bias)
     exchanger = data.draw(st.sampled_from(REAL_EXCHANGERS))
     for schedule in SCHEDULES:
         ranks(len(heights)).run(compare_layer, layer, heights, exchanger=exchanger, schedule=schedule)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(layouts, st.integers(1, 5), st.integers(1, 4), st.integers(1, 2), st.integers(0, 2), st.booleans())
 def test_any_max_pooling(ranks, heights, kernel, stride, dilation, padding, ceil_mode):
@@ -48,6 +51,7 @@ def test_any_max_pooling(ranks, heights, kernel, stride, dilation, padding, ceil
     ranks(len(heights)).run(compare_layer, layer, heights)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("shards", [1, 2, 3])
 @pytest.mark.parametrize(
@@ -69,9 +73,9 @@ def test_layers_as_people_write_them(ranks, shards, layer):
 
 @pytest.mark.parametrize("exchanger", REAL_EXCHANGERS)
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_a_batch_of_no_rows(ranks, exchanger, schedule):
+def test_an_empty_batch(ranks, exchanger, schedule):
     layers = nn.Sequential(nn.Conv2d(4, 3, 3, padding=1), nn.MaxPool2d(3, 2, 1))
-    ranks(2).run(compare_layer, layers, exchanger=exchanger, schedule=schedule, rows=0)
+    ranks(2).run(compare_layer, layers, exchanger=exchanger, schedule=schedule, batch_size=0)
 
 
 @pytest.mark.parametrize("size", [1, 2, (3, 2), (None, 1)])

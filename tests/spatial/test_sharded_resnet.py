@@ -57,7 +57,8 @@ def narrow_resnet(block, *, small_stem=False, **options):
     network = Narrow(block, [1, 2, 1, 1], num_classes=1, **options)
     network.fc = nn.Identity() if small_stem else nn.Linear(32 * block.expansion, 5)
     if small_stem:
-        network.conv1, network.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+        network.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        network.maxpool = nn.Identity()
     return randomized(network)
 
 
@@ -81,6 +82,7 @@ def compare_network(whole, sizes, exchanger="send_recv", schedule="overlap", dev
     compare_parameters(sharded, whole)
 
 
+@pytest.mark.slow
 @devices
 @pytest.mark.parametrize("shards", [1, 2, 3])
 @pytest.mark.parametrize("exchanger", REAL_EXCHANGERS)
@@ -94,6 +96,7 @@ def test_bottleneck_equals_torchvisions(ranks, device, shards, exchanger, schedu
     ranks(shards).run(run)
 
 
+@pytest.mark.slow
 @devices
 @pytest.mark.parametrize("shards", [1, 2, 3])
 @pytest.mark.parametrize("exchanger", REAL_EXCHANGERS)
@@ -125,7 +128,8 @@ def test_a_sequential_network(ranks):
 def test_lower_precision_and_channels_last(ranks, device, schedule, dtype, tolerance, autocast):
     def run():
         whole, sharded = block_pair(world_exchanger("peer_memory"), schedule=schedule, device=device)
-        whole.relu = sharded.relu = nn.SiLU()  # Rounding flips ReLUs, which would hide a wrong halo's error.
+        whole.relu = nn.SiLU()  # Rounding flips ReLUs, which would hide a wrong halo's error.
+        sharded.relu = nn.SiLU()
         stored = torch.float32 if autocast else dtype
         images = block_images(device).contiguous(memory_format=torch.channels_last)
         with torch.autocast(device, dtype, enabled=autocast and dtype != torch.float32):
@@ -140,9 +144,11 @@ def test_lower_precision_and_channels_last(ranks, device, schedule, dtype, toler
 def test_explicit_nhwc(ranks, schedule):
     def run():
         whole, sharded = block_pair(halo_exchanger(), stride=2, schedule=schedule, explicit_nhwc=True)
-        images, heights = block_images().requires_grad_(), even_heights(23, 2)
+        images = block_images().requires_grad_()
+        heights = even_heights(23, 2)
         strip = strip_of(images.detach(), heights).permute(0, 2, 3, 1).contiguous().requires_grad_()
-        expected, output = whole(images), sharded(strip)
+        expected = whole(images)
+        output = sharded(strip)
         for result in (expected, output):
             result.square().sum().backward()
         assert output.is_contiguous()
@@ -163,24 +169,25 @@ def test_a_chain_that_leaves_out_rank_0(ranks, exchanger):
     ranks(3).run(run)
 
 
-@pytest.mark.parametrize("rows", [3, 1])
-def test_ddp_over_spatial_and_data_ranks_gives_the_gradient_of_one_process(ranks, rows):
+@pytest.mark.parametrize("batch_size", [3, 1])
+def test_ddp_over_spatial_and_data_ranks_gives_the_gradient_of_one_process(ranks, batch_size):
     def run():
         spatial, data = spatial_groups(2)
         whole = nn.Sequential(narrow_resnet(BasicBlock, small_stem=True), nn.Linear(32, 3).double())
         sharded = copy.deepcopy(whole)
         convert_network(sharded[0], halo_exchanger("send_recv", spatial))
         parallel = DistributedDataParallel(sharded, broadcast_buffers=False)
-        images = torch.randn(rows, 3, 21, 20, dtype=torch.float64)
-        whole(images).sin().sum().div(rows).backward()
-        mine = images[share(rows, get_rank(data), 2)]  # With one row, the second spatial group has none.
-        parallel(mine).sin().sum().mul(get_world_size(data) / rows).backward()
+        images = torch.randn(batch_size, 3, 21, 20, dtype=torch.float64)
+        whole(images).sin().sum().div(batch_size).backward()
+        local = images[share(batch_size, get_rank(data), 2)]  # With one image, the second spatial group has none.
+        parallel(local).sin().sum().mul(get_world_size(data) / batch_size).backward()
         compare_parameters(sharded, whole)
         return get_rank(spatial), get_rank(data)
 
     assert ranks(4).run(run) == [(0, 0), (1, 0), (0, 1), (1, 1)]
 
 
+@pytest.mark.slow
 def test_two_shards_of_resnet50_each_keep_about_half_of_the_activations(ranks):
     def kept(network):
         storages = {}
@@ -235,7 +242,8 @@ def test_other_networks_are_refused(network):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_a_block_is_captured_in_a_cuda_graph(ranks, schedule):
     def run():
-        exchanger, heights = world_exchanger("peer_memory"), even_heights(23, 2)
+        exchanger = world_exchanger("peer_memory")
+        heights = even_heights(23, 2)
         whole, sharded = block_pair(exchanger, schedule=schedule, norm=FrozenBatchNorm2d, device="cuda")
         sample = strip_of(block_images("cuda"), heights).clone().requires_grad_()
         graphed = torch.cuda.make_graphed_callables(sharded, (sample,))

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from equipart.run_files import FORMAT_VERSION
+from equipart.common.run_files import FORMAT_VERSION
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="version {}".format)

@@ -14,9 +14,9 @@ import tempfile
 import typer
 
 from equipart import cli
-from equipart.run_files import flatten
+from equipart.common.run_files import flatten
 from equipart.training import compose_settings
-from equipart.training.config import CONFIG_DIR
+from equipart.training.config.compose import CONFIG_DIR
 
 PACKAGES = ["distributed", "assign", "spatial", "methods", "models", "training", "evaluation", "clusters"]
 MODULES = [*(f"equipart.{name}" for name in PACKAGES), "equipart_data"]

@@ -11,7 +11,7 @@ from contextlib import chdir
 from pathlib import Path
 
 from equipart.clusters import cluster
-from equipart.run_files import FORMAT_VERSION
+from equipart.common.run_files import FORMAT_VERSION
 from small_runs import METHODS, small_overrides, small_run, write_patterns
 
 

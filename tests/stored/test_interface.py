@@ -44,6 +44,7 @@ def test_commands_and_flags(release):
         assert set(was.split()) <= set(flags[command].split()), command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_choices_and_their_keys(release):
     for choice, groups in release["keys"].items():

@@ -6,9 +6,11 @@ import pytest
 import yaml
 
 from commands import equipart
-from equipart import devices
-from equipart.run_files import read_config, read_summary
+from equipart.common import precision as precision_module
+from equipart.common.run_files import read_config, read_summary
 from small_runs import METHODS, logged, small_overrides
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -26,7 +28,7 @@ def typed(home, *arguments, **options):
 
 
 def pretend_bf16():
-    devices.has_fast_bf16 = lambda device: True
+    precision_module.has_fast_bf16 = lambda device: True
 
 
 def unbroken_losses(run_dir):

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from equipart.clusters import cluster, predict
-from equipart.launch.status import find_runs, survey
+from equipart.common.run_files import read_config
+from equipart.launch.sweep.status import find_runs, survey
 from equipart.models import load_encoder
-from equipart.run_files import read_config
 from equipart.training import train
-from equipart.training.config import to_settings
-from equipart.training.evaluate import evaluate
+from equipart.training.config.compose import to_settings
+from equipart.training.evaluation.eval_command import evaluate
 from small_runs import METHODS, logged
 
 
@@ -20,6 +20,7 @@ def assignments(path):
     return [line.split(",")[:2] for line in path.read_text().splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_stopped_run_takes_the_steps_that_it_would_have_taken(stored, method):
     run_dir = stored / "runs" / method

@@ -7,10 +7,12 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from equipart.clusters import predict
+from equipart.common.run_files import read_config
 from equipart.evaluation.gain import gain_by_labels, support
 from equipart.models import load_encoder
-from equipart.run_files import read_config
 from equipart.training import compose_settings, train
+
+pytestmark = pytest.mark.slow
 
 # Windows of scikit-learn's two photographs (photograph, top, left): roofs, trees, water, petals.
 KINDS = [(0, 130, 110), (0, 320, 430), (0, 215, 380), (1, 150, 220)]

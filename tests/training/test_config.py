@@ -1,8 +1,19 @@
+import hydra
 import pytest
+import yaml
+from hydra.core.config_store import ConfigStore
 
+import equipart_data
+from commands import equipart
+from equipart.common.run_files import read_config
 from equipart.errors import InputError
+from equipart.launch.sweep.grid import expand
 from equipart.training import compose_settings
-from equipart.training.config import CONFIG_DIR
+from equipart.training.config.compose import CONFIG_DIR
+from equipart.training.config.resume import completed
+from small_runs import small_run, write_patterns
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
@@ -16,6 +27,7 @@ from equipart.training.config import CONFIG_DIR
         ("train.batch_size=0", r"train\.batch_size must be a whole number, 2 or more, not 0"),
         ("train.epochs=1.5", r"train\.epochs must be a whole number"),
         ("train.precision=fp8", r"train\.precision must be one of auto, bf16, fp16, fp32, fp64, not 'fp8'"),
+        ("parallel.batch_norm_ranks=0", r"parallel\.batch_norm_ranks"),
         ("train.cuda_graphs=true", r"train\.cuda_graphs needs train\.compile=true"),
         ("optim.lr=nan", r"optim\.lr must be a finite number"),
         ("method.eps=0", r"method\.eps must be a finite number, above 0, not 0"),
@@ -24,9 +36,10 @@ from equipart.training.config import CONFIG_DIR
         ("views.large.flip=2", r"views\.large\.flip must be between 0 and 1"),
         ("views.large.size=big", r"views\.large\.size"),
         ("views.large.count=1 views.small.size=8", "views needs a count of at least 2"),
-        ("method=simclr", "method=simclr is not one of: deepcluster, dino, propos, sela, swav"),
+        ("method=simclr", "method=simclr is not one of: deepcluster, dino, dinov2, propos, sela, swav"),
         ("encoder.name=resnet19", "the encoder 'resnet19' is not"),
         ("method._target_=nowhere.Method", r"method\._target_: cannot import nowhere\.Method"),
+        ("data._target_=equipart_data.folder.load_all", r"data\._target_: cannot import equipart_data\.folder"),
         ("data=folder", r"data\.root needs a value"),
         ("data=folder data.root=/no/such/folder", r"data\.root: /no/such/folder does not exist"),
         ("encoder.weights=/no/such/file", r"encoder\.weights: /no/such/file does not exist"),
@@ -87,8 +100,9 @@ def compose_own_experiment(folder, content):
         EXPERIMENT.replace("\n", "\r\n").encode("utf-16"),
         f"# {'A long title. ' * 50}\n\n{EXPERIMENT}".encode(),
         f"---\n{EXPERIMENT}".encode(),
+        f"\ufeff# A title\n{EXPERIMENT}".replace("\n", "\r").encode("utf-16-be"),
     ],
-    ids=["byte-order mark", "PowerShell", "title", "document marker"],
+    ids=["byte-order mark", "PowerShell", "title", "document marker", "big-endian, CR"],
 )
 def test_a_yaml_file_as_people_save_it_gives_the_same_settings(content, tmp_path):
     assert compose_own_experiment(tmp_path, content).config == compose_settings(["method=dino", "seed=3"]).config
@@ -108,3 +122,69 @@ def test_a_faulty_yaml_file_gets_one_line_that_names_the_cause(content, message,
     with pytest.raises(InputError, match=message) as caught:
         compose_own_experiment(tmp_path, content)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--config-dir mine",
+        "hydra.searchpath=[file://mine]",
+        "hydra.searchpath=[mine]",
+        "--config-dir main --config-name main",
+    ],
+)
+def test_hydras_own_entry_point_reads_such_a_file_too(arguments, tmp_path):
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+    (tmp_path / "mine/experiment/mine.yaml").write_text(f"---\n{EXPERIMENT}", encoding="utf-16")
+    (tmp_path / "main").mkdir()
+    main = "defaults: [config, _self_]\nhydra: {searchpath: ['file://mine']}"
+    (tmp_path / "main/main.yaml").write_text(main, encoding="utf-16")
+    (ending,) = equipart("train", *arguments.split(), "experiment=mine", "--cfg", "all", cwd=tmp_path)
+    assert ending.status == 0, ending.output
+    config = yaml.safe_load(ending.output)
+    assert (config["seed"], config["hydra"]["runtime"]["choices"]["method"]) == (3, "dino")
+
+
+def test_a_sweep_reads_such_files_too(tmp_path):
+    for name, text in {"experiment": f"---\n{EXPERIMENT}", "slurm": "nodes: 4"}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "mine.yaml").write_text(text, encoding="utf-16")
+    grid = expand(["slurm=mine"], config_dir=tmp_path)
+    assert (grid.profile.nodes, compose_settings([*grid.search_path, "experiment=mine"]).seed) == (4, 3)
+
+
+@pytest.mark.parametrize("initialised", ["before", "after"])
+def test_a_host_programs_hydra_is_left_alone(initialised, tmp_path):
+    (tmp_path / "part").mkdir()
+    (tmp_path / "part/one.yaml").write_text("# Hydra ignores the next line.\n# @package _global_\nvalue: 1")
+    (tmp_path / "host.yaml").write_text("defaults: [part: one]")
+    if initialised == "after":
+        compose_settings(["encoder=convnext_tiny"])
+    with hydra.initialize_config_dir(str(tmp_path), "host", version_base="1.2"):
+        if initialised == "before":
+            compose_settings(["encoder=convnext_tiny"])
+        config = hydra.compose("host", return_hydra_config=True)
+    assert (config.part.value, config.hydra.job.name, config.hydra.runtime.version_base) == (1, "host", "1.2")
+    assert {source.schema for source in config.hydra.runtime.config_sources} == {"pkg", "file", "structured"}
+    assert not {"encoder", "views"} & set(ConfigStore.instance().list(""))
+
+
+@pytest.mark.parametrize(
+    ("data", "target"),
+    [
+        ("data=digits", "equipart_data.standard.load_digits"),
+        ("data=folder data.root=.", "equipart_data.folder.load_folder"),
+        ("data=folder data.root=.", "equipart_data.folder:load_folder"),
+    ],
+)
+def test_a_target_may_name_a_public_function_by_its_module_in_an_earlier_release(data, target):
+    settings = compose_settings([*data.split(), f"data._target_={target}"])
+    assert settings.data.func is getattr(equipart_data, target.replace(":", ".").rpartition(".")[2])
+
+
+def test_a_run_that_stored_such_a_target_resumes_and_gets_its_defaults(tmp_path):
+    target = "data._target_=equipart_data.arrays.load_arrays"
+    small_run(write_patterns(tmp_path), tmp_path / "run", target, "train.max_steps=1")
+    assert read_config(tmp_path / "run")["data"]["_target_"] == "equipart_data.arrays.load_arrays"
+    assert small_run(tmp_path, tmp_path / "run", target, "train.max_steps=2")["restarts"] == 1
+    assert completed({"data": {"_target_": "equipart_data.folder.load_folder"}})["data"]["background"] == "white"

@@ -13,14 +13,17 @@ import torch
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from commands import ROOT, assert_same_run, equipart, started
+from equipart.common.files import is_locked, lock_folder
+from equipart.common.run_files import read_summary
+from equipart.common.tensor_file import load_tensors
 from equipart.errors import InputError
-from equipart.files import is_locked, lock_folder
-from equipart.run_files import read_summary
-from equipart.tensor_file import load_tensors
-from equipart.training import assess, run
+from equipart.training import run
 from equipart.training.checkpoints import Checkpoints
+from equipart.training.evaluation import scorer
 from scripted import cue, scripted
 from small_runs import logged, small_overrides, small_run, write_patterns
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -93,8 +96,8 @@ def test_a_second_signal_during_the_save_changes_nothing(train, tmp_path):
 
 
 def signal_in_kmeans():
-    kmeans = assess.spherical_kmeans
-    assess.spherical_kmeans = lambda *given, **named: (signal.raise_signal(signal.SIGINT), kmeans(*given, **named))[1]
+    kmeans = scorer.spherical_kmeans
+    scorer.spherical_kmeans = lambda *given, **named: (signal.raise_signal(signal.SIGINT), kmeans(*given, **named))[1]
 
 
 def test_a_signal_during_kmeans_in_mid_run_leaves_that_step(train, tmp_path):
@@ -141,7 +144,7 @@ def test_time_limits_save_and_stop(data, tmp_path):
     ("action", "words"),
     [
         ("SIGKILL", "died or froze during step 7"),
-        ("raise", "MemoryError: no room"),
+        ("raise", "LookupError: no such batch"),
         ("hang", "kept the others waiting"),
     ],
 )
@@ -285,6 +288,12 @@ def test_a_checkpoint_is_plain_tensors_and_one_that_is_not_finite_is_not_kept(tm
     content = (tmp_path / "checkpoints/step_00000001.safetensors").read_bytes()
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     assert store.steps() == [1] and {"version", "checksum", "step"} <= header["__metadata__"].keys()
+
+
+def test_faults_at_random_moments_lose_nothing(tmp_path):
+    with started(sys.executable, ROOT / "scripts/inject_faults.py", "--trials=10", "--ranks=1", cwd=tmp_path) as script:
+        assert script.wait(900) == 0
+    assert script.output.read_text().count(": 1 ") == 10
 
 
 def test_kills_at_random_moments_change_nothing(data, tmp_path):

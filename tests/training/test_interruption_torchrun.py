@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from commands import TRAIN, assert_same_run, equipart, started, wait_for
-from equipart.run_files import read_summary
-from equipart.tensor_file import load_tensors
+from equipart.common.run_files import read_summary
+from equipart.common.tensor_file import load_tensors
 from scripted import cue, scripted
 from small_runs import small_overrides, write_patterns
 
@@ -41,6 +41,7 @@ def processes_naming(path):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="looks for processes in /proc")
 def test_a_restart_keeps_the_folder_and_sigterm_leaves_one_checkpoint_and_no_process(tmp_path):
     photos, cues = tmp_path / "photos", tmp_path / "cues"

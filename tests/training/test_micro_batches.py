@@ -3,12 +3,13 @@ import torch
 
 from equipart.training import compose_settings
 from equipart.training.run import Run
-from equipart.training.step import Stepper
+from equipart.training.step import Trainer
 from small_runs import last_state, logged, small_overrides, small_run, write_patterns
 
 NO_BATCH_NORM = "+encoder._target_=custom_parts.Unnormalized", "method.head_batch_norm=false", "train.precision=fp64"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "piece"), [(1, 4), (3, 2), (3, 5)])
 def test_without_batch_norm_pieces_equal_the_whole_batch(ranks, tmp_path, size, piece):
     data, options = write_patterns(tmp_path), [*NO_BATCH_NORM, "optim.name=sgd", "optim.lr=1", "train.max_steps=8"]
@@ -24,7 +25,7 @@ def one_step(tmp_path, *options, prepare):
     settings = compose_settings(small_overrides(write_patterns(tmp_path), tmp_path, *options, method="dino"))
     with Run(settings, settings.data(), torch.device("cpu")) as run:
         prepare(run.method.student)
-        Stepper(run).take(0, next(run.feed.steps(0)))
+        Trainer(run).train_step(0, next(run.batches.from_step(0)))
     return run.method.student
 
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from equipart.training.lars import LARS
-from equipart.training.muon import Muon, orthogonalize
-from equipart.training.timeline import Timeline
+from equipart.training.optim.lars import LARS
+from equipart.training.optim.muon import Muon, orthogonalize
+from equipart.training.optim.schedules import Schedule
 
 
 @pytest.mark.parametrize("clip", [False, True])
@@ -55,8 +55,8 @@ def test_muon_equals_its_definition_leaves_the_rest_to_adamw_and_can_skip():
 
 
 def test_the_rate_rises_in_a_line_and_falls_along_a_cosine():
-    timeline = Timeline(num_images=40, batch_size=10, epochs=11, drop_last=True)
-    rates = [timeline.cosine(step, 1.0, 0.2, warmup_epochs=1) for step in range(timeline.steps)]
+    schedule = Schedule(num_images=40, batch_size=10, epochs=11, drop_last=True)
+    rates = [schedule.value(step, 1.0, 0.2, warmup_epochs=1) for step in range(schedule.steps)]
     assert rates[:5] == [0.25, 0.5, 0.75, 1.0, 1.0]
     assert rates[24] == pytest.approx(0.6)
     assert rates[-1] == pytest.approx(0.2, abs=0.002)
@@ -64,4 +64,4 @@ def test_the_rate_rises_in_a_line_and_falls_along_a_cosine():
 
 @pytest.mark.parametrize(("images", "drop_last", "steps"), [(10, True, 2), (10, False, 3), (9, False, 2)])
 def test_steps_per_epoch(images, drop_last, steps):
-    assert Timeline(images, batch_size=4, epochs=1, drop_last=drop_last).steps_per_epoch == steps
+    assert Schedule(images, batch_size=4, epochs=1, drop_last=drop_last).steps_per_epoch == steps

@@ -1,13 +1,18 @@
 """The number of ranks, the size of the pieces and an interruption do not change the result."""
 
 import csv
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from small_runs import METHODS, last_state, logged, small_run, write_patterns
+from clusters.cluster_cases import assert_same_table
+from equipart.clusters import predict
+from small_runs import METHODS, assert_same_steps, last_state, logged, small_run, write_patterns
+
+pytestmark = pytest.mark.slow
 
 EXACT = "train.precision=fp64"
 # Adam and LARS would hide a gradient that is wrong by a constant factor.
@@ -38,8 +43,7 @@ def clusters(run_dir):
 
 
 def assert_same_run(actual, expected):
-    assert logged(actual) == pytest.approx(logged(expected), abs=1e-6)
-    torch.testing.assert_close(last_state(actual), last_state(expected), atol=1e-6, rtol=0)
+    assert_same_steps(actual, expected)
     assert clusters(actual) == clusters(expected)
 
 
@@ -127,6 +131,39 @@ def test_strips_of_images_take_the_steps_of_whole_images(ranks, data, reference,
     )
     small_run(data, tmp_path, *options, method=method)  # The checkpoint loads without strips.
     assert_same_run(tmp_path, reference(method))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
+def test_ranks_compile_one_graph_for_all_views_and_take_the_steps_of_one_process(ranks, data, reference, tmp_path):
+    def count_graphs():
+        from torch._dynamo.utils import counters
+
+        torch.compiler.reset()
+        counters.clear()
+        small_run(data, tmp_path, EXACT, *PLAIN_SGD, "train.compile=true")
+        return counters["stats"]["unique_graphs"], dict(counters["graph_break"])
+
+    assert ranks(2).run(count_graphs) == [(1, {})] * 2
+    assert_same_run(tmp_path, reference("swav"))
+
+
+def test_batch_norm_in_groups_keeps_one_model_and_resumes_on_other_ranks(ranks, data, reference, tmp_path):
+    options = EXACT, *PLAIN_SGD, "parallel.batch_norm_ranks=2"
+    ranks(2).run(small_run, data, tmp_path, *options, "train.max_steps=7")
+    ranks(3).run(small_run, data, tmp_path, *options)
+    is_same = np.isclose(logged(tmp_path), logged(reference("swav")), rtol=1e-9)
+    assert is_same[:8].tolist() == [True] * 7 + [False]
+
+    # Each rank has embedded a part of the images, but only rank 0's statistics are stored.
+    predict(tmp_path, data, tmp_path / "predicted.csv", device="cpu")
+    assert_same_table(tmp_path / "predicted.csv", tmp_path / "clusters.csv")
+
+
+def test_groups_of_one_rank_may_have_no_images(ranks, tmp_path):
+    options = "clusters=2", "parallel.batch_norm_ranks=1"
+    ranks(3).run(small_run, write_patterns(tmp_path, 2), tmp_path / "run", *options, method="propos")
+    assert all(tensor.isfinite().all() for tensor in last_state(tmp_path / "run").values())
+    assert np.isfinite(logged(tmp_path / "run")).all()
 
 
 def test_bf16_on_two_ranks_follows_fp32_on_one(ranks, data, tmp_path):

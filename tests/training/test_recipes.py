@@ -8,11 +8,15 @@ import yaml
 from PIL import Image
 
 from commands import equipart
-from equipart.run_files import flatten, read_config
+from equipart.common.run_files import flatten, read_config
 from equipart.training import compose_settings
-from equipart.training.fitting import fitted_config
+from equipart.training.config.fit_to_data import fitted_config
+from equipart.training.optim.optimizer import ScheduledOptimizer
+from equipart.training.optim.schedules import Schedule
 from equipart_data import ArrayImages, Source, Split
 from small_runs import write_patterns
+
+pytestmark = pytest.mark.slow
 
 
 def fitted(*overrides, side=64, count=8000):
@@ -143,3 +147,18 @@ def test_status_shows_every_setting_in_which_rows_differ(tmp_path):
     assert any(row[:1] == ["optim.weight_decay"] and set(row[1:]) == {"0.2", "0.05"} for row in table), ending.output
     (ending,) = equipart("status", "sweep", "--csv", cwd=tmp_path)
     assert {row["train.epochs"] for row in csv.DictReader(ending.output.splitlines())} == {"90", "60"}
+
+
+def test_the_published_recipes_have_the_official_rates_and_crops(tmp_path):
+    def rates(experiment):
+        settings = compose_settings([f"experiment={experiment}", f"data.root={tmp_path}"])
+        schedule = Schedule(1_281_167, settings.train.batch_size, settings.train.epochs, True)
+        optimizer = ScheduledOptimizer.__new__(ScheduledOptimizer)
+        optimizer.settings = settings.optim
+        optimizer.schedule = schedule
+        return [optimizer.lr(step) for step in (0, 10 * schedule.steps_per_epoch, schedule.steps)]
+
+    assert rates("imagenet_swav") == rates("imagenet_deepcluster") == pytest.approx([0.3, 4.8, 0.0048], rel=0.01)
+    assert rates("imagenet_dino")[1:] == pytest.approx([0.002, 1e-6])
+    propos = compose_settings(["experiment=cifar10_propos", f"data.root={tmp_path}"])
+    assert tuple(propos.views[0].scale) == (0.08, 1.0)

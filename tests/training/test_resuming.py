@@ -8,12 +8,14 @@ import pytest
 import torch
 
 from commands import ROOT, assert_same_run, equipart, started
-from equipart import devices
+from equipart.common import precision as precision_module
+from equipart.common.run_files import read_config, read_summary
+from equipart.common.tensor_file import load_tensors, save_tensors
 from equipart.errors import InputError
-from equipart.run_files import read_config, read_summary
-from equipart.tensor_file import load_tensors, save_tensors
 from equipart.training import compose_settings, train
 from small_runs import last_state, small_overrides, small_run, write_patterns
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -126,7 +128,7 @@ def test_a_run_does_without_the_weights_that_it_started_from(data, tmp_path, des
 
 def test_auto_precision_is_stored_as_resolved_and_kept_on_other_hardware(data, tmp_path, monkeypatch):
     for has_bf16, steps in ((True, 2), (False, 4)):
-        monkeypatch.setattr(devices, "has_fast_bf16", lambda device, answer=has_bf16: answer)
+        monkeypatch.setattr(precision_module, "has_fast_bf16", lambda device, answer=has_bf16: answer)
         summary = small_run(data, tmp_path, "train.precision=auto", f"train.max_steps={steps}")
         assert (summary["step"], summary["skipped_steps"]) == (steps, 0)
         assert read_config(tmp_path)["train"]["precision"] == "bf16"

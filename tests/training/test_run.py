@@ -11,10 +11,11 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from equipart.clusters import ClusterModel
+from equipart.common.run_files import flatten
 from equipart.errors import InputError
 from equipart.models import load_encoder
-from equipart.training.board import projector_sample
-from equipart.training.evaluate import evaluate
+from equipart.training.evaluation.eval_command import evaluate
+from equipart.training.pictures import projector_sample
 from small_runs import METHODS, last_state, logged, small_run, write_patterns
 
 
@@ -80,12 +81,13 @@ def test_the_projector_gets_a_seeded_sample_of_every_cluster():
 def test_eval_repeats_the_runs_scores_on_any_number_of_ranks(finished, ranks):
     summary = json.loads((finished / "summary.json").read_text())
     alone, together = evaluate(finished, device="cpu"), ranks(2).run(evaluate, finished, device="cpu")[1]
-    assert together == pytest.approx(alone)
+    assert flatten(together) == pytest.approx(flatten(alone))
     assert json.loads((finished / "eval.json").read_text()) == together
     assert [alone[name] for name in ("acc", "nmi", "knn")] == [summary[name] for name in ("acc", "nmi", "knn")]
     assert alone["linear"] > 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_labels_do_not_reach_training(tmp_path, method):
     labelled, bare = tmp_path / "labelled", tmp_path / "bare"
@@ -114,12 +116,14 @@ def test_a_constant_encoder_is_called_collapsed_and_can_stop_itself(data, tmp_pa
     assert "optim.lr" in warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_healthy_start_gets_no_warning(data, tmp_path, capsys, method):
     small_run(data, tmp_path, "train.max_steps=2", method=method)
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "target"), [("swav", "SwAV"), ("deepcluster", "DeepCluster"), ("dino", "DINO")])
 def test_all_ranks_skip_a_step_that_is_nan_on_one(ranks, data, tmp_path, method, target):
     options = [f"method._target_=custom_parts.Poisoned{target}", *["method.targets=centre"] * (method == "dino")]
@@ -144,6 +148,7 @@ def test_phases_outside_the_run_and_a_queue_longer_than_the_data_warn_once(data,
     assert "method.queue_start_epoch=15" in start and start.endswith("never starts")
 
 
+@pytest.mark.slow
 def test_frozen_prototypes_neither_learn_nor_decay(data, tmp_path):
     def prototypes_after(steps):
         small_run(data, tmp_path, "optim.weight_decay=10", f"train.max_steps={steps}", method="dino")
@@ -160,6 +165,7 @@ def test_more_clusters_than_images_are_refused(data, tmp_path):
         small_run(data, tmp_path, "clusters=71")
 
 
+@pytest.mark.slow
 def test_a_profile_says_where_the_time_goes(data, tmp_path):
     small_run(data, tmp_path, "train.profile=true", "train.max_steps=8")
     table = (tmp_path / "profile/table.txt").read_text()

@@ -3,7 +3,7 @@ import torch
 
 from equipart.training import compose_settings
 from equipart.training.run import Run
-from equipart.training.step import Stepper
+from equipart.training.step import Trainer
 from small_runs import METHODS, logged, small_overrides, small_run, write_patterns
 
 pytestmark = pytest.mark.gpu
@@ -34,13 +34,13 @@ def test_a_step_never_waits_for_the_gpu(tmp_path, method):
     options = ["train.device=cuda", "optim.name=lars", "optim.grad_clip=1", "train.precision=fp16"]
     settings = compose_settings(small_overrides(write_patterns(tmp_path), tmp_path, *options, method=method))
     with Run(settings, settings.data(), torch.device("cuda", 0)) as run:
-        stepper, batches = Stepper(run), run.feed.steps(0)
-        stepper.start_epoch(0, lambda: None)
-        for step in range(10):  # until the queue is full
-            stepper.take(step, next(batches))
+        trainer, batches = Trainer(run), run.batches.from_step(0)
+        trainer.start_epoch(0, lambda: None)
+        for step in range(10):  # into the epochs that use the queue
+            trainer.train_step(step, next(batches))
         torch.cuda.set_sync_debug_mode("error")
         try:
-            loss = stepper.take(10, next(batches))
+            loss = trainer.train_step(10, next(batches))
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()

@@ -1,10 +1,11 @@
-"""Turns lists of indices into batches of pixels on the device, ahead of the step that needs them."""
+"""Loads batches of images onto the device, with prefetching."""
 
+import math
 import os
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -15,65 +16,101 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from equipart_data.batch import ImageBatch, to_device
 from equipart_data.errors import DataError
-from equipart_data.images import ArrayImages, Images
-from equipart_data.workers import Chunk, Readers
+from equipart_data.loading.batch import ImageBatch, to_device
+from equipart_data.loading.fetching import reading_steps
+from equipart_data.loading.formats.opening import supported_formats
+from equipart_data.loading.image_blocks import Blocks
+from equipart_data.loading.images import ArrayImages, Images
+from equipart_data.loading.workers import Chunk, WorkerPool
 
-_AHEAD = 3  # requests being read while one is in use
-_CHUNK_IMAGES = 16  # the least that is worth a message to a worker
+DEFAULT_TIMEOUT_SECONDS = 1800
+_POLL_SECONDS = 0.5
+_PREFETCH_BATCHES = 3
+_MIN_CHUNK_IMAGES = 16  # A smaller chunk is not worth a message to a worker.
 _MAX_WORKERS = 12
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
-_DEVICE_SHARE = 0.25  # of a GPU's free memory, for keeping a whole array there
+_MAX_RESIDENT_FRACTION = 0.25  # An array stays on a GPU if it takes at most this fraction of the free memory.
+_UPLOAD_CHUNK_IMAGES = 4096
 
 
 class Loader:
-    """Reads batches of `images` onto `device`. Use it as a context manager, or call `close`.
+    """Loads batches of images onto a device. Use it as a context manager, or call `close`.
 
-    Files are decoded by `workers` processes: by default this rank's share of the cores, and with 0 in this process.
-    Those with a side over `max_side` are reduced to it. Arrays are used as they are, and stay on a GPU if they fit.
+    Args:
+        images: the set to read from. `ArrayImages` need no workers, are never downscaled, and stay on a GPU if they
+            fit.
+        device: where to put the pixels.
+        workers: the number of decoding processes. With 0, a thread of this process decodes. By default, the cores
+            per rank minus one, at most 12.
+        max_side: images with a longer side are downscaled to it. None for no limit.
+        blocks: the blocks of `epoch_batches`, if the requests come in their order. Each is then read in one piece, and
+            kept until its images have been asked for.
+        timeout: the longest wait for one batch, in seconds. Then `load` raises a `DataError` that names the cause.
+
+    Attributes:
+        while_waiting: called twice a second while a batch is late. It may raise an exception to end the wait.
     """
 
     def __init__(
-        self, images: Images, device: torch.device | str, *, workers: int | None = None, max_side: int | None = None
+        self,
+        images: Images,
+        device: torch.device | str,
+        *,
+        workers: int | None = None,
+        max_side: int | None = None,
+        blocks: Blocks | None = None,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
     ) -> None:
         if workers is not None and workers < 0:
             raise DataError(f"workers must be 0 or more, not {workers}")
         if max_side is not None and max_side < 1:
             raise DataError(f"max_side must be at least 1, not {max_side}")
         self.images = images
+        self.blocks = blocks
+        self.timeout = timeout
+        self.while_waiting: Callable[[], None] = lambda: None
         self.device = torch.device(device)
         if self.device.type == "cuda" and self.device.index is None:
             self.device = torch.device("cuda", torch.cuda.current_device())
         self._copy_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         self._resident: Tensor | np.ndarray | None = None
-        self._readers: Readers | None = None
+        self._pool: WorkerPool | None = None
 
         if isinstance(images, ArrayImages) and type(images).read is ArrayImages.read:
             self._resident = _make_resident(images.pixels, self.device)
-            workers, max_side = 0, None
-        self.workers = (default_workers() if workers is None else workers) if hasattr(os, "fork") else 0
+            workers = 0
+            max_side = None
+        if not hasattr(os, "fork"):
+            workers = 0
+        self.workers = default_workers() if workers is None else workers
         if self._resident is None:
-            read = partial(images.read_reduced, max_side=max_side)
-            self._readers = Readers(read, partial(_host_buffer, self.device), self.workers)
-            weakref.finalize(self, self._readers.close)
+            supported_formats()  # Loads Pillow's plug-ins once for all workers.
+            read, fetch = reading_steps(images, max_side, blocks)
+            self._pool = WorkerPool(read, partial(_allocate_host_buffer, self.device), self.workers, fetch=fetch)
+            weakref.finalize(self, self._pool.close)
 
     def load(self, requests: Iterable[np.ndarray]) -> Generator[ImageBatch, None, None]:
-        """Yields one batch for each request, an integer array `[rows]` of indices, in order.
+        """Loads batches. Several iterators may be open at once, and any may be abandoned.
 
-        `requests` is consumed lazily, a few ahead. Several iterators may be open at once, and any may be abandoned.
+        Args:
+            requests: one integer array of image indices, `[B]`, per batch. It is consumed lazily, a few batches ahead.
+
+        Yields:
+            One batch per request, in order.
         """
-        checked = map(self._checked, requests)
+        checked = map(self._check_request, requests)
         if self._resident is not None:
             yield from map(self._gather, checked)
         else:
-            yield from self._read_ahead(checked)
+            yield from self._prefetch(checked)
 
     def close(self) -> None:
-        """Ends the workers and frees the device's copy of the data."""
-        if self._readers is not None:
-            self._readers.close()
-        self._readers = self._resident = None
+        """Stops the workers and frees the device's copy of the data."""
+        if self._pool is not None:
+            self._pool.close()
+        self._pool = None
+        self._resident = None
 
     def __enter__(self) -> Self:
         return self
@@ -81,8 +118,8 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _checked(self, request: np.ndarray) -> np.ndarray:
-        if self._readers is None and self._resident is None:
+    def _check_request(self, request: np.ndarray) -> np.ndarray:
+        if self._pool is None and self._resident is None:
             raise DataError("the loader is closed")
         indices = np.asarray(request)
         if indices.ndim != 1 or (len(indices) and indices.dtype.kind not in "iu"):
@@ -101,14 +138,15 @@ class Loader:
         shapes = np.full((len(indices), 2), pixels.shape[1:3], dtype=np.int64)
         return ImageBatch(indices, pixels.view(-1), shapes, self.images.channels)
 
-    def _read_ahead(self, requests: Iterator[np.ndarray]) -> Iterator[ImageBatch]:
+    def _prefetch(self, requests: Iterator[np.ndarray]) -> Iterator[ImageBatch]:
         pending: deque[tuple[np.ndarray, list[Future[Chunk]]]] = deque()
         try:
-            pending.extend(map(self._submit, islice(requests, _AHEAD)))
+            pending.extend(map(self._submit, islice(requests, _PREFETCH_BATCHES)))
             while pending:
-                if self._readers is None:
+                if self._pool is None:
                     raise DataError("the loader is closed")
-                batch = self._assemble(pending[0][0], [future.result() for future in pending[0][1]])
+                indices, futures = pending[0]
+                batch = self._assemble(indices, self._wait(self._pool, futures))
                 pending.popleft()
                 pending.extend(map(self._submit, islice(requests, 1)))
                 yield batch
@@ -117,31 +155,51 @@ class Loader:
                 for future in futures:
                     future.cancel()
 
+    def _wait(self, pool: WorkerPool, futures: list[Future[Chunk]]) -> list[Chunk]:
+        waited = 0.0  # Counted in polls, because the clock runs on while a job is suspended.
+        for future in futures:
+            while not future.done() and wait([future], _POLL_SECONDS).not_done:
+                self.while_waiting()
+                waited += _POLL_SECONDS
+                if waited >= self.timeout:
+                    cause = pool.explain_wait(future, self.images.ids.__getitem__)
+                    raise DataError(f"no batch of images came within the time limit of {self.timeout:g} s: {cause}")
+        return [future.result() for future in futures]
+
     def _submit(self, indices: np.ndarray) -> tuple[np.ndarray, list[Future[Chunk]]]:
-        assert self._readers is not None
-        # Small requests are spread too, so that every worker has something from those that are read ahead.
-        pieces = max(min(self.workers, len(indices) // _CHUNK_IMAGES), -(-self.workers // _AHEAD), 1)
-        return indices, [self._readers.submit(part.tolist()) for part in np.array_split(indices, pieces) if len(part)]
+        assert self._pool is not None
+        # Small batches are split too, so that the prefetched batches keep every worker busy.
+        min_chunks = max(math.ceil(self.workers / _PREFETCH_BATCHES), 1)
+        num_chunks = max(min(self.workers, len(indices) // _MIN_CHUNK_IMAGES), min_chunks)
+        futures = [self._pool.submit(chunk.tolist()) for chunk in np.array_split(indices, num_chunks) if len(chunk)]
+        return indices, futures
 
     def _assemble(self, indices: np.ndarray, chunks: list[Chunk]) -> ImageBatch:
         outcomes = [outcome for chunk in chunks for outcome in chunk.outcomes]
-        failures = [(i, why) for i, why in zip(indices.tolist(), outcomes, strict=True) if isinstance(why, str)]
-        if failures and not self.images.can_fail:
-            raise DataError(f"{self.images.ids[failures[0][0]]}: {failures[0][1]}")
-        good = [row for row, outcome in enumerate(outcomes) if not isinstance(outcome, str)]
-        shapes = np.array([outcomes[row] for row in good], dtype=np.int64).reshape(-1, 2)
-        pixels = self._join([chunk.pixels for chunk in chunks])
-        return ImageBatch(indices[good], pixels, shapes, self.images.channels, failures)
+        loaded = []
+        sizes = []
+        failures = []
+        for index, outcome in zip(indices.tolist(), outcomes, strict=True):
+            if not isinstance(outcome, str):
+                loaded.append(index)
+                sizes.append(outcome)
+            elif self.images.can_fail:
+                failures.append((index, outcome))
+            else:
+                raise DataError(f"{self.images.ids[index]}: {outcome}")
+        shapes = np.array(sizes, dtype=np.int64).reshape(-1, 2)
+        pixels = self._concat_on_device([chunk.pixels for chunk in chunks])
+        return ImageBatch(np.array(loaded, dtype=np.int64), pixels, shapes, self.images.channels, failures)
 
-    def _join(self, parts: list[Tensor]) -> Tensor:
-        """uint8 `[bytes]` on the device. A GPU copies them on a second stream, while it still runs the last step."""
+    def _concat_on_device(self, parts: list[Tensor]) -> Tensor:
+        """Concatenates flat uint8 tensors. On a GPU the copy runs on a side stream, overlapping the previous step."""
         if self._copy_stream is None or not parts:
             return torch.cat([torch.empty(0, dtype=torch.uint8), *parts]).to(self.device)
         lengths = [len(part) for part in parts]
         with torch.cuda.stream(self._copy_stream):
             pixels = torch.empty(sum(lengths), dtype=torch.uint8, device=self.device)
-            for place, part in zip(pixels.split(lengths), parts, strict=True):
-                place.copy_(part, non_blocking=True)
+            for destination, part in zip(pixels.split(lengths), parts, strict=True):
+                destination.copy_(part, non_blocking=True)
         stream = torch.cuda.current_stream(self.device)
         stream.wait_stream(self._copy_stream)
         pixels.record_stream(stream)
@@ -149,31 +207,35 @@ class Loader:
 
 
 def default_workers() -> int:
-    """This rank's share of the cores that the job may use, less one for the rank itself."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The job's cores per rank, minus one for the rank itself."""
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):  # A container sees all of the host's cores, but has a quota.
         quota, period = _CPU_QUOTA.read_text().split()
         cores = min(cores, int(quota) // int(period))
     if "SLURM_CPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:  # The rank is a SLURM task.
-        share = min(cores, int(os.environ["SLURM_CPUS_PER_TASK"]))
+        cores_per_rank = min(cores, int(os.environ["SLURM_CPUS_PER_TASK"]))
     else:
-        share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return max(1, min(share - 1, _MAX_WORKERS))
+        cores_per_rank = cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return max(1, min(cores_per_rank - 1, _MAX_WORKERS))
 
 
 def _make_resident(pixels: np.ndarray, device: torch.device) -> Tensor | np.ndarray | None:
-    """`[images, height, width, channels]` where batches are gathered from, or None if they must be streamed."""
+    """The `[N, H, W, C]` array on the device, or None if it is too large and must be streamed."""
     if device.type != "cuda":
         return pixels
-    if pixels.nbytes > _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]:
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    if pixels.nbytes > _MAX_RESIDENT_FRACTION * free_bytes:
         return None
     resident = torch.empty(pixels.shape, dtype=torch.uint8, device=device)
-    for start in range(0, len(pixels), 4096):  # In pieces, because the array may be a memory map.
-        resident[start : start + 4096] = torch.from_numpy(np.array(pixels[start : start + 4096]))
+    for start in range(0, len(pixels), _UPLOAD_CHUNK_IMAGES):  # In chunks, because the array may be a memory map.
+        chunk = slice(start, start + _UPLOAD_CHUNK_IMAGES)
+        resident[chunk] = torch.from_numpy(np.array(pixels[chunk]))
     return resident
 
 
-def _host_buffer(device: torch.device, length: int) -> Tensor:
+def _allocate_host_buffer(device: torch.device, length: int) -> Tensor:
     if device.type != "cuda":
         return torch.empty(length, dtype=torch.uint8)
     with torch.cuda.device(device):  # A new thread would otherwise open a context on GPU 0.

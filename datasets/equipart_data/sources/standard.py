@@ -1,4 +1,4 @@
-"""Well-known data sets. None is downloaded unless asked."""
+"""Standard data sets. Nothing is downloaded without `download=True`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,17 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from equipart_data.arrays import array_files, idx_files, load_arrays, load_idx
 from equipart_data.errors import DataError
-from equipart_data.images import ArrayImages
-from equipart_data.source import Source, Split
+from equipart_data.loading.images import ArrayImages
+from equipart_data.sources.arrays import array_files, load_arrays
+from equipart_data.sources.idx import idx_files, load_idx
+from equipart_data.sources.source import Source, Split
 
 _DIGITS = [str(digit) for digit in range(10)]
 _CLOTHES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
 
 
 def load_digits() -> Source:
-    """scikit-learn's 1,797 digits of 8 x 8 pixels, which come with that library."""
+    """Loads the 1,797 digits of 8 x 8 pixels that ship with scikit-learn.
+
+    Returns:
+        A source with only a train split.
+    """
     from sklearn import datasets  # Slow to import, and only needed here.
 
     digits = datasets.load_digits()
@@ -25,31 +30,72 @@ def load_digits() -> Source:
 
 
 def load_mnist(root: str | Path, *, download: bool = False) -> Source:
-    """MNIST, from IDX files in `root` or where torchvision keeps them under it."""
+    """Loads MNIST.
+
+    Args:
+        root: a folder with the IDX files, or torchvision's root folder.
+        download: whether to download missing files into `root`.
+
+    Returns:
+        A source with a train and a test split.
+    """
     return _load_idx_set("MNIST", Path(root).expanduser(), download, _DIGITS)
 
 
 def load_fashion_mnist(root: str | Path, *, download: bool = False) -> Source:
-    """Fashion-MNIST, from IDX files in `root` or where torchvision keeps them under it."""
+    """Loads Fashion-MNIST.
+
+    Args:
+        root: a folder with the IDX files, or torchvision's root folder.
+        download: whether to download missing files into `root`.
+
+    Returns:
+        A source with a train and a test split.
+    """
     return _load_idx_set("FashionMNIST", Path(root).expanduser(), download, _CLOTHES)
 
 
 def load_cifar10(root: str | Path, *, download: bool = False) -> Source:
-    """CIFAR-10, from torchvision's files or from train.npz and test.npz."""
+    """Loads CIFAR-10.
+
+    Args:
+        root: torchvision's root folder, or a folder with train.npz and test.npz.
+        download: whether to download missing files into `root`.
+
+    Returns:
+        A source with a train and a test split.
+    """
     return _load_cifar("CIFAR10", Path(root).expanduser(), download)
 
 
 def load_cifar100(root: str | Path, *, download: bool = False) -> Source:
-    """CIFAR-100 with its 100 fine classes, from torchvision's files or from train.npz and test.npz."""
+    """Loads CIFAR-100, with its 100 fine classes.
+
+    Args:
+        root: torchvision's root folder, or a folder with train.npz and test.npz.
+        download: whether to download missing files into `root`.
+
+    Returns:
+        A source with a train and a test split.
+    """
     return _load_cifar("CIFAR100", Path(root).expanduser(), download)
 
 
 def load_stl10(root: str | Path, *, download: bool = False) -> Source:
-    """STL-10, from torchvision's files. Its 100,000 unlabelled images follow the 5,000 of the train split."""
+    """Loads STL-10.
+
+    Args:
+        root: torchvision's root folder.
+        download: whether to download missing files into `root`.
+
+    Returns:
+        A source with a train and a test split. In train, 100,000 unlabelled images follow the 5,000 labelled ones.
+    """
     splits = {}
-    for split, theirs in (("train", "train+unlabeled"), ("test", "test")):
-        data = _from_torchvision("STL10", Path(root).expanduser(), download, split=theirs)
-        splits[split] = Split(ArrayImages(data.data.transpose(0, 2, 3, 1), name=split), data.labels.astype(np.int64))
+    for split, torchvision_split in (("train", "train+unlabeled"), ("test", "test")):
+        data = _from_torchvision("STL10", Path(root).expanduser(), download, split=torchvision_split)
+        pixels = data.data.transpose(0, 2, 3, 1)
+        splits[split] = Split(ArrayImages(pixels, name=split), data.labels.astype(np.int64))
     return Source(splits, list(data.classes))
 
 

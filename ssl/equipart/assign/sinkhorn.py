@@ -1,7 +1,7 @@
 """Sinkhorn-Knopp balancing (Cuturi 2013), as SwAV uses it (Caron et al. 2020).
 
 The codes are `softmax(scores / eps + potentials)` along each row, so the only state is one potential per prototype.
-An iteration measures the mass that each prototype receives and corrects its potential by the shortfall.
+An iteration measures each prototype's mass and corrects its potential by the log ratio to its target.
 """
 
 import math
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from equipart.assign import dispatch
-from equipart.assign.masses import Matrix, Products, ScaledMatrix, ScaledProducts
+from equipart.assign.masses import DenseScores, Products, ScaledDenseScores, ScaledProducts
 from equipart.distributed import all_gather_cat, all_reduce, get_world_size
 from equipart.errors import InputError
 
@@ -21,10 +21,19 @@ _MAX_ITERS = 10_000
 
 
 def power_law_prior(num_clusters: int, exponent: float) -> Tensor:
-    """Cluster sizes `[K]` that sum to 1 and fall as `1 / k**exponent` (Assran et al. 2023); 0 gives equal sizes."""
+    """A long-tailed prior on the cluster sizes (Assran et al. 2023).
+
+    Args:
+        num_clusters: K.
+        exponent: cluster k has a size in proportion to `1 / k**exponent`; 0 is uniform.
+
+    Returns:
+        Fractions `[K]` that sum to 1, in float32.
+    """
     if num_clusters < 1 or not math.isfinite(exponent):
         raise InputError(f"a prior needs at least one cluster and a finite exponent, not {num_clusters} and {exponent}")
-    return (-exponent * torch.arange(1, num_clusters + 1, dtype=torch.float64).log()).softmax(0).float()
+    positions = torch.arange(1, num_clusters + 1, dtype=torch.float64)
+    return (-exponent * positions.log()).softmax(0).float()
 
 
 def sinkhorn(
@@ -36,11 +45,18 @@ def sinkhorn(
     prior: Tensor | None = None,
     tolerance: float | None = None,
 ) -> Tensor:
-    """Turn this rank's `scores [rows, K]` into codes `[rows, K]` whose rows sum to 1, without gradient.
+    """Balanced soft assignments by Sinkhorn-Knopp (Cuturi 2013), over the samples of all ranks.
 
-    Each iteration balances the prototypes over the rows of all ranks, then the rows. `prior [K]` gives the prototypes'
-    relative sizes. With a `tolerance`, iterations go on past `num_iters` until every prototype's mass is within that
-    fraction of its due. The codes are float32, or float64 for float64 scores.
+    Args:
+        scores: this rank's similarities to the prototypes, `[N, K]`. N may be 0.
+        eps: entropy regularisation; lower gives sharper codes.
+        num_iters: number of iterations. Each normalises the columns over all ranks, then the rows.
+        group: the ranks that hold the samples; None is the default group.
+        prior: relative cluster sizes `[K]`; None is uniform.
+        tolerance: if given, iterate past `num_iters` until each prototype's mass is within this fraction of its target.
+
+    Returns:
+        Codes `[N, K]` whose rows sum to 1, without gradients. They are float32, or float64 for float64 scores.
     """
     if scores.ndim != 2 or scores.shape[1] == 0:
         raise InputError(f"scores must be [rows, prototypes], not {list(scores.shape)}")
@@ -48,17 +64,18 @@ def sinkhorn(
     if tolerance is not None and not tolerance > 0:
         raise InputError(f"tolerance must be positive, not {tolerance}")
     with torch.no_grad(), torch.autocast(scores.device.type, enabled=False):
-        # Measuring each column from its peak changes no code, and leaves small potentials that round finely.
-        dtype = torch.promote_types(scores.dtype, torch.float32)
-        peaks = (scores.amax(0) if len(scores) else scores.new_zeros(scores.shape[1], dtype=dtype) - math.inf).to(dtype)
-        all_reduce(peaks, ReduceOp.MAX, group)
+        # Subtracting the column maxima does not change the codes, and keeps the potentials small and so precise.
+        maxima = _column_maxima(scores, group)
         if dispatch.fuse_matrix(scores):
-            from equipart.assign.kernels.matrix import FusedMatrix
+            from equipart.assign.kernels.matrix import FusedDenseScores
 
-            matrix: Matrix | ScaledMatrix | FusedMatrix = FusedMatrix(scores, peaks, eps)
+            matrix: DenseScores | ScaledDenseScores | FusedDenseScores = FusedDenseScores(scores, maxima, eps)
+        elif scores.is_cpu:
+            matrix = ScaledDenseScores(scores, maxima, eps)
         else:
-            matrix = (ScaledMatrix if scores.device.type == "cpu" else Matrix)(scores, peaks, eps)
-        return matrix.codes(_solve(matrix.log_mass, num_iters, group, prior, tolerance))
+            matrix = DenseScores(scores, maxima, eps)
+        potentials = _solve(matrix.log_mass, num_iters, group, prior, tolerance)
+        return matrix.codes(potentials)
 
 
 def sinkhorn_potentials(
@@ -70,11 +87,22 @@ def sinkhorn_potentials(
     group: ProcessGroup | None = None,
     prior: Tensor | None = None,
     global_rows: int | None = None,
+    callback: Callable[[int], None] | None = None,
 ) -> Tensor:
-    """Solve T problems, of this rank's unit `embeddings [T, rows, D]` and unit `prototypes [K, D]`, for `[T, K]`.
+    """Solve T Sinkhorn problems without storing a large score matrix or synchronising with the device.
 
-    The codes are `softmax(embeddings @ prototypes.T / eps + potentials[:, None])`, but no large matrix is made, and the
-    host never waits for the device. `global_rows`, the rows of all ranks, lets them all choose the same precision.
+    Args:
+        embeddings: this rank's samples for each problem, `[T, N, D]`, L2-normalised. N may be 0.
+        prototypes: `[K, D]`, L2-normalised.
+        eps: entropy regularisation; lower gives sharper codes.
+        num_iters: number of iterations.
+        group: the ranks that hold the samples; None is the default group.
+        prior: relative cluster sizes `[K]`; None is uniform.
+        global_rows: the sum of N over all ranks, so that they all choose the same precision.
+        callback: called between iterations, with the number that are done.
+
+    Returns:
+        Potentials `[T, K]`. The codes are `softmax(embeddings @ prototypes.T / eps + potentials[:, None])`.
     """
     if embeddings.ndim != 3 or prototypes.ndim != 2 or embeddings.shape[2] != prototypes.shape[1]:
         shapes = f"{list(embeddings.shape)} and {list(prototypes.shape)}"
@@ -89,7 +117,15 @@ def sinkhorn_potentials(
             dtype = torch.promote_types(embeddings.dtype, torch.float32)
             kind = ScaledProducts if ScaledProducts.suits(embeddings, prototypes) else Products
             products = kind(embeddings.to(dtype), prototypes.to(dtype), eps)
-        return _solve(products.log_mass, num_iters, group, prior, None)
+        return _solve(products.log_mass, num_iters, group, prior, None, callback)
+
+
+def _column_maxima(scores: Tensor, group: ProcessGroup | None) -> Tensor:
+    """The maxima `[K]` of `scores [N, K]` over all ranks, in at least float32."""
+    dtype = torch.promote_types(scores.dtype, torch.float32)
+    maxima = scores.amax(0).to(dtype) if len(scores) else scores.new_full(scores.shape[1:], -math.inf, dtype=dtype)
+    all_reduce(maxima, ReduceOp.MAX, group)
+    return maxima
 
 
 def _check_settings(eps: float, num_iters: int, prior: Tensor | None, clusters: int) -> None:
@@ -99,7 +135,7 @@ def _check_settings(eps: float, num_iters: int, prior: Tensor | None, clusters: 
         raise InputError(f"num_iters must be at least 1, not {num_iters}")
     if prior is not None and prior.shape != (clusters,):
         raise InputError(f"the prior has shape {list(prior.shape)}, but there are {clusters} prototypes")
-    # Reading a prior that is on a GPU would make the host wait.
+    # A prior on a GPU is not checked, because reading it would synchronise.
     if prior is not None and prior.is_cpu and not ((prior > 0) & prior.isfinite()).all():
         raise InputError("every size in the prior must be positive and finite")
 
@@ -110,30 +146,34 @@ def _solve(
     group: ProcessGroup | None,
     prior: Tensor | None,
     tolerance: float | None,
+    callback: Callable[[int], None] | None = None,
 ) -> Tensor:
-    world = get_world_size(group)
+    """Iterate, and return the potentials `[..., K]`."""
+    world_size = get_world_size(group)
 
-    def log_shares(potentials: Tensor | None) -> Tensor:
+    def log_fractions(potentials: Tensor | None) -> Tensor:
         mass = log_mass(potentials)
-        if world > 1:
-            mass = all_gather_cat(mass[None], group, [1] * world).logsumexp(0)
-        return mass.log_softmax(-1)  # Shares need no count of the rows, which may be spread unevenly.
+        if world_size > 1:
+            mass = all_gather_cat(mass[None], group, [1] * world_size).logsumexp(0)
+        return mass.log_softmax(-1)  # Fractions need no count of the samples, which may be spread unevenly.
 
-    shares = log_shares(None)
-    due: Tensor | float = -math.log(shares.shape[-1])
+    initial = log_fractions(None)
+    log_target: Tensor | float = -math.log(initial.shape[-1])
     if prior is not None:
-        due = prior.to(shares, non_blocking=prior.is_cpu).log().log_softmax(0)
-    potentials = due - shares
-    for _ in range(num_iters - 1):
-        potentials += due - log_shares(potentials)
+        log_target = prior.to(initial, non_blocking=prior.is_cpu).log().log_softmax(0)
+    potentials = log_target - initial
+    for done in range(1, num_iters):
+        if callback is not None:
+            callback(done)
+        potentials += log_target - log_fractions(potentials)
     if tolerance is None:
         return potentials
     for _ in range(_MAX_ITERS):
-        shortfall = due - log_shares(potentials)
-        error = float(shortfall.neg().expm1().abs().max())
-        if not error > tolerance:  # NaN will not get better either.
+        correction = log_target - log_fractions(potentials)
+        error = float(correction.neg().expm1().abs().max())
+        if not error > tolerance:  # Also stops on NaN.
             return potentials
-        potentials += shortfall
+        potentials += correction
     advice = "raise eps or the tolerance, or use float64"
     warnings.warn(f"Sinkhorn is still off by {error:.2g} after {_MAX_ITERS} more iterations: {advice}", stacklevel=3)
     return potentials

@@ -1,4 +1,4 @@
-"""`equipart check`: the command line. torch is imported only once it runs."""
+"""The `check` command."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ import typer
 from equipart.errors import InputError
 from equipart.launch.processes import Hosts, run_ranks
 
-_GRACE_SECONDS = 3  # for the surviving ranks to name the one that failed
+_GRACE_SECONDS = 3  # time for the surviving ranks to report which one failed
 
 
 def check(
@@ -21,48 +21,58 @@ def check(
     rows: Annotated[int, typer.Option(min=1, help="Rows of each rank's float32 tensor.")] = 1024,
     columns: Annotated[int, typer.Option(min=1, help="Columns of each rank's tensor.")] = 1024,
     backend: Annotated[str, typer.Option(help="gloo, nccl, or auto: nccl if each rank has its own GPU.")] = "auto",
-    device: Annotated[str, typer.Option(help="Where the tensors are: cpu, cuda or auto.")] = "auto",
-    timeout: Annotated[float, typer.Option(min=1, help="Seconds to wait for a rank that is late.")] = 60,
+    device: Annotated[str, typer.Option(help="Device of the tensors: cpu, cuda or auto.")] = "auto",
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds to wait for a late rank.")] = 60,
+    collectives_only: Annotated[
+        bool, typer.Option("--collectives-only", help="On a GPU, leave out the training steps and the kernels.")
+    ] = False,
 ) -> None:
     """Check that all ranks can reach each other and that every collective gives the right answer.
 
+    On a GPU, also train for a few steps, and compare each Triton kernel with plain PyTorch.
+
     Run it alone, under torchrun or srun, or in a SageMaker container.
     """
-    success = _sagemaker_success_file()
-    if success:
-        success.unlink(missing_ok=True)
+    success_file = _sagemaker_success_file()
+    if success_file:
+        success_file.unlink(missing_ok=True)
 
-    from equipart.distributed.environment import read_placement
-    from equipart.distributed.setup import usable_gpus
+    from equipart.distributed.environment import read_rank_info
+    from equipart.distributed.gpus import usable_gpus
     from equipart.launch.sagemaker import sagemaker_hosts, start_sagemaker_ranks
 
-    chosen = None if backend == "auto" else backend
-    gpus = usable_gpus(device, chosen)
-    if read_placement() is None and not sagemaker_hosts():
+    backend_name = None if backend == "auto" else backend
+    gpus = usable_gpus(device, backend_name)
+    if read_rank_info() is None and not sagemaker_hosts():
         options = {"rows": rows, "columns": columns, "backend": backend, "device": device, "timeout": timeout}
-        command = [sys.executable, "-m", __spec__.name, *(f"--{name}={value}" for name, value in options.items())]
-        processes = nproc or max(gpus, 1 if backend == "nccl" else 2)
+        flags = [f"--{name}={value}" for name, value in options.items()]
+        if collectives_only:
+            flags.append("--collectives-only")
+        command = [sys.executable, "-m", "equipart", "check", *flags]
+        min_processes = 1 if backend == "nccl" else 2
+        processes = nproc or max(gpus, min_processes)
         raise typer.Exit(run_ranks(command, Hosts.alone(processes), grace=_GRACE_SECONDS))
     if nproc is not None:
         raise InputError("--nproc starts ranks on this host alone; leave it out under torchrun, srun and SageMaker")
     start_sagemaker_ranks(grace=_GRACE_SECONDS)
 
-    from equipart.launch.check import run_check
+    from equipart.launch.check.verify import run_check
 
-    if not run_check(rows=rows, columns=columns, backend=chosen, device=device, timeout=timeout):
+    passed = run_check(
+        rows=rows,
+        columns=columns,
+        backend=backend_name,
+        device=device,
+        timeout=timeout,
+        collectives_only=collectives_only,
+    )
+    if not passed:
         raise typer.Exit(1)
-    if success:
-        success.parent.mkdir(parents=True, exist_ok=True)
-        success.touch()
+    if success_file:
+        success_file.parent.mkdir(parents=True, exist_ok=True)
+        success_file.touch()
 
 
 def _sagemaker_success_file() -> Path | None:
     folder = os.environ.get("SM_MODEL_DIR")
     return Path(folder, "success") if folder and "SM_HOSTS" in os.environ else None
-
-
-if __name__ == "__main__":
-    try:
-        typer.run(check)
-    except InputError as error:
-        sys.exit(f"error: {error}")

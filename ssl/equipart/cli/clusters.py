@@ -1,21 +1,39 @@
-"""The commands `cluster`, `predict` and `export`. They live outside `clusters/`, whose import loads torch."""
+"""The commands `cluster`, `predict` and `export`."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from equipart.errors import InputError
+from equipart.errors import InputError, memory_advice
 
-_READING, _SPEED = "Reading files", "Speed"
-Source = Annotated[
-    Path, Argument(help="A folder of images, a list of paths, an array of images, or an .npy of embeddings.")
+_READING = "Reading files"
+_SPEED = "Speed"
+_MEMORY_ADVICE = {
+    "cluster": "lower --size or --k, or choose a smaller --encoder",
+    "predict": "lower --batch-size, or give fewer images at a time",
+    "export": "choose --format encoder or --format folders, which do not run the network",
+}
+# A source is taken as text, since a Path would mangle a URL.
+_SOURCE_HELP = "A folder, a table of paths or ids, zip, tar or Parquet shards, a URL, an array, or embeddings."
+Root = Annotated[
+    Path | None,
+    Option(help="Where the files are that a table names.", show_default="beside it", rich_help_panel=_READING),
 ]
 Folder = Annotated[Path, Argument(metavar="DIR", help="A finished run, or the output of `cluster`.")]
 ValueRange = Annotated[
     str | None,
     Option(
-        help="Black and white in deep images: 0,4095 for 12 bits, or `image` for each one's own.",
+        help="Black and white in deep images: such as 0,4095; `image` for each one's own; or `source` to measure.",
+        show_default="as stored, or else source",
+        rich_help_panel=_READING,
+    ),
+]
+Bands = Annotated[
+    str | None,
+    Option(
+        help="The bands to read: all, or their numbers from 0, such as 3,2,1.",
+        show_default="as stored, or else what a viewer shows",
         rich_help_panel=_READING,
     ),
 ]
@@ -24,7 +42,8 @@ Device = Annotated[str, Option(help="auto, cpu or cuda.", rich_help_panel=_SPEED
 
 
 def cluster(
-    source: Source,
+    source: Annotated[str | None, Argument(help=_SOURCE_HELP, show_default="that of --within")] = None,
+    *,
     k: Annotated[str, Option(help="The number of clusters; a list such as 5,10,20 to compare; or auto.")],
     out: Annotated[Path, Option(help="The folder for the results. Its embeddings and their settings are reused.")],
     encoder: Annotated[
@@ -33,7 +52,22 @@ def cluster(
     head: Annotated[bool, Option(help="Cluster the output of a run's head, or else of its encoder.")] = True,
     size: Annotated[int | None, Option(help="Pixels a side, for a published encoder.", show_default="its own")] = None,
     method: Annotated[str, Option(help="auto, neighbours or kmeans.")] = "auto",
+    metric: Annotated[
+        str, Option(help="For embeddings: cosine, euclidean, or auto for euclidean with up to ten dimensions.")
+    ] = "auto",
     seed: Annotated[int, Option(help="For the samples and the starts of k-means.")] = 0,
+    fresh: Annotated[
+        bool,
+        Option("--fresh", help="Start anew. By default, the clusters in --out keep their numbers."),
+    ] = False,
+    within: Annotated[
+        str | None, Option(metavar="DIR:CLUSTER", help="Split one cluster of an earlier result, by number or name.")
+    ] = None,
+    duplicate_threshold: Annotated[
+        float | None,
+        Option(help="The similarity of near-duplicates, from 0.5 to 1.", show_default="0.8, or 0.9 without pictures"),
+    ] = None,
+    root: Root = None,
     labels: Annotated[
         bool | None,
         Option(
@@ -47,6 +81,7 @@ def cluster(
         str | None, Option(help="The colour behind transparent pixels.", show_default="white", rich_help_panel=_READING)
     ] = None,
     value_range: ValueRange = None,
+    bands: Bands = None,
     max_pixels: Annotated[
         int | None, Option(help="Larger images are skipped.", show_default="600 million", rich_help_panel=_READING)
     ] = None,
@@ -62,21 +97,55 @@ def cluster(
     device: Device = "auto",
 ) -> None:
     """Cluster images with a pretrained or trained encoder, and write a report."""
-    encoding: dict[str, Any] = {"encoder": encoder, "head": head, "size": size, "method": method, "seed": seed}
-    reading = {"labels": labels, "background": background, "value_range": _range(value_range), "max_pixels": max_pixels}
-    _call("cluster", source, k, out, **encoding, **reading, batch_size=batch_size, precision=precision, device=device)
+    _call(
+        "cluster",
+        source,
+        k,
+        out,
+        encoder=encoder,
+        head=head,
+        size=size,
+        method=method,
+        metric=metric,
+        seed=seed,
+        fresh=fresh,
+        within=within,
+        duplicate_threshold=duplicate_threshold,
+        root=root,
+        labels=labels,
+        background=background,
+        value_range=_parse_range(value_range),
+        bands=bands,
+        max_pixels=max_pixels,
+        batch_size=batch_size,
+        precision=precision,
+        device=device,
+    )
 
 
 def predict(
     folder: Folder,
-    source: Source,
+    source: Annotated[str, Argument(help=_SOURCE_HELP)],
     out: Annotated[Path, Option(help="The CSV file to write.")],
+    root: Root = None,
     value_range: ValueRange = None,
+    bands: Bands = None,
     batch_size: BatchSize = None,
     device: Device = "auto",
 ) -> None:
     """Give new images the cluster numbers of an earlier result."""
-    _call("predict", folder, source, out, value_range=_range(value_range), batch_size=batch_size, device=device)
+    _call(
+        "predict",
+        folder,
+        source,
+        out,
+        root=root,
+        value_range=_parse_range(value_range),
+        bands=bands,
+        batch_size=batch_size,
+        device=device,
+        return_rows=False,
+    )
 
 
 def export(
@@ -90,18 +159,20 @@ def export(
 
 
 def _call(name: str, *arguments: Any, **options: Any) -> None:
+    """Call the function `name` of `equipart.clusters`, whose import loads torch."""
     from equipart import clusters
     from equipart.distributed import destroy_process_group
 
-    getattr(clusters, name)(*arguments, **options)
+    with memory_advice(_MEMORY_ADVICE[name]):
+        getattr(clusters, name)(*arguments, **options)
     destroy_process_group()
 
 
-def _range(text: str | None) -> list[float] | str | None:
-    if text in (None, "image"):
+def _parse_range(text: str | None) -> list[float] | str | None:
+    if text in (None, "image", "source"):
         return text
     try:
         black, white = map(float, str(text).strip("[]").split(","))
     except ValueError:
-        raise InputError(f"--value-range must be two numbers such as 0,4095, or image; not {text}") from None
+        raise InputError(f"--value-range must be two numbers such as 0,4095, image or source; not {text}") from None
     return [black, white]

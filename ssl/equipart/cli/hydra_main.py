@@ -5,79 +5,128 @@ import os
 import re
 import sys
 from contextlib import suppress
+from importlib.machinery import all_suffixes
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from equipart.distributed import destroy_process_group
+from equipart.cli.hyperparameters import to_overrides
+from equipart.common.run_files import score
+from equipart.common.signals import Stopped, run_or_exit
+from equipart.common.targets import add_working_folder
+from equipart.distributed import destroy_process_group, on_rank0
 from equipart.errors import InputError, one_line_errors
-from equipart.run_files import score
-from equipart.stopping import Stopped, run_or_exit
-from equipart.training.announcements import run_dir_override
-from equipart.training.config import (
+from equipart.launch.sagemaker import copy_results, sagemaker_model_dir
+from equipart.training.config.compose import (
     allow_stored_keys,
     compose_request,
     plain_errors,
     register_configs,
     settings_for,
     to_request,
+    typed_runs,
     with_any_encoder,
 )
+from equipart.training.config.request import CONFIG_DIR, search_path_override
+from equipart.training.config.yaml_files import redirect_search_path, use_file_source
 from equipart.training.loop import train
-from equipart.training.request import CONFIG_DIR, search_path_override
+from equipart.training.messages import run_dir_override
 
-_TORCHRUN_FLAGS = (
-    *("--nproc", "--nnodes", "--node-rank", "--standalone", "--rdzv", "--master", "--local-"),
-    *("--max-restarts", "--monitor-interval", "--signals-to-handle", "--log-dir", "--tee", "--redirects"),
+_TORCHRUN_FLAG_PREFIXES = (
+    "--nproc",
+    "--nnodes",
+    "--node-rank",
+    "--standalone",
+    "--rdzv",
+    "--master",
+    "--local-",
+    "--max-restarts",
+    "--monitor-interval",
+    "--signals-to-handle",
+    "--log-dir",
+    "--tee",
+    "--redirects",
 )
 _MULTIRUN_FLAGS = ("-m", "--multirun", "hydra.mode=MULTIRUN")
 
 
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Otherwise Hydra prints errors itself, with a traceback.
-    sys.path.append(str(Path.cwd()))  # A `_target_` may be a module in the user's folder.
     with one_line_errors(), plain_errors(sys.argv[1:]), suppress(Stopped):
         _check_flags(sys.argv[1:])
-        if _print_config_if_asked(sys.argv[1:]):
+        if sagemaker_model_dir():
+            sys.argv[1:] = to_overrides(sys.argv[1:])
+        if not any(map(_is_near_working_folder, typed_runs(sys.argv[1:]))):
+            add_working_folder()  # for Hydra's plugins and callbacks
+        flags, overrides = _parse_flags(sys.argv[1:])
+        has_other_flags = any(override.startswith("-") for override in overrides)
+        if flags.cfg == "job" and not has_other_flags:
+            _print_config(flags, overrides)
             return
         _keep_multirun_in_run_dir(sys.argv)
-        sys.argv[1:] = allow_stored_keys(sys.argv[1:])
+        sys.argv[1:] = redirect_search_path(allow_stored_keys(sys.argv[1:]))
         register_configs(sys.argv[1:])
-        with_any_encoder(run_job)
+        with use_file_source(flags.config_dir):
+            with_any_encoder(run_job)
     destroy_process_group()
 
 
 @hydra.main(str(CONFIG_DIR), "config", version_base="1.3")
 def run_job(config: DictConfig) -> float:
-    """Return a score for Hydra's sweepers to maximise: cluster accuracy, or without labels the effective rank."""
+    """Train, and return a score for Hydra's sweepers to maximise: cluster accuracy, or else the effective rank."""
     job = HydraConfig.get()
+    model_dir = sagemaker_model_dir()
+    if config.run_dir is None and model_dir:
+        config.run_dir = str(model_dir)
     if job.mode != RunMode.MULTIRUN:
-        with one_line_errors(), plain_errors():  # Here, or Hydra would first print all the overrides again.
-            return _train(config)
-    repeatable = job.sweeper._target_.endswith(".BasicSweeper")  # Others draw new values each time.
+        with one_line_errors(), plain_errors():  # Catch errors before Hydra does: it would print all the overrides.
+            return _train(config, model_dir)
+    repeatable = job.sweeper._target_.endswith(".BasicSweeper")  # Other sweepers sample new values each time.
     if config.run_dir is None and job.job.num == 0 and repeatable:
-        print(f"to continue this multirun later, repeat the command with {run_dir_override(job.sweep.dir)}")
-    config.run_dir = job.runtime.output_dir if config.run_dir is None else f"{config.run_dir}/{job.job.num}"
-    return _train(config)
+        print(f"to resume this multirun later, repeat the command with {run_dir_override(job.sweep.dir)}")
+    if config.run_dir is None:
+        config.run_dir = job.runtime.output_dir
+    else:
+        config.run_dir = f"{config.run_dir}/{job.job.num}"
+    return _train(config, model_dir and model_dir / str(job.job.num))
 
 
-def _train(config: DictConfig) -> float:
-    return score(run_or_exit(lambda: train(settings_for(to_request(config, HydraConfig.get()))))) or 0.0
+def _train(config: DictConfig, model_dir: Path | None) -> float:
+    def start() -> dict[str, Any]:
+        settings = settings_for(to_request(config, HydraConfig.get()))
+        summary = train(settings)
+        run_dir = Path(str(settings.run_dir))
+        if model_dir and not run_dir.resolve().is_relative_to(model_dir.resolve()):
+            on_rank0(lambda: copy_results(run_dir, model_dir))
+        return summary
+
+    summary = run_or_exit(start)
+    return score(summary) or 0.0
 
 
-def _print_config_if_asked(arguments: list[str]) -> bool:
-    """Answer `--cfg job`, since Hydra would print the config before its recipe is applied."""
+def _is_near_working_folder(run_dir: Path) -> bool:
+    """Whether an import from the working folder, such as Hydra's search for plugins, could reach into `run_dir`."""
+    folder = run_dir.resolve()
+    is_near = Path.cwd().is_relative_to(folder) or folder.parent == Path.cwd()
+    return is_near and any(path.suffix in all_suffixes() for path in folder.rglob("*"))
+
+
+def _parse_flags(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Return those of Hydra's flags that matter here, and all other arguments."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--cfg", "-c")
     parser.add_argument("--package", "-p", default="_global_")
     parser.add_argument("--config-dir", "-cd", type=Path)
     parser.add_argument("--resolve", action="store_true")
-    flags, overrides = parser.parse_known_args(arguments)
-    if flags.cfg != "job" or any(override.startswith("-") for override in overrides):
-        return False
+    return parser.parse_known_args(arguments)
+
+
+def _print_config(flags: argparse.Namespace, overrides: list[str]) -> None:
+    """Handle `--cfg job`. Hydra itself would print the config before the recipe is applied."""
     if flags.config_dir is not None:
         overrides.append(search_path_override(flags.config_dir))
     node = compose_request(overrides).config
@@ -87,12 +136,11 @@ def _print_config_if_asked(arguments: list[str]) -> bool:
             raise InputError(f"--package {flags.package} is not a group of settings")
         print(f"# @package {flags.package}")
     print(OmegaConf.to_yaml(node), end="")
-    return True
 
 
 def _check_flags(arguments: list[str]) -> None:
     for argument in arguments:
-        if argument.replace("_", "-").startswith(_TORCHRUN_FLAGS):
+        if argument.replace("_", "-").startswith(_TORCHRUN_FLAG_PREFIXES):
             raise InputError(
                 f"{argument} is torchrun's flag: type it before train.py, as in torchrun {argument} ... train.py"
             )
@@ -108,10 +156,10 @@ def _check_flags(arguments: list[str]) -> None:
 
 
 def _keep_multirun_in_run_dir(arguments: list[str]) -> None:
-    """Otherwise Hydra puts its logs, and an empty folder for each job, under `multirun/`."""
+    """Set `hydra.sweep.dir` to `run_dir`, or Hydra writes its logs and an empty folder per job to `multirun/`."""
     if any(argument.startswith("hydra.sweep.dir=") for argument in arguments):
         return
-    for place, argument in enumerate(arguments):
+    for index, argument in enumerate(arguments):
         if re.fullmatch(r"run_dir=(?!null$|~)[^,$(]+", argument):
-            arguments.insert(place, argument.replace("run_dir", "hydra.sweep.dir", 1))
+            arguments.insert(index, argument.replace("run_dir", "hydra.sweep.dir", 1))
             return

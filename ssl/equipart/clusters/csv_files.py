@@ -1,45 +1,68 @@
-"""`clusters.csv`, `skipped.csv` and `duplicates.csv`."""
+"""The tables of a result."""
 
 import csv
-import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from equipart.clusters.names import escape_name
+from equipart.common.files import written_aside
 from equipart.errors import InputError
-from equipart.files import written_aside
+from equipart_data.sources.text_files import read_table
 
+CLUSTERS_FILE = "clusters.csv"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_clusters(path: Path, rows: Iterable[tuple[str, int, float]]) -> None:
     """Rows of (id, cluster, cosine to the cluster's centroid)."""
-    _write(
-        path, ("id", "cluster", "score"), ((_safe_id(name), cluster, f"{score:.6f}") for name, cluster, score in rows)
-    )
+    cells = ((safe_id(name), cluster, f"{score:.6f}") for name, cluster, score in rows)
+    _write(path, ("id", "cluster", "score"), cells)
 
 
 def write_skipped(path: Path, rows: Iterable[tuple[str, str]]) -> None:
     """Rows of (id, reason)."""
-    _write(path, ("id", "reason"), ((_safe_id(name), reason) for name, reason in rows))
+    cells = ((safe_id(name), reason) for name, reason in rows)
+    _write(path, ("id", "reason"), cells)
 
 
 def write_duplicates(path: Path, groups: Iterable[Sequence[str]]) -> None:
     """Groups of ids that look alike."""
-    _write(path, ("id", "group"), ((_safe_id(name), group) for group, names in enumerate(groups) for name in names))
+    cells = ((safe_id(name), group) for group, names in enumerate(groups) for name in names)
+    _write(path, ("id", "group"), cells)
+
+
+def write_duplicate_pairs(path: Path, rows: Iterable[tuple[str, str, float]]) -> None:
+    """Rows of (id, the other's id, similarity)."""
+    cells = ((safe_id(name), safe_id(other), f"{similarity:.3f}") for name, other, similarity in rows)
+    _write(path, ("id", "other_id", "similarity"), cells)
+
+
+def write_outliers(path: Path, rows: Iterable[tuple[str, float, bool]]) -> None:
+    """Rows of (id, outlier score, whether it is an outlier)."""
+    cells = ((safe_id(name), f"{score:.6f}", int(is_outlier)) for name, score, is_outlier in rows)
+    _write(path, ("id", "outlier_score", "is_outlier"), cells)
+
+
+def write_names(path: Path, rows: Iterable[tuple[int, str]]) -> None:
+    """Rows of (cluster, name)."""
+    _write(path, ("cluster", "name"), ((cluster, escape_name(name)) for cluster, name in rows))
+
+
+def write_named(path: Path, rows: Iterable[tuple[str, int, str]]) -> None:
+    """Rows of (id, cluster, the cluster's name)."""
+    cells = ((safe_id(image_id), cluster, escape_name(name)) for image_id, cluster, name in rows)
+    _write(path, ("id", "cluster", "name"), cells)
 
 
 def read_clusters(path: Path) -> list[tuple[str, int]]:
     """Rows of (id, cluster), also after a spreadsheet has saved the file."""
-    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
-    separator = max(",;\t", key=text.partition("\n")[0].count)
     try:
-        rows = csv.DictReader(io.StringIO(text), delimiter=separator)
-        return [(row["id"], int(row["cluster"])) for row in rows if row["id"]]
-    except (KeyError, TypeError, ValueError, csv.Error):
+        return [(image_id, int(cluster)) for image_id, cluster in read_table(path, ["id", "cluster"]) if image_id]
+    except ValueError:
         raise InputError(f"{path} must have a column id, and a column cluster of whole numbers") from None
 
 
-def _safe_id(name: str) -> str:
+def safe_id(name: str) -> str:
     """`./` keeps a spreadsheet from running the name as a formula, and it is still the same path."""
     return f"./{name}" if name.startswith(_FORMULA_STARTS) else name
 

@@ -1,142 +1,152 @@
-"""The features of a catalogue's rows: computed by all ranks as a stream, or read from a memory map in pieces."""
+"""The encoder's output for rows of the inputs: in memory, or in a memory-mapped file. Both are read in chunks."""
 
-import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from time import monotonic
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.distributed import ProcessGroup, get_global_rank
 
-from equipart.clusters.catalogue import Catalogue, Failures
-from equipart.clusters.embed import open_loader
-from equipart.devices import Precision
-from equipart.distributed import generalized_gather, get_rank, get_world_size, on_rank0, share
-from equipart.errors import InputError
-from equipart.models import Encoder
-from equipart.terminal import ProgressDisplay, format_seconds
+from equipart.clusters.inputs import Failures
+from equipart.common.console import ProgressDisplay
+from equipart.distributed import generalized_all_gather, generalized_gather, get_rank, get_world_size, share
+from equipart.distributed.stopping import stop_point
 
-_PIECE_VALUES = 2**22
-_PIXELS_AT_ONCE = {"cpu": 8 * 224**2, "cuda": 256 * 224**2}
-_MOST_AT_ONCE = 2048
+T = TypeVar("T")
 
-Consumer = Callable[[np.ndarray, np.ndarray], None]  # takes rows [n] and their float32 features [n, dim]
+_CHUNK_VALUES = 2**21
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """One batch's features, or all of one rank's."""
+
+    rows: np.ndarray  # [N], ascending
+    values: Tensor  # [N, D]
+    failures: Failures = field(default_factory=list)  # the rows that were tried, and have no features
+
+    @classmethod
+    def usable(cls, rows: np.ndarray, values: Tensor, failures: Failures, *, allow_zero: bool = False) -> "Features":
+        """Keep the finite `values` [N, D] that are not zero, and add the other `rows` [N] to the failures."""
+        largest = values.abs().amax(1).cpu().numpy()
+        is_finite = np.isfinite(largest)
+        is_usable = is_finite & ((largest > 0) | allow_zero)
+        if is_usable.all():
+            return cls(rows, values, failures)
+        reasons = np.where(is_finite, "its embedding is zero", "its embedding holds NaN or infinity")
+        unusable = list(zip(rows[~is_usable].tolist(), reasons[~is_usable].tolist(), strict=True))
+        return cls(rows[is_usable], values[torch.from_numpy(is_usable)], failures + unusable)
+
+    def part(self, part: slice) -> "Features":
+        """A view of some rows."""
+        return Features(self.rows[part], self.values[part])
+
+    def gather_values(self, group: ProcessGroup | None) -> np.ndarray:
+        """All ranks' values [N, D] in rank order, on the CPU of the first rank of `group`. Collective."""
+        if get_world_size(group) == 1:
+            return self.values.cpu().numpy()
+        counts = generalized_all_gather(len(self.rows), group)
+        offsets = np.cumsum([0, *counts[:-1]])
+        matrix = np.empty((sum(counts) if get_rank(group) == 0 else 0, self.values.shape[1]), np.float32)
+        for chunk in self.chunks(group):
+            for rank, values in enumerate(gather_to_first(chunk.values.cpu().numpy(), group)):
+                matrix[offsets[rank] : offsets[rank] + len(values)] = values
+                offsets[rank] += len(values)
+        return matrix
+
+    def chunks(self, group: ProcessGroup | None) -> Iterator["Features"]:
+        """Views of a bounded size, equally many on all ranks of `group`. Collective."""
+        most_rows = max(generalized_all_gather(len(self.rows), group))
+        size = chunk_rows(self.values.shape[1])
+        for start in range(0, max(most_rows, 1), size):
+            failures = self.failures if start == 0 else []
+            yield Features(self.rows[start : start + size], self.values[start : start + size], failures)
 
 
 @dataclass(frozen=True, eq=False)
 class StoredFeatures:
-    """`matrix[places[i]]` belongs to the catalogue's row `rows[i]`. The rows ascend."""
+    """`matrix[positions[i]]` belongs to the inputs' row `rows[i]`."""
 
-    matrix: np.ndarray  # [any, dim]
-    places: np.ndarray  # [n]
-    rows: np.ndarray  # [n]
+    matrix: np.ndarray  # [any, D], usually memory-mapped
+    positions: np.ndarray  # [N]
+    rows: np.ndarray  # [N], ascending
+    failures: Failures = field(default_factory=list)
 
     @classmethod
-    def usable(cls, matrix: np.ndarray) -> tuple["StoredFeatures", Failures]:
-        """The rows of someone's `matrix` [rows, dim] that have a direction, and the others."""
-        everything = np.arange(len(matrix))
+    def from_matrix(cls, matrix: np.ndarray, *, allow_zero: bool = False) -> "StoredFeatures":
+        """The usable rows of `matrix` [N, D]."""
+        all_rows = np.arange(len(matrix))
         failures: Failures = []
-        for some in cls(matrix, everything, everything).pieces(everything):
-            failures += _without_direction(some, _as_float32(matrix[some]))[1]
-        rows = np.delete(everything, [row for row, _ in failures])
-        return cls(matrix, rows, rows), failures
+        for chunk in cls(matrix, all_rows, all_rows).chunks(torch.device("cpu")):
+            failures += Features.usable(chunk.rows, chunk.values, [], allow_zero=allow_zero).failures
+        rows = np.delete(all_rows, [row for row, _ in failures])
+        return cls(matrix, rows, rows, failures)
 
-    def pieces(self, which: np.ndarray) -> list[np.ndarray]:
-        """`which` [n], cut into pieces whose features fit in memory."""
-        step = max(1, _PIECE_VALUES // self.matrix.shape[1])
-        return np.split(which, range(step, len(which), step))
+    def select(self, is_wanted: np.ndarray) -> "StoredFeatures":
+        """Keep the rows for which `is_wanted`, a mask over all rows of the inputs, is true."""
+        kept = is_wanted[self.rows]
+        failures = [(row, reason) for row, reason in self.failures if is_wanted[row]]
+        return replace(self, positions=self.positions[kept], rows=self.rows[kept], failures=failures)
 
-    def read(self, which: np.ndarray, device: torch.device) -> Iterator[Tensor]:
-        """The features of `rows[which]`, as float32 [piece, dim]."""
-        for some in self.pieces(which):
-            yield torch.from_numpy(_as_float32(self.matrix[self.places[some]])).to(device)
+    def chunks(
+        self, device: torch.device, indices: np.ndarray | None = None, *, is_shared: bool = False
+    ) -> Iterator[Features]:
+        """The float32 features of `rows[indices]`, or of all rows, a bounded number at a time.
+
+        If the pass `is_shared`, each rank gets its shard of every chunk.
+        """
+        if indices is None:
+            indices = np.arange(len(self.rows))
+        rank = get_rank() if is_shared else 0
+        world_size = get_world_size() if is_shared else 1
+        size = world_size * chunk_rows(self.matrix.shape[1])
+        with ProgressDisplay("embedding", len(indices), delay=1) as progress:
+            for start in range(0, max(len(indices), 1), size):
+                progress.update(start)
+                stop_point()
+                chunk = indices[start : start + size]
+                chunk = chunk[share(len(chunk), rank, world_size)]
+                with np.errstate(over="ignore"):
+                    values = np.ascontiguousarray(self.matrix[self.positions[chunk]], dtype=np.float32)
+                failures = self.failures if start == 0 and rank == 0 else []
+                yield Features(self.rows[chunk], torch.from_numpy(values).to(device), failures)
 
 
-@torch.no_grad()
-def stream_features(
-    encoder: Encoder,
-    catalogue: Catalogue,
-    rows: np.ndarray,
-    consume: Consumer,
-    precision: Precision,
-    batch_size: int | None,
-) -> Failures:
-    """Encode `rows` [n] on all ranks, `batch_size` at a time on each, and call `consume` in order on rank 0."""
-    device, size, world = precision.device, encoder.preprocessing.size, get_world_size()
-    step = world * (batch_size or max(1, min(_PIXELS_AT_ONCE[device.type] // size**2, _MOST_AT_ONCE)))
-    encoder = with_weights_in(encoder, precision.compute)
+def collect(batches: Iterable[Features], capacity: int) -> Features:
+    """Join one or more `batches` of at most `capacity` rows in all."""
+    rows = []
     failures: Failures = []
-    done, began = 0, monotonic()
-    with ProgressDisplay(0, len(rows), "image") as display:
-        for images, first, places in catalogue.by_split(rows):
-            requests = np.split(rows[places] - first, range(step, len(places), step))
-            with open_loader(images, device, size) as loader:
-                batches = loader.load(request[share(len(request), get_rank(), world)] for request in requests)
-                for request, batch in zip(requests, batches, strict=True):
-                    with precision.autocast():
-                        features = encoder(encoder.preprocessing(batch, dtype=precision.compute))
-                    unread = [(first + index, reason) for index, reason in batch.failures]
-                    parts = generalized_gather((first + batch.indices, features.float().cpu().numpy(), unread))
-                    failures += on_rank0(partial(_hand_over, parts, consume))
-                    done += len(request)
-                    rate = done / (monotonic() - began)
-                    display.advance(done)
-                    left = format_seconds((len(rows) - done) / rate)
-                    display.show(done, f"{rate:,.1f} images/s, {left} left", always=done == len(rows))
-    return sorted(failures)
+
+    def values() -> Iterator[Tensor]:
+        for batch in batches:
+            rows.append(batch.rows)
+            failures.extend(batch.failures)
+            yield batch.values
+
+    joined = concatenate(values(), capacity)
+    return Features(np.concatenate(rows), joined, failures)
 
 
-def with_weights_in(encoder: Encoder, dtype: torch.dtype) -> Encoder:
-    """In bf16, a copy with such weights: autocast alone would convert them for each batch, and add in float32."""
-    if dtype != torch.bfloat16:
-        return encoder
-    converted = copy.deepcopy(encoder)
-    for layer in converted.modules():
-        if not isinstance(layer, _BatchNorm):  # Its running statistics need their precision.
-            for weight in layer.parameters(recurse=False):
-                weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
-    return converted
+def concatenate(chunks: Iterable[Tensor], capacity: int) -> Tensor:
+    """`torch.cat` of one or more `chunks` [n, D] of at most `capacity` rows in all, without holding them twice."""
+    joined = None
+    count = 0
+    for chunk in chunks:
+        if joined is None:
+            joined = chunk.new_empty(capacity, chunk.shape[1])
+        joined[count : count + len(chunk)] = chunk
+        count += len(chunk)
+    assert joined is not None
+    return joined[:count]
 
 
-def check_options(precision: str | None, **counts: int | None) -> None:
-    if precision not in (None, "auto", "fp32", "bf16", "fp16"):
-        raise InputError(f"--precision must be auto, fp32, bf16 or fp16, not {precision!r}")
-    for name, count in counts.items():
-        if count is not None and count < 1:
-            raise InputError(f"--{name.replace('_', '-')} must be at least 1, not {count}")
+def gather_to_first(data: T, group: ProcessGroup | None) -> list[T]:
+    """Every rank's `data` on the first rank of `group`, and an empty list elsewhere."""
+    first = 0 if group is None else get_global_rank(group, 0)
+    return generalized_gather(data, first, group)
 
 
-@contextmanager
-def exact_float32() -> Iterator[None]:
-    """cuDNN's default TF32 keeps 10 bits, and its kernels change with the batch size; so would the clusters."""
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = before
-
-
-def _hand_over(parts: list[tuple[np.ndarray, np.ndarray, Failures]], consume: Consumer) -> Failures:
-    rows, features, unread = zip(*parts, strict=True)
-    all_rows, all_features = np.concatenate(rows), np.concatenate(features)
-    good, failures = _without_direction(all_rows, all_features)
-    if good.any():
-        consume(all_rows[good], all_features[good])
-    return [failure for theirs in (*unread, failures) for failure in theirs]
-
-
-def _without_direction(rows: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, Failures]:
-    """Which of `features` [n, dim] can be clustered, as bool [n], and why the other `rows` [n] cannot."""
-    finite = np.isfinite(features).all(1)
-    good = finite & features.any(1)
-    reasons = np.where(finite[~good], "its embedding is zero", "its embedding holds NaN or infinity")
-    return good, list(zip(rows[~good].tolist(), reasons.tolist(), strict=True))
-
-
-def _as_float32(values: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return np.ascontiguousarray(values, dtype=np.float32)
+def chunk_rows(dim: int) -> int:
+    return max(1, _CHUNK_VALUES // dim)

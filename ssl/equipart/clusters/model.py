@@ -1,6 +1,5 @@
 """All that is needed to give a new image its cluster."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -8,20 +7,29 @@ import torch
 from torch import Tensor, nn
 
 from equipart.assign import nearest_centroid
-from equipart.assign.features import unit_rows
+from equipart.assign.kmeans.unit_rows import unit_rows
+from equipart.clusters.outliers import OutlierModel
+from equipart.clusters.points import PointCentres
+from equipart.common.run_files import MODEL_FILE
+from equipart.common.staging import settle
+from equipart.common.tensor_file import load_tensors, save_tensors, under_prefix, with_prefix
 from equipart.errors import InputError
 from equipart.models import Encoder, Head
-from equipart.tensor_file import load_tensors, save_tensors, under_prefix, with_prefix
-from equipart_data import FileImages, Images
-
-MODEL_FILE = "model.safetensors"
+from equipart.models.first_layer import RGB_OR_GREY
+from equipart_data import Images
+from equipart_data.loading.images import DecodedImages
 
 
 class ClusterModel(nn.Module):
     """images -> `encoder` -> features -> `head` -> `projection` -> embeddings -> the nearest of `centroids`.
 
-    Any of the three networks may be None. `centroids` is [clusters, dim]. `reading` holds the options of
-    `open_source` that decide which pixels a file stands for.
+    Args:
+        encoder: None for a model that was fitted to embeddings.
+        head: A run's head, or None to cluster the features themselves.
+        centroids: Unit vectors [K, E].
+        projection: The linear map of the method "neighbours", or None.
+        reading: The options of `open_source` that decide which pixels a file stands for.
+        points: For points that are clustered by distance, the centres that decide in place of the centroids.
     """
 
     centroids: Tensor
@@ -34,29 +42,63 @@ class ClusterModel(nn.Module):
         *,
         projection: Head | None = None,
         reading: dict[str, Any] | None = None,
+        points: PointCentres | None = None,
     ) -> None:
         super().__init__()
-        self.encoder, self.head, self.projection, self.reading = encoder, head, projection, reading or {}
+        self.encoder = encoder
+        self.head = head
+        self.projection = projection
+        self.reading = reading or {}
+        self.points = points
+        self.outliers: OutlierModel | None = None  # Models of format 1 have none.
+        self.fitted: dict[str, Any] = {}  # by `cluster`: its settings, and the features' `checksum`
         self.register_buffer("centroids", centroids)
 
     @property
     def feature_dim(self) -> int:
+        """D, the size of the features that `embed` and `assign` take."""
+        if self.points is not None:
+            return self.points.centres.shape[1]
         first = self.head or self.projection
         return int(first.options["dims"][0] if first else self.centroids.shape[1])
 
     def embed(self, features: Tensor) -> Tensor:
-        """[rows, feature_dim] -> unit rows [rows, dim]"""
+        """Map the encoder's `features` [N, D] to unit embeddings [N, E] in the space of the centroids."""
+        if self.points is not None:
+            return self.points.lift(features)
         embeddings = self.head(features) if self.head else unit_rows(features)
         return self.projection(embeddings) if self.projection else embeddings
 
     @torch.no_grad()
     def assign(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """[rows, feature_dim] -> each row's cluster and its cosine to that centroid, both [rows]."""
+        """Return the cluster [N] of each of the encoder's `features` [N, D], and its score [N], which is at most 1."""
+        if self.points is not None:
+            return self.points.assign(features)
         return nearest_centroid(self.embed(features), self.centroids)
 
+    @torch.no_grad()
+    def distances(self, features: Tensor) -> Tensor:
+        """From `features` [N, D] to all clusters, [N, K]: Euclidean for points, and else one minus the cosine."""
+        if self.points is not None:
+            return self.points.distances(features)
+        return (1 - self.embed(features).double() @ self.centroids.double().T).clamp(min=0)
+
+    def renumber(self, order: Tensor) -> None:
+        """Make cluster `order[i]` the new cluster i, for a permutation `order` [K]."""
+        order = order.to(self.centroids.device)
+        self.centroids = self.centroids[order]
+        if self.points is not None:
+            self.points.centres = self.points.centres[order]
+
     def save(self, folder: str | Path) -> None:
+        """Write `model.safetensors` into the existing `folder`."""
         tensors = {"centroids": self.centroids}
-        header: dict[str, Any] = {"architecture": None, "reading": self.reading}
+        header: dict[str, Any] = {"architecture": None, "reading": self.reading, "fitted": self.fitted}
+        if self.points is not None:
+            tensors |= with_prefix("points.", self.points.state_dict())
+        if self.outliers is not None:
+            tensors["outlier_means"] = self.outliers.means
+            header["outlier_threshold"] = self.outliers.threshold
         if self.encoder is not None:
             tensors |= with_prefix("encoder.", self.encoder.backbone.state_dict())
             header |= self.encoder.describe()
@@ -67,21 +109,64 @@ class ClusterModel(nn.Module):
 
     @classmethod
     def load(cls, folder: str | Path) -> "ClusterModel":
-        """Open the model of a run, or of `cluster`'s output, in float32 and evaluation mode."""
+        """Open the model in `folder`, a run or the output of `cluster`, in float32 and evaluation mode."""
         folder = Path(folder).expanduser()
         if not folder.exists():
             raise InputError(f"{folder} does not exist")
+        settle(folder)
         if not (folder / MODEL_FILE).is_file():
             raise InputError(f"{folder} is not a finished run or the output of `cluster`: it has no {MODEL_FILE}")
         tensors, header = load_tensors(folder / MODEL_FILE, "cluster model")
-        encoder = Encoder.restore(header, under_prefix("encoder.", tensors)) if header["architecture"] else None
+
+        encoder = None
+        if header["architecture"]:
+            encoder = Encoder.restore(header, under_prefix("encoder.", tensors), folder=folder)
+        return cls._restore(encoder, tensors, header)
+
+    @classmethod
+    def _restore(cls, encoder: Encoder | None, tensors: dict[str, Tensor], header: dict[str, Any]) -> "ClusterModel":
+        points = under_prefix("points.", tensors)
         parts = {name: Head(**header[name]) for name in ("head", "projection") if header.get(name)}
         for name, part in parts.items():
             part.load_state_dict(under_prefix(f"{name}.", tensors))
-        centroids, reading = tensors["centroids"].float(), header.get("reading")
-        return cls(encoder, parts.get("head"), centroids, projection=parts.get("projection"), reading=reading).eval()
+        model = cls(
+            encoder,
+            parts.get("head"),
+            tensors["centroids"].float(),
+            projection=parts.get("projection"),
+            reading=header.get("reading"),
+            points=PointCentres(**points) if points else None,
+        )
+        model.fitted = header.get("fitted", {})
+        if "outlier_means" in tensors:
+            model.outliers = OutlierModel(tensors["outlier_means"], header["outlier_threshold"])
+        return model.eval()
 
 
-def reading_of(images: Images) -> dict[str, Any]:
-    """The options with which new files give pixels of the same kind as `images`."""
-    return asdict(images.decoder) if isinstance(images, FileImages) else {"channels": images.channels}
+def load_without_encoder(folder: Path) -> ClusterModel:
+    """The model in `folder`, for features alone."""
+    tensors, header = load_tensors(folder / MODEL_FILE, "cluster model")
+    return ClusterModel._restore(None, tensors, header)
+
+
+def point_model(points: PointCentres) -> ClusterModel:
+    return ClusterModel(None, None, points.lift(points.centres), points=points)
+
+
+def unfitted_model(encoder: Encoder | None, head: Head | None, projection: Head | None = None) -> ClusterModel:
+    """A model that can embed, and has no centroids yet."""
+    return ClusterModel(encoder, head, torch.empty(0, 0), projection=projection)
+
+
+def sort_by_size(centroids: Tensor, sizes: Tensor) -> Tensor:
+    """`centroids` [K, E] in the order of falling `sizes` [K], so that cluster 0 is the largest."""
+    return centroids[sizes.argsort(descending=True, stable=True)]
+
+
+def reading_options(images: Images) -> dict[str, Any]:
+    """The options of `open_source` with which new files give pixels of the same kind as `images`."""
+    if isinstance(images, DecodedImages):
+        return images.decoder.options()
+    if images.channels not in RGB_OR_GREY:
+        return {"bands": list(range(images.channels))}
+    return {"channels": images.channels}

@@ -1,7 +1,7 @@
-"""`embeddings.npy`, and the journal from which an interrupted job continues.
+"""The embeddings that a folder holds: `embeddings.npy`, earlier ones, and the journal of an interrupted job.
 
 Each stored row has a key: a hash of the encoder, the way files are read, and the file's path, size and time. Only rows
-whose key is not found are computed. Files are written with `write`, since a full disk kills a writer to a memory map.
+whose key is not found, or whose checksum is wrong, are computed.
 """
 
 import hashlib
@@ -13,117 +13,171 @@ from typing import Any
 import numpy as np
 import torch
 
-from equipart.clusters.catalogue import Catalogue
-from equipart.clusters.features import StoredFeatures
-from equipart.devices import FORMATS
-from equipart.files import written_aside
+from equipart.clusters.embeddings_file import (
+    CHUNK_ROWS,
+    EMBEDDINGS_FILE,
+    KeyedFeatures,
+    read_embeddings,
+    write_embeddings,
+)
+from equipart.clusters.features import Features, StoredFeatures
+from equipart.clusters.inputs import Failures, Inputs
+from equipart.clusters.journal import JOURNAL_PREFIX, Journal
+from equipart.common.console import say, warn
+from equipart.common.precision import FORMATS
+from equipart.common.schema import PrecisionName
+from equipart.errors import InputError
 from equipart.models import Encoder
-from equipart.schema import PrecisionName
 from equipart_data import Images
+from equipart_data.loading.fetching import FetchedImages
 
-EMBEDDINGS_FILE = "embeddings.npy"
-_KEYS = np.dtype([("equipart_key_v1", "<u8")])  # of a second array in the same file, which `np.load` passes over
-_JOURNAL = ".journal-"
-_ROWS_AT_ONCE = 4096
+EARLIER_FOLDER = "earlier_embeddings"
+
+Located = list[tuple[KeyedFeatures, np.ndarray]]  # Each file, with the row [N] in it of each key, or -1.
 
 
 class EmbeddingStore:
-    """For rank 0 alone. Its `precision` is the first of `precisions` in which the folder holds any of the features.
+    """Any rank may make one, but only rank 0 may open and use it.
 
-    If there is none, it is the first. `reading` holds the options that decide which pixels a file stands for.
+    `reading` holds the options that decide which pixels a file stands for. The embeddings in the folder `lender` are
+    reused too, and left as they are.
     """
 
+    precision: PrecisionName  # set by `open`
+
     def __init__(
-        self,
-        folder: Path,
-        catalogue: Catalogue,
-        encoder: Encoder,
-        reading: dict[str, Any],
-        precisions: Sequence[PrecisionName],
+        self, folder: Path, inputs: Inputs, encoder: Encoder, reading: dict[str, Any], lender: Path | None = None
     ) -> None:
-        stamps = [stamp for images in catalogue.images.values() for stamp in _stamps(images)]
-        self._finished = read_stored(folder / EMBEDDINGS_FILE)
-        self._record = np.dtype([("features", "<f4", (encoder.dim,)), ("key", "<u8")])
+        self.inputs = inputs
+        self.encoder = encoder
+        self._folder = folder
+        self._reading = reading
+        self._lent = None if lender is None else lender / EMBEDDINGS_FILE
+        self._failures: Failures = []
 
-        def use(precision: PrecisionName) -> bool:
-            fingerprint = _fingerprint(encoder, reading | {"precision": str(FORMATS[precision])})
-            self.precision = precision
-            self._keys = np.frombuffer(b"".join(_hash(f"{fingerprint} {stamp}") for stamp in stamps), "<u8")
-            self._journal = folder / f"{_JOURNAL}{fingerprint}"
-            is_finished = self._finished is not None and np.isin(self._keys, self._finished[1]).any()
-            return bool(is_finished) or (self._journal.exists() and self._journal.stat().st_size > 0)
+    def open(self, precisions: Sequence[PrecisionName]) -> PrecisionName:
+        """Choose the first of `precisions` in which the folder holds any of the features, or else the first."""
+        stamps = [stamp for images in self.inputs.images.values() for stamp in _stamps(images)]
+        self._finished = read_embeddings(self._folder / EMBEDDINGS_FILE)
+        paths = sorted(self._folder.glob(f"{EARLIER_FOLDER}/*.npy"))
+        self._earlier = {path: stored for path in paths if (stored := read_embeddings(path)) is not None}
+        self._borrowed = None if self._lent is None else read_embeddings(self._lent)
+        self.precision = self._find_stored_precision(precisions, stamps) or precisions[0]
+        self._keys, self._journal = self._keys_and_journal(self.precision, stamps)
+        self._journal.open()
+        return self.precision
 
-        is_new = self._finished is None and not any(folder.glob(f"{_JOURNAL}*"))
-        if is_new or not any(map(use, dict.fromkeys(precisions))):
-            use(precisions[0])
-        with self._journal.open("ab") as file:
-            file.truncate(file.tell() - file.tell() % self._record.itemsize)  # A kill may have cut the last one short.
+    def missing_rows(self) -> np.ndarray:
+        """The rows [N] that have no intact features yet."""
+        located = self._locate()
+        is_missing = ~_is_found(located) & self.inputs.is_wanted
+        stored_keys = np.concatenate([stored.keys for stored, _ in located])
+        if damaged := np.isin(self._keys[is_missing], stored_keys).sum():
+            warn(f"{damaged:,} of the embeddings in {self._folder} are damaged, and are computed again")
+        return np.flatnonzero(is_missing)
 
-    def missing(self) -> np.ndarray:
-        """The rows [n] that have no features yet."""
-        return np.flatnonzero(~np.isin(self._keys, np.concatenate([keys for _, keys in self._holdings()])))
-
-    def append(self, rows: np.ndarray, features: np.ndarray) -> None:
-        """`rows` is [n] and `features` [n, dim]."""
-        records = np.empty(len(rows), self._record)
-        records["features"], records["key"] = features, self._keys[rows]
-        with self._journal.open("ab") as file:
-            file.write(records.tobytes())
+    def append(self, batches: Sequence[Features]) -> None:
+        for batch in batches:
+            self._journal.append(batch.values.numpy(), self._keys[batch.rows])
+            self._failures += batch.failures
 
     def assemble(self, staging: Path) -> StoredFeatures:
         """All rows that have features. Unless the finished file holds exactly those, write a new one in `staging`."""
-        rows = np.delete(np.arange(len(self._keys)), self.missing())
-        keys = self._keys[rows]
-        if self._finished is not None and np.array_equal(self._finished[1], keys):
-            return StoredFeatures(self._finished[0], np.arange(len(rows)), rows)
-        shape = (len(rows), *self._record["features"].shape)
-        holdings = [(matrix, _positions(keys, held)) for matrix, held in self._holdings()]
-        with written_aside(staging / EMBEDDINGS_FILE) as partial, partial.open("wb") as file:
-            np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
-            for start in range(0, len(rows), _ROWS_AT_ONCE):
-                piece = np.empty((min(_ROWS_AT_ONCE, len(rows) - start), shape[1]), "<f4")
-                for matrix, positions in holdings:
-                    some = positions[start : start + _ROWS_AT_ONCE]
-                    if (some >= 0).any():
-                        piece[some >= 0] = matrix[some[some >= 0]]
-                file.write(piece.tobytes())
-            np.save(file, keys.view(_KEYS))
-        return StoredFeatures(np.load(staging / EMBEDDINGS_FILE, mmap_mode="r"), np.arange(len(rows)), rows)
+        located = self._locate()
+        rows = np.flatnonzero(_is_found(located) & self.inputs.is_wanted)
+        if len(rows) + len(self._failures) < self.inputs.is_wanted.sum():
+            raise InputError(f"embeddings in {self._folder} were damaged while this job ran; repeat the command")
+        self._used_keys = self._keys[rows]
+        finished = self._finished
+        if finished is not None and self._is_current(finished, located, rows):
+            matrix = finished.matrix
+        elif len(rows):
+            chunks = _chunks(located, rows, self.encoder.dim)
+            write_embeddings(staging / EMBEDDINGS_FILE, chunks, self._used_keys, self.encoder.dim)
+            matrix = np.load(staging / EMBEDDINGS_FILE, mmap_mode="r")
+        else:
+            matrix = np.empty((0, self.encoder.dim), "<f4")
+        return StoredFeatures(matrix, np.arange(len(rows)), rows, sorted(self._failures))
 
-    def drop_journals(self) -> None:
-        for path in self._journal.parent.glob(f"{_JOURNAL}*"):
-            path.unlink()
+    def keep_unused(self) -> None:
+        """Save the rows of the finished file that the assembled one lacks, before it is replaced."""
+        if self._finished is None:
+            return
+        keys = np.setdiff1d(self._finished.keys, self._used_keys)
+        for earlier in self._earlier.values():
+            keys = keys[earlier.find(keys) < 0]
+        positions = self._finished.find(keys)
+        intact = np.flatnonzero(positions >= 0)
+        if not len(intact):
+            return
+        intact = intact[np.argsort(positions[intact])]
+        dim = self._finished.matrix.shape[1]
+        path = self._folder / EARLIER_FOLDER / f"{hashlib.sha256(keys[intact].tobytes()).hexdigest()[:16]}.npy"
+        path.parent.mkdir(exist_ok=True)
+        write_embeddings(path, _chunks([(self._finished, positions)], intact, dim), keys[intact], dim)
+        say(f"{len(intact):,} embeddings of other images or settings are kept in {path.parent}, and reused if needed")
 
-    def _holdings(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Features [n, dim] with their keys [n]."""
-        is_empty = not self._journal.stat().st_size
-        records = np.empty(0, self._record) if is_empty else np.memmap(self._journal, self._record, "r")
-        return [(records["features"], records["key"]), *([self._finished] if self._finished else [])]
+    def drop_copies(self) -> None:
+        """Delete the files that hold nothing beyond the assembled one, once that is in place."""
+        self._journal.delete_if_within(self._used_keys)
+        for path, earlier in self._earlier.items():
+            if np.isin(earlier.keys, self._used_keys).all():
+                path.unlink(missing_ok=True)
 
+    def _is_current(self, finished: KeyedFeatures, located: Located, rows: np.ndarray) -> bool:
+        positions = next(positions for stored, positions in located if stored is finished)
+        is_intact = finished.checksums is not None and bool((positions[rows] >= 0).all())
+        return is_intact and np.array_equal(finished.keys, self._used_keys)
 
-def read_stored(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
-    """Mapped features [n, dim] and keys [n], or None if the file is missing, cut short or someone else's."""
-    try:
-        matrix = np.load(path, mmap_mode="r")
-        with path.open("rb") as file:
-            file.seek(matrix.offset + matrix.nbytes)
-            keys = np.load(file)
-    except (OSError, ValueError, EOFError, AttributeError):
+    def _find_stored_precision(self, precisions: Sequence[PrecisionName], stamps: list[str]) -> PrecisionName | None:
+        if not self._files() and not any(self._folder.glob(f"{JOURNAL_PREFIX}*")):
+            return None
+        candidates = {precision: self._keys_and_journal(precision, stamps) for precision in precisions}
+        journals = [stored for _, journal in candidates.values() for stored in journal.read()]
+        for stored in [self._borrowed, self._finished, *journals, *self._earlier.values()]:
+            for precision, (keys, _) in candidates.items():
+                if stored is not None and np.isin(keys, stored.keys).any():
+                    return precision
         return None
-    return (matrix, keys.view("<u8")) if keys.dtype == _KEYS and len(keys) == len(matrix) else None
+
+    def _keys_and_journal(self, precision: PrecisionName, stamps: list[str]) -> tuple[np.ndarray, Journal]:
+        """Each row's key [N] in this precision, and the journal."""
+        fingerprint = _fingerprint(self.encoder, self._reading | {"precision": str(FORMATS[precision])})
+        digests = b"".join(_hash(f"{fingerprint} {stamp}") for stamp in stamps)
+        return np.frombuffer(digests, "<u8"), Journal(self._folder, fingerprint, self.encoder.dim)
+
+    def _files(self) -> list[KeyedFeatures]:
+        files = [self._finished, self._borrowed, *self._earlier.values()]
+        return [stored for stored in files if stored is not None]
+
+    def _locate(self) -> Located:
+        return [(stored, stored.find(self._keys)) for stored in [*self._files(), *self._journal.read()]]
 
 
-def _positions(wanted: np.ndarray, held: np.ndarray) -> np.ndarray:
-    """Where each of `wanted` [n] is in `held` [m], or -1."""
-    if not len(held):
-        return np.full(len(wanted), -1)
-    order = np.argsort(held)
-    nearest = order[np.searchsorted(held[order], wanted).clip(max=len(held) - 1)]
-    return np.where(held[nearest] == wanted, nearest, -1)
+def _is_found(located: Located) -> np.ndarray:
+    """[N]"""
+    is_found: np.ndarray = np.logical_or.reduce([positions >= 0 for _, positions in located])
+    return is_found
+
+
+def _chunks(located: Located, indices: np.ndarray, dim: int) -> Iterator[np.ndarray]:
+    """The features [n, dim] of the located keys with these `indices` [N]."""
+    for start in range(0, len(indices), CHUNK_ROWS):
+        wanted = indices[start : start + CHUNK_ROWS]
+        chunk = np.empty((len(wanted), dim), "<f4")
+        for stored, all_positions in located:
+            positions = all_positions[wanted]
+            found = positions >= 0
+            if found.any():
+                chunk[found] = stored.matrix[positions[found]]
+        yield chunk
 
 
 def _stamps(images: Images) -> Iterator[str]:
     """For each image, a text that changes when its pixels do."""
+    if isinstance(images, FetchedImages):
+        yield from (f"{name} {images.stamp(index)}" for index, name in enumerate(images.ids))
+        return
     whole = images.fingerprint() if images.path(0) is None else None
     for index in range(len(images)):
         path = images.path(index)

@@ -1,12 +1,14 @@
-"""Number formats, and copies to the device that do not stall it."""
+"""Mixed precision, and host-to-device copies that do not stall the device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from equipart.schema import PrecisionName
+from equipart.common.schema import PrecisionName
 
 FORMATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 
@@ -18,7 +20,9 @@ class Precision:
 
     @classmethod
     def choose(cls, name: PrecisionName, device: torch.device) -> "Precision":
-        return cls(device, FORMATS[fastest_precision(device) if name == "auto" else name])
+        if name == "auto":
+            name = fastest_precision(device)
+        return cls(device, FORMATS[name])
 
     @property
     def name(self) -> str:
@@ -26,12 +30,23 @@ class Precision:
 
     @property
     def weights(self) -> torch.dtype:
-        """Of parameters, embeddings and losses."""
+        """The dtype of parameters, embeddings and losses."""
         return torch.promote_types(self.compute, torch.float32)
 
     def autocast(self) -> torch.autocast:
         mixed = self.compute != self.weights
         return torch.autocast(self.device.type, self.compute if mixed else None, enabled=mixed)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Convolve in true float32. cuDNN's default TF32 keeps 10 bits, and its kernels change with the batch size."""
+    was_allowed = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = was_allowed
 
 
 def fastest_precision(device: torch.device) -> PrecisionName:
@@ -51,4 +66,6 @@ def has_fast_bf16(device: torch.device) -> bool:
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Copy host values of any shape to `device`. From unpinned memory, the copy would wait for all queued work."""
     tensor = torch.as_tensor(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)

@@ -1,4 +1,4 @@
-"""Reading a run's folder. Free of torch, so that looking at runs is instant."""
+"""Reading the folder of a run or of `cluster`. Free of torch, so that `equipart status` is instant."""
 
 import json
 from pathlib import Path
@@ -6,13 +6,24 @@ from typing import Any
 
 import yaml
 
+from equipart.common.ownership import was_written
 from equipart.errors import InputError
 
 FORMAT_VERSION = 1  # of a folder's layout, kept in its JSON files
+SUMMARY_FILE = "summary.json"
+CONFIG_FILE = "config.yaml"
+MODEL_FILE = "model.safetensors"
+BASELINE_FILE = "baseline.safetensors"
+_RUN_RESULTS = ("clusters.csv", "skipped.csv", "duplicates.csv", MODEL_FILE, "encoder.safetensors")
+_LATER_RESULTS = ("report.html", "outliers.csv")
+
+
+class UnusableRecord(InputError):
+    """A JSON file is damaged, or is someone else's."""
 
 
 def read_config(run_dir: Path) -> dict[str, Any]:
-    path = run_dir / "config.yaml"
+    path = run_dir / CONFIG_FILE
     if not path.is_file():
         raise InputError(f"{run_dir} is not a run: it has no config.yaml")
     try:
@@ -24,14 +35,30 @@ def read_config(run_dir: Path) -> dict[str, Any]:
     return config
 
 
-def read_summary(run_dir: Path) -> dict[str, Any]:
-    """Empty if the run has not begun."""
-    return read_record(run_dir / "summary.json")
+def read_summary(folder: Path, *, strict: bool = True) -> dict[str, Any]:
+    """The summary of a run or of `cluster`'s output. Empty if there is none, or without `strict` if it is unusable."""
+    try:
+        return read_record(folder / SUMMARY_FILE)
+    except (UnusableRecord, OSError):
+        if strict:
+            raise
+        return {}
 
 
 def has_progress(run_dir: Path) -> bool:
     """Whether the folder holds a run that is finished, or can be resumed."""
-    return any(run_dir.glob("checkpoints/step_*.safetensors")) or read_summary(run_dir).get("status") == "done"
+    return has_checkpoint(run_dir) or read_summary(run_dir).get("status") == "done"
+
+
+def has_checkpoint(run_dir: Path) -> bool:
+    return any(run_dir.glob("checkpoints/step_*.safetensors"))
+
+
+def lost_results(run_dir: Path) -> list[str]:
+    """The files of a finished run that are missing or empty. Early runs did not write all, and have no record."""
+    expected = [run_dir / name for name in _RUN_RESULTS]
+    expected += [run_dir / name for name in _LATER_RESULTS if was_written(run_dir / name)]
+    return [path.name for path in expected if not path.is_file() or path.stat().st_size == 0]
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -41,9 +68,9 @@ def read_record(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         return {}
     except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}") from error
+        raise UnusableRecord(f"{path} is damaged: {error}") from error
     if not isinstance(record, dict) or not isinstance(record.get("version"), int):
-        raise InputError(f"{path} was not written by equipart")
+        raise UnusableRecord(f"{path} was not written by equipart")
     if record["version"] > FORMAT_VERSION:
         raise InputError(f"{path} has format version {record['version']}, from a newer equipart; upgrade to read it")
     return record
@@ -61,7 +88,10 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """{"a": {"b": 1}} -> {"a.b": 1}"""
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 

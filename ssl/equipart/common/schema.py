@@ -1,26 +1,27 @@
-"""The settings that every run has: their types, and what a change to each one means. Free of torch.
+"""The settings common to all runs: their types, and what changing each one means. Does not import torch.
 
-`conf/config.yaml` explains each key and holds today's defaults. The values here are for stored configs that lack a
-key, so they give the behaviour from before the key existed, and never change. A key without a mark is FIXED.
+`conf/config.yaml` explains each key and holds the defaults for new runs. The defaults here fill in keys that a stored
+config lacks: they give the behaviour from before the key existed, and must never change. An unmarked key is FIXED.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Annotated, Any, Literal
 
-from equipart.arguments import Count, Fraction, Natural, NonNegative, Positive, Several
+from equipart.common.run_files import flatten
+from equipart.common.validation import Count, Fraction, Natural, NonNegative, Positive, Several
 from equipart.errors import InputError
-from equipart.run_files import flatten
 
 PrecisionName = Literal["auto", "bf16", "fp16", "fp32", "fp64"]
 
 
 @dataclass(frozen=True)
 class Mark:
-    """Resuming, sweeps and TensorBoard's HParams all read this."""
+    """How resuming, sweeps and TensorBoard's HParams treat a setting."""
 
-    changes_result: bool  # if only by rounding
-    on_resume: Literal["fixed", "kept", "reset"]  # A kept value may be typed anew; a reset one must be.
+    changes_result: bool  # even if only by rounding
+    # fixed: cannot change. kept: the stored value, unless overridden. reset: the default, unless overridden.
+    on_resume: Literal["fixed", "kept", "reset"]
 
 
 FIXED = Mark(changes_result=True, on_resume="fixed")
@@ -35,6 +36,8 @@ class TrainSettings:
     epochs: Count = 100
     batch_size: Several = 256
     drop_last: bool = True
+    shuffle: Annotated[Literal["auto", "all", "blocks"], ADJUSTABLE] = "auto"
+    shuffle_window: Annotated[Count | None, ADJUSTABLE] = None
     micro_batch_size: Annotated[Several | None, ADJUSTABLE] = None
     precision: Annotated[PrecisionName, ADJUSTABLE] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], PER_LAUNCH] = "auto"
@@ -50,6 +53,7 @@ class TrainSettings:
     checkpoint_every: Annotated[Count | None, INCIDENTAL] = None
     checkpoint_minutes: Annotated[Positive | None, INCIDENTAL] = 10
     keep_checkpoints: Annotated[Count, INCIDENTAL] = 2
+    activation_checkpointing: Annotated[bool, INCIDENTAL] = False
 
     def __post_init__(self) -> None:
         if self.cuda_graphs and not self.compile:
@@ -74,6 +78,22 @@ class OptimSettings:
     trust: Positive = 0.001
     trust_clip: bool = False
     grad_clip: Positive | None = None
+    betas: list[Fraction] | None = None
+    layer_decay: Fraction = 1.0
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    first_lr_fraction: Fraction = 0.0
+    _target_: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)  # for `_target_`; in a config, keys beside the others
+
+    def __post_init__(self) -> None:
+        if self.betas is not None and (len(self.betas) != 2 or max(self.betas) >= 1):
+            raise InputError(f"optim.betas must be two numbers below 1, such as [0.9,0.95], not {self.betas}")
+        if self.betas is not None and self._target_ is None and self.name in ("lars", "sgd"):
+            raise InputError(f"optim.betas is for adamw and muon; {self.name} has optim.momentum")
+
+    def adamw_betas(self, default_first: float = 0.9) -> tuple[float, float]:
+        first, second = self.betas or (default_first, 0.999)
+        return float(first), float(second)
 
 
 @dataclass(frozen=True)
@@ -86,19 +106,28 @@ class EvalSettings:
     knn_k: Annotated[Count, ADJUSTABLE] = 20
     knn_temperature: Annotated[Positive, ADJUSTABLE] = 0.1
     linear_probe: Annotated[bool, ADJUSTABLE] = False
+    split: Annotated[str | None, ADJUSTABLE] = None  # None prefers the test split
 
 
 @dataclass(frozen=True)
 class ParallelSettings:
     spatial: Annotated[Count, RANK_LAYOUT] = 1
     exchanger: Annotated[Literal["send_recv", "all_gather", "peer_memory"], RANK_LAYOUT] = "send_recv"
+    batch_norm_ranks: Annotated[Count | None, ADJUSTABLE] = None
+    shard: Annotated[bool, ADJUSTABLE] = False
+
+    def __post_init__(self) -> None:
+        if self.batch_norm_ranks is not None and self.spatial > 1:
+            raise InputError("parallel.batch_norm_ranks cannot be combined with parallel.spatial")
+        if self.shard and self.spatial > 1:
+            raise InputError("parallel.shard cannot be combined with parallel.spatial")
 
 
 @dataclass(frozen=True)
 class FitSettings:
-    """A preset's rules for following the data. They are applied once, and are not stored with a run."""
+    """A preset's rules for adapting settings to the data. Applied once, and not stored with the run."""
 
-    keys: list[str]  # those that nobody has set, and the rules may change
+    keys: list[str]  # the keys left at their defaults, which the rules may change
     view_size: list[Count] | None = None
     steps_per_epoch: Count | None = None
     images_per_prototype: Count | None = None
@@ -114,30 +143,48 @@ SECTIONS: dict[str, type[Any]] = {
     "parallel": ParallelSettings,
 }
 
-# The keys of data, views, encoder and method are their functions' arguments. All but these are fixed.
-_MARKS = {
-    "run_dir": PER_LAUNCH,
-    "data.root": ADJUSTABLE,
-    "data.download": PER_LAUNCH,
-    "data.cache": INCIDENTAL,
-    "encoder.weights": ADJUSTABLE,
-} | {
-    f"{name}.{field.name}": mark
-    for name, section in SECTIONS.items()
-    for field in fields(section)
-    for mark in getattr(field.type, "__metadata__", ())
-    if isinstance(mark, Mark)
-}
+
+def section_values(section: Any) -> dict[str, Any]:
+    """One of the `SECTIONS`, as a config has it."""
+    values = asdict(section)
+    arguments = values.pop("arguments", {})
+    return values | arguments
+
+
+def _collect_marks() -> dict[str, Mark]:
+    # The keys under data, views, encoder and method are function arguments. All but these are FIXED.
+    marks = {
+        "run_dir": PER_LAUNCH,
+        "init_from": ADJUSTABLE,
+        "data.root": ADJUSTABLE,
+        "data.image_root": ADJUSTABLE,
+        "data.download": PER_LAUNCH,
+        "data.cache": INCIDENTAL,
+        "encoder.weights": ADJUSTABLE,
+    }
+    for name, section in SECTIONS.items():
+        for setting in fields(section):
+            for annotation in getattr(setting.type, "__metadata__", ()):
+                if isinstance(annotation, Mark):
+                    marks[f"{name}.{setting.name}"] = annotation
+    return marks
+
+
+_MARKS = _collect_marks()
 
 
 def mark_of(key: str) -> Mark:
-    """`key` is dotted, as in `train.epochs`."""
+    """The mark of a dotted key, such as `train.epochs`."""
+    if key.startswith("logger."):
+        return INCIDENTAL
     return _MARKS.get(key, FIXED)
 
 
 def defining_settings(config: dict[str, Any], swept: Iterable[str] = ()) -> dict[str, Any]:
-    """The flat settings that tell one run from another. Those that will be fitted to the data read `auto`."""
+    """The settings that identify a run, by dotted key. Those still to be fitted to the data are `auto`."""
     swept = {key.lstrip("+") for key in swept}
     flat = flatten(config)
-    flat |= dict.fromkeys(flat.pop("fit.keys", []), "auto")
+    fitted = flat.pop("fit.keys", [])
+    if isinstance(fitted, list):  # A stored file may hold anything.
+        flat |= dict.fromkeys(map(str, fitted), "auto")
     return {key: value for key, value in flat.items() if mark_of(key).changes_result or key in swept}

@@ -1,4 +1,4 @@
-"""Seeds that are functions of where the run is, so that no generator state has to be stored."""
+"""Seeds derived from the step and the rank, so that no generator state has to be stored."""
 
 import numpy as np
 import torch

@@ -1,6 +1,6 @@
-"""How a signal ends a process that trains, and how a job from submitit returns to SLURM's queue.
+"""Exiting on a stop signal, and requeueing a submitit job on SLURM.
 
-Free of torch, so that a job can listen while torch is still loading.
+Does not import torch, so that signals are handled while torch is still loading.
 """
 
 import os
@@ -13,34 +13,37 @@ from typing import Any, NoReturn
 
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2
 
-_SECONDS_TO_STOP = 60  # Then a job is requeued as it is, before its time limit ends it for good.
-_MOST_REQUEUES = 100  # A job whose time limit is too short for any progress must not return for ever.
+_STOP_TIMEOUT_SECONDS = 60  # A job that is slower to stop is requeued without saving, before its time limit kills it.
+_SLURM_SECONDS = 60
+_MAX_REQUEUES = 100  # Ends the loop if the time limit is too short for any progress.
 
 
 class Stopped(SystemExit):
-    """Ends the process with status 0. Hydra and submitit would take an Exception for a job's result."""
+    """Exits with status 0. Not an `Exception`, which Hydra and submitit would record as the job's result."""
 
 
 def run_or_exit(train: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Return the summary that `train` returns, or exit if a signal came, so that no further job starts here.
+    """Return the summary from `train`. After a stop signal, exit instead, so that this process starts no further job.
 
-    Training holds signals off once it has something to lose. Until then they end the process at once.
+    A signal exits immediately until training installs its own handlers, which save a checkpoint first.
     """
-    if _is_submitit_job():  # The names of SLURM's nodes need not resolve.
+    if _is_submitit_job():  # Use the address: SLURM's node names may not resolve.
         os.environ.setdefault("MASTER_ADDR", os.environ.get("SLURM_LAUNCH_NODE_IPADDR", ""))
-    listener, summary = _Listener(), {}
+    listener = _SignalListener()
+    summary: dict[str, Any] = {}
     try:
         summary = train()
     finally:
         signalled = listener.close()
-        cut_short = stopped_by_signal(summary) or (signalled and not summary)
-        leaving = cut_short or (signalled and not _is_submitit_job())  # submitit waits for a finished job's result.
-        if leaving:
-            for number in STOP_SIGNALS:  # Launchers repeat themselves, and a requeue sends TERM.
+        interrupted = stopped_by_signal(summary) or (signalled and not summary)
+        # A submitit job that has finished must return, because submitit waits for its result.
+        should_exit = interrupted or (signalled and not _is_submitit_job())
+        if should_exit:
+            for number in STOP_SIGNALS:  # Launchers send signals repeatedly, and a requeue sends SIGTERM.
                 signal.signal(number, signal.SIG_IGN)
-        if cut_short:
+        if interrupted:
             _requeue()
-    if leaving:
+    if should_exit:
         raise Stopped
     return summary
 
@@ -49,23 +52,24 @@ def stopped_by_signal(summary: dict[str, Any]) -> bool:
     return summary.get("stopped_by") in [number.name for number in STOP_SIGNALS]
 
 
-class _Listener:
-    """Hears of signals through the wake-up pipe, which works whatever handler training installs meanwhile."""
+class _SignalListener:
+    """Detects stop signals through `signal.set_wakeup_fd`, which works whatever handlers training installs."""
 
     def __init__(self) -> None:
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._writer, False)
-        self._signalled, self._closed = False, threading.Event()
+        self._signalled = False
+        self._closed = threading.Event()
         self._thread = threading.Thread(target=self._listen, daemon=True)
         self._thread.start()
-        self._earlier_pipe = signal.set_wakeup_fd(self._writer)
-        self._earlier_handlers = {number: signal.signal(number, _exit) for number in STOP_SIGNALS}
+        self._previous_fd = signal.set_wakeup_fd(self._writer)
+        self._previous_handlers = {number: signal.signal(number, _exit) for number in STOP_SIGNALS}
 
     def close(self) -> bool:
-        """Return whether a signal came."""
-        for number, handler in self._earlier_handlers.items():
+        """Restore the previous handlers, and return whether a stop signal arrived."""
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
-        signal.set_wakeup_fd(self._earlier_pipe)
+        signal.set_wakeup_fd(self._previous_fd)
         self._closed.set()
         os.write(self._writer, b"\0")
         self._thread.join()
@@ -74,9 +78,12 @@ class _Listener:
         return self._signalled
 
     def _listen(self) -> None:
-        while not self._signalled and (number := os.read(self._reader, 1)[0]):
+        while not self._signalled:
+            number = os.read(self._reader, 1)[0]
+            if number == 0:  # written by `close`
+                return
             self._signalled = number in STOP_SIGNALS
-        if self._signalled and not self._closed.wait(_SECONDS_TO_STOP):
+        if not self._closed.wait(_STOP_TIMEOUT_SECONDS):
             _requeue()
 
 
@@ -89,18 +96,25 @@ def _is_submitit_job() -> bool:
 
 
 def _requeue() -> None:
-    variables = os.environ
-    if not _is_submitit_job() or variables.get("SLURM_PROCID") != "0":
+    env = os.environ
+    if not _is_submitit_job() or env.get("SLURM_PROCID") != "0":
         return
-    job = variables["SLURM_JOB_ID"]
-    if "SLURM_ARRAY_TASK_ID" in variables:  # The plain number of one task stands for its whole array.
-        job = f"{variables['SLURM_ARRAY_JOB_ID']}_{variables['SLURM_ARRAY_TASK_ID']}"
-    # scancel and preemption send the same signal. After either the job is no longer RUNNING, and SLURM has decided.
-    state = subprocess.run(["squeue", "--noheader", "--format=%T", f"--jobs={job}"], stdout=subprocess.PIPE, text=True)
-    if state.stdout.strip() != "RUNNING":
+    job = env["SLURM_JOB_ID"]
+    if "SLURM_ARRAY_TASK_ID" in env:  # One task's plain job id also refers to the whole array.
+        job = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    # scancel and preemption send the same signal. Both take the job out of RUNNING, and SLURM then decides its fate.
+    if _ask_slurm("squeue", "--noheader", "--format=%T", f"--jobs={job}") != "RUNNING":
         return
-    if int(variables.get("SLURM_RESTART_COUNT", 0)) >= _MOST_REQUEUES:
-        print(f"error: job {job} has been requeued {_MOST_REQUEUES} times; submit it again", file=sys.stderr)
+    if int(env.get("SLURM_RESTART_COUNT", 0)) >= _MAX_REQUEUES:
+        print(f"error: job {job} has been requeued {_MAX_REQUEUES} times; submit it again", file=sys.stderr)
         return
     print(f"requeueing job {job}", flush=True)
-    subprocess.run(["scontrol", "requeue", job])
+    _ask_slurm("scontrol", "requeue", job)
+
+
+def _ask_slurm(*command: str) -> str:
+    try:
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=_SLURM_SECONDS).stdout.strip()
+    except subprocess.TimeoutExpired:
+        print(f"error: {command[0]} did not answer within {_SLURM_SECONDS} s; submit the job again", file=sys.stderr)
+        return ""

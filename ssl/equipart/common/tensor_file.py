@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from equipart.common.files import share_like_folder, written_aside
 from equipart.errors import InputError
-from equipart.files import written_aside
 
 FORMAT_VERSION = 1
 
@@ -28,11 +28,8 @@ def save_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], header: M
     metadata |= {"format": "pt", "kind": kind, "version": str(FORMAT_VERSION)}
     metadata["checksum"] = _checksum(stored, metadata)
     with written_aside(path) as partial:
-        try:
-            save_file(stored, partial, metadata)
-        except SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from error
-        partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private.
+        save_file(stored, partial, metadata)
+        share_like_folder(partial)
 
 
 def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -52,7 +49,18 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
         raise DamagedFile(f"{path} is damaged, or was not written by equipart: its checksum does not match")
     if metadata["kind"] != kind:
         raise InputError(f"{path} is of the kind '{metadata['kind']}', not '{kind}'")
-    return tensors, {key: json.loads(text) for key, text in metadata.items() if key not in ("format", "kind")}
+    header = {key: json.loads(text) for key, text in metadata.items() if key not in ("format", "kind")}
+    return tensors, header
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """The header alone, without the check of `load_tensors`. Empty if it cannot be read."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        return {key: json.loads(text) for key, text in metadata.items() if key not in ("format", "kind", "checksum")}
+    except (SafetensorError, OSError, ValueError):
+        return {}
 
 
 def stored_kind(path: Path) -> str | None:

@@ -1,4 +1,9 @@
-"""Checking settings against the signature that will receive them, so that types and ranges are declared once."""
+"""Validates settings against the signature that receives them, so that types and ranges are declared once.
+
+Values are never converted, and an annotation that is not understood accepts anything: a user's class may annotate a
+YAML list as `tuple[int, int]`, or a string as `Path`. OmegaConf's structured configs cannot do this job: they take only
+dataclasses, refuse `Literal`, ignore ranges and read 5 as true. pydantic converts values, or refuses such a class.
+"""
 
 import dataclasses
 import difflib
@@ -13,7 +18,9 @@ from equipart.errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class Bounds:
-    wording: str
+    """A range constraint for `Annotated`."""
+
+    wording: str  # for the error message
     holds: Callable[[float], bool]
 
 
@@ -24,74 +31,88 @@ Natural = Annotated[int, Bounds("0 or more", lambda value: value >= 0)]
 Count = Annotated[int, Bounds("1 or more", lambda value: value >= 1)]
 Several = Annotated[int, Bounds("2 or more", lambda value: value >= 2)]
 
-_KINDS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text", type(None): "null"}
+_TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text", type(None): "null"}
 
 
 def check_arguments(
     target: Callable[..., Any], given: Mapping[str, Any], prefix: str, *, supplied: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """Return `given` as keyword arguments for `target`, or name the first `prefix + key` that does not fit.
+    """Return `given` as keyword arguments for `target`, or raise an error that names the first bad `prefix + key`.
 
-    `supplied` lists the parameters that the program fills in itself.
+    `supplied` lists the parameters that the program passes itself.
     """
-    parameters = {name: value for name, value in inspect.signature(target).parameters.items() if name not in supplied}
-    named = {name: value for name, value in parameters.items() if not value.kind.name.startswith("VAR_")}
-    if not any(value.kind is value.VAR_KEYWORD for value in parameters.values()):
-        for key in given.keys() - named.keys():
+    parameters = [each for each in inspect.signature(target).parameters.values() if each.name not in supplied]
+    named = {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    for key in given:
+        if key not in named and not takes_any_keyword:
             raise unknown_key(f"{prefix}{key}", [prefix + name for name in named])
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in given:
             raise InputError(f"{prefix}{name} needs a value")
-    hints = _hints(target)
-    return {key: _checked(value, hints.get(key), prefix + key) for key, value in given.items()}
+    hints = _get_hints(target)
+    return {key: _validate(value, hints.get(key), prefix + key) for key, value in given.items()}
+
+
+def check_limit(name: str, value: float | None, limit: int) -> None:
+    if value is not None and value > limit:
+        raise InputError(f"{name} must be at most {limit:,}, not {value:,}")
 
 
 def unknown_key(key: str, known: Iterable[str]) -> InputError:
-    guess = difflib.get_close_matches(key, list(known), n=1, cutoff=0.75)
-    return InputError(f"{key} is not a setting" + (f"; did you mean {guess[0]}?" if guess else ""))
+    """The error for a misspelt `key`, with the closest of the `known` keys as a suggestion."""
+    matches = difflib.get_close_matches(key, list(known), n=1, cutoff=0.75)
+    suggestion = f"; did you mean {matches[0]}?" if matches else ""
+    return InputError(f"{key} is not a setting{suggestion}")
 
 
-def _hints(target: Any) -> dict[str, Any]:
-    annotated = target.__init__ if inspect.isclass(target) and not dataclasses.is_dataclass(target) else target
+def _get_hints(target: Any) -> dict[str, Any]:
+    if inspect.isclass(target) and not dataclasses.is_dataclass(target):
+        target = target.__init__
     try:
-        return get_type_hints(annotated, include_extras=True)
-    except NameError:  # A user's class may name types that exist only for a type checker.
+        return get_type_hints(target, include_extras=True)
+    except NameError:  # A user's class may use types that are imported only under TYPE_CHECKING.
         return {}
 
 
-def _checked(value: Any, hint: Any, key: str) -> Any:
+def _validate(value: Any, hint: Any, key: str) -> Any:
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         if not isinstance(value, Mapping):
             raise InputError(f"{key} is a group of settings, and cannot be {value!r}")
         return hint(**check_arguments(hint, value, f"{key}."))
-    if not _fits(value, hint):
-        raise InputError(f"{key} must be {_wording(hint)}, not {value!r}")
+    if not _is_valid(value, hint):
+        raise InputError(f"{key} must be {_describe(hint)}, not {value!r}")
     return value
 
 
-def _fits(value: Any, hint: Any) -> bool:
-    origin, parts = get_origin(hint), get_args(hint)
+def _is_valid(value: Any, hint: Any) -> bool:
+    origin = get_origin(hint)
+    args = get_args(hint)
     if origin is Annotated:
-        return _fits(value, parts[0]) and all(part.holds(value) for part in parts if isinstance(part, Bounds))
+        return _is_valid(value, args[0]) and all(arg.holds(value) for arg in args if isinstance(arg, Bounds))
     if origin in (Union, types.UnionType):
-        return any(_fits(value, part) for part in parts)
+        return any(_is_valid(value, arg) for arg in args)
     if origin is Literal:
-        return value in parts
+        return value in args
     if origin in (list, Sequence):
-        return isinstance(value, list) and all(_fits(item, parts[0]) for item in value)
+        return isinstance(value, list) and all(_is_valid(item, args[0]) for item in value)
     if hint is float:
         return type(value) in (int, float) and math.isfinite(value)
-    return type(value) is hint if hint in _KINDS else True
+    if hint in _TYPE_NAMES:
+        return type(value) is hint
+    return True
 
 
-def _wording(hint: Any) -> str:
-    origin, parts = get_origin(hint), get_args(hint)
+def _describe(hint: Any) -> str:
+    origin = get_origin(hint)
+    args = get_args(hint)
     if origin is Annotated:
-        return ", ".join([_wording(parts[0]), *(part.wording for part in parts if isinstance(part, Bounds))])
+        bounds = [arg.wording for arg in args if isinstance(arg, Bounds)]
+        return ", ".join([_describe(args[0]), *bounds])
     if origin in (Union, types.UnionType):
-        return ", or ".join(map(_wording, parts))
+        return ", or ".join(map(_describe, args))
     if origin is Literal:
-        return "one of " + ", ".join(map(str, parts))
+        return "one of " + ", ".join(map(str, args))
     if origin in (list, Sequence):
-        return f"a list, each item {_wording(parts[0])}"
-    return _KINDS.get(hint, str(hint))
+        return f"a list, each item {_describe(args[0])}"
+    return _TYPE_NAMES.get(hint, str(hint))

@@ -1,17 +1,7 @@
 """Process groups and collectives that give the same answers on gloo, on NCCL and in a single process."""
 
 from equipart.distributed.batch_norm import convert_batch_norm
-from equipart.distributed.collectives import (
-    all_gather,
-    all_gather_cat,
-    all_reduce,
-    barrier,
-    broadcast,
-    gather,
-    reduce,
-    reduce_scatter,
-    scatter,
-)
+from equipart.distributed.collectives import all_reduce, barrier, broadcast, gather, reduce, reduce_scatter, scatter
 from equipart.distributed.dicts import reduce_dict
 from equipart.distributed.differentiable import (
     all_gather_with_grad,
@@ -20,17 +10,8 @@ from equipart.distributed.differentiable import (
     diff_copy,
     diff_scatter,
 )
-from equipart.distributed.objects import (
-    broadcast_object,
-    generalized_all_gather,
-    generalized_gather,
-    on_rank0,
-    shared_random_seed,
-)
-from equipart.distributed.point_to_point import irecv, isend, recv, send
-from equipart.distributed.rendezvous import RankFailure
-from equipart.distributed.setup import initialize
-from equipart.distributed.state import (
+from equipart.distributed.gathers import all_gather, all_gather_cat
+from equipart.distributed.groups import (
     destroy_process_group,
     get_global_gloo_group,
     get_rank,
@@ -40,7 +21,17 @@ from equipart.distributed.state import (
     print_if_rank0,
     share,
 )
-from equipart.distributed.watch import watch_ranks
+from equipart.distributed.objects import (
+    broadcast_object,
+    generalized_all_gather,
+    generalized_gather,
+    on_rank0,
+    shared_random_seed,
+)
+from equipart.distributed.point_to_point import irecv, isend, recv, send
+from equipart.distributed.startup import initialize
+from equipart.distributed.watchdog import watch_ranks
+from equipart.errors import RankFailure
 
 __all__ = [
     "RankFailure",

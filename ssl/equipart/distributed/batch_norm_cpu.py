@@ -1,4 +1,4 @@
-"""Global batch norm on CPUs: one exchange in each direction, and torch's kernels for every pass over the data."""
+"""Global batch norm on CPUs: one all-gather in forward and one in backward, around torch's kernels."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from equipart.distributed.layout import memory_format_of
 from equipart.distributed.mailboxes import all_gather_stacked
+from equipart.distributed.memory_format import memory_format_of
 
 
 class CpuBatchNorm(torch.autograd.Function):
-    """`input` is a dense `[rows, channels, ...]`. The other tensors are `[channels]`, in float32 or float64."""
+    """`input` is a dense `[B, C, ...]`. The other tensors are `[C]`, in float32 or float64."""
 
     @staticmethod
     def forward(
@@ -31,8 +31,10 @@ class CpuBatchNorm(torch.autograd.Function):
             running_mean.lerp_(mean, momentum)
             running_var.lerp_(variance * (count / (count - 1)), momentum)
         ctx.save_for_backward(input, weight, mean, variance)
-        ctx.count, ctx.eps, ctx.group = max(count, 1), eps, group
-        return _affine(input, weight, bias, mean, variance, eps)
+        ctx.count = max(count, 1)
+        ctx.eps = eps
+        ctx.group = group
+        return _normalize(input, weight, bias, mean, variance, eps)
 
     @staticmethod
     @once_differentiable
@@ -45,39 +47,47 @@ class CpuBatchNorm(torch.autograd.Function):
                 gradient, input, weight, None, None, mean, inverse_std, True, ctx.eps, [False, True, True]
             )
         else:
-            grad_weight, grad_bias = torch.zeros_like(mean), torch.zeros_like(mean)
+            grad_weight = torch.zeros_like(mean)
+            grad_bias = torch.zeros_like(mean)
 
         grad_input = None
         if ctx.needs_input_grad[0]:
-            # The parameters' gradients stay this rank's own, as for any layer. The input's needs their sums.
-            sums = all_gather_stacked(torch.stack([grad_weight, grad_bias]), ctx.group).sum(0)
+            # Parameter gradients stay local, as in any layer, but the input gradient needs their sums over ranks.
+            local = torch.stack([grad_weight, grad_bias])
+            sums = all_gather_stacked(local, ctx.group).sum(0)  # [2, C]
             scale = weight * inverse_std
             slope, offset = sums.mul_(scale).div_(-ctx.count).unbind()
-            grad_input = _affine(input, slope, offset, mean, variance, ctx.eps)
-            grad_input.addcmul_(gradient, scale.view(-1, *[1] * (input.ndim - 2)))
+            grad_input = _normalize(input, slope, offset, mean, variance, ctx.eps)
+            spatial_ones = [1] * (input.ndim - 2)
+            grad_input.addcmul_(gradient, scale.view(-1, *spatial_ones))
         return grad_input, grad_weight, grad_bias, None, None, None, None, None
 
 
 def _global_statistics(input: Tensor, dtype: torch.dtype, group: ProcessGroup | None) -> tuple[float, Tensor, Tensor]:
-    """Over all ranks' `[rows, channels, ...]`: the values per channel, and their mean and variance `[channels]`."""
+    """The count per channel, mean `[C]` and variance `[C]` of all ranks' `[B, C, ...]`."""
     channels = input.shape[1]
-    mean = variance = input.new_zeros(channels, dtype=dtype)
+    zeros = input.new_zeros(channels, dtype=dtype)
     if input.numel():
-        # Running statistics of this type, here only scratch space, make the kernel answer in it for 16-bit input.
-        mean, variance = torch.batch_norm_update_stats(input, mean, variance, 0.0)
-    table = all_gather_stacked(torch.cat([mean, variance, mean.new_full((1,), input.numel() // channels)]), group)
+        # Dummy running statistics make the kernel return `dtype` for 16-bit input.
+        local_mean, local_variance = torch.batch_norm_update_stats(input, zeros, zeros, 0.0)
+    else:
+        local_mean = zeros
+        local_variance = zeros
+    local_count = local_mean.new_full((1,), input.numel() // channels)
+    gathered = all_gather_stacked(torch.cat([local_mean, local_variance, local_count]), group)  # [ranks, 2C + 1]
 
-    # Combining means and variances, and not sums of squares, avoids cancellation when the mean is large.
-    means, variances, counts = table.split_with_sizes([channels, channels, 1], dim=1)
+    # Combining means and variances, rather than sums of squares, avoids cancellation when the mean is large.
+    means, variances, counts = gathered.split_with_sizes([channels, channels, 1], dim=1)
     count = counts.sum().item()
     fractions = counts / max(count, 1)
     mean = (fractions * means).sum(0)
     offsets = means - mean
-    return count, mean, variances.addcmul(offsets, offsets).mul_(fractions).sum(0)
+    variance = variances.addcmul(offsets, offsets).mul_(fractions).sum(0)
+    return count, mean, variance
 
 
-def _affine(input: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
-    """`weight * (input - mean) / sqrt(variance + eps) + bias` in one pass over `[rows, channels, ...]`."""
+def _normalize(input: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
+    """`weight * (input - mean) / sqrt(variance + eps) + bias` in one pass over `[B, C, ...]`."""
     if not input.numel():
         return torch.empty_like(input)
     return torch.native_batch_norm(input, weight, bias, mean, variance, False, 0.0, eps)[0]

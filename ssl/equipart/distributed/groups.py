@@ -1,9 +1,11 @@
-"""Who this process is, and the groups it belongs to.
+"""Ranks and process groups.
 
 Everywhere, `group=None` means the whole world, or this process alone when no process group exists.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, cast
@@ -13,35 +15,75 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-# Keyed by the world that they were made in, so that a re-initialisation never sees the groups of the last one.
+# Keyed by the default group, so that a re-initialisation never sees stale groups.
 _side_groups: WeakKeyDictionary[ProcessGroup, dict[str, ProcessGroup]] = WeakKeyDictionary()
+_is_acting_alone = ContextVar("is_acting_alone", default=False)
 
 
 def is_dist_initialized() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    """Return whether a default process group exists."""
+    return dist.is_available() and dist.is_initialized() and not _is_acting_alone.get()
+
+
+@contextmanager
+def acting_alone() -> Iterator[None]:
+    """Behave as a single process. A group of one rank would not do, as all the others must help to create it."""
+    token = _is_acting_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_acting_alone.reset(token)
 
 
 def get_rank(group: ProcessGroup | None = None) -> int:
-    """This process's rank within `group`, or -1 if it is not a member."""
+    """Look up this process's rank.
+
+    Args:
+        group: The process group. None means all ranks.
+
+    Returns:
+        The rank within `group`: 0 in a single process, and -1 if this process is not a member.
+    """
     return dist.get_rank(group) if is_dist_initialized() else 0
 
 
 def get_world_size(group: ProcessGroup | None = None) -> int:
-    """The number of ranks in `group`, or -1 if this process is not a member."""
+    """Count the ranks.
+
+    Args:
+        group: The process group. None means all ranks.
+
+    Returns:
+        The size of `group`: 1 in a single process, and -1 if this process is not a member.
+    """
     return dist.get_world_size(group) if is_dist_initialized() else 1
 
 
 def new_group(ranks: Sequence[int] | None = None, **options: Any) -> ProcessGroup | None:
-    """`torch.distributed.new_group`, which every rank must call; None in a single process."""
+    """Create a process group. Every rank must call it, member or not.
+
+    Args:
+        ranks: The members' global ranks. None means all ranks.
+        **options: Passed to `torch.distributed.new_group`. The `timeout` defaults to that of the default group.
+
+    Returns:
+        The group, or None in a single process.
+    """
     if is_dist_initialized():
-        return cast(ProcessGroup, dist.new_group(None if ranks is None else list(ranks), **options))
+        members = None if ranks is None else list(ranks)
+        options.setdefault("timeout", timedelta(seconds=group_timeout(None)))
+        return cast(ProcessGroup, dist.new_group(members, **options))
     if ranks is not None and list(ranks) != [0]:
         raise ValueError(f"cannot make a group of ranks {list(ranks)}: this is a single process, with rank 0")
     return None
 
 
 def destroy_process_group(group: ProcessGroup | None = None) -> None:
-    """Destroy `group`, or all groups. Does nothing in a single process."""
+    """Destroy a process group. Does nothing in a single process.
+
+    Args:
+        group: The group to destroy. None means all groups.
+    """
     if is_dist_initialized():
         if group is None or group is dist.group.WORLD:
             _side_groups.clear()
@@ -49,9 +91,12 @@ def destroy_process_group(group: ProcessGroup | None = None) -> None:
 
 
 def get_global_gloo_group() -> ProcessGroup | None:
-    """A gloo group of all ranks, for exchanging host values without waiting for the GPU; None in a single process.
+    """Get a gloo group of all ranks, for exchanging CPU values without a GPU sync.
 
-    Unless `initialize` set the world up, the first call is collective.
+    Unless `initialize` created the default group, the first call is collective.
+
+    Returns:
+        The group, or None in a single process.
     """
     if is_dist_initialized() and dist.get_backend() == "gloo":
         return dist.group.WORLD
@@ -59,7 +104,7 @@ def get_global_gloo_group() -> ProcessGroup | None:
 
 
 def side_group(purpose: str, timeout: timedelta | None = None) -> ProcessGroup | None:
-    """The gloo group of all ranks that is kept for `purpose`. The first call is collective."""
+    """A gloo group of all ranks, cached under `purpose`. The first call is collective."""
     if not is_dist_initialized():
         return None
     assert dist.group.WORLD is not None
@@ -70,25 +115,26 @@ def side_group(purpose: str, timeout: timedelta | None = None) -> ProcessGroup |
 
 
 def host_group(group: ProcessGroup | None) -> ProcessGroup | None:
-    """The group over which the members of `group` best exchange host values."""
+    """The group to use for CPU values: the global gloo group for the world, and a subgroup itself."""
     return get_global_gloo_group() if group is None or group is dist.group.WORLD else group
 
 
 def group_device(group: ProcessGroup | None) -> torch.device:
-    """Where a tensor must be for `group` to carry it."""
+    """The device that the backend of `group` needs its tensors on."""
     if is_dist_initialized() and "gloo" not in dist.get_backend(group):
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
 
 def group_timeout(group: ProcessGroup | None) -> float:
-    """The seconds for which a collective on `group`, which must exist, waits."""
-    backend: Any = cast(ProcessGroup, group or dist.group.WORLD)._get_backend(group_device(group))
+    """The timeout of collectives on `group`, in seconds. Needs a process group."""
+    group = cast(ProcessGroup, group or dist.group.WORLD)
+    backend: Any = group._get_backend(group_device(group))
     return backend.options._timeout.total_seconds()
 
 
 def global_ranks(group: ProcessGroup | None) -> list[int]:
-    """The global ranks of the members of `group`, of which this process must be one."""
+    """The global ranks in `group`. This process must be a member."""
     if not is_dist_initialized():
         return [0]
     if get_rank(group) < 0:
@@ -97,16 +143,17 @@ def global_ranks(group: ProcessGroup | None) -> list[int]:
 
 
 def world_store() -> dist.Store:
+    """The key-value store of the default process group."""
     return dist.distributed_c10d._get_default_store()
 
 
 def has_no_backend(group: ProcessGroup | None, root: int | None = None) -> bool:
-    """Like `is_alone`, but a group of one rank still goes through its backend, and so behaves as a larger one would."""
+    """Like `is_alone`, but False for an initialised group of one rank, so that it behaves like a larger group."""
     return is_alone(group, root) and not is_dist_initialized()
 
 
 def is_alone(group: ProcessGroup | None, root: int | None = None) -> bool:
-    """Whether a collective has nobody to talk to. Refuses a global rank `root` that is not in the group."""
+    """Whether `group` has a single rank. Raises if the global rank `root` is not a member."""
     members = global_ranks(group)
     if root is not None and root not in members:
         raise ValueError(f"rank {root} is not in the group, whose global ranks are {members}")
@@ -114,22 +161,44 @@ def is_alone(group: ProcessGroup | None, root: int | None = None) -> bool:
 
 
 def print_if_rank0(*values: object, **options: Any) -> None:
+    """Print on global rank 0 only.
+
+    Args:
+        *values: What to print.
+        **options: Passed to `print`.
+    """
     if get_rank() == 0:
         print(*values, **options)
 
 
 def share(rows: int, rank: int, world_size: int) -> slice:
-    """The contiguous part of `rows` rows that belongs to `rank`. The first `rows % world_size` ranks get one more."""
+    """Split `rows` items into contiguous shards. The first `rows % world_size` ranks get one extra item.
+
+    Args:
+        rows: The total number of items.
+        rank: The rank whose shard is wanted.
+        world_size: The number of shards.
+
+    Returns:
+        The slice of `rank`, which may be empty.
+    """
     if rows < 0 or not 0 <= rank < world_size:
-        raise ValueError(f"rank {rank} of {world_size} has no share of {rows} rows")
-    each, extra = divmod(rows, world_size)
-    start = rank * each + min(rank, extra)
-    return slice(start, start + each + (rank < extra))
+        raise ValueError(f"rank {rank} of {world_size} has no shard of {rows} rows")
+    base_size, remainder = divmod(rows, world_size)
+    start = rank * base_size + min(rank, remainder)
+    size = base_size + 1 if rank < remainder else base_size
+    return slice(start, start + size)
+
+
+def shard_sizes(total: int, world_size: int) -> list[int]:
+    """The length of every rank's slice under `share`."""
+    shards = [share(total, rank, world_size) for rank in range(world_size)]
+    return [shard.stop - shard.start for shard in shards]
 
 
 @dataclass(frozen=True)
 class SharedGroup:
-    """How a module holds a process group: groups cannot be copied, so a deep copy of the module shares it."""
+    """A process group as a module attribute. Groups cannot be copied, so deep copies of the module share it."""
 
     group: ProcessGroup | None
 

@@ -1,7 +1,7 @@
-"""A link between two processes on one host: shared memory for the data, and named pipes to say whose turn it is.
+"""A mailbox between two processes on one host: shared memory for the data, and named pipes for signalling.
 
-Unlike flags in memory, a pipe lets the waiting process sleep, orders the writes on any processor, and tells when the
-other process has died.
+Unlike flags in shared memory, a pipe lets the waiting process sleep, acts as a memory barrier on any CPU, and reports
+the peer's death.
 """
 
 import contextlib
@@ -16,69 +16,74 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from equipart.distributed.rendezvous import RankFailure
+from equipart.errors import RankFailure
 
 _SHARED_MEMORY = Path("/dev/shm")
+_MAX_POLL_MILLISECONDS = 2**31 - 1
 
 
 class HostMailbox:
+    """A `Mailbox` of `capacity` bytes on the CPU. It waits up to `timeout` seconds for the global rank `peer`."""
+
     def __init__(self, capacity: int, peer: int, timeout: float) -> None:
-        """`peer` is the global rank at the other end, and `timeout` the seconds to wait for it."""
-        self._capacity, self._peer, self._timeout = capacity, peer, timeout
-        in_memory = _SHARED_MEMORY.is_dir()
-        self.address = Path(tempfile.mkdtemp(prefix="equipart-mailbox-", dir=_SHARED_MEMORY if in_memory else None))
+        self._capacity = capacity
+        self._peer = peer
+        self._timeout = timeout
+        parent = _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else None
+        self.address = Path(tempfile.mkdtemp(prefix="equipart-mailbox-", dir=parent))
         try:
-            # Writing it now turns a small /dev/shm into an error here, and not into SIGBUS later.
+            # Writing the whole buffer turns a full /dev/shm into an error here, instead of SIGBUS later.
             (self.address / "buffer").write_bytes(bytes(capacity))
             for name in ("filled", "emptied"):
                 os.mkfifo(self.address / name)
         except OSError:
-            self.settle()
+            self.unlink()
             raise
-        self._mine = self._map(self.address)
-        self._mine_was_filled, self._theirs_was_emptied = _open_pipes(self.address, "rb")
-        self._theirs_is_empty = True
+        self._inbox = self._map(self.address)
+        self._inbox_filled_reader, self._outbox_emptied_reader = _open_pipes(self.address, "rb")
+        self._outbox_is_empty = True
 
     def connect(self, address: Path) -> None:
-        self._filled_theirs, self._emptied_mine = _open_pipes(address, "wb")
-        self._theirs = self._map(address)
+        self._outbox_filled_writer, self._inbox_emptied_writer = _open_pipes(address, "wb")
+        self._outbox = self._map(address)
 
-    def settle(self) -> None:
-        shutil.rmtree(self.address)  # What is open stays usable, and a kill from now on leaves nothing behind.
+    def unlink(self) -> None:
+        shutil.rmtree(self.address)  # Open files stay usable, and a later kill leaves nothing behind.
 
     def put(self, tensor: Tensor) -> None:
-        if not self._theirs_is_empty:
-            self._wait(self._theirs_was_emptied)
-        self._theirs[: tensor.nbytes].view(tensor.dtype).copy_(tensor.view(-1))
-        self._theirs_is_empty = False
-        _signal(self._filled_theirs)
+        if not self._outbox_is_empty:
+            self._wait(self._outbox_emptied_reader)
+        self._outbox[: tensor.nbytes].view(tensor.dtype).copy_(tensor.view(-1))
+        self._outbox_is_empty = False
+        _signal(self._outbox_filled_writer)
 
     def take(self, out: Tensor) -> None:
-        self._wait(self._mine_was_filled)
-        out.view(-1).copy_(self._mine[: out.nbytes].view(out.dtype))
-        _signal(self._emptied_mine)
+        self._wait(self._inbox_filled_reader)
+        out.view(-1).copy_(self._inbox[: out.nbytes].view(out.dtype))
+        _signal(self._inbox_emptied_writer)
 
     def _wait(self, pipe: FileIO) -> None:
         poll = select.poll()
         poll.register(pipe, select.POLLIN)
-        if not poll.poll(min(self._timeout * 1000, 2**31 - 1)):
+        if not poll.poll(min(self._timeout * 1000, _MAX_POLL_MILLISECONDS)):
             raise RankFailure(f"rank {self._peer} did not answer for {self._timeout:g} s")
         if not pipe.read(1):
             raise RankFailure(f"rank {self._peer} ended in the middle of an exchange")
 
     def _map(self, folder: Path) -> Tensor:
-        """The folder's buffer as `[capacity]` bytes."""
+        """Map the folder's buffer as a uint8 tensor `[capacity]`."""
         with torch.inference_mode(False):
             return torch.from_file(str(folder / "buffer"), shared=True, size=self._capacity, dtype=torch.uint8)
 
 
 def _open_pipes(folder: Path, mode: Literal["rb", "wb"]) -> list[FileIO]:
     def opener(path: str, flags: int) -> int:
-        return os.open(path, flags & ~os.O_CREAT | os.O_NONBLOCK)  # Or it would wait for the other end.
+        flags &= ~os.O_CREAT
+        return os.open(path, flags | os.O_NONBLOCK)  # A blocking open would wait for the peer.
 
     return [FileIO(str(folder / name), mode, opener=opener) for name in ("filled", "emptied")]
 
 
 def _signal(pipe: FileIO) -> None:
-    with contextlib.suppress(BrokenPipeError):  # The other end may have finished. If it died, the next wait says so.
+    with contextlib.suppress(BrokenPipeError):  # The peer may have finished. If it died, the next wait raises.
         pipe.write(b".")

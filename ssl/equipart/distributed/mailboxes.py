@@ -1,4 +1,4 @@
-"""Direct links between ranks on one host, and a gather of small CPU tensors over them."""
+"""Mailboxes, which are direct links between ranks on one host, and an all-gather of small CPU tensors over them."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -10,69 +10,73 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from equipart.distributed.collectives import all_gather
+from equipart.distributed.gathers import all_gather
+from equipart.distributed.groups import get_rank, get_world_size, global_ranks, group_timeout
 from equipart.distributed.host_mailbox import HostMailbox
 from equipart.distributed.objects import generalized_all_gather
 from equipart.distributed.progress import count_exchange
-from equipart.distributed.state import get_rank, get_world_size, global_ranks, group_timeout
 
-# Every pair of ranks has a link, so gloo's ring wins for many ranks or much data.
-_MOST_RANKS, _MOST_BYTES = 8, 1 << 17
+# Every pair of ranks needs a mailbox, so larger groups and tensors use gloo's ring.
+_MAX_RANKS = 8
+_MAX_BYTES = 1 << 17
 
 
 class Mailbox(Protocol):
-    """One end of a link between two ranks: a buffer of its own, which the other end writes into."""
+    """One end of a link between two ranks: an inbox that the peer writes into. The peer's inbox is the outbox."""
 
-    address: Any  # what the other end needs to connect
+    address: Any  # what the peer needs to connect
 
     def connect(self, address: Any) -> None: ...
 
-    def settle(self) -> None:
-        """Called once all ranks have tried to connect."""
+    def unlink(self) -> None:
+        """Remove the address. Called once all ranks have tried to connect."""
 
     def put(self, tensor: Tensor) -> None:
-        """Wait until the other end's buffer is free, and fill it with a contiguous tensor of any shape."""
+        """Wait until the outbox is empty, and copy a contiguous tensor of any shape into it."""
 
     def take(self, out: Tensor) -> None:
-        """Wait until this end's buffer is full, and empty it into a contiguous tensor of the sender's shape."""
+        """Wait until the inbox is full, and move its data into a contiguous tensor of the sender's shape."""
 
 
-_all_pairs: WeakKeyDictionary[ProcessGroup, dict[int, Mailbox]] = WeakKeyDictionary()
+_mailboxes_by_group: WeakKeyDictionary[ProcessGroup, dict[int, Mailbox]] = WeakKeyDictionary()
 
 
 def all_gather_stacked(tensor: Tensor, group: ProcessGroup | None) -> Tensor:
-    """Every rank's contiguous CPU tensor `[...]` as `[ranks, ...]`, through shared memory if they are on one host.
+    """Stack every rank's contiguous CPU tensor into `[ranks, ...]`, through shared memory if they are on one host.
 
-    While the ranks keep all cores busy, gloo's threads take a millisecond or more to pass on even a few bytes.
+    When the ranks keep all cores busy, gloo's threads need a millisecond or more even for a few bytes.
     """
-    mailboxes = _link_all_pairs(group or dist.group.WORLD) if tensor.nbytes <= _MOST_BYTES else {}
+    mailboxes = _connect_all_pairs(group or dist.group.WORLD) if tensor.nbytes <= _MAX_BYTES else {}
     if not mailboxes:
         return torch.stack(all_gather(tensor, group=group))
     count_exchange()
     for mailbox in mailboxes.values():
         mailbox.put(tensor)
-    table = tensor.expand(len(mailboxes) + 1, *tensor.shape).contiguous()
+    gathered = tensor.expand(len(mailboxes) + 1, *tensor.shape).contiguous()
     for peer, mailbox in mailboxes.items():
-        mailbox.take(table[peer])
-    return table
+        mailbox.take(gathered[peer])
+    return gathered
 
 
-def _link_all_pairs(group: Any) -> dict[int, Mailbox]:
-    if group not in _all_pairs:
-        _all_pairs[group] = {}
-        if get_world_size(group) <= _MOST_RANKS:
+def _connect_all_pairs(group: Any) -> dict[int, Mailbox]:
+    """The cached mailboxes to all other ranks. Empty if the group is too large or they cannot connect."""
+    if group not in _mailboxes_by_group:
+        _mailboxes_by_group[group] = {}
+        if get_world_size(group) <= _MAX_RANKS:
             peers = [peer for peer in range(get_world_size(group)) if peer != get_rank(group)]
             with suppress(OSError):
-                _all_pairs[group] = link(
-                    peers, lambda rank: HostMailbox(_MOST_BYTES, rank, group_timeout(group)), group
+                _mailboxes_by_group[group] = connect_mailboxes(
+                    peers, lambda rank: HostMailbox(_MAX_BYTES, rank, group_timeout(group)), group
                 )
-    return _all_pairs[group]
+    return _mailboxes_by_group[group]
 
 
-def link(peers: Iterable[int], make: Callable[[int], Mailbox], group: ProcessGroup | None) -> dict[int, Mailbox]:
-    """A connected mailbox for each of `peers`, which are ranks within `group`; `make` is given the peer's global rank.
+def connect_mailboxes(
+    peers: Iterable[int], make: Callable[[int], Mailbox], group: ProcessGroup | None
+) -> dict[int, Mailbox]:
+    """Connect a mailbox to each of `peers`, which are ranks within `group`. `make` gets the peer's global rank.
 
-    All members call it together. If any link cannot be made, all of them raise OSError.
+    Collective. If any connection fails, all ranks raise OSError.
     """
     mailboxes: dict[int, Mailbox] = {}
 
@@ -86,21 +90,23 @@ def link(peers: Iterable[int], make: Callable[[int], Mailbox], group: ProcessGro
             mailbox.connect(addresses[peer][get_rank(group)])
 
     try:
-        addresses = _together(create, "make a buffer", group)
-        _together(connect, "reach another's memory", group)
+        addresses = _run_on_all_ranks(create, "make a buffer", group)
+        _run_on_all_ranks(connect, "reach another's memory", group)
     finally:
         for mailbox in mailboxes.values():
-            mailbox.settle()
+            mailbox.unlink()
     return mailboxes
 
 
-def _together(action: Callable[[], Any], purpose: str, group: ProcessGroup | None) -> list[Any]:
-    """Every rank's result, unless one of them meets an OSError."""
+def _run_on_all_ranks(action: Callable[[], Any], purpose: str, group: ProcessGroup | None) -> list[Any]:
+    """Run `action` and gather the results. An OSError on any rank is raised on all."""
+    result = None
+    problem = ""
     try:
-        outcome = action(), ""
+        result = action()
     except OSError as error:
-        outcome = None, f"rank {get_rank()} cannot {purpose} ({error})"
-    outcomes = generalized_all_gather(outcome, group)
+        problem = f"rank {get_rank()} cannot {purpose} ({error})"
+    outcomes = generalized_all_gather((result, problem), group)
     for _, problem in outcomes:
         if problem:
             raise OSError(problem)

@@ -10,13 +10,29 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from equipart.distributed.collectives import barrier
-from equipart.distributed.state import get_global_gloo_group, get_rank, get_world_size, host_group, is_alone, side_group
+from equipart.distributed.groups import (
+    get_global_gloo_group,
+    get_rank,
+    get_world_size,
+    host_group,
+    is_alone,
+    side_group,
+)
+from equipart.distributed.stopping import Interrupted, stoppable
 
 T = TypeVar("T")
 
 
 def generalized_all_gather(data: T, group: ProcessGroup | None = None) -> list[T]:
-    """Every rank's `data`, in rank order."""
+    """Collect a Python object from every rank, on all ranks.
+
+    Args:
+        data: Any picklable object.
+        group: The process group. None means all ranks.
+
+    Returns:
+        The objects in rank order.
+    """
     if is_alone(group):
         return [data]
     gathered: list[Any] = [None] * get_world_size(group)
@@ -25,53 +41,92 @@ def generalized_all_gather(data: T, group: ProcessGroup | None = None) -> list[T
 
 
 def generalized_gather(data: T, dst: int = 0, group: ProcessGroup | None = None) -> list[T]:
-    """Every rank's `data` on the global rank `dst`, and an empty list elsewhere."""
+    """Collect a Python object from every rank, on rank `dst`.
+
+    Args:
+        data: Any picklable object.
+        dst: The receiver's global rank.
+        group: The process group. None means all ranks.
+
+    Returns:
+        The objects in rank order on `dst`, and an empty list elsewhere.
+    """
     if is_alone(group, dst):
         return [data]
-    gathered: list[Any] = [None] * get_world_size(group) if get_rank() == dst else []
-    dist.gather_object(data, gathered or None, dst=dst, group=host_group(group))
+    if get_rank() != dst:
+        dist.gather_object(data, None, dst=dst, group=host_group(group))
+        return []
+    gathered: list[Any] = [None] * get_world_size(group)
+    dist.gather_object(data, gathered, dst=dst, group=host_group(group))
     return gathered
 
 
 def broadcast_object(data: T, src: int = 0, group: ProcessGroup | None = None) -> T:
-    """The `data` of the global rank `src`."""
+    """Send a Python object from rank `src` to all ranks.
+
+    Args:
+        data: Any picklable object. Ignored on other ranks than `src`.
+        src: The sender's global rank.
+        group: The process group. None means all ranks.
+
+    Returns:
+        The object of `src`.
+    """
     if is_alone(group, src):
         return data
-    box = [data]
-    dist.broadcast_object_list(box, src=src, group=host_group(group))
-    return box[0]
+    objects = [data]
+    dist.broadcast_object_list(objects, src=src, group=host_group(group))
+    return objects[0]
 
 
 def shared_random_seed(group: ProcessGroup | None = None) -> int:
-    """A fresh seed below 2**31 that is the same on every rank. No random generator is advanced."""
+    """Draw a fresh seed that is the same on every rank, without advancing any random generator.
+
+    Args:
+        group: The process group. None means all ranks.
+
+    Returns:
+        An integer in [0, 2**31).
+    """
     return generalized_all_gather(secrets.randbits(31), group)[0]
 
 
 def on_rank0(function: Callable[[], T]) -> T:
-    """Run `function` on rank 0 only; return its result, or raise its exception, on every rank.
+    """Run `function` on rank 0 only, while the other ranks wait. Its exception is raised on every rank.
 
-    It may take longer than the process group's timeout, and must not itself call a collective.
+    Args:
+        function: Takes no arguments and calls no collective. It may run longer than the process group's timeout.
+
+    Returns:
+        Its result, on every rank. The result must be picklable.
     """
     if is_alone(None):
-        return function()
+        with stoppable(None):
+            return function()
     barrier(get_global_gloo_group())  # A rank that never arrives is still subject to the usual timeout.
-    patient = side_group("waiting for rank 0", timedelta(days=7))  # gloo notices a dead rank 0 at once all the same.
+    # gloo detects a dead rank 0 at once, however long the timeout. `watch_ranks` detects a frozen or blocked one.
+    wait_group = side_group("waiting for rank 0", timedelta(days=7))
+    failure = None
+    message = b""
+    with stoppable(None, has_collectives=False, channel=wait_group):
+        if get_rank() == 0:
+            try:
+                result = function()
+                message = pickle.dumps((result, None))
+            except Interrupted:  # The other ranks have raised it too.
+                raise
+            except BaseException as error:
+                failure = error
+                message = _pickle_failure(error)
+    message = broadcast_object(message, group=wait_group)
     if get_rank() != 0:
-        result, error = pickle.loads(broadcast_object(b"", group=patient))
-        if error is not None:
-            raise error
-        return result
-    try:
-        result = function()
-        message = pickle.dumps((result, None))
-    except BaseException as failure:
-        broadcast_object(_pickled_failure(failure), group=patient)
-        raise
-    broadcast_object(message, group=patient)
+        result, failure = pickle.loads(message)
+    if failure is not None:
+        raise failure
     return result
 
 
-def _pickled_failure(error: BaseException) -> bytes:
+def _pickle_failure(error: BaseException) -> bytes:
     try:
         message = pickle.dumps((None, error))
         pickle.loads(message)  # An exception with its own constructor arguments often pickles but does not load.

@@ -1,33 +1,71 @@
-"""Messages between two ranks. `src` and `dst` are global ranks. gloo carries CUDA tensors through the host."""
+"""Messages between two ranks. `src` and `dst` are global ranks. Over gloo, CUDA tensors are staged on the CPU."""
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from equipart.distributed.state import get_rank, global_ranks, group_device
-from equipart.distributed.work import Work, in_place
+from equipart.distributed.groups import get_rank, global_ranks, group_device
+from equipart.distributed.work import Work, start_in_place
 
 
 def isend(tensor: Tensor, dst: int, group: ProcessGroup | None = None, tag: int = 0) -> Work:
-    """Start sending `tensor` (any shape), which must not change until the handle has been waited for."""
+    """Start sending a tensor.
+
+    Args:
+        tensor: Any shape. It must not change until `wait()` has returned.
+        dst: The receiver's global rank.
+        group: The process group. None means all ranks.
+        tag: Matches the send with a receive.
+
+    Returns:
+        A handle.
+    """
     _check_peer(dst, group)
-    return Work(dist.isend(tensor.detach().to(group_device(group)).contiguous(), dst, group, tag))
+    staged = tensor.detach().to(group_device(group)).contiguous()
+    return Work(dist.isend(staged, dst, group, tag))
 
 
 def irecv(tensor: Tensor, src: int | None = None, group: ProcessGroup | None = None, tag: int = 0) -> Work:
-    """Start receiving into `tensor` (the sender's shape). On gloo, `src=None` takes any sender."""
+    """Start receiving a tensor.
+
+    Args:
+        tensor: The output, in the sender's shape. It is valid after `wait()`.
+        src: The sender's global rank. On gloo, None accepts any sender.
+        group: The process group. None means all ranks.
+        tag: Matches the receive with a send.
+
+    Returns:
+        A handle.
+    """
     _check_peer(src, group)
     on_host = group_device(group).type == "cpu"
-    return in_place(tensor, lambda staged: dist.irecv(staged, src, group, tag), on_host=on_host)
+    return start_in_place(tensor, lambda staged: dist.irecv(staged, src, group, tag), on_host=on_host)
 
 
 def send(tensor: Tensor, dst: int, group: ProcessGroup | None = None, tag: int = 0) -> None:
-    """Send `tensor` (any shape)."""
+    """Send a tensor.
+
+    Args:
+        tensor: Any shape.
+        dst: The receiver's global rank.
+        group: The process group. None means all ranks.
+        tag: Matches the send with a receive.
+    """
     isend(tensor, dst, group, tag).wait()
 
 
 def recv(tensor: Tensor, src: int | None = None, group: ProcessGroup | None = None, tag: int = 0) -> int:
-    """Receive into `tensor` (the sender's shape) and return the sender. On gloo, `src=None` takes any sender."""
+    """Receive a tensor.
+
+    Args:
+        tensor: The output, in the sender's shape.
+        src: The sender's global rank. On gloo, None accepts any sender.
+        group: The process group. None means all ranks.
+        tag: Matches the receive with a send.
+
+    Returns:
+        The sender's global rank.
+    """
     _check_peer(src, group)
     staged = tensor.detach().to(group_device(group)).contiguous()
     sender = dist.recv(staged, src, group, tag)

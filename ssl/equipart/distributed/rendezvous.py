@@ -1,8 +1,8 @@
-"""How the ranks of a job find each other, and agree on a part of the store that no earlier attempt has used.
+"""Rendezvous: the ranks find each other, and agree on a store prefix that no earlier attempt has used.
 
-torchrun keeps one store over all restarts, so ranks that simply met again would read the addresses of dead processes.
-Its restart count does not help, because it can differ between nodes. Instead each rank posts a random greeting, and
-rank 0 answers it with a random name for this attempt. A stale greeting gets an answer that nobody confirms.
+torchrun keeps one store over all restarts, so without a new prefix the ranks would read the addresses of dead
+processes. Its restart count cannot be the prefix, because it can differ between nodes. Instead each rank posts a random
+nonce, rank 0 replies to it with a random attempt ID, and the rank confirms. Stale nonces are never confirmed.
 """
 
 import functools
@@ -16,91 +16,108 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from equipart.distributed.environment import Placement
+from equipart.distributed.environment import RankInfo
+from equipart.errors import RankFailure
 
 _POLL_SECONDS = 0.02
-
-
-class RankFailure(RuntimeError):
-    """A rank is dead, hung or late. The message names it."""
+_MAX_RANKS_LISTED = 16
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
+    """Format ranks for a message: "rank 3" or "ranks 1, 2"."""
     ranks = sorted(ranks)
-    listed = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
+    listed = ", ".join(map(str, ranks[:_MAX_RANKS_LISTED]))
+    if len(ranks) > _MAX_RANKS_LISTED:
+        listed += f" and {len(ranks) - _MAX_RANKS_LISTED} more"
     return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
 
 
-def meet(place: Placement, timeout: float) -> dist.Store:
+def rendezvous(info: RankInfo, timeout: float) -> dist.Store:
     """Wait for all ranks and return an empty store that they share."""
-    hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    where = f"{place.address}:{place.port}"
+    is_server = info.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    endpoint = f"{info.address}:{info.port}"
+    if not is_server:
+        reason = _wait_for_server(info, timeout)
+        if reason:
+            raise RankFailure(f"rank 0 did not arrive at {endpoint} for start-up within {timeout:g} s ({reason})")
+    address = "127.0.0.1" if is_server else info.address
     try:
-        if not hosts and (obstacle := _knock(place, timeout)):
-            raise RankFailure(f"rank 0 did not arrive at {where} for start-up within {timeout:g} s ({obstacle})")
-        store = dist.PrefixStore(
-            "equipart", _connect("127.0.0.1" if hosts else place.address, place.port, hosts, timeout)
-        )
-        attempt, absent = (_call_roll if place.rank == 0 else _answer)(store, place, timeout)
+        store = dist.PrefixStore("equipart", _open_store(address, info.port, is_server, timeout))
+        if info.rank == 0:
+            attempt, absent = _lead_handshake(store, info, timeout)
+        else:
+            attempt, absent = _join_handshake(store, info, timeout)
     except dist.DistError as error:
-        problem = "cannot listen on" if hosts else "cannot be reached at"
-        raise RankFailure(f"rank 0 {problem} {where} during start-up: {str(error).splitlines()[0]}") from None
+        problem = "cannot listen on" if is_server else "cannot be reached at"
+        raise RankFailure(f"rank 0 {problem} {endpoint} during start-up: {str(error).splitlines()[0]}") from None
     if absent:
-        raise RankFailure(f"{name_ranks(absent)} did not arrive at {where} for start-up within {timeout:g} s")
+        raise RankFailure(f"{name_ranks(absent)} did not arrive at {endpoint} for start-up within {timeout:g} s")
     return dist.PrefixStore(attempt, store)
 
 
-def _knock(place: Placement, timeout: float) -> str:
-    """Wait until the store listens, or say why it does not. Its own client overruns the timeout and logs stacks."""
-    deadline, obstacle = time.monotonic() + timeout, "timed out"
-    while (left := deadline - time.monotonic()) > 0:
+def _wait_for_server(info: RankInfo, timeout: float) -> str | None:
+    """Wait until the store accepts connections. Returns None, or after the timeout the reason why it does not.
+
+    TCPStore's own client overruns its timeout and logs stack traces.
+    """
+    deadline = time.monotonic() + timeout
+    reason = "timed out"
+    while True:
+        remaining = deadline - time.monotonic()
+        if remaining <= 0:
+            return reason
         try:
-            socket.create_connection((place.address, place.port), min(left, 5)).close()
+            socket.create_connection((info.address, info.port), min(remaining, 5)).close()
         except socket.gaierror:
-            obstacle = f"the name {place.address} does not resolve here; set MASTER_ADDR to one that does"
+            reason = f"the name {info.address} does not resolve here; set MASTER_ADDR to one that does"
         except OSError as error:
-            obstacle = error.strerror or str(error)
+            reason = error.strerror or str(error)
         else:
-            return ""
+            return None
         time.sleep(5 * _POLL_SECONDS)
-    return obstacle
 
 
-@functools.cache  # Kept for the life of the process: a rank that initialises again must not find the server closing.
-def _connect(address: str, port: int, hosts: bool, timeout: float) -> dist.Store:
-    wait = timedelta(seconds=timeout)
-    return dist.TCPStore(address, port, is_master=hosts, timeout=wait, wait_for_workers=False, multi_tenant=True)
+@functools.cache  # Kept for the life of the process, so that a rank that initialises again finds the server running.
+def _open_store(address: str, port: int, is_server: bool, timeout: float) -> dist.Store:
+    limit = timedelta(seconds=timeout)
+    return dist.TCPStore(address, port, is_master=is_server, timeout=limit, wait_for_workers=False, multi_tenant=True)
 
 
-def _call_roll(store: dist.Store, place: Placement, timeout: float) -> tuple[str, list[int]]:
-    attempt, absent = secrets.token_hex(8), list(range(1, place.world_size))
+def _lead_handshake(store: dist.Store, info: RankInfo, timeout: float) -> tuple[str, list[int]]:
+    """Rank 0's side. Returns the attempt ID and the ranks that did not confirm it."""
+    attempt = secrets.token_hex(8)
+    absent = list(range(1, info.world_size))
     deadline = time.monotonic() + timeout
     while absent and time.monotonic() < deadline:
         for rank in absent:
-            if store.check([f"greeting/{rank}"]):
-                store.set(f"answer/{store.get(f'greeting/{rank}').decode()}", attempt)
+            if store.check([f"nonce/{rank}"]):
+                nonce = store.get(f"nonce/{rank}").decode()
+                store.set(f"reply/{nonce}", attempt)
         time.sleep(_POLL_SECONDS)
         absent = [rank for rank in absent if not store.check([f"{attempt}/present/{rank}"])]
     store.set(f"{attempt}/absent", json.dumps(absent))
     if absent:
-        time.sleep(10 * _POLL_SECONDS)  # The store may end with this process, so let the others read the verdict.
+        time.sleep(10 * _POLL_SECONDS)  # The store may end with this process, so let the others read the list.
     return attempt, absent
 
 
-def _answer(store: dist.Store, place: Placement, timeout: float) -> tuple[str, list[int]]:
-    greeting = secrets.token_hex(8)
-    store.set(f"greeting/{place.rank}", greeting)
-    attempt = _read(store, f"answer/{greeting}", timeout)
+def _join_handshake(store: dist.Store, info: RankInfo, timeout: float) -> tuple[str, list[int]]:
+    """The other ranks' side. Returns the attempt ID and the absent ranks."""
+    nonce = secrets.token_hex(8)
+    store.set(f"nonce/{info.rank}", nonce)
+    attempt = _poll_key(store, f"reply/{nonce}", timeout)
     if attempt is None:
         return "", [0]
-    store.set(f"{attempt}/present/{place.rank}", "")
-    # Rank 0 started before it answered, so its own deadline is at most one timeout away.
-    absent = _read(store, f"{attempt}/absent", timeout + 1)
-    return attempt, [0] if absent is None else json.loads(absent)
+    store.set(f"{attempt}/present/{info.rank}", "")
+    # Rank 0 started before it replied, so its deadline is at most one timeout away.
+    absent = _poll_key(store, f"{attempt}/absent", timeout + 1)
+    if absent is None:
+        return attempt, [0]
+    return attempt, json.loads(absent)
 
 
-def _read(store: dist.Store, key: str, timeout: float) -> str | None:
-    """Polls, because a blocking read cannot be interrupted and logs a stack trace when it times out."""
+def _poll_key(store: dist.Store, key: str, timeout: float) -> str | None:
+    """The value of `key`, or None on timeout. A blocking read cannot be interrupted, and logs a stack trace."""
     deadline = time.monotonic() + timeout
     while not store.check([key]):
         if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""The handle of a collective that has been started, and the staging of tensors that a backend cannot take."""
+"""Handles of asynchronous collectives, and staging copies for tensors that a backend cannot take."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -8,25 +8,35 @@ from torch import Tensor
 
 
 class Work:
-    """Like torch's handle: outputs are valid once `wait` has returned."""
+    """Like torch's handle: outputs are valid once `wait` has returned.
+
+    Args:
+        work: The backend's handle, or None if there is nothing to wait for.
+        finish: Called once, after the backend is done.
+    """
 
     def __init__(self, work: dist.Work | None = None, finish: Callable[[], object] | None = None) -> None:
-        self._work, self._finish = work, finish
+        self._work = work
+        self._finish = finish
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        """Wait for the result; a `timeout` of zero means the group's."""
+        """Wait for the result and return True. A `timeout` of zero means the group's timeout."""
         if self._work is not None:
             self._work.wait(timeout)
         if self._finish is not None:
             self._finish()
-        self._work = self._finish = None  # gloo hangs if a receive is waited for twice.
+        self._work = None  # gloo hangs if a receive is waited for twice.
+        self._finish = None
         return True
 
     def is_completed(self) -> bool:
-        return (self._work is None or self._work.is_completed()) and self.wait()
+        """Whether the outputs are valid. Does not block."""
+        if self._work is not None and not self._work.is_completed():
+            return False
+        return self.wait()
 
 
-def conclude(work: Work, async_op: bool) -> Work | None:
+def wait_unless_async(work: Work, async_op: bool) -> Work | None:
     """Return the handle of an asynchronous call, or wait for a synchronous one."""
     if async_op:
         return work
@@ -34,11 +44,15 @@ def conclude(work: Work, async_op: bool) -> Work | None:
     return None
 
 
-def in_place(tensor: Tensor, start: Callable[[Tensor], dist.Work | None], *, on_host: bool = False) -> Work:
-    """Start a collective that writes into `tensor` (any shape), through a copy if the backend needs one.
+def start_in_place(tensor: Tensor, start: Callable[[Tensor], dist.Work | None], *, on_host: bool = False) -> Work:
+    """Start a collective that writes into `tensor` (any shape), through a contiguous copy if needed.
 
-    gloo treats a strided view as if it were dense, and silently reads and writes its neighbours.
+    gloo treats a strided view as dense, and silently reads and writes the elements in between.
     """
     target = tensor.detach()
-    staged = (target.cpu() if on_host else target).contiguous()
-    return Work(start(staged), None if staged is target else lambda: target.copy_(staged))
+    staged = target.cpu() if on_host else target
+    staged = staged.contiguous()
+    work = start(staged)
+    if staged is target:
+        return Work(work)
+    return Work(work, lambda: target.copy_(staged))

@@ -10,10 +10,10 @@ from torch.distributed import ProcessGroup
 from equipart.assign import spherical_kmeans
 from equipart.evaluation.knn import knn_accuracy
 
-FEWEST_IMAGES = 200  # for `support`
+MIN_IMAGES = 200  # for `support`
 
 _MARGINS = {"knn": 0.005, "nmi": 0.02}  # Smaller changes are within what another seed gives.
-_LEAST_SUPPORT = 0.86  # docs/results.md has the runs that this was checked on.
+_MIN_SUPPORT = 0.86  # docs/results.md has the runs that this was checked on.
 _CLUSTERS = 10
 _ITERS = 30
 _RESTARTS = 10
@@ -38,8 +38,8 @@ def gain_by_labels(start: Mapping[str, float], end: Mapping[str, float]) -> Gain
 
 def gain_by_support(figure: float) -> Gain:
     """`figure` is from `support`."""
-    measured = f"(support {figure:.2f}, where under {_LEAST_SUPPORT} is a warning)"
-    if figure < _LEAST_SUPPORT:
+    measured = f"(support {figure:.2f}, where under {_MIN_SUPPORT} is a warning)"
+    if figure < _MIN_SUPPORT:
         return Gain(
             "drifted",
             f"training may have made the encoder worse: its start hardly sees the groups it formed {measured}",
@@ -50,7 +50,7 @@ def gain_by_support(figure: float) -> Gain:
 def support(start: Tensor, end: Tensor, *, seed: int, group: ProcessGroup | None = None) -> float:
     """How well the starting features tell the final clusters apart, as a fraction of how well they tell their own.
 
-    `start` and `end` are the encoder's features [rows, dim] of the same images. Useful training sharpens groups that
+    `start` and `end` are the encoder's features [N, D] of the same images. Useful training sharpens groups that
     the start already sees. Harmful training forms groups by traits that the start had learnt to ignore.
     """
 

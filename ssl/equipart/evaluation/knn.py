@@ -1,14 +1,19 @@
 """Weighted nearest-neighbour accuracy (Wu et al. 2018), with the training features left on their ranks."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
+from equipart.common.console import ProgressDisplay
 from equipart.distributed import all_gather, all_gather_cat, generalized_all_gather, get_rank
+from equipart.distributed.stopping import stop_point, stoppable
 
-_SIMILARITIES_AT_ONCE = 2**26
-_MOST_LEFT_OUT = 50_000  # More queries than this would only make the cost quadratic.
+_MAX_QUERIES = 50_000  # for leave-one-out, whose cost would otherwise be quadratic
+_QUERY_CHUNK = 2048  # over all ranks
+_BLOCK_VALUES = {"cpu": 2**22, "cuda": 2**26}  # of features, or of similarities, at a time
 
 
 @torch.no_grad()
@@ -20,38 +25,86 @@ def knn_accuracy(
     temperature: float = 0.1,
     group: ProcessGroup | None = None,
 ) -> float:
-    """`train` and `test` are this rank's features [rows, dim] and labels [rows], of any number of rows.
+    """The accuracy of a kNN classifier on cosine similarity. Collective, and it copies only blocks of the features.
 
-    Without `test`, training rows are scored leave-one-out: all of them, or 50,000 evenly spaced. `k` is capped at
-    the number of neighbours that there are.
+    Args:
+        train: This rank's features [N, D] and labels [N], for any N. Rows labelled -1 are left out.
+        test: The same for the images to score. Without it, the training images are scored leave-one-out: all of
+            them, or 50,000 evenly spaced.
+        k: The number of neighbours, capped at the number that there are.
+        temperature: Each neighbour votes with the weight exp(cosine / temperature).
+        group: The ranks that hold the features; by default all.
+
+    Returns:
+        The fraction of correct predictions, the same on all ranks.
     """
-    features, labels = F.normalize(train[0], dim=1), train[1]
-    sizes = generalized_all_gather(len(features), group)
-    rows = sum(sizes[: get_rank(group)]) + torch.arange(len(features), device=features.device)
-    if test is None:
-        asked = rows % -(-sum(sizes) // _MOST_LEFT_OUT) == 0
-        queries, truth, own_rows = features[asked], labels[asked], rows[asked]
-    else:
-        queries, truth, own_rows = F.normalize(test[0], dim=1), test[1], torch.full_like(test[1], -1)
-    queries, truth, own_rows = (all_gather_cat(part, group) for part in (queries, truth, own_rows))
-    k = min(k, sum(sizes) - (test is None))
-    if k < 1 or not len(queries):
-        raise ValueError("kNN needs at least one image to score and one other to compare it with")
-    classes = int(all_gather_cat(labels, group).max()) + 1
+    features, labels = train
+    labelled = (labels >= 0).nonzero()[:, 0]
+    counts = generalized_all_gather(len(labelled), group)
+    first_id = sum(counts[: get_rank(group)])  # An id numbers a labelled training image among all ranks'.
+    k = min(k, sum(counts) - 1 if test is None else sum(counts))
 
-    predictions = []
-    chunk = max(1, _SIMILARITIES_AT_ONCE // max(*sizes, classes))
-    for some, theirs in zip(queries.split(chunk), own_rows.split(chunk), strict=True):
-        similarity = some @ features.T
-        if test is None:
-            similarity.masked_fill_(theirs[:, None] == rows, -torch.inf)
-        similarity, nearest = similarity.topk(min(k, len(features)), dim=1)
-        candidates = [
-            torch.cat(all_gather(part, uniform_size=False, group=group), dim=1)
-            for part in (similarity, labels[nearest])
-        ]
-        similarity, best = candidates[0].topk(k, dim=1)
-        weights = (similarity / temperature).softmax(dim=1)
-        votes = weights.new_zeros(len(some), classes).scatter_add_(1, candidates[1].gather(1, best), weights)
-        predictions.append(votes.argmax(dim=1))
-    return float((torch.cat(predictions) == truth).double().mean())
+    if test is None:
+        query_features, query_labels = train
+        ids = first_id + torch.arange(len(labelled), device=features.device)
+        is_query = ids % max(1, math.ceil(sum(counts) / _MAX_QUERIES)) == 0
+        query_rows = labelled[is_query]
+        query_ids = ids[is_query]
+    else:
+        query_features, query_labels = test
+        query_rows = (query_labels >= 0).nonzero()[:, 0]
+        query_ids = torch.full_like(query_rows, -1)
+    num_queries = sum(generalized_all_gather(len(query_rows), group))
+    if k < 1 or num_queries == 0:
+        raise ValueError("kNN needs at least one image to score and one other to compare it with")
+
+    num_classes = int(all_gather_cat(labels, group).max()) + 1
+    num_chunks = math.ceil(num_queries / _QUERY_CHUNK)
+    correct = 0
+    chunks = zip(query_rows.tensor_split(num_chunks), query_ids.tensor_split(num_chunks), strict=True)
+    done = 0
+    with ProgressDisplay("kNN query", num_queries, delay=1) as progress:
+        for rows, own_ids in chunks:
+            queries = all_gather_cat(F.normalize(query_features[rows], dim=1), group)
+            own_positions = all_gather_cat(own_ids, group) - first_id
+            with stoppable(group, has_collectives=False):
+                similarity, neighbour_labels = _local_neighbours(queries, own_positions, train, labelled, k)
+
+            similarity = torch.cat(all_gather(similarity, uniform_size=False, group=group), dim=1)
+            neighbour_labels = torch.cat(all_gather(neighbour_labels, uniform_size=False, group=group), dim=1)
+            similarity, nearest = similarity.topk(k, dim=1)
+            weights = (similarity / temperature).softmax(dim=1)
+            votes = weights.new_zeros(len(queries), num_classes)
+            votes.scatter_add_(1, neighbour_labels.gather(1, nearest), weights)
+            correct += int((votes.argmax(dim=1) == all_gather_cat(query_labels[rows], group)).sum())
+            done += len(queries)
+            progress.update(done)
+    return correct / num_queries
+
+
+def _local_neighbours(
+    queries: Tensor, own_positions: Tensor, train: tuple[Tensor, Tensor], labelled: Tensor, k: int
+) -> tuple[Tensor, Tensor]:
+    """The cosines and labels, both [Q, at most k], of the nearest among this rank's training rows `labelled` [N].
+
+    `queries` [Q, D] are unit vectors. `own_positions` [Q] says where in `labelled` each is itself, if it is there.
+    """
+    features, labels = train
+    budget = _BLOCK_VALUES["cuda" if features.is_cuda else "cpu"]
+    block_size = max(1, budget // max(features.shape[1], len(queries)))
+    best_similarity = queries.new_empty(len(queries), 0)
+    best_labels = labels.new_empty(len(queries), 0)
+    for start in range(0, len(labelled), block_size):
+        stop_point()
+        rows = labelled[start : start + block_size]
+        similarity = queries @ F.normalize(features[rows], dim=1).T
+        columns = own_positions - start
+        is_in_block = (columns >= 0) & (columns < len(rows))
+        similarity[is_in_block, columns[is_in_block]] = -torch.inf
+        similarity, nearest = similarity.topk(min(k, len(rows)), dim=1)
+
+        candidates = torch.cat([best_similarity, similarity], dim=1)
+        candidate_labels = torch.cat([best_labels, labels[rows][nearest]], dim=1)
+        best_similarity, kept = candidates.topk(min(k, candidates.shape[1]), dim=1)
+        best_labels = candidate_labels.gather(1, kept)
+    return best_similarity, best_labels

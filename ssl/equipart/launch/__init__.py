@@ -1,1 +1,1 @@
-"""Starting jobs: local processes, SageMaker, SLURM and sweeps, and the check to run before them."""
+"""Launching jobs: local ranks, SageMaker, sweeps and SLURM, and `equipart check`."""

@@ -1,9 +1,10 @@
-"""Starting this host's ranks as child processes, with the variables that torchrun would set.
+"""Starts this host's ranks as child processes, with the environment variables that torchrun would set.
 
-torchrun stops the other ranks the moment one fails, and exits with 1 even after a clean stop. Here the survivors get
-time to say what happened, and the status is theirs.
+torchrun kills the other ranks as soon as one fails, and exits with 1 even after a clean stop. This launcher gives the
+surviving ranks time to report the failure, and returns the ranks' own exit status.
 """
 
+import math
 import os
 import signal
 import socket
@@ -13,7 +14,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_FORWARDED = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2
+from equipart.common.signals import STOP_SIGNALS
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,12 @@ class Hosts:
     processes: int
     count: int
     index: int  # of this host
-    address: str  # where the ranks meet
+    address: str  # of the rendezvous
     port: int
 
     @classmethod
     def alone(cls, processes: int) -> "Hosts":
+        """A single host, with a free port on the loopback address."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             return cls(processes, 1, 0, *probe.getsockname())
 
@@ -45,9 +47,9 @@ class Hosts:
 
 
 def run_ranks(command: Sequence[str], hosts: Hosts, *, grace: float) -> int:
-    """Run `command` as this host's ranks, pass signals on to them, and return the job's exit status.
+    """Run `command` as this host's ranks, forward signals to them, and return the job's exit status.
 
-    Once a rank has failed, the others have `grace` seconds to end before they are killed.
+    Once a rank has failed, the others have `grace` seconds to exit before they are killed.
     """
     threads = {"OMP_NUM_THREADS": "1"} if hosts.processes > 1 else {}
     ranks: dict[int, subprocess.Popen[bytes]] = {}
@@ -56,7 +58,7 @@ def run_ranks(command: Sequence[str], hosts: Hosts, *, grace: float) -> int:
         for process in ranks.values():
             process.send_signal(number)
 
-    handlers = {number: signal.signal(number, forward) for number in _FORWARDED}
+    handlers = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
     try:
         for local_rank in range(hosts.processes):
             variables = hosts.variables(local_rank)
@@ -70,14 +72,27 @@ def run_ranks(command: Sequence[str], hosts: Hosts, *, grace: float) -> int:
             signal.signal(number, handler)
 
 
+def describe_signal(number: int) -> str:
+    name = signal.strsignal(number) if number in signal.valid_signals() else "unknown"
+    text = f"signal {number} ({name})"
+    if number == signal.SIGKILL:
+        text += ", which Linux sends when memory runs out; if so, run fewer processes or set train.micro_batch_size"
+    return text
+
+
 def _wait(ranks: dict[int, subprocess.Popen[bytes]], grace: float) -> int:
-    running, status, deadline = dict(ranks), 0, float("inf")
+    """Return the status of the first rank that fails, or 0."""
+    running = dict(ranks)
+    status = 0
+    deadline = math.inf
     while running and time.monotonic() < deadline:
         time.sleep(0.05)
-        for rank in [rank for rank, process in running.items() if process.poll() is not None]:
+        exited = [rank for rank, process in running.items() if process.poll() is not None]
+        for rank in exited:
             code = running.pop(rank).returncode
             if code < 0:
-                print(f"error: rank {rank} was ended by signal {-code} ({signal.strsignal(-code)})", file=sys.stderr)
+                print(f"error: rank {rank} was ended by {describe_signal(-code)}", file=sys.stderr)
             if code and not status:
-                status, deadline = (code if code > 0 else 128 - code), time.monotonic() + grace
+                status = code if code > 0 else 128 - code  # A shell reports signal N as 128 + N.
+                deadline = time.monotonic() + grace
     return status

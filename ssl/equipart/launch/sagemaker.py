@@ -1,19 +1,41 @@
-"""A SageMaker training container runs its command once on each host, and describes the job in variables."""
+"""Running in a SageMaker container, which starts the command once per host and sets the `SM_*` variables."""
 
 import json
 import os
+import shutil
 import sys
+from pathlib import Path
 
-from equipart.distributed.environment import integer_variable, read_placement
+from equipart.common.ownership import replacing
+from equipart.distributed.environment import integer_variable, read_rank_info
 from equipart.errors import InputError
 from equipart.launch.processes import Hosts, run_ranks
 
-_PORT = 29500
+_DEFAULT_PORT = 29500
+_RESULT_FILES = (
+    *("encoder.safetensors", "model.safetensors", "report.html", "config.yaml", "metrics.jsonl", "summary.json"),
+    *("clusters.csv", "skipped.csv", "duplicates.csv", "duplicate_pairs.csv", "outliers.csv"),
+)
+
+
+def sagemaker_model_dir() -> Path | None:
+    """The folder that SageMaker uploads when the job ends. All else is lost with the container."""
+    folder = os.environ.get("SM_MODEL_DIR")
+    return Path(folder).absolute() if folder else None
+
+
+def copy_results(run_dir: Path, destination: Path) -> None:
+    """Copy a run's results, without its checkpoints and curves."""
+    destination.mkdir(parents=True, exist_ok=True)
+    for name in _RESULT_FILES:
+        if (run_dir / name).is_file():
+            with replacing(destination / name) as partial:
+                shutil.copyfile(run_dir / name, partial)
 
 
 def sagemaker_hosts() -> Hosts | None:
-    """One process per GPU, or per CPU without any. None outside SageMaker, and in a process that is a rank already."""
-    if "SM_HOSTS" not in os.environ or "RANK" in os.environ or read_placement() is not None:
+    """The job's hosts, with one rank per GPU, or else per CPU. None outside SageMaker and inside a rank."""
+    if "SM_HOSTS" not in os.environ or "RANK" in os.environ or read_rank_info() is not None:
         return None
     try:
         names = json.loads(os.environ["SM_HOSTS"])
@@ -27,18 +49,19 @@ def sagemaker_hosts() -> Hosts | None:
     processes = integer_variable(os.environ, "SM_NUM_GPUS", 0) or integer_variable(os.environ, "SM_NUM_CPUS", 0)
     if processes < 1:
         raise InputError("SM_NUM_GPUS or SM_NUM_CPUS must be at least 1")
-    return Hosts(
-        processes, len(names), names.index(current), names[0], integer_variable(os.environ, "MASTER_PORT", _PORT)
-    )
+    port = integer_variable(os.environ, "MASTER_PORT", _DEFAULT_PORT)
+    return Hosts(processes, len(names), names.index(current), names[0], port)
 
 
 def start_sagemaker_ranks(*, grace: float = 30) -> None:
     """In a SageMaker container, run the current command again as this host's ranks, and exit with their status.
 
-    Anywhere else, and in those ranks, return at once.
+    Outside SageMaker, and inside those ranks, do nothing.
     """
-    if hosts := sagemaker_hosts():
-        if interface := os.environ.get("SM_NETWORK_INTERFACE_NAME"):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-        sys.exit(run_ranks([sys.executable, *sys.orig_argv[1:]], hosts, grace=grace))
+    hosts = sagemaker_hosts()
+    if hosts is None:
+        return
+    if interface := os.environ.get("SM_NETWORK_INTERFACE_NAME"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    sys.exit(run_ranks([sys.executable, *sys.orig_argv[1:]], hosts, grace=grace))

@@ -1,10 +1,11 @@
 """Training methods, and the parts that they share."""
 
 from equipart.methods.bank import FeatureBank
-from equipart.methods.base import Batch, Method, Setup
+from equipart.methods.base import Batch, Method, Setup, Views
 from equipart.methods.contrastive import Neighbours, contrastive_loss
 from equipart.methods.deepcluster import DeepCluster
 from equipart.methods.dino import DINO
+from equipart.methods.dinov2 import DINOv2
 from equipart.methods.propos import ProPos
 from equipart.methods.queue import Queue
 from equipart.methods.sela import SeLa
@@ -14,6 +15,7 @@ from equipart.methods.teacher import Teacher
 __all__ = [
     "DINO",
     "Batch",
+    "DINOv2",
     "DeepCluster",
     "FeatureBank",
     "Method",
@@ -24,5 +26,6 @@ __all__ = [
     "Setup",
     "SwAV",
     "Teacher",
+    "Views",
     "contrastive_loss",
 ]

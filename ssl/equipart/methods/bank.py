@@ -1,4 +1,4 @@
-"""The latest embedding of every training image, for methods that cluster the whole data set."""
+"""A memory bank: the latest embedding of every training image, for methods that cluster the whole dataset."""
 
 import warnings
 from collections.abc import Callable
@@ -7,14 +7,22 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from equipart.common.console import warn
 from equipart.distributed import all_gather_cat, get_rank, get_world_size, share
+from equipart.errors import InputError
 
 
 class FeatureBank(nn.Module):
-    """Holds [views, images, dim], keyed by image and the same on every rank."""
+    """A memory bank `[V, N, D]`, indexed by image and replicated on every rank.
 
-    embeddings: Tensor
-    written: Tensor
+    Args:
+        views: V, the number of embeddings stored per image.
+        num_images: N, the size of the training set.
+        dim: D, the embedding size.
+    """
+
+    embeddings: Tensor  # [V, N, D]
+    written: Tensor  # [N], bool
 
     def __init__(self, views: int, num_images: int, dim: int) -> None:
         super().__init__()
@@ -23,27 +31,49 @@ class FeatureBank(nn.Module):
 
     @torch.no_grad()
     def write(self, indices: Tensor, embeddings: Tensor) -> None:
-        """Store the finite rows of the gathered embeddings [views, rows, dim] of the images `indices` [rows]."""
+        """Store a global batch. An image with a non-finite embedding keeps its previous entry.
+
+        Args:
+            indices: dataset index of each image, `[B]`.
+            embeddings: gathered embeddings, `[V, B, D]`.
+        """
         finite = embeddings.isfinite().all(dim=2).all(dim=0)
         self.embeddings[:, indices] = torch.where(finite[:, None], embeddings, self.embeddings[:, indices])
         self.written[indices] |= finite
 
     def label(self, view: int, assign: Callable[[Tensor], Tensor], group: ProcessGroup | None = None) -> Tensor:
-        """Label every image, [images], with -1 for those never written.
+        """Label the stored embeddings, one shard per rank. Every rank of `group` must call it.
 
-        `assign` turns this rank's slice of the written embeddings, [rows, dim], into their labels, [rows].
+        Args:
+            view: which stored view to label, modulo V.
+            assign: maps this rank's shard `[N_local, D]` to its labels `[N_local]`.
+            group: the ranks that split the work; None is the default group.
+
+        Returns:
+            The labels `[N]` of all images, with -1 for those never written.
         """
         written = self.written.nonzero().squeeze(1)
-        mine = written[share(len(written), get_rank(group), get_world_size(group))]
+        shard = share(len(written), get_rank(group), get_world_size(group))
+        local_labels = assign(self.embeddings[view % len(self.embeddings), written[shard]])
         labels = torch.full_like(self.written, -1, dtype=torch.long)
-        labels[written] = all_gather_cat(assign(self.embeddings[view % len(self.embeddings), mine]).long(), group)
+        labels[written] = all_gather_cat(local_labels.long(), group)
         return labels
 
 
-def prototypes_for(num_images: int, wanted: int) -> int:
-    """Hard labels need several images per prototype, and the presets cannot know how small a folder is."""
-    if wanted <= num_images:
-        return wanted
-    used = max(2, num_images // 4)
-    warnings.warn(f"method.prototypes={wanted} exceeds the {num_images} images; using {used}", stacklevel=2)
-    return used
+def fillable_prototypes(bank: FeatureBank, count: int) -> int:
+    """How many of `count` prototypes k-means can place: unreadable images may leave `bank` with fewer entries."""
+    written = int(bank.written.sum())
+    if written == 0:
+        raise InputError("no training image could be embedded: they are unreadable, or their embeddings are not finite")
+    if written < count:
+        warn(f"only {written} images could be embedded, so {count - written} of the {count} prototypes get none")
+    return min(count, written)
+
+
+def cap_prototypes(requested: int, num_images: int) -> int:
+    """Use fewer prototypes if a preset asks for more than there are images: hard labels need several images each."""
+    if requested <= num_images:
+        return requested
+    capped = max(2, num_images // 4)
+    warnings.warn(f"method.prototypes={requested} exceeds the {num_images} images; using {capped}", stacklevel=2)
+    return capped

@@ -1,24 +1,46 @@
-"""ProPos: match a momentum teacher, and scatter the cluster means. Huang et al. 2022, arXiv:2111.11821."""
+"""ProPos: the student matches an EMA teacher, and pushes the cluster means apart."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from equipart.arguments import Count, Fraction, NonNegative, Positive, Several
 from equipart.assign import spherical_kmeans
-from equipart.devices import upload
-from equipart.methods.bank import FeatureBank, prototypes_for
-from equipart.methods.base import Batch, Method, Setup
+from equipart.common.precision import upload
+from equipart.common.seeding import derive_seed
+from equipart.common.validation import Count, Fraction, NonNegative, Positive, Several
+from equipart.methods.bank import FeatureBank, cap_prototypes, fillable_prototypes
+from equipart.methods.base import Batch, Method, Setup, Views
 from equipart.methods.teacher import Teacher
 from equipart.models import Encoder, Head, Network
-from equipart.randomness import derive_seed
 
 
 class ProPos(Method):
-    labels: Tensor  # [images]
-    centroids: Tensor  # [clusters, dim]
+    """Prototype scattering and positive sampling (Huang et al. 2022, arXiv:2111.11821).
+
+    The loss is BYOL's, with noise on the student's embedding, plus a contrastive loss between cluster means. Before
+    each epoch, spherical k-means on a memory bank of the teacher's embeddings gives the clusters.
+
+    Args:
+        encoder: the encoder to train.
+        setup: facts about the run.
+        hidden_dim: hidden size of the projection head and of the predictor.
+        dim: embedding size.
+        prototypes: number of k-means clusters; None is `setup.clusters`, as in the paper.
+        momentum: the teacher's initial EMA momentum, which rises to 1.
+        noise: standard deviation of the Gaussian noise on the student's embedding (positive sampling).
+        predictor_rate_factor: learning-rate multiplier of the predictor.
+        scatter_weight: weight of the prototype scattering loss.
+        scatter_start_epoch: the epoch from which that loss is added.
+        temperature: softmax temperature of that loss.
+        kmeans_iters: k-means iterations per restart.
+        kmeans_restarts: k-means restarts per epoch.
+    """
+
+    labels: Tensor  # [N]; -1 for an image that is not in the bank
+    centroids: Tensor  # [K, D]
 
     def __init__(
         self,
@@ -41,75 +63,92 @@ class ProPos(Method):
         self.predictor = Head([dim, hidden_dim, dim])
         self.teacher = Teacher(self.student, momentum)
         self.bank = FeatureBank(1, setup.num_images, dim)
+        num_clusters = cap_prototypes(prototypes or setup.clusters, setup.num_images)
         self.register_buffer("labels", torch.full((setup.num_images,), -1))
-        self.register_buffer(
-            "centroids", torch.zeros(prototypes_for(setup.num_images, prototypes or setup.clusters), dim)
-        )
-        self.noise, self.predictor_rate_factor, self.temperature = noise, predictor_rate_factor, temperature
-        self.scatter_weight, self.scatter_start_epoch = scatter_weight, scatter_start_epoch
-        self.kmeans_iters, self.kmeans_restarts = kmeans_iters, kmeans_restarts
+        self.register_buffer("centroids", torch.zeros(num_clusters, dim))
+        self.noise = noise
+        self.predictor_rate_factor = predictor_rate_factor
+        self.scatter_weight = scatter_weight
+        self.scatter_start_epoch = scatter_start_epoch
+        self.temperature = temperature
+        self.kmeans_iters = kmeans_iters
+        self.kmeans_restarts = kmeans_restarts
         self.phases = {"scatter_start_epoch": scatter_start_epoch}
 
     @property
     def result(self) -> Network:
         return self.teacher.network
 
-    def forward(self, views: Sequence[Tensor]) -> dict[str, Tensor]:
-        return {"embeddings": self.student(views)[1], "teacher": self.teacher(views[0])}
+    def forward(self, views: Views) -> dict[str, Tensor]:
+        _, embeddings = self.student(views)
+        return {"embeddings": embeddings, "teacher": self.teacher(views[0])}
 
     def start_epoch(self, epoch: int, whole_data: Iterable[Batch]) -> None:
-        def assign(embeddings: Tensor) -> Tensor:
-            centroids, labels, _ = spherical_kmeans(
-                embeddings,
-                len(self.centroids),
-                self.kmeans_iters,
-                group=self.setup.group,
-                seed=derive_seed(self.setup.seed, epoch),
-                restarts=self.kmeans_restarts,
-            )
-            self.centroids.copy_(centroids)
-            return labels
-
         if epoch == 0:
             for batch in whole_data:
-                self._remember(batch)
-        self.labels.copy_(self.bank.label(0, assign, self.setup.group))
+                self._update_bank(batch)
+        self.labels.copy_(self.bank.label(0, partial(self._fit_centroids, epoch), self.setup.group))
 
     def loss(self, batch: Batch) -> Tensor:
-        students, teachers = batch.outputs["embeddings"], batch.outputs["teacher"]
+        students = batch.outputs["embeddings"]  # [V, B, D]
+        teachers = batch.outputs["teacher"]  # [V_global, B, D]
+        num_global = len(teachers)
         generator = torch.Generator().manual_seed(derive_seed(self.setup.seed, batch.step))
         noise = upload(torch.randn(students.shape, generator=generator), students.device)
-        predictions = self.predictor((students + self.noise * noise).flatten(0, 1)).view_as(students)
-        # Each view is matched with the teacher's embedding of another, large view.
-        targets = torch.stack([teachers[(view + 1) % len(teachers)] for view in range(len(students))])
-        loss = (2 - 2 * (predictions * targets).sum(dim=-1)).mean()
+        noisy_students = students + self.noise * noise
+        predictions = self.predictor(noisy_students.flatten(0, 1)).view_as(students)
+        # A view's target is the teacher's embedding of a different, global view.
+        targets = torch.stack([teachers[(view + 1) % num_global] for view in range(len(students))])
+        alignment = (2 - 2 * (predictions * targets).sum(dim=-1)).mean()
+        self.log("loss/alignment", alignment)
         if batch.epoch < self.scatter_start_epoch:
-            return loss
-        members = self.labels[batch.indices] == torch.arange(len(self.centroids), device=students.device)[:, None]
-        large = len(teachers)
-        return loss + self.scatter_weight * scattering(students[:large], targets[:large], members, self.temperature)
+            return alignment
+
+        clusters = torch.arange(len(self.centroids), device=students.device)
+        members = self.labels[batch.indices] == clusters[:, None]
+        scattering = scattering_loss(students[:num_global], targets[:num_global], members, self.temperature)
+        self.log("loss/scattering", scattering)
+        return alignment + self.scatter_weight * scattering
 
     def after_step(self, batch: Batch) -> None:
-        self._remember(batch)
-        self.teacher.follow(self.student, batch.epoch / self.setup.epochs)
+        self._update_bank(batch)
+        self.teacher.ema_update(self.student, batch.epoch / self.setup.epochs)
 
-    def rate_factors(self) -> dict[nn.Module, float]:
+    def lr_multipliers(self) -> dict[nn.Module, float]:
         return {self.predictor: self.predictor_rate_factor}
 
     def logits(self, embeddings: Tensor) -> Tensor:
         return embeddings @ self.centroids.T / self.temperature
 
-    def _remember(self, batch: Batch) -> None:
-        self.bank.write(batch.indices, F.normalize(batch.outputs["teacher"].mean(dim=0, keepdim=True), dim=-1))
+    def _fit_centroids(self, epoch: int, embeddings: Tensor) -> Tensor:
+        """Run k-means on this rank's shard of the bank, `[N_local, D]`, and return its labels `[N_local]`."""
+        centroids, labels, _ = spherical_kmeans(
+            embeddings,
+            fillable_prototypes(self.bank, len(self.centroids)),
+            self.kmeans_iters,
+            group=self.setup.group,
+            seed=derive_seed(self.setup.seed, epoch),
+            restarts=self.kmeans_restarts,
+        )
+        self.centroids[: len(centroids)] = centroids
+        return labels
+
+    def _update_bank(self, batch: Batch) -> None:
+        mean_view = batch.outputs["teacher"].mean(dim=0, keepdim=True)
+        self.bank.write(batch.indices, F.normalize(mean_view, dim=-1))
 
 
-def scattering(students: Tensor, teachers: Tensor, members: Tensor, temperature: float) -> Tensor:
-    """Pull each cluster's student mean to its teacher mean, and push it from the other student means.
+def scattering_loss(students: Tensor, teachers: Tensor, members: Tensor, temperature: float) -> Tensor:
+    """InfoNCE between cluster means. The positive is the teacher's mean, and the negatives the student's other means.
 
-    students, teachers: [views, rows, dim]; members: bool [clusters, rows]. Clusters without a row are left out.
+    `students` and `teachers` are `[V, B, D]`, and `members` is a bool `[K, B]`. Empty clusters are left out.
     """
-    present, weights = members.any(dim=1), members.to(students.dtype)
-    ours, theirs = F.normalize(weights @ students, dim=-1), F.normalize(weights @ teachers, dim=-1)
-    positive = (ours * theirs).sum(dim=-1) / temperature
-    logits = (ours @ ours.mT / temperature).masked_fill(~present, -torch.inf).diagonal_scatter(positive, dim1=1, dim2=2)
-    return ((logits.logsumexp(dim=-1) - positive) * present).mean(dim=0).sum() / present.sum().clamp(min=1)
+    present = members.any(dim=1)
+    weights = members.to(students.dtype)
+    student_means = F.normalize(weights @ students, dim=-1)  # [V, K, D]
+    teacher_means = F.normalize(weights @ teachers, dim=-1)
+    positives = (student_means * teacher_means).sum(dim=-1) / temperature
+    logits = student_means @ student_means.mT / temperature
+    logits = logits.masked_fill(~present, -torch.inf).diagonal_scatter(positives, dim1=1, dim2=2)
+    per_cluster = ((logits.logsumexp(dim=-1) - positives) * present).mean(dim=0)
+    return per_cluster.sum() / present.sum().clamp(min=1)

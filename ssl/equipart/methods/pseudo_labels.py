@@ -1,4 +1,4 @@
-"""What DeepCluster-v2 and SeLa-v2 share: label the whole bank before each epoch, then learn those labels."""
+"""The base of DeepCluster-v2 and SeLa-v2: label a memory bank before each epoch, then train on those labels."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -7,53 +7,67 @@ import torch
 from torch import Tensor, nn
 
 from equipart.assign import hard_assignment_loss
-from equipart.methods.bank import FeatureBank, prototypes_for
+from equipart.methods.bank import FeatureBank, cap_prototypes
 from equipart.methods.base import Batch, Method, Setup
 from equipart.models import Encoder, Head, Prototypes
 
 
 class PseudoLabelMethod(Method):
-    labels: Tensor  # [heads, images]
+    """A subclass defines `assign`. Head h is labelled from global view h of the bank, modulo the number of views."""
+
+    labels: Tensor  # [heads, N]; -1 for an image that is not in the bank
 
     def __init__(
         self, encoder: Encoder, head: Head, setup: Setup, *, heads: int, prototypes: int, temperature: float
     ) -> None:
         super().__init__(encoder, head, setup)
-        count = prototypes_for(setup.num_images, prototypes)
-        self.prototypes = nn.ModuleList(Prototypes(count, head.dim) for _ in range(heads))
+        num_prototypes = cap_prototypes(prototypes, setup.num_images)
+        self.prototypes = nn.ModuleList(Prototypes(num_prototypes, head.dim) for _ in range(heads))
         self.bank = FeatureBank(setup.large_views, setup.num_images, head.dim)
         self.register_buffer("labels", torch.full((heads, setup.num_images), -1))
         self.temperature = temperature
 
     @property
     def weights(self) -> list[Tensor]:
-        """Each head's prototypes, [prototypes, dim]."""
+        """Each head's prototypes, `[K, D]`."""
         return list(self.prototypes.parameters())
 
     def assign(self, epoch: int, head: int, embeddings: Tensor) -> Tensor:
-        """This rank's slice of the bank, [rows, dim] -> its labels, [rows]."""
+        """Compute one head's pseudo-labels. Every rank must call it.
+
+        Args:
+            epoch: zero-based epoch.
+            head: index of the head.
+            embeddings: this rank's shard of the bank, `[N_local, D]`.
+
+        Returns:
+            The shard's labels, `[N_local]`.
+        """
         raise NotImplementedError
 
     def start_epoch(self, epoch: int, whole_data: Iterable[Batch]) -> None:
         if epoch == 0:
             for batch in whole_data:
-                self._remember(batch)
+                self._update_bank(batch)
         for head in range(len(self.labels)):
             self.labels[head] = self.bank.label(head, partial(self.assign, epoch, head), self.setup.group)
 
     def loss(self, batch: Batch) -> Tensor:
         students = batch.outputs["embeddings"][:, batch.mine]
+        local_labels = self.labels[:, batch.indices[batch.mine]]  # [heads, B_local]
         per_head = [
-            hard_assignment_loss(students, weight, labels, self.temperature, global_rows=batch.rows)
-            for weight, labels in zip(self.weights, self.labels[:, batch.indices[batch.mine]], strict=True)
+            hard_assignment_loss(students, prototypes, labels, self.temperature, global_rows=batch.rows)
+            for prototypes, labels in zip(self.weights, local_labels, strict=True)
         ]
-        return batch.mean(torch.stack(per_head).mean(dim=0))
+        loss = batch.mean(torch.stack(per_head).mean(dim=0))
+        self.log("loss/labels", loss)
+        return loss
 
     def after_step(self, batch: Batch) -> None:
-        self._remember(batch)
+        self._update_bank(batch)
 
     def logits(self, embeddings: Tensor) -> Tensor:
         return embeddings @ self.weights[0].T / self.temperature
 
-    def _remember(self, batch: Batch) -> None:
+    def _update_bank(self, batch: Batch) -> None:
         self.bank.write(batch.indices, batch.outputs["embeddings"][: self.setup.large_views])

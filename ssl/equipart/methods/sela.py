@@ -1,24 +1,39 @@
-"""SeLa-v2: Sinkhorn over the whole bank gives the labels, and the prototypes are learned.
-
-It has no official code. This is a reconstruction from Caron et al. 2020 (arXiv:2006.09882), after SeLa by
-Asano et al. 2020 (arXiv:1911.05371).
-"""
+"""SeLa-v2: Sinkhorn on the whole memory bank gives the pseudo-labels, and the prototypes are learned."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from equipart.arguments import Count, NonNegative, Positive, Several
 from equipart.assign import power_law_prior, sinkhorn_potentials
+from equipart.common.console import ProgressDisplay
+from equipart.common.validation import Count, NonNegative, Positive, Several
+from equipart.distributed.stopping import stop_point, stoppable
 from equipart.methods.base import Batch, Setup
 from equipart.methods.pseudo_labels import PseudoLabelMethod
 from equipart.models import Encoder, Head
 
-_ROWS_AT_ONCE = 8192
+_CHUNK_SIZE = 8192
 
 
 class SeLa(PseudoLabelMethod):
-    prior: Tensor
+    """SeLa-v2 (Caron et al. 2020, arXiv:2006.09882), after SeLa (Asano et al. 2020, arXiv:1911.05371).
+
+    SeLa-v2 has no official code, so this is a reconstruction from the papers.
+
+    Args:
+        encoder: the encoder to train.
+        setup: facts about the run.
+        hidden_dim: hidden size of the projection head.
+        dim: embedding size.
+        heads: number of independent sets of prototypes.
+        prototypes: number of prototypes per head.
+        temperature: softmax temperature of the predictions.
+        eps: Sinkhorn's entropy regularisation.
+        sinkhorn_iters: Sinkhorn iterations per head and epoch.
+        prior_exponent: prototype k gets mass in proportion to `1 / k**prior_exponent`; 0 is uniform.
+    """
+
+    prior: Tensor  # [K]
 
     def __init__(
         self,
@@ -37,23 +52,33 @@ class SeLa(PseudoLabelMethod):
         head = Head([encoder.dim, hidden_dim, dim])
         super().__init__(encoder, head, setup, heads=heads, prototypes=prototypes, temperature=temperature)
         self.register_buffer("prior", power_law_prior(len(self.weights[0]), prior_exponent), persistent=False)
-        self.eps, self.sinkhorn_iters = eps, sinkhorn_iters
+        self.eps = eps
+        self.sinkhorn_iters = sinkhorn_iters
 
     def assign(self, epoch: int, head: int, embeddings: Tensor) -> Tensor:
         prototypes = self.weights[head]
-        (potentials,) = sinkhorn_potentials(
-            embeddings[None],
-            prototypes,
-            self.eps,
-            self.sinkhorn_iters,
-            group=self.setup.group,
-            prior=self.prior,
-            global_rows=self.setup.num_images,
-        )
+        group = self.setup.group
+        with ProgressDisplay("Sinkhorn iteration", self.sinkhorn_iters, delay=1) as progress, stoppable(group):
+
+            def after_iteration(done: int) -> None:
+                progress.update(done)
+                stop_point()
+
+            (potentials,) = sinkhorn_potentials(
+                embeddings[None],
+                prototypes,
+                self.eps,
+                self.sinkhorn_iters,
+                group=group,
+                prior=self.prior,
+                global_rows=self.setup.num_images,
+                callback=after_iteration,
+            )
         bias = potentials * self.eps
-        return torch.cat([F.linear(rows, prototypes, bias).argmax(dim=1) for rows in embeddings.split(_ROWS_AT_ONCE)])
+        labels = [F.linear(chunk, prototypes, bias).argmax(dim=1) for chunk in embeddings.split(_CHUNK_SIZE)]
+        return torch.cat(labels)
 
     def after_step(self, batch: Batch) -> None:
         super().after_step(batch)
-        for weight in self.weights:
-            F.normalize(weight, dim=-1, out=weight)
+        for prototypes in self.weights:
+            F.normalize(prototypes, dim=-1, out=prototypes)

@@ -1,18 +1,29 @@
-"""A copy of the student that trails it by an exponential moving average."""
+"""The EMA teacher of DINO and ProPos."""
 
 import copy
 import math
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from equipart.distributed.shards import local_part
+from equipart.methods.aliases import sync_aliases
 from equipart.models import Network
 
 
 class Teacher(nn.Module):
-    """Its momentum rises from `momentum` to 1 along a cosine."""
+    """A copy of the student whose parameters are an exponential moving average (EMA) of the student's.
+
+    Args:
+        student: the network to copy.
+        momentum: initial EMA momentum. It rises to 1 on a cosine schedule.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        sync_aliases(cls, "ema_update", "follow")
 
     def __init__(self, student: Network, momentum: float) -> None:
         super().__init__()
@@ -21,19 +32,47 @@ class Teacher(nn.Module):
 
     @torch.no_grad()
     def forward(self, large_views: Tensor) -> Tensor:
-        """[views, rows, C, H, W] -> embeddings [views, rows, dim]"""
-        return self.network([large_views])[1]
+        """Embed images, without gradients.
+
+        Args:
+            large_views: the global views, `[V, B, C, H, W]`.
+
+        Returns:
+            L2-normalised embeddings, `[V, B, D]`.
+        """
+        _, embeddings = self.network([large_views])
+        return embeddings
 
     @torch.no_grad()
-    def follow(self, student: Network, progress: float) -> float:
-        """Move towards `student`, and return by what share of the way. `progress` runs from 0 to 1."""
-        rate = (1 - self.momentum) * (1 + math.cos(math.pi * progress)) / 2
-        torch._foreach_lerp_([*self.network.parameters()], [*student.parameters()], rate)
-        return rate
+    def ema_update(self, student: Network, progress: float) -> float:
+        """Move the teacher's parameters towards the student's. `follow` is an alias.
+
+        Args:
+            student: the network that was copied.
+            progress: fraction of the run that is done, from 0 to 1.
+
+        Returns:
+            The student's weight in this update, which is one minus the current momentum.
+        """
+        weight = (1 - self.momentum) * (1 + math.cos(math.pi * progress)) / 2
+        averages = [local_part(parameter) for parameter in self.network.parameters()]
+        latest = [local_part(parameter) for parameter in student.parameters()]
+        torch._foreach_lerp_(averages, latest, weight)
+        return weight
+
+    follow = ema_update
 
     def train(self, mode: bool = True) -> Self:
-        """Targets use batch statistics where the student does, but no dropout."""
+        """Set the mode of batch norm only: targets use batch statistics where the student does, but no dropout.
+
+        Args:
+            mode: True for training, False for evaluation.
+
+        Returns:
+            The teacher itself.
+        """
         super().train(mode)
         for layer in self.modules():
-            layer.training = layer.training and isinstance(layer, _BatchNorm)
+            if not isinstance(layer, _BatchNorm):
+                layer.training = False
         return self

@@ -1,8 +1,8 @@
 """Bare networks by name: `tiny`, torchvision's, `timm:NAME`, `hf:NAME`, and `class:DOTTED.PATH`."""
 
 import importlib
+import inspect
 import logging
-import pkgutil
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -10,26 +10,32 @@ from typing import Any
 import torchvision
 from torch import nn
 
-from equipart.errors import InputError
+from equipart.common.targets import resolve_target
+from equipart.errors import InputError, is_out_of_memory
+from equipart.models.first_layer import fit_first_layer, set_input_channels
+from equipart.models.pooling import has_useful_pooler
 from equipart.models.tiny import TinyNet
 
 IMAGENET_COLOURS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+TIMM_ANY_SIZE = {"dynamic_img_size": True, "dynamic_img_pad": True}
+INCEPTIONS = ("googlenet", "inception_v3")
+AUXILIARY_CLASSIFIERS = ("aux1", "aux2", "AuxLogits")  # theirs
 
 
 @dataclass
 class Backbone:
     module: nn.Module
-    options: dict[str, Any]  # what makes the same module again, offline
+    options: dict[str, Any]  # enough to rebuild the module offline
     preprocessing: dict[str, Any] = field(default_factory=dict)  # what its weights expect, as far as it is known
 
 
 def check_name(name: str) -> None:
-    """Refuse a name that `make_backbone` cannot know, without building or downloading anything."""
+    """Reject a name that `make_backbone` does not know, without building or downloading anything."""
     library, _, model = name.partition(":")
     if library in ("timm", "hf") and model:
-        _require(library)
+        _import_extra(library)
     elif library == "class":
-        _user_class(model)
+        _import_user_class(model)
     elif name not in ("tiny", *torchvision.models.list_models(torchvision.models)):
         raise InputError(f"the encoder {name!r} is not tiny, a torchvision model, timm:NAME or hf:NAME")
 
@@ -37,10 +43,13 @@ def check_name(name: str) -> None:
 def own_constructor(name: str) -> type[nn.Module] | None:
     """The class that takes the encoder's options, unless that is up to a library."""
     library, _, path = name.partition(":")
-    return _user_class(path) if library == "class" else TinyNet if name == "tiny" else None
+    if library == "class":
+        return _import_user_class(path)
+    return TinyNet if name == "tiny" else None
 
 
 def make_backbone(name: str, options: dict[str, Any], *, pretrained: bool) -> Backbone:
+    """The option `in_chans`, as timm calls it, gives any network but `tiny` that many input channels."""
     check_name(name)
     library, _, model = name.partition(":")
     if pretrained and library in ("tiny", "class"):
@@ -50,29 +59,57 @@ def make_backbone(name: str, options: dict[str, Any], *, pretrained: bool) -> Ba
             channels = options["channels"]
             return Backbone(TinyNet(**options), options, {"mean": (0.5,) * channels, "std": (0.25,) * channels})
         if library == "class":
-            return Backbone(_user_class(model)(**options), options)
-        make = {"timm": _timm, "hf": _transformers}.get(library, _torchvision)
+            return _make_user_class(model, options)
+        make = {"timm": _make_timm, "hf": _make_transformers}.get(library, _make_torchvision)
         return make(model or name, options, pretrained)
     except (OSError, RuntimeError, TypeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(f"cannot make the encoder {name}: {str(error).splitlines()[0]}") from error
 
 
-def _torchvision(name: str, options: dict[str, Any], pretrained: bool) -> Backbone:
-    weights = torchvision.models.get_model_weights(name).DEFAULT if pretrained else None
-    arguments = {key: value for key, value in options.items() if key != "small_stem"}
+def _make_user_class(path: str, options: dict[str, Any]) -> Backbone:
+    constructor = _import_user_class(path)
+    parameters = inspect.signature(constructor).parameters
+    if "in_chans" not in options or "in_chans" in parameters:
+        return Backbone(constructor(**options), options)
+    arguments = dict(options)
+    channels = arguments.pop("in_chans")
+    if "channels" in parameters:
+        return Backbone(constructor(**arguments, channels=channels), options)
+    module = constructor(**arguments)
+    set_input_channels(module, channels, keep_filters=True)  # The class may have loaded weights of its own.
+    return Backbone(module, options)
+
+
+def _make_torchvision(name: str, options: dict[str, Any], pretrained: bool) -> Backbone:
+    published = torchvision.models.get_model_weights(name).DEFAULT
+    weights = published if pretrained else None
+    arguments = {key: value for key, value in options.items() if key not in ("small_stem", "in_chans")}
+    if name in INCEPTIONS and not pretrained:
+        arguments.setdefault("init_weights", True)  # It is the default, but torchvision warns unless it is stated.
     model = torchvision.models.get_model(name, weights=weights, **arguments)
+    if name in INCEPTIONS:
+        _remove_auxiliary_classifiers(model)
     _remove_classifier(model)
     if options.get("small_stem"):
         if pretrained or not isinstance(model, torchvision.models.ResNet):
             raise ValueError("encoder.small_stem is for ResNets, and does not fit their published weights")
         model.conv1 = nn.Conv2d(3, model.conv1.out_channels, 3, padding=1, bias=False)
         model.maxpool = nn.Identity()
+    if "in_chans" in options:
+        set_input_channels(model, options["in_chans"], keep_filters=pretrained)
+        if hasattr(model, "transform_input"):  # It is for RGB.
+            model.transform_input = False
+    if name in INCEPTIONS:  # torchvision sets it only while it loads the published weights.
+        options = options | {"transform_input": model.transform_input}
+    preset = published.transforms()
+    colours = {"mean": tuple(preset.mean), "std": tuple(preset.std)}
     if weights is None:
-        return Backbone(model, options)
-    preset = weights.transforms()
+        return Backbone(model, options, colours)
     size = preset.crop_size[0]
     geometry = {"size": size, "crop_fraction": size / preset.resize_size[0]}
-    return Backbone(model, options, geometry | {"interpolation": preset.interpolation.value})
+    return Backbone(model, options, colours | geometry | {"interpolation": preset.interpolation.value})
 
 
 def _remove_classifier(model: nn.Module) -> None:
@@ -83,10 +120,18 @@ def _remove_classifier(model: nn.Module) -> None:
     model.set_submodule(names[-1], nn.Identity())
 
 
-def _timm(name: str, options: dict[str, Any], pretrained: bool) -> Backbone:
-    timm = _require("timm")
-    try:  # Transformers need this to take several crop sizes; convolutional networks do not know it.
-        model = timm.create_model(name, pretrained, num_classes=0, **({"dynamic_img_size": True} | options))
+def _remove_auxiliary_classifiers(model: Any) -> None:
+    """With them, the network returns a tuple in training, and refuses small crops."""
+    model.aux_logits = False
+    for name in AUXILIARY_CLASSIFIERS:
+        if hasattr(model, name):
+            setattr(model, name, None)
+
+
+def _make_timm(name: str, options: dict[str, Any], pretrained: bool) -> Backbone:
+    timm = _import_extra("timm")
+    try:  # Transformers need these to take any crop size; convolutional networks reject them.
+        model = timm.create_model(name, pretrained, num_classes=0, **(TIMM_ANY_SIZE | options))
     except TypeError:
         model = timm.create_model(name, pretrained, num_classes=0, **options)
     expected = timm.data.resolve_model_data_config(model)
@@ -95,24 +140,59 @@ def _timm(name: str, options: dict[str, Any], pretrained: bool) -> Backbone:
     return Backbone(model, options, preprocessing | geometry)
 
 
-def _transformers(name: str, options: dict[str, Any], pretrained: bool) -> Backbone:
-    transformers = _require("hf")
+def _make_transformers(name: str, options: dict[str, Any], pretrained: bool) -> Backbone:
+    if "in_chans" in options:
+        return _make_transformers_for_bands(name, options, pretrained)
+    transformers = _import_extra("hf")
     transformers.logging.disable_progress_bar()
+    # Left unsaid, transformers would offer to run the code that a model's config names.
+    code = {"trust_remote_code": options.get("trust_remote_code", False)}
+    options = dict(options)
+    pooling = options.pop("pooling", "tokens")
     if "config" in options:
         config = transformers.AutoConfig.for_model(**options["config"])
-        return Backbone(transformers.AutoModel.from_config(config).float(), options)
-    config = transformers.AutoConfig.from_pretrained(name, **options)
-    if hasattr(config, "text_config") or (hasattr(config, "vocab_size") and not hasattr(config, "num_channels")):
+        _show_all_patches(config, pooling)
+        model = transformers.AutoModel.from_config(config, **code)
+        return Backbone(model.float(), options | _pooling_option(model, pooling))
+    config = transformers.AutoConfig.from_pretrained(name, **(options | code))
+    _show_all_patches(config, pooling)
+    is_text_only = hasattr(config, "vocab_size") and not hasattr(config, "num_channels")
+    if is_text_only or hasattr(config, "text_config"):
         raise ValueError("it reads text; timm:NAME has the image halves of CLIP and SigLIP")
     if pretrained:
-        model = transformers.AutoModel.from_pretrained(name, config=config)
+        model = transformers.AutoModel.from_pretrained(name, config=config, **code)
     else:
-        model = transformers.AutoModel.from_config(config)
-    processor = transformers.AutoImageProcessor.from_pretrained(name).to_dict()
-    return Backbone(model.float(), {"config": config.to_dict()}, _processor_settings(processor))
+        model = transformers.AutoModel.from_config(config, **code)
+    processor = transformers.AutoImageProcessor.from_pretrained(name, **code).to_dict()
+    stored = {"config": config.to_dict()} | _pooling_option(model, pooling)
+    return Backbone(model.float(), stored, _read_preprocessing(processor))
 
 
-def _processor_settings(processor: dict[str, Any]) -> dict[str, Any]:
+def _pooling_option(model: nn.Module, pooling: str) -> dict[str, str]:
+    if pooling not in ("pooler", "tokens"):
+        raise ValueError(f"encoder.pooling must be pooler or tokens, not {pooling!r}")
+    return {"pooling": pooling} if pooling == "pooler" and has_useful_pooler(model) else {}
+
+
+def _show_all_patches(config: Any, pooling: str) -> None:
+    """ViT-MAE hides three patches in four, in evaluation too."""
+    if config.model_type == "vit_mae" and pooling == "pooler":
+        config.mask_ratio = 0.0
+
+
+def _make_transformers_for_bands(name: str, options: dict[str, Any], pretrained: bool) -> Backbone:
+    """These networks check their input against their config, so the one for RGB is made again."""
+    options = dict(options)
+    channels = options.pop("in_chans")
+    for_rgb = _make_transformers(name, options, pretrained)
+    stored = for_rgb.options | {"config": for_rgb.options["config"] | {"num_channels": channels}}
+    module = _make_transformers(name, options | stored, pretrained=False).module
+    if pretrained:
+        module.load_state_dict(fit_first_layer(for_rgb.module.state_dict(), module))
+    return Backbone(module, stored, for_rgb.preprocessing)
+
+
+def _read_preprocessing(processor: dict[str, Any]) -> dict[str, Any]:
     resized = processor["size"].get("shortest_edge") or processor["size"]["height"]
     size = processor["crop_size"]["height"] if processor.get("do_center_crop") else resized
     return {
@@ -124,18 +204,18 @@ def _processor_settings(processor: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _user_class(path: str) -> type[nn.Module]:
+def _import_user_class(path: str) -> type[nn.Module]:
     try:
-        found = pkgutil.resolve_name(path)
+        found = resolve_target(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"cannot import the encoder {path}: {error}") from error
-    # The path may come from a stored file, which must not be able to call just any function.
+    # The path may come from a stored file, which must not be able to call an arbitrary function.
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
         raise InputError(f"the encoder {path} must be a subclass of torch.nn.Module")
     return found
 
 
-def _require(extra: str) -> ModuleType:
+def _import_extra(extra: str) -> ModuleType:
     package = {"timm": "timm", "hf": "transformers"}[extra]
     for client in ("httpx", "httpx2", "timm"):  # These log every request, which Hydra would print.
         logging.getLogger(client).setLevel(logging.WARNING)

@@ -1,9 +1,8 @@
 """An encoder is a backbone, a description that rebuilds it, and the preprocessing that it expects."""
 
 import inspect
-import re
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,63 +10,153 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from equipart.errors import InputError
-from equipart.models.backbones import IMAGENET_COLOURS, make_backbone
-from equipart.models.weights import load_weights
-from equipart.tensor_file import load_tensors, save_tensors, stored_kind
+from equipart.common.run_files import SUMMARY_FILE
+from equipart.common.tensor_file import load_tensors, save_tensors
+from equipart.errors import InputError, is_out_of_memory
+from equipart.models.backbones import INCEPTIONS, make_backbone
+from equipart.models.blocks import block_depths
+from equipart.models.earlier_encoders import upgrade_inception
+from equipart.models.patches import PatchMasker, make_masker, not_a_vit
+from equipart.models.pooling import Pooling, mae_noise, pool
+from equipart.models.stored_encoders import check_stored_encoder
+from equipart.models.unused_parameters import find_unused, find_unused_in_training, in_idle_layers
 from equipart_data import Preprocessing
 
 ENCODER_FILE = "encoder.safetensors"
-_SMALL_IMAGE = 96  # Up to this side, images get no centre crop.
-_SMALL_STEM_IMAGE = 64
-_NUMBERED_CHILD = re.compile(r"(.*?\.)??\d+\.")  # the start of a parameter's name, up to its first number
-_LAYER = re.compile(r"(.*\.)?")
 
 
 class Encoder(nn.Module):
+    """A backbone that maps images to feature vectors. Make one with `build_encoder` or `load_encoder`.
+
+    Args:
+        backbone: the network, without a classifier.
+        name: its name, as `build_encoder` takes it.
+        options: the constructor arguments that rebuild it.
+        preprocessing: the image size and normalisation that it expects.
+
+    Attributes:
+        dim: the feature size, D.
+        has_own_normalisation: False if the mean and std are only defaults, which no weights depend on.
+        unused_parameters: the names of those that were frozen because the features do not depend on them.
+    """
+
     def __init__(self, backbone: nn.Module, name: str, options: dict[str, Any], preprocessing: Preprocessing) -> None:
         super().__init__()
-        self.backbone, self.name, self.options, self.preprocessing = backbone, name, options, preprocessing
+        self.backbone = backbone
+        self.name = name
+        self.options = options
+        self.preprocessing = preprocessing
         self.has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in backbone.modules())
         self.has_frozen_statistics = False
+        self.has_own_normalisation = True
         resizes = "interpolate_pos_encoding" in inspect.signature(backbone.forward).parameters
-        is_hf_vit = name.startswith("hf:") and options["config"]["model_type"] in ("vit", "deit", "beit")
+        model_type = options["config"]["model_type"] if name.startswith("hf:") else None
+        is_hf_vit = model_type in ("vit", "deit", "beit", "clip_vision_model", "siglip_vision_model")
         self.keywords = {"interpolate_pos_encoding": True} if resizes or is_hf_vit else {}
-        self.dim = self._try_out()
+        self.masker: PatchMasker | None = None
+        self.pooling: Pooling = options.get("pooling", "tokens") if model_type else "tokens"
+        self._is_mae = model_type == "vit_mae"
+        self._optional_parameters: list[str] = []
+        self.unused_parameters: list[str] = []
+        self.dim = self._dry_run()
 
     def forward(self, images: Tensor) -> Tensor:
-        """[rows, channels, H, W] -> [rows, dim]"""
+        """Compute features.
+
+        Args:
+            images: normalised images, `[B, C, H, W]`. B may be 0.
+
+        Returns:
+            Features `[B, D]`.
+        """
         if len(images) == 0 and not self.has_batch_norm:
-            # Transformers cannot reshape zero rows, yet an empty rank must take part in the backward pass.
-            return self(images.new_zeros(1, *images.shape[1:]))[:0]
-        output = self.backbone(images, **self.keywords)
-        if isinstance(output, Tensor):
-            return output
-        hidden = output.last_hidden_state
-        if hidden.ndim == 4:
-            return hidden.mean((2, 3))
-        # A ViT's `pooler` is a layer that its published weights often lack, so take the class token.
-        has_class_token = hasattr(getattr(self.backbone, "embeddings", None), "cls_token")
-        return hidden[:, 0] if has_class_token else hidden.mean(1)
+            # Transformers cannot reshape an empty batch, yet an empty rank must take part in the backward pass.
+            return self.forward(images.new_zeros(1, *images.shape[1:]))[:0]
+        output = self._run_backbone(images)
+        features = output if isinstance(output, Tensor) else pool(self.backbone, output, self.pooling)
+        if self.training:
+            for name in self._optional_parameters:  # A zero gradient, so that DDP does not wait in a step without them.
+                features = features + 0 * self.get_parameter(name).sum()
+        return features
+
+    def enable_patches(self) -> None:
+        """Prepare a ViT for `forward_patches`, with a learned mask token. Call it before a `Teacher` copies it."""
+        if self.masker is not None:
+            return
+        self.masker = make_masker(self.backbone, self.name, self.dim)
+        size = self.preprocessing.size
+        image = self.masker.token.new_zeros(1, len(self.preprocessing.mean), size, size)
+        was_training = self.training
+        try:
+            with torch.no_grad():
+                self.eval().forward_patches(image)
+        except AttributeError as error:  # It has a patch embedding, but not the rest of its library's ViTs.
+            raise not_a_vit(self.name) from error
+        self.train(was_training)
+
+    def forward_patches(self, images: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Compute features and patch tokens, after `enable_patches`.
+
+        Args:
+            images: normalised images, `[B, C, H, W]`. B may be 0.
+            mask: bool `[B, P]`, true for the patches to hide. The P patches are in row-major order.
+
+        Returns:
+            Features `[B, D]`, and the last layer's patch tokens `[B, P, D]`, without class and register tokens.
+        """
+        if self.masker is None:
+            raise InputError("call Encoder.enable_patches() in the method's constructor, before forward_patches")
+        batch_size = len(images)
+        if batch_size == 0:  # as in `forward`
+            images = images.new_zeros(1, *images.shape[1:])
+            mask = None if mask is None else mask.new_zeros(1, mask.shape[1])
+        self.masker.mask = mask
+        try:
+            features, tokens = self._features_and_tokens(images)
+        finally:
+            self.masker.mask = None
+        num_patches = self.masker.num_patches
+        if tokens.ndim != 3 or tokens.shape[1] < num_patches or tokens.shape[2] != self.dim:
+            raise not_a_vit(self.name)
+        # Copies, since sharding is unsafe with outputs that are views.
+        return features[:batch_size].clone(), tokens[:batch_size, -num_patches:].clone()
+
+    def _features_and_tokens(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        backbone: Any = self.backbone
+        if hasattr(backbone, "forward_features"):  # timm
+            tokens = backbone.forward_features(images)
+            return backbone.forward_head(tokens), tokens
+        output = self._run_backbone(images)
+        return pool(backbone, output, self.pooling), output.last_hidden_state
+
+    def _run_backbone(self, images: Tensor) -> Any:
+        if not self._is_mae:
+            return self.backbone(images, **self.keywords)
+        noise = mae_noise(images, self.backbone.config, training=self.training)
+        return self.backbone(images, noise=noise, **self.keywords)
 
     def freeze(self, fraction: float) -> None:
         """Stop training the first `fraction` of the backbone's blocks, and whatever comes before them.
 
         A block is a numbered child, such as `layer1.0` or `blocks.7`. In a network without any, each layer is one.
+
+        Args:
+            fraction: from 0 (freeze nothing) to 1 (freeze everything).
         """
-        parameters = dict(self.backbone.named_parameters())
-        has_blocks = any(_NUMBERED_CHILD.match(name) for name in parameters)
-        blocks = set()
-        depths = {}
-        for name, parameter in parameters.items():
-            if block := (_NUMBERED_CHILD if has_blocks else _LAYER).match(name):
-                blocks.add(block[0])
-            depths[parameter] = len(blocks)
+        depths, count = block_depths(self.backbone)
         for parameter, depth in depths.items():
-            if fraction > 0 and depth <= fraction * len(blocks):
+            if fraction > 0 and min(depth, count) <= fraction * count:
                 parameter.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
+        """Set the mode. With `has_frozen_statistics`, batch norm stays in evaluation mode.
+
+        Args:
+            mode: True for training, False for evaluation.
+
+        Returns:
+            The encoder itself.
+        """
         super().train(mode)
         for layer in self.modules():
             if self.has_frozen_statistics and isinstance(layer, _BatchNorm):
@@ -75,102 +164,94 @@ class Encoder(nn.Module):
         return self
 
     def describe(self) -> dict[str, Any]:
-        """What `restore` needs besides the weights."""
+        """Return the architecture and preprocessing, which `restore` needs besides the weights."""
         architecture = {"name": self.name, "options": self.options}
         return {"architecture": architecture, "preprocessing": asdict(self.preprocessing)}
 
     @classmethod
-    def restore(cls, description: Mapping[str, Any], weights: Mapping[str, Tensor]) -> "Encoder":
-        name, options = description["architecture"]["name"], description["architecture"]["options"]
+    def restore(
+        cls, description: Mapping[str, Any], weights: Mapping[str, Tensor], *, folder: Path | None = None
+    ) -> "Encoder":
+        """Rebuild an encoder without downloading anything.
+
+        Args:
+            description: the result of `describe`.
+            weights: the backbone's state dict.
+            folder: where they were stored. No code is imported from there.
+
+        Returns:
+            The encoder, in evaluation mode.
+        """
+        name = description["architecture"]["name"]
+        options = description["architecture"]["options"]
+        check_stored_encoder(name, options, folder)
+        if name in INCEPTIONS:
+            options, weights = upgrade_inception(options, weights)
         backbone = make_backbone(name, options, pretrained=False).module
         backbone.load_state_dict(weights)
         return cls(backbone, name, options, Preprocessing(**description["preprocessing"])).eval()
 
-    def _try_out(self) -> int:
-        """Run one image, to learn the feature size and to freeze unused parameters, for which DDP would wait."""
-        size, channels = self.preprocessing.size, len(self.preprocessing.mean)
-        trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
+    def _dry_run(self) -> int:
+        """Run one image and return the feature size. Also freeze unused parameters, on which DDP would wait."""
+        size = self.preprocessing.size
+        channels = len(self.preprocessing.mean)
         self.eval()
         with torch.inference_mode(False), torch.enable_grad():
             try:
-                features = self(torch.zeros(1, channels, size, size))
+                images = torch.zeros(1, channels, size, size)
+                features = self(images)
             except (AssertionError, RuntimeError, ValueError) as error:
+                if is_out_of_memory(error):
+                    raise
                 raise InputError(
                     f"the encoder {self.name} fails on a {channels} x {size} x {size} image: {error}"
                 ) from error
             if features.ndim != 2:
                 raise InputError(f"the encoder {self.name} must return [rows, features], not {list(features.shape)}")
-            gradients = (
-                torch.autograd.grad(features.sum(), trainable, allow_unused=True) if features.requires_grad else []
-            )
-        used = {parameter for parameter, gradient in zip(trainable, gradients, strict=False) if gradient is not None}
-        for parameter in trainable:
-            parameter.requires_grad_(parameter in used)
+            self._freeze_unused(images, features)
         self.train()
         return features.shape[1]
 
-
-def build_encoder(
-    name: str,
-    *,
-    size: int | None = None,
-    channels: int = 3,
-    pretrained: bool = False,
-    weights: str | Path | None = None,
-    small_stem: bool | None = None,
-    **options: Any,
-) -> Encoder:
-    """Make an encoder for `size`-pixel images, by default the size that its weights were trained at.
-
-    `pretrained` downloads the hub's weights; `weights` is a file or a run folder. `small_stem` gives a ResNet a
-    3 x 3 first layer without pooling; by default, for small images and random weights. `channels` matters to
-    `tiny` alone. `options` go to the network's constructor.
-    """
-    path = _weights_file(weights)
-    stored = _own_header(path)
-    if stored and stored["architecture"]["name"] == name and small_stem is None:
-        small_stem = stored["architecture"]["options"].get("small_stem")
-    elif small_stem is None and name.startswith(("resnet", "resnext", "wide_resnet")):
-        small_stem = size is not None and size <= _SMALL_STEM_IMAGE and not pretrained and path is None
-    if small_stem:
-        options["small_stem"] = True
-    if name == "tiny":
-        options["channels"] = channels
-
-    backbone = make_backbone(name, options, pretrained=pretrained and path is None)
-    expected: dict[str, Any] = IMAGENET_COLOURS | {"size": 224, "crop_fraction": 0.875} | backbone.preprocessing
-    if path is not None:
-        expected |= load_weights(backbone.module, path) | stored.get("preprocessing", {})
-    preprocessing = Preprocessing(**expected)
-    if size is not None:
-        crop_fraction = preprocessing.crop_fraction if size > _SMALL_IMAGE else 1.0
-        preprocessing = replace(preprocessing, size=size, crop_fraction=crop_fraction)
-    return Encoder(backbone.module, name, backbone.options, preprocessing)
+    def _freeze_unused(self, images: Tensor, features: Tensor) -> None:
+        """A user's network may need a parameter only in training, or only when a method passes it a mask."""
+        unused = find_unused(self, features)
+        frozen = unused
+        is_users = not type(self.backbone).__module__.startswith(("torchvision.", "timm.", "transformers."))
+        if unused and is_users:
+            never_used = unused & find_unused_in_training(self, images)
+            frozen = in_idle_layers(self, never_used)
+            self._optional_parameters = sorted(unused - frozen)
+        for name in frozen:
+            self.get_parameter(name).requires_grad_(False)
+        self.unused_parameters = sorted(name.removeprefix("backbone.") for name in frozen)
 
 
 def save_encoder(encoder: Encoder, path: str | Path) -> None:
-    """Store the bare backbone, under its own library's tensor names."""
+    """Save the backbone as safetensors, under its own library's tensor names, with its description.
+
+    Args:
+        encoder: the encoder to save.
+        path: the file to write.
+    """
     save_tensors(Path(path), "encoder", encoder.backbone.state_dict(), encoder.describe())
 
 
 def load_encoder(path: str | Path) -> Encoder:
-    """Open what `save_encoder` wrote, or a run folder's encoder, in evaluation mode."""
+    """Load a saved encoder.
+
+    Args:
+        path: a file from `save_encoder`, or a run folder.
+
+    Returns:
+        The encoder, in evaluation mode.
+    """
     path = Path(path)
-    weights, description = load_tensors(path / ENCODER_FILE if path.is_dir() else path, "encoder")
-    return Encoder.restore(description, weights)
+    file = path / ENCODER_FILE if path.is_dir() else path
+    weights, description = load_tensors(file, "encoder")
+    # A lone file in the working folder, or above it, lies among the user's own modules.
+    is_among_own_files = Path.cwd().is_relative_to(file.parent.resolve()) and not _is_in_run(file)
+    return Encoder.restore(description, weights, folder=None if is_among_own_files else file.parent)
 
 
-def trained_size(weights: str | Path | None) -> int | None:
-    """The side of the images that a run's encoder was trained on; None for anyone else's weights."""
-    size: int | None = _own_header(_weights_file(weights)).get("preprocessing", {}).get("size")
-    return size
-
-
-def _weights_file(weights: str | Path | None) -> Path | None:
-    path = None if weights is None else Path(weights).expanduser()
-    return path / ENCODER_FILE if path is not None and path.is_dir() else path
-
-
-def _own_header(path: Path | None) -> dict[str, Any]:
-    """The description in a file from `save_encoder`; empty for anyone else's file."""
-    return load_tensors(path, "encoder")[1] if path is not None and stored_kind(path) == "encoder" else {}
+def _is_in_run(file: Path) -> bool:
+    return any(file.with_name(name).exists() for name in (SUMMARY_FILE, "checkpoints", "model.safetensors"))

@@ -1,4 +1,4 @@
-"""What sits on an encoder: a head that makes embeddings, and prototypes to compare them with."""
+"""The projection head, the network of an encoder and a head, and the prototypes."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,7 +12,13 @@ from equipart.models.encoder import Encoder
 
 
 class Head(nn.Sequential):
-    """A perceptron through the sizes `dims`, ending on the unit sphere."""
+    """A projection head: an MLP with L2-normalised outputs.
+
+    Args:
+        dims: the input size, any hidden sizes, and the output size.
+        batch_norm: whether the hidden layers have batch norm.
+        activation: the hidden layers' nonlinearity.
+    """
 
     def __init__(
         self, dims: Sequence[int], *, batch_norm: bool = True, activation: Literal["relu", "gelu"] = "relu"
@@ -28,27 +34,71 @@ class Head(nn.Sequential):
         self.options: dict[str, Any] = {"dims": list(dims), "batch_norm": batch_norm, "activation": activation}
 
     def forward(self, features: Tensor) -> Tensor:
-        """[rows, dims[0]] -> [rows, dims[-1]], in float32 even under autocast."""
+        """Project features.
+
+        Args:
+            features: `[B, dims[0]]`.
+
+        Returns:
+            L2-normalised embeddings `[B, dims[-1]]`, in at least float32 even under autocast.
+        """
         return F.normalize(at_least_float32(super().forward(features)), dim=-1)
 
 
 class Network(nn.Module):
+    """An encoder followed by a projection head.
+
+    Args:
+        encoder: maps images to features.
+        head: maps features to embeddings.
+    """
+
     def __init__(self, encoder: Encoder, head: Head) -> None:
         super().__init__()
-        self.encoder, self.head = encoder, head
+        self.encoder = encoder
+        self.head = head
 
     def forward(self, views: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """One [views, rows, C, H, W] per size -> features [all views, rows, encoder.dim], embeddings [.., head.dim].
+        """Embed multi-crop views. The encoder runs once per size, and the head once over all views.
 
-        The encoder runs once per size, and the head once over all views.
+        Args:
+            views: one `[V_i, B, C, H, W]` per crop size.
+
+        Returns:
+            Features `[V, B, encoder.dim]` and embeddings `[V, B, head.dim]`, where V is the sum of the V_i.
         """
-        shape = sum(len(same_size) for same_size in views), views[0].shape[1]
-        features = torch.cat([self.encoder(same_size.flatten(0, 1)) for same_size in views])
+        return self._project(views, [self.encoder(same_size.flatten(0, 1)) for same_size in views])
+
+    def forward_patches(self, views: Sequence[Tensor], mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """`forward`, with the patch tokens of the global views. The encoder needs `enable_patches`.
+
+        Args:
+            views: one `[V_i, B, C, H, W]` per crop size, with the global views first.
+            mask: bool `[V_0, B, P]`, true for the patches of the global views to hide.
+
+        Returns:
+            The features and embeddings of `forward`, and the patch tokens `[V_0, B, P, encoder.dim]`.
+        """
+        flat_mask = None if mask is None else mask.flatten(0, 1)
+        global_features, tokens = self.encoder.forward_patches(views[0].flatten(0, 1), flat_mask)
+        local_features = [self.encoder(same_size.flatten(0, 1)) for same_size in views[1:]]
+        features, embeddings = self._project(views, [global_features, *local_features])
+        return features, embeddings, tokens.unflatten(0, views[0].shape[:2])
+
+    def _project(self, views: Sequence[Tensor], features_by_size: list[Tensor]) -> tuple[Tensor, Tensor]:
+        num_views = sum(len(same_size) for same_size in views)
+        shape = (num_views, views[0].shape[1])
+        features = torch.cat(features_by_size)
         return at_least_float32(features).unflatten(0, shape), self.head(features).unflatten(0, shape)
 
 
 class Prototypes(nn.Module):
-    """Learned unit vectors: `weight` is [count, dim]."""
+    """Learned unit vectors, in `weight [K, D]`.
+
+    Args:
+        count: K, the number of prototypes.
+        dim: D, the embedding size.
+    """
 
     def __init__(self, count: int, dim: int) -> None:
         super().__init__()
@@ -56,6 +106,7 @@ class Prototypes(nn.Module):
 
     @torch.no_grad()
     def renormalize(self) -> None:
+        """Restore unit length in place, after an optimiser step."""
         F.normalize(self.weight, dim=-1, out=self.weight)
 
 

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from equipart.arguments import Count
+from equipart.common.validation import Count
 
 
 class TinyNet(nn.Sequential):
-    """3 x 3 convolutions with batch norm: [rows, channels, H, W] -> [rows, widths[-1] * grid**2].
+    """3 x 3 convolutions with batch norm: `[B, C, H, W]` -> `[B, widths[-1] * grid**2]`.
 
-    Pooling to a `grid` rather than a point keeps where a stroke is, which matters in centred images. With
-    `fixed_stem`, a bank of fixed filters comes first, so that a short run need not learn edges.
+    Args:
+        channels: number of input channels.
+        widths: output channels of each layer.
+        strides: stride of each layer.
+        grid: side of the pooled feature map. Above 1 it keeps coarse position, which matters in centred images.
+        fixed_stem: start with fixed DCT filters, so that a short run need not learn edge detectors.
     """
 
     def __init__(
@@ -40,7 +44,7 @@ class TinyNet(nn.Sequential):
 
 
 def _dct_filters(channels: int) -> Tensor:
-    """[filters, channels, 3, 3]: all nine cosines of the brightness, and the coarse ones of two colour differences.
+    """`[filters, C, 3, 3]`: all nine DCT basis functions of luminance, and the low frequencies of two chroma channels.
 
     Each comes with both signs, so that the ReLU after them loses nothing.
     """
@@ -50,10 +54,11 @@ def _dct_filters(channels: int) -> Tensor:
     kept = [filters[0].flatten(0, 1)]
     if channels == 3:
         kept += [filters[1, :2, :2].flatten(0, 1), filters[2, :2, :2].flatten(0, 1)[:3]]
-    return torch.cat([*kept, *(-part for part in kept)])
+    positive = torch.cat(kept)
+    return torch.cat([positive, -positive])
 
 
 class FlattenCells(nn.Module):
     def forward(self, cells: Tensor) -> Tensor:
-        """[rows, channels, H, W] -> [rows, H * W * channels]. `nn.Flatten`'s order makes pooling 7 times as slow."""
+        """`[B, C, H, W]` -> `[B, H * W * C]`. `nn.Flatten`'s order makes pooling 7 times as slow."""
         return cells.permute(0, 2, 3, 1).flatten(1)

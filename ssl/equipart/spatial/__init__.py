@@ -1,8 +1,8 @@
-"""Spatial parallelism: ranks split each image by height and exchange the rows at their borders, the halos."""
+"""Spatial parallelism: each rank holds a horizontal strip of every image, and exchanges its border rows (halos)."""
 
 from equipart.spatial.convert import SpatialBottleneck, convert_layers, convert_network
 from equipart.spatial.exchangers import HaloExchanger
-from equipart.spatial.groups import halo_exchanger, spatial_groups, sum_gradients
+from equipart.spatial.rank_layout import halo_exchanger, spatial_groups, sum_gradients
 
 __all__ = [
     "HaloExchanger",

@@ -1,7 +1,7 @@
-"""A link between two processes' GPU memory through CUDA IPC, in which the streams wait and the hosts never do.
+"""A mailbox between two processes' GPUs over CUDA IPC. Only the streams wait; the hosts never do.
 
-Each end owns a buffer and two flags. A stream waits for one of its own flags to become 1 and sets it back to 0; the
-other end's stream raises it. Since no value depends on how often the link has been used, a CUDA graph can replay it.
+Each end owns a buffer and two flags. A stream waits for one of its own flags to become 1 and resets it to 0; the peer's
+stream sets it. No value depends on how often the mailbox has been used, so a CUDA graph can replay it.
 """
 
 import ctypes
@@ -11,23 +11,25 @@ import torch
 from cuda.bindings import driver  # type: ignore[import-untyped, import-not-found, unused-ignore]
 from torch import Tensor
 
-# Offsets in each end's allocation.
-_MINE_IS_FULL, _THEIRS_IS_EMPTY, _BUFFER = 0, 128, 256
+# Byte offsets in each end's allocation.
+_INBOX_FULL = 0
+_OUTBOX_EMPTY = 128
+_BUFFER = 256
 
 
 class CudaMailbox:
-    """Its memory is never freed, because CUDA forbids that while another process may have it mapped."""
+    """A `Mailbox` on a GPU. Its memory is never freed: CUDA forbids that while the peer may have it mapped."""
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         self._device = device
         with torch.cuda.device(device):
             torch.cuda.synchronize()  # Also makes the device's context current in this thread.
-            # torch's allocator may hand out a part of a block, or a kind of memory that has no IPC handle.
-            self._mine = int(_call(driver.cuMemAlloc, _BUFFER + capacity))
-            self._write(self._mine + _MINE_IS_FULL, 0)
-            self._write(self._mine + _THEIRS_IS_EMPTY, 1)
+            # torch's allocator may return part of a block, or memory that has no IPC handle.
+            self._local = int(_call(driver.cuMemAlloc, _BUFFER + capacity))
+            self._write_flag(self._local + _INBOX_FULL, 0)
+            self._write_flag(self._local + _OUTBOX_EMPTY, 1)
             torch.cuda.synchronize()
-            handle = _call(driver.cuIpcGetMemHandle, self._mine)
+            handle = _call(driver.cuIpcGetMemHandle, self._local)
         self.address = ctypes.string_at(handle.getPtr(), driver.CU_IPC_HANDLE_SIZE)
 
     def connect(self, address: bytes) -> None:
@@ -35,28 +37,28 @@ class CudaMailbox:
         ctypes.memmove(handle.getPtr(), address, len(address))
         with torch.cuda.device(self._device):
             peer_access = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-            self._theirs = int(_call(driver.cuIpcOpenMemHandle, handle, peer_access))
+            self._remote = int(_call(driver.cuIpcOpenMemHandle, handle, peer_access))
 
-    def settle(self) -> None:
-        """An IPC handle leaves nothing to remove."""
+    def unlink(self) -> None:
+        """An IPC handle has no file to remove."""
 
     def put(self, tensor: Tensor) -> None:
-        self._acquire(self._mine + _THEIRS_IS_EMPTY)
-        _call(driver.cuMemcpyDtoDAsync, self._theirs + _BUFFER, tensor.data_ptr(), tensor.nbytes, self._stream())
-        self._write(self._theirs + _MINE_IS_FULL, 1)
+        self._wait_and_reset(self._local + _OUTBOX_EMPTY)
+        _call(driver.cuMemcpyDtoDAsync, self._remote + _BUFFER, tensor.data_ptr(), tensor.nbytes, self._stream())
+        self._write_flag(self._remote + _INBOX_FULL, 1)
 
     def take(self, out: Tensor) -> None:
-        self._acquire(self._mine + _MINE_IS_FULL)
-        _call(driver.cuMemcpyDtoDAsync, out.data_ptr(), self._mine + _BUFFER, out.nbytes, self._stream())
-        self._write(self._theirs + _THEIRS_IS_EMPTY, 1)
+        self._wait_and_reset(self._local + _INBOX_FULL)
+        _call(driver.cuMemcpyDtoDAsync, out.data_ptr(), self._local + _BUFFER, out.nbytes, self._stream())
+        self._write_flag(self._remote + _OUTBOX_EMPTY, 1)
 
-    def _acquire(self, flag: int) -> None:
+    def _wait_and_reset(self, flag: int) -> None:
         equal = driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ
         _call(driver.cuStreamWaitValue32, self._stream(), flag, 1, equal)
-        self._write(flag, 0)
+        self._write_flag(flag, 0)
 
-    def _write(self, flag: int, value: int) -> None:
-        """With the default options, the stream's earlier writes become visible first."""
+    def _write_flag(self, flag: int, value: int) -> None:
+        """With the default options, the stream's earlier writes are visible before the flag is."""
         _call(driver.cuStreamWriteValue32, self._stream(), flag, value, 0)
 
     def _stream(self) -> int:

@@ -1,8 +1,8 @@
-"""Ways for ranks that stand in a chain, in the order of a process group, to swap tensors with their neighbours."""
+"""Halo exchangers. The ranks of a group form a chain, in rank order, and each swaps tensors with its neighbours."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -10,49 +10,74 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from equipart.distributed import all_gather, get_rank
+from equipart.distributed.groups import global_ranks, group_device
 from equipart.distributed.progress import count_exchange
-from equipart.distributed.state import global_ranks, group_device
 
-# Waits, and gives what arrived by the neighbour's position in the chain. A missing neighbour is left out.
-Arrivals = Callable[[], dict[int, Tensor]]
+# Waits, and returns the received tensors by the sender's rank in the group. A missing neighbour is left out.
+Receive = Callable[[], dict[int, Tensor]]
+
+
+class Link(NamedTuple):
+    """The traffic with one neighbour."""
+
+    peer: int  # its rank in the group
+    outgoing: Tensor
+    incoming_like: Tensor  # has the shape of what it sends
 
 
 class HaloExchanger(ABC):
-    """The interface of all exchangers. Copies of a module share its exchanger."""
+    """The base class of all exchangers; see `halo_exchanger`. Deep copies of a module share its exchanger.
+
+    Args:
+        group: The ranks that share each image, top strip first. None means all ranks.
+
+    Attributes:
+        rank: This process's rank in `group`.
+        shards: The number of ranks in `group`.
+    """
 
     def __init__(self, group: ProcessGroup | None = None) -> None:
         self.group = group
         self._members = global_ranks(group)
-        self.rank, self.shards = get_rank(group), len(self._members)
+        self.rank = get_rank(group)
+        self.shards = len(self._members)
 
     def start(self, to_above: Tensor, to_below: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
-        """Start sending. Calling the result waits and gives `(from_above, from_below)`, with zeros at the ends.
+        """Start an exchange with both neighbours. Finish it before starting the next.
 
-        Every rank passes the same two shapes, whatever they are, so `from_above` is shaped like `to_below`. Finish one
-        exchange before starting the next.
+        Args:
+            to_above: For the previous rank. Any shape, the same on all ranks.
+            to_below: For the next rank. Any shape, the same on all ranks.
+
+        Returns:
+            A function that waits and returns `(from_above, from_below)`, shaped like `to_below` and `to_above`. At the
+            ends of the chain, the missing one is zeros.
         """
         count_exchange()
-        idle = self.shards == 1 or to_above.numel() + to_below.numel() == 0
-        arrivals = dict if idle else self._start(to_above.detach().contiguous(), to_below.detach().contiguous())
+        if self.shards == 1 or to_above.numel() + to_below.numel() == 0:
+            receive: Receive = _receive_nothing
+        else:
+            receive = self._start(to_above.detach().contiguous(), to_below.detach().contiguous())
 
         def finish() -> tuple[Tensor, Tensor]:
-            arrived = arrivals()
-            above, below = arrived.get(self.rank - 1), arrived.get(self.rank + 1)
-            return (
-                torch.zeros_like(to_below) if above is None else above,
-                torch.zeros_like(to_above) if below is None else below,
-            )
+            received = receive()
+            from_above = received.get(self.rank - 1)
+            from_below = received.get(self.rank + 1)
+            if from_above is None:
+                from_above = torch.zeros_like(to_below)
+            if from_below is None:
+                from_below = torch.zeros_like(to_above)
+            return from_above, from_below
 
         return finish
 
     @abstractmethod
-    def _start(self, to_above: Tensor, to_below: Tensor) -> Arrivals:
-        """`start` for several ranks and contiguous tensors, of which at least one is not empty."""
+    def _start(self, to_above: Tensor, to_below: Tensor) -> Receive:
+        """`start` for two or more ranks and contiguous tensors, at least one of them not empty."""
 
-    def _links(self, to_above: Tensor, to_below: Tensor) -> list[tuple[int, Tensor, Tensor]]:
-        """For each neighbour: its position, what goes to it, and a tensor shaped like what comes from it."""
-        links = [(self.rank - 1, to_above, to_below), (self.rank + 1, to_below, to_above)]
-        return [link for link in links if 0 <= link[0] < self.shards]
+    def _links(self, to_above: Tensor, to_below: Tensor) -> list[Link]:
+        links = [Link(self.rank - 1, to_above, to_below), Link(self.rank + 1, to_below, to_above)]
+        return [link for link in links if 0 <= link.peer < self.shards]
 
     def _refuse_capture_over_gloo(self, tensor: Tensor) -> None:
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing() and group_device(self.group).type == "cpu":
@@ -63,49 +88,56 @@ class HaloExchanger(ABC):
 
 
 class AllGatherExchanger(HaloExchanger):
-    """One collective, in which every rank receives everyone's halos."""
+    """One all-gather, in which every rank receives all halos."""
 
-    def _start(self, to_above: Tensor, to_below: Tensor) -> Arrivals:
+    def _start(self, to_above: Tensor, to_below: Tensor) -> Receive:
         self._refuse_capture_over_gloo(to_above)
-        parts, work = all_gather(torch.cat([to_above.view(-1), to_below.view(-1)]), group=self.group, async_op=True)
+        both = torch.cat([to_above.view(-1), to_below.view(-1)])
+        gathered, work = all_gather(both, group=self.group, async_op=True)
 
-        def arrivals() -> dict[int, Tensor]:
+        def receive() -> dict[int, Tensor]:
             work.wait()
             split = to_above.numel()
-            return {
-                peer: (parts[peer][split:] if peer < self.rank else parts[peer][:split]).view_as(like)
-                for peer, _, like in self._links(to_above, to_below)
-            }
+            received = {}
+            for peer, _, incoming_like in self._links(to_above, to_below):
+                flat = gathered[peer][split:] if peer < self.rank else gathered[peer][:split]
+                received[peer] = flat.view_as(incoming_like)
+            return received
 
-        return arrivals
+        return receive
 
 
 class SendRecvExchanger(HaloExchanger):
-    """Messages between neighbours only."""
+    """Point-to-point messages between neighbours."""
 
-    def _start(self, to_above: Tensor, to_below: Tensor) -> Arrivals:
+    def _start(self, to_above: Tensor, to_below: Tensor) -> Receive:
         self._refuse_capture_over_gloo(to_above)
-        carrier = group_device(self.group)
-        operations, inboxes = [], {}
-        for peer, outgoing, like in self._links(to_above, to_below):
-            if like.numel():
-                inboxes[peer] = torch.empty_like(like, device=carrier)
-                operations.append(dist.P2POp(dist.irecv, inboxes[peer], self._members[peer], self.group))
+        device = group_device(self.group)
+        operations = []
+        buffers = {}
+        for peer, outgoing, incoming_like in self._links(to_above, to_below):
+            if incoming_like.numel():
+                buffers[peer] = torch.empty_like(incoming_like, device=device)
+                operations.append(dist.P2POp(dist.irecv, buffers[peer], self._members[peer], self.group))
             if outgoing.numel():
-                operations.append(dist.P2POp(dist.isend, outgoing.to(carrier), self._members[peer], self.group))
-        works = dist.batch_isend_irecv(operations)  # One at a time, NCCL's sends would wait for each other.
+                operations.append(dist.P2POp(dist.isend, outgoing.to(device), self._members[peer], self.group))
+        works = dist.batch_isend_irecv(operations)  # Issued one by one, NCCL's sends would deadlock.
 
-        def arrivals() -> dict[int, Tensor]:
+        def receive() -> dict[int, Tensor]:
             for work in works:
                 work.wait()
-            operations.clear()  # The outgoing copies had to live until now.
-            return {peer: inbox.to(to_above.device) for peer, inbox in inboxes.items()}
+            operations.clear()  # The list kept the outgoing copies alive until the sends completed.
+            return {peer: buffer.to(to_above.device) for peer, buffer in buffers.items()}
 
-        return arrivals
+        return receive
 
 
 class NoCommunicationExchanger(HaloExchanger):
-    """Sends nothing, so every halo is zero and RESULTS ARE WRONG. It shows how much time the real ones cost."""
+    """Sends nothing, so every halo is zero and RESULTS ARE WRONG. A baseline for timing the other exchangers."""
 
-    def _start(self, to_above: Tensor, to_below: Tensor) -> Arrivals:
-        return dict
+    def _start(self, to_above: Tensor, to_below: Tensor) -> Receive:
+        return _receive_nothing
+
+
+def _receive_nothing() -> dict[int, Tensor]:
+    return {}

@@ -1,4 +1,4 @@
-"""Moving a layer's halos forward and their gradients back. Tensors are `[rows, channels, height, width]`."""
+"""Exchanging a layer's halos in forward and their gradients in backward. Tensors are `[B, C, H, W]`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from equipart.distributed.layout import memory_format_of
+from equipart.distributed.memory_format import memory_format_of
 from equipart.spatial.exchangers import HaloExchanger
-from equipart.spatial.geometry import Plan, intersect
+from equipart.spatial.geometry import HaloPlan, intersect
 
 
 class Band(NamedTuple):
-    """Consecutive rows of an image, and the number of the first."""
+    """Consecutive rows of an image: `pixels` `[B, C, H_band, W]`, starting at image row `top`."""
 
     top: int
     pixels: Tensor
@@ -23,91 +23,104 @@ class Band(NamedTuple):
         return range(self.top, self.top + self.pixels.shape[2])
 
     def view(self, rows: range) -> Tensor:
-        return self.pixels.narrow(2, rows.start - self.top if rows else 0, len(rows))
+        """The image rows `rows`, which must lie in this band or be empty."""
+        offset = rows.start - self.top if rows else 0
+        return self.pixels.narrow(2, offset, len(rows))
 
 
-def assemble(rows: range, bands: Sequence[Band], like: Tensor, fill: float = 0.0) -> Tensor:
-    """The image's `rows`, in the layout of `like`: from `bands`, which do not overlap, and `fill` where none has it."""
-    shape = (*like.shape[:2], len(rows), like.shape[3])
-    pixels = torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=memory_format_of(like))
-    result, gap_start = Band(rows.start, pixels), rows.start
+def assemble_rows(rows: range, bands: Sequence[Band], like: Tensor, fill: float = 0.0) -> Tensor:
+    """Copy the image rows `rows` from disjoint `bands` into a new tensor like `like`. Missing rows get `fill`."""
+    B, C, _, W = like.shape
+    memory_format = memory_format_of(like)
+    pixels = torch.empty((B, C, len(rows), W), dtype=like.dtype, device=like.device, memory_format=memory_format)
+    result = Band(rows.start, pixels)
+    next_row = rows.start
     for band in sorted(bands, key=lambda band: band.top):
-        if common := intersect(rows, band.rows):
-            if gap_start < common.start:
-                result.view(range(gap_start, common.start)).fill_(fill)
-            result.view(common).copy_(band.view(common))
-            gap_start = common.stop
-    if gap_start < rows.stop:
-        result.view(range(gap_start, rows.stop)).fill_(fill)
+        overlap = intersect(rows, band.rows)
+        if not overlap:
+            continue
+        if next_row < overlap.start:
+            result.view(range(next_row, overlap.start)).fill_(fill)
+        result.view(overlap).copy_(band.view(overlap))
+        next_row = overlap.stop
+    if next_row < rows.stop:
+        result.view(range(next_row, rows.stop)).fill_(fill)
     return pixels
 
 
-def cut(rows: range, bands: Sequence[Band], like: Tensor) -> Tensor:
-    """`assemble`, but without a copy if one band has all the rows."""
+def select_rows(rows: range, bands: Sequence[Band], like: Tensor) -> Tensor:
+    """Like `assemble_rows`, but returns a view if one band holds all the rows."""
     for band in bands:
         if len(intersect(rows, band.rows)) == len(rows):
             return band.view(rows)
-    return assemble(rows, bands, like)
+    return assemble_rows(rows, bands, like)
 
 
-def start_halos(strip: Tensor, plan: Plan, exchanger: HaloExchanger) -> Callable[[], tuple[Band, Band]]:
-    """Start the exchange. Calling the result waits for it and gives the rows `plan.above` and `plan.below`."""
-    top, bottom = _edges(plan)
-    mine = [Band(plan.own.start, strip)]
-    finish = exchanger.start(cut(top, mine, strip), cut(bottom, mine, strip))
+def start_halo_exchange(strip: Tensor, plan: HaloPlan, exchanger: HaloExchanger) -> Callable[[], tuple[Band, Band]]:
+    """Start exchanging halos. The returned function waits, and returns the rows `plan.above` and `plan.below`."""
+    top_rows, bottom_rows = _border_rows(plan)
+    local = [Band(plan.local.start, strip)]
+    finish = exchanger.start(select_rows(top_rows, local, strip), select_rows(bottom_rows, local, strip))
 
-    def halos() -> tuple[Band, Band]:
+    def wait() -> tuple[Band, Band]:
         from_above, from_below = finish()
-        above = Band(plan.own.start - plan.thickness_above, from_above).view(plan.above)
-        below = Band(plan.own.stop, from_below).view(plan.below)
+        above = Band(plan.local.start - plan.thickness_above, from_above).view(plan.above)
+        below = Band(plan.local.stop, from_below).view(plan.below)
         return Band(plan.above.start, above), Band(plan.below.start, below)
 
-    return halos
+    return wait
 
 
-def start_halo_gradients(
-    above: Sequence[Band], below: Sequence[Band], like: Tensor, plan: Plan, exchanger: HaloExchanger
+def start_gradient_exchange(
+    above: Sequence[Band], below: Sequence[Band], like: Tensor, plan: HaloPlan, exchanger: HaloExchanger
 ) -> Callable[[Tensor], None]:
-    """Start returning the halos' gradients, cut from the bands `above` and `below`, to the ranks that hold them.
+    """Start sending the halos' gradients, taken from the bands `above` and `below`, to the ranks that hold those rows.
 
-    Calling the result with this strip's gradient waits, and adds to it what the neighbours have returned.
+    The returned function takes the strip's gradient, waits, and adds the neighbours' contributions to it in place.
     """
-    to_above = cut(range(plan.own.start - plan.thickness_above, plan.own.start), above, like)
-    to_below = cut(range(plan.own.stop, plan.own.stop + plan.thickness_below), below, like)
+    to_above = select_rows(range(plan.local.start - plan.thickness_above, plan.local.start), above, like)
+    to_below = select_rows(range(plan.local.stop, plan.local.stop + plan.thickness_below), below, like)
     finish = exchanger.start(to_above, to_below)
 
-    def add_to(gradient: Tensor) -> None:
-        for edge, returned in zip(_edges(plan), finish(), strict=True):
-            if common := intersect(edge, plan.own):
-                Band(plan.own.start, gradient).view(common).add_(Band(edge.start, returned).view(common))
+    def accumulate(grad_strip: Tensor) -> None:
+        local = Band(plan.local.start, grad_strip)
+        for border, received in zip(_border_rows(plan), finish(), strict=True):
+            overlap = intersect(border, plan.local)
+            if overlap:
+                local.view(overlap).add_(Band(border.start, received).view(overlap))
 
-    return add_to
+    return accumulate
+
+
+def reduce_halo_gradients(gradient: Band, plan: HaloPlan, exchanger: HaloExchanger) -> Tensor:
+    """Turn the gradient of the strip with its halos into the strip's full gradient."""
+    accumulate = start_gradient_exchange([gradient], [gradient], gradient.pixels, plan, exchanger)
+    grad_strip = assemble_rows(plan.local, [gradient], gradient.pixels)
+    accumulate(grad_strip)
+    return grad_strip
 
 
 class WithHalos(torch.autograd.Function):
-    """The image's `rows` from this rank's strip and its halos, with `fill` outside the image."""
+    """Builds the image rows `rows` from this rank's strip and its halos, with `fill` outside the image."""
 
     @staticmethod
-    def forward(ctx: Any, strip: Tensor, rows: range, fill: float, plan: Plan, exchanger: HaloExchanger) -> Tensor:
-        ctx.rows, ctx.plan, ctx.exchanger = rows, plan, exchanger
-        halos = start_halos(strip, plan, exchanger)()
-        return assemble(rows, [*halos, Band(plan.own.start, strip)], strip, fill)
+    def forward(ctx: Any, strip: Tensor, rows: range, fill: float, plan: HaloPlan, exchanger: HaloExchanger) -> Tensor:
+        ctx.rows = rows
+        ctx.plan = plan
+        ctx.exchanger = exchanger
+        wait = start_halo_exchange(strip, plan, exchanger)
+        above, below = wait()
+        return assemble_rows(rows, [above, below, Band(plan.local.start, strip)], strip, fill)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return fold(Band(ctx.rows.start, gradient), ctx.plan, ctx.exchanger), None, None, None, None
+        grad_strip = reduce_halo_gradients(Band(ctx.rows.start, gradient), ctx.plan, ctx.exchanger)
+        return grad_strip, None, None, None, None
 
 
-def fold(gradient: Band, plan: Plan, exchanger: HaloExchanger) -> Tensor:
-    """The strip's gradient, given that of the strip together with its halos."""
-    add_returned = start_halo_gradients([gradient], [gradient], gradient.pixels, plan, exchanger)
-    own = assemble(plan.own, [gradient], gradient.pixels)
-    add_returned(own)
-    return own
-
-
-def _edges(plan: Plan) -> tuple[range, range]:
-    """The rows that are the lower halo of the rank above, and the upper halo of the rank below."""
-    own = plan.own
-    return range(own.start, own.start + plan.thickness_below), range(own.stop - plan.thickness_above, own.stop)
+def _border_rows(plan: HaloPlan) -> tuple[range, range]:
+    """The strip's top and bottom rows, which are the halos of the ranks above and below."""
+    top = range(plan.local.start, plan.local.start + plan.thickness_below)
+    bottom = range(plan.local.stop - plan.thickness_above, plan.local.stop)
+    return top, bottom

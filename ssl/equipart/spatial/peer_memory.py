@@ -1,57 +1,63 @@
-"""An exchanger for one host, where each rank writes its halos straight into its neighbours' memory."""
+"""An exchanger for one host, in which each rank writes its halos directly into its neighbours' memory."""
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from equipart.distributed.groups import group_timeout
 from equipart.distributed.host_mailbox import HostMailbox
-from equipart.distributed.mailboxes import Mailbox, link
-from equipart.distributed.state import group_timeout
+from equipart.distributed.mailboxes import Mailbox, connect_mailboxes
 from equipart.errors import InputError
-from equipart.spatial.exchangers import Arrivals, HaloExchanger
+from equipart.spatial.exchangers import HaloExchanger, Receive
 
-_SMALLEST_BUFFER = 1 << 20
+_MIN_BUFFER_BYTES = 1 << 20
 
 
 class PeerMemoryExchanger(HaloExchanger):
-    """CUDA IPC on GPUs, shared memory on CPUs. The process group serves only to set the buffers up."""
+    """CUDA IPC on GPUs, shared memory on CPUs. The process group is used only to set up the buffers."""
 
     def __init__(self, group: ProcessGroup | None = None) -> None:
         super().__init__(group)
-        # Outgrown buffers stay, because a captured graph may use them. Sizes double, so they add up to little.
+        # Outgrown buffers are kept, because a captured graph may use them. Sizes double, so the overhead is bounded.
         self._pool: list[tuple[torch.device, int, dict[int, Mailbox]]] = []
         self._in_flight = False
 
-    def _start(self, to_above: Tensor, to_below: Tensor) -> Arrivals:
+    def _start(self, to_above: Tensor, to_below: Tensor) -> Receive:
         if self._in_flight:
             raise RuntimeError("finish the last halo exchange before starting another")
-        mailboxes = self._mailboxes(to_above.device, max(to_above.nbytes, to_below.nbytes))
+        mailboxes = self._get_mailboxes(to_above.device, max(to_above.nbytes, to_below.nbytes))
         links = self._links(to_above, to_below)
         for peer, outgoing, _ in links:
             if outgoing.numel():
                 mailboxes[peer].put(outgoing)
         self._in_flight = True
 
-        def arrivals() -> dict[int, Tensor]:
-            arrived = {peer: torch.empty_like(like) for peer, _, like in links if like.numel()}
-            for peer, inbox in arrived.items():
-                mailboxes[peer].take(inbox)
+        def receive() -> dict[int, Tensor]:
+            received = {}
+            for peer, _, incoming_like in links:
+                if incoming_like.numel():
+                    received[peer] = torch.empty_like(incoming_like)
+                    mailboxes[peer].take(received[peer])
             self._in_flight = False
-            return arrived
+            return received
 
-        return arrivals
+        return receive
 
-    def _mailboxes(self, device: torch.device, size: int) -> dict[int, Mailbox]:
-        """All ranks send the same sizes, so all of them find that the pool must grow in the same call."""
-        for where, capacity, mailboxes in self._pool:
-            if where == device and size <= capacity:
+    def _get_mailboxes(self, device: torch.device, nbytes: int) -> dict[int, Mailbox]:
+        """Mailboxes that hold `nbytes`. All ranks send the same sizes, so they all grow the pool in the same call."""
+        for pool_device, capacity, mailboxes in self._pool:
+            if pool_device == device and nbytes <= capacity:
                 return mailboxes
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("run the module once before capturing it, so that its halo buffers exist")
-        capacity = max(_SMALLEST_BUFFER, 1 << (size - 1).bit_length())
+        capacity = _MIN_BUFFER_BYTES
+        while capacity < nbytes:
+            capacity *= 2
         neighbours = [peer for peer in (self.rank - 1, self.rank + 1) if 0 <= peer < self.shards]
         try:
-            mailboxes = link(neighbours, lambda peer: _new_mailbox(device, capacity, peer, self.group), self.group)
+            mailboxes = connect_mailboxes(
+                neighbours, lambda peer: _new_mailbox(device, capacity, peer, self.group), self.group
+            )
         except OSError as error:
             raise InputError(f"peer_memory needs ranks on one host, but {error}; use send_recv") from None
         self._pool.append((device, capacity, mailboxes))
@@ -61,6 +67,6 @@ class PeerMemoryExchanger(HaloExchanger):
 def _new_mailbox(device: torch.device, capacity: int, peer: int, group: ProcessGroup | None) -> Mailbox:
     if device.type != "cuda":
         return HostMailbox(capacity, peer, group_timeout(group))
-    from equipart.spatial.cuda_mailbox import CudaMailbox  # Only torch's CUDA builds bring the driver's bindings.
+    from equipart.spatial.cuda_mailbox import CudaMailbox  # Only torch's CUDA builds have the driver's bindings.
 
     return CudaMailbox(capacity, device)

@@ -1,4 +1,4 @@
-"""Arranging the ranks: who shares an image, how they exchange halos, and how their gradients are joined."""
+"""Setting up spatial parallelism: process groups, the choice of exchanger, and gradient sums."""
 
 import warnings
 from typing import Literal
@@ -23,24 +23,38 @@ _EXCHANGERS: dict[str, type[HaloExchanger]] = {
 
 
 def spatial_groups(shards: int) -> tuple[ProcessGroup | None, ProcessGroup | None]:
-    """This rank's spatial group and data group. Every rank must call it.
+    """Create the process groups for spatial and data parallelism. Every rank must call it.
 
-    A spatial group is `shards` consecutive ranks, which share each image. A data group holds the ranks that have the
-    same strip of different images, and takes the place of the world for everything that splits or gathers the batch.
+    Args:
+        shards: The number of ranks that share each image. It must divide the world size.
+
+    Returns:
+        This rank's `(spatial_group, data_group)`, both None in a single process. The spatial group is `shards`
+        consecutive ranks. The data group holds the ranks with the same strip of different images; use it instead of
+        the world to split or gather the batch.
     """
-    world = get_world_size()
-    if shards < 1 or world % shards:
+    world_size = get_world_size()
+    if shards < 1 or world_size % shards:
         raise InputError(
-            f"{shards} ranks cannot share each image when the job has {world}: "
+            f"{shards} ranks cannot share each image when the job has {world_size}: "
             f"parallel.spatial must divide the number of ranks"
         )
-    spatial = [new_group(range(first, first + shards)) for first in range(0, world, shards)]
-    data = [new_group(range(position, world, shards)) for position in range(shards)]
+    spatial = [new_group(range(first, first + shards)) for first in range(0, world_size, shards)]
+    data = [new_group(range(position, world_size, shards)) for position in range(shards)]
     return spatial[get_rank() // shards], data[get_rank() % shards]
 
 
 def halo_exchanger(name: ExchangerName = "send_recv", group: ProcessGroup | None = None) -> HaloExchanger:
-    """An exchanger for the ranks of `group`, whose first rank holds the top of each image."""
+    """Create a halo exchanger.
+
+    Args:
+        name: "send_recv" (messages between neighbours), "all_gather" (one collective), "peer_memory" (shared memory or
+            CUDA IPC, on one host) or "no_communication" (a timing baseline that gives wrong results).
+        group: The ranks that share each image, top strip first. None means all ranks.
+
+    Returns:
+        An exchanger, which all layers of a network can share.
+    """
     if name not in _EXCHANGERS:
         raise InputError(f"the halo exchanger must be one of {', '.join(_EXCHANGERS)}, not {name!r}")
     if name == "no_communication":
@@ -49,15 +63,20 @@ def halo_exchanger(name: ExchangerName = "send_recv", group: ProcessGroup | None
 
 
 def sum_gradients(module: nn.Module, group: ProcessGroup | None = None, *, in_fp32: bool = True) -> None:
-    """Replace each parameter's gradient with its sum over the ranks, in one collective; for use without DDP.
+    """Replace each parameter's gradient with its sum over ranks, in one all-reduce. For use without DDP.
 
-    With `in_fp32`, 16-bit gradients are added in float32 and rounded once.
+    Args:
+        module: A module after its backward pass.
+        group: The process group. None means all ranks.
+        in_fp32: Add 16-bit gradients in float32, and round once.
     """
     gradients = [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
     if not gradients:
         return
     total = torch.cat([gradient.flatten() for gradient in gradients])
-    total = total.to(torch.promote_types(total.dtype, torch.float32)) if in_fp32 else total
+    if in_fp32:
+        total = total.to(torch.promote_types(total.dtype, torch.float32))
     all_reduce(total, group=group)
-    for gradient, part in zip(gradients, total.split([gradient.numel() for gradient in gradients]), strict=True):
-        gradient.copy_(part.view(gradient.shape))
+    chunks = total.split([gradient.numel() for gradient in gradients])
+    for gradient, chunk in zip(gradients, chunks, strict=True):
+        gradient.copy_(chunk.view(gradient.shape))

@@ -1,4 +1,4 @@
-"""torchvision's residual blocks on strips, and networks that cut their own strip from whole images."""
+"""torchvision's residual blocks on strips, and networks that take their own strip from whole images."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +13,8 @@ from equipart.spatial.layers import Chain, Sharded, SpatialSequential
 
 
 class Residual(Chain):
+    """A residual block. `_layers` is its main branch."""
+
     relu: nn.ReLU
     downsample: nn.Module | None
 
@@ -43,16 +45,21 @@ class ShardedResNet(Chain, ResNet):
         return *stem, self.layer1, self.layer2, self.layer3, self.layer4, self.avgpool
 
     def _forward(self, strip: Tensor, heights: Heights) -> Tensor:
-        return self.fc(torch.flatten(super()._forward(strip, heights), 1))
+        pooled = super()._forward(strip, heights)
+        return self.fc(torch.flatten(pooled, 1))
 
 
 class FromWholeImages(Sharded):
+    """A network that takes whole images and slices out this rank's strip."""
+
     def forward(self, images: Tensor) -> Tensor:  # type: ignore[override]
-        """`[rows, channels, H, W]`, the same on every rank of the chain -> the network's result, also the same."""
+        """Map `[B, C, H, W]` to the network's output. Both are the same on all ranks of the group."""
         if images.ndim != 4:
-            raise ValueError(f"expected images [rows, channels, height, width], got {list(images.shape)}")
-        height, rank, shards = images.shape[2], self.exchanger.rank, self.exchanger.shards
-        return super().forward(images[:, :, share(height, rank, shards)], even_heights(height, shards))
+            raise ValueError(f"expected images [B, C, H, W], got {list(images.shape)}")
+        height = images.shape[2]
+        shards = self.exchanger.shards
+        strip = images[:, :, share(height, self.exchanger.rank, shards)]
+        return super().forward(strip, even_heights(height, shards))
 
 
 class WholeImageResNet(FromWholeImages, ShardedResNet):

@@ -1,5 +1,7 @@
 """Checkpoints: one file per step, written in the background, for any number of ranks to load."""
 
+import copy
+import itertools
 import re
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,9 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
+from equipart.common.console import warn
+from equipart.common.tensor_file import DamagedFile, load_tensors, read_header, save_tensors
+from equipart.distributed import get_rank
+from equipart.distributed.shards import gather_whole
 from equipart.errors import InputError
-from equipart.tensor_file import DamagedFile, load_tensors, save_tensors
-from equipart.terminal import warn
 
 
 @dataclass(frozen=True)
@@ -20,13 +24,15 @@ class Checkpoint:
     step: int
     state: dict[str, Tensor]
     encoder: dict[str, Any] | None  # `Encoder.describe()`, where the file has it
+    metrics_lines: int = 0  # how many `metrics.jsonl` had
 
 
 class Checkpoints:
-    """For rank 0 alone: the state is the same on all ranks."""
+    """Only rank 0 loads and saves, since the state is the same on all ranks, once any shards are gathered."""
 
     def __init__(self, run_dir: Path, keep: int = 2) -> None:
-        self.folder, self.keep = run_dir / "checkpoints", keep
+        self.folder = run_dir / "checkpoints"
+        self.keep = keep
         self._writer = ThreadPoolExecutor(1, "checkpoints")
         self._pending: Future[None] | None = None
         self._damaged: set[int] = set()
@@ -41,7 +47,7 @@ class Checkpoints:
         for step in self.steps():
             try:
                 state, header = load_tensors(self._path(step), "checkpoint")
-                return Checkpoint(step, state, header.get("encoder"))
+                return Checkpoint(step, state, header.get("encoder"), header.get("metrics_lines", 0))
             except DamagedFile as error:
                 self._damaged.add(step)
                 warn(f"{error}; trying the checkpoint before it")
@@ -49,34 +55,58 @@ class Checkpoints:
             raise InputError(f"every checkpoint in {self.folder} is damaged; restore one, or use a new run_dir")
         return None
 
-    def save(self, step: int, state: Mapping[str, Tensor], encoder: dict[str, Any] | None = None) -> None:
-        """Holds up training only for the copy to the host, or until the previous save has ended."""
+    def newest_header(self) -> dict[str, Any]:
+        """That of the newest checkpoint whose header can be read, or else empty. The tensors are not checked."""
+        headers = (read_header(self._path(step)) for step in self.steps())
+        return next(filter(None, headers), {})
+
+    def save(self, step: int, state: Mapping[str, Tensor], **header: Any) -> None:
+        """Blocks only for the copy to the host, or until the previous save has ended. Collective."""
+        wholes = ((name, gather_whole(tensor)) for name, tensor in state.items())  # one at a time on the device
+        if get_rank() != 0:
+            for _ in wholes:
+                pass
+            return
         try:
             self.wait()
         except (OSError, InputError) as error:
             warn(f"a checkpoint was not saved, and the earlier ones are kept: {error}")
-        copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in state.items()}
-        self._pending = self._writer.submit(self._write, step, copies, encoder)
+        copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in wholes}
+        self._pending = self._writer.submit(self._write, step, copies, copy.deepcopy(header))
 
     def wait(self) -> None:
         """Return when the last save is on disk, or raise what went wrong with it."""
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending is not None:
             pending.result()
 
-    def _write(self, step: int, state: dict[str, Tensor], encoder: dict[str, Any] | None) -> None:
+    def close(self) -> None:
+        with suppress(OSError, InputError):  # It must not hide the error that ended the run.
+            self.wait()
+        self._writer.shutdown()
+
+    def _write(self, step: int, state: dict[str, Tensor], header: dict[str, Any]) -> None:
         for name, tensor in state.items():
             if not tensor.isfinite().all():
                 raise InputError(f"{name} is not finite at step {step}; try a lower optim.lr")
         self.folder.mkdir(exist_ok=True)
-        for leftover in self.folder.glob(".*"):  # from a kill during a save
+        # From a kill during a save. safetensors writes through a file named .tmpXXXXXX.
+        for leftover in [*self.folder.glob(".step_*.partial"), *self.folder.glob(".tmp??????")]:
             with suppress(OSError):
                 leftover.unlink()
-        save_tensors(self._path(step), "checkpoint", state, {"step": step, "encoder": encoder})
-        self._damaged.discard(step)
-        whole = [other for other in self.steps() if other not in self._damaged]
-        for old in [*whole[self.keep :], *self._damaged]:
+        while self._damaged:
+            self._set_aside(self._damaged.pop())
+        save_tensors(self._path(step), "checkpoint", state, header | {"step": step})
+        for old in self.steps()[self.keep :]:
             self._path(old).unlink(missing_ok=True)
+
+    def _set_aside(self, step: int) -> None:
+        """Not deleted, since the fault may have been the file system's, and pass."""
+        path = self._path(step)
+        names = (path.with_name(f"damaged-{number}_{path.name}") for number in itertools.count(1))
+        with suppress(FileNotFoundError):
+            path.rename(next(name for name in names if not name.exists()))
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step_{step:08d}.safetensors"

@@ -1,99 +1,130 @@
-"""The parts of a run, and how settings become them."""
+"""Building the parts of a run from its settings."""
 
 import warnings
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from equipart.clusters.embed import open_loader
-from equipart.devices import Precision
-from equipart.distributed import convert_batch_norm, new_group
+from equipart.clusters.embedding import open_loader
+from equipart.clusters.inputs import Inputs
+from equipart.clusters.normalisation import normalise_from_data
+from equipart.common.precision import Precision
+from equipart.common.seeding import seed_torch
+from equipart.common.tensor_file import under_prefix, with_prefix
+from equipart.distributed import convert_batch_norm, get_world_size, new_group
+from equipart.distributed.batch_norm import batch_norm_group
+from equipart.distributed.shards import split_like
+from equipart.distributed.stopping import StopRequest
+from equipart.errors import InputError, add_memory_advice, memory_advice
 from equipart.evaluation.health import HealthMonitor
 from equipart.methods import Method, Setup
-from equipart.models import Encoder, Network
-from equipart.randomness import seed_torch
+from equipart.models import Network
 from equipart.spatial import convert_network, halo_exchanger, spatial_groups
-from equipart.tensor_file import under_prefix, with_prefix
+from equipart.training.batches import BatchIterator
 from equipart.training.checkpoints import Checkpoint
-from equipart.training.feed import Feed
-from equipart.training.fitting import count_clusters
-from equipart.training.recipe import is_pretrained
-from equipart.training.settings import Settings
-from equipart.training.timeline import Timeline
-from equipart.training.update import Updater
+from equipart.training.config.fit_to_data import count_clusters
+from equipart.training.config.limits import advice_for_encoder, advice_for_method, advice_for_step
+from equipart.training.config.recipe import is_pretrained
+from equipart.training.config.settings import Settings
+from equipart.training.evaluation.splits import with_scored_split
+from equipart.training.initial_networks import copy_networks, load_initial
+from equipart.training.optim.optimizer import ScheduledOptimizer
+from equipart.training.optim.schedules import Schedule
+from equipart.training.read_failures import ReadFailures
+from equipart.training.recomputation import recompute_blocks
+from equipart.training.run_encoder import encoder_of_checkpoint
+from equipart.training.sharding import ShardedMethod
+from equipart.training.shuffling import shuffled_blocks
 from equipart_data import MultiCrop, Source
-
-_ENCODER_KEYS = "method.student.encoder.backbone."
+from equipart_data.augment.views import Augmentation
 
 
 class Run:
-    """Use as a context manager, which stops the loaders' workers."""
+    """Use as a context manager, which stops the loader's workers."""
 
     def __init__(
         self, settings: Settings, source: Source, device: torch.device, checkpoint: Checkpoint | None = None
     ) -> None:
-        self.settings, self.source, self.device = settings, source, device
-        train, images, size = settings.train, source.splits["train"].images, settings.views[0].size
-        self.notes: list[str] = []  # warnings to show before the first step
-        self.precision = Precision.choose(train.precision, device)
-        self.timeline = Timeline(len(images), min(train.batch_size, len(images)), train.epochs, train.drop_last)
+        self.settings = settings
+        self.source = source
+        self.device = device
+        self.inputs = with_scored_split(Inputs.from_source(source), settings.eval.split, "eval.split=")
+        self.warnings: list[str] = []  # to show before the first step
+
+        options = settings.train
+        images = source.splits["train"].images
+        view_size = settings.views[0].size
+        self.precision = Precision.choose(options.precision, device)
+        self.schedule = Schedule(len(images), min(options.batch_size, len(images)), options.epochs, options.drop_last)
         clusters, self.clusters_rule = count_clusters(settings.clusters, source)
-        self._strips, group = (
-            spatial_groups(settings.parallel.spatial) if settings.parallel.spatial > 1 else (None, None)
-        )
-        works_alone = settings.eval.cluster_method != "kmeans" or is_pretrained(settings.config["encoder"])
-        self.rank0_alone = new_group([0]) if works_alone else None  # for what rank 0 fits by itself
+
+        self._spatial_group = None
+        data_group = None
+        if settings.parallel.spatial > 1:
+            self._spatial_group, data_group = spatial_groups(settings.parallel.spatial)
+        fits_on_rank0 = settings.eval.cluster_method != "kmeans" or is_pretrained(settings.config["encoder"])
+        self.stop_request = StopRequest(data_group)
+        self.rank0_group = new_group([0]) if fits_on_rank0 else None
+
         self.setup = Setup(
             num_images=len(images),
-            batch_size=self.timeline.batch_size,
-            epochs=train.epochs,
+            batch_size=self.schedule.batch_size,
+            epochs=options.epochs,
             clusters=clusters,
             large_views=sum(crop.count for crop in settings.views if crop.role == "global"),
             seed=settings.seed,
-            group=group,
+            group=data_group,
         )
-        self.method = self._make_method(size, images.channels, checkpoint)
-        self.updater = Updater(self.method, settings.optim, self.timeline, self.precision)
+        with memory_advice(advice_for_method(settings.config)):
+            self.method = self._make_method(view_size, images.channels, checkpoint)
+            is_sharded = settings.parallel.shard and get_world_size() > 1
+            self.sharded = ShardedMethod(self.method, device) if is_sharded else None
+            self.optimizer = ScheduledOptimizer(self.method, settings.optim, self.schedule, self.precision)
         self.health = HealthMonitor(len(images), self.method.student.head.dim).to(device, self.precision.weights)
-        colours = self.method.student.encoder.preprocessing
-        self.views = MultiCrop(settings.views, colours.mean, colours.std)
-        self.loaders = {
-            name: open_loader(split.images, device, size, train.workers) for name, split in source.splits.items()
-        }
-        self.feed = Feed(
-            self.loaders["train"],
-            self.timeline,
-            seed=settings.seed,
-            piece_size=train.micro_batch_size,
-            group=self.setup.group,
+
+        preprocessing = self.method.student.encoder.preprocessing
+        self.views = MultiCrop(settings.views, preprocessing.mean, preprocessing.std, self._make_augmentation())
+        self.loader = open_loader(images, device, view_size, options.workers, shuffled_blocks(options, images))
+        self.batches = BatchIterator(
+            self.loader, self.schedule, seed=settings.seed, micro_batch_size=options.micro_batch_size, group=data_group
         )
-        self._note_unreached_phases()
+        self._warn_of_unreached_phases()
         if checkpoint is not None:
             self.load_state_dict(checkpoint.state)
 
-    def __enter__(self) -> "Run":
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        for loader in self.loaders.values():
-            loader.close()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        add_memory_advice(error, advice_for_step(self.settings.config))
+        self.loader.close()
 
     def state_dict(self) -> dict[str, Tensor]:
-        """With the step, all that a continuation needs. Schedules, data order and randomness follow from the step."""
-        return {
-            name: tensor
-            for prefix, part in self._stateful()
-            for name, tensor in with_prefix(prefix, part.state_dict()).items()
-        }
+        """With the step, all that resuming needs. Schedules, data order and randomness follow from the step.
+
+        With `parallel.shard`, some of the tensors are DTensors.
+        """
+        state: dict[str, Tensor] = {}
+        for prefix, part in self._stateful().items():
+            state |= with_prefix(prefix, part.state_dict())
+        return state
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        for prefix, part in self._stateful():
+        """`state` has whole tensors, even with `parallel.shard`."""
+        weights = with_prefix("method.", self.method.state_dict())
+        state = {name: split_like(weights.get(name, tensor), tensor) for name, tensor in state.items()}
+        for prefix, part in self._stateful().items():
             part.load_state_dict(under_prefix(prefix, state))
+
+    def result(self) -> Network:
+        """The network to evaluate and save, with all of its weights on this rank. Collective."""
+        return self.method.result if self.sharded is None else self.sharded.whole_result()
 
     def compiled_if(self, wanted: bool) -> AbstractContextManager[Any]:
         """A context in which compiled networks run eagerly unless `wanted`."""
@@ -102,51 +133,80 @@ class Run:
         torch.compiler.cudagraph_mark_step_begin()
         return torch.compiler.set_stance("default" if wanted else "force_eager")
 
-    def _stateful(self) -> list[tuple[str, Method | Updater | HealthMonitor]]:
-        return [("method.", self.method), ("optimizer.", self.updater), ("health.", self.health)]
+    @contextmanager
+    def eval_mode(self) -> Iterator[None]:
+        self.method.eval()
+        try:
+            yield
+        finally:
+            self.method.train()
 
-    def _make_encoder(self, size: int, channels: int, checkpoint: Checkpoint | None) -> Encoder:
-        """A resumed run needs no `encoder.weights`: its checkpoint has the weights, and says what they expect."""
-        weights = self.settings.config["encoder"].get("weights")
-        if weights is None or checkpoint is None:
-            return self.settings.encoder(size=size, channels=channels)
-        state = under_prefix(_ENCODER_KEYS, checkpoint.state)
-        if checkpoint.encoder is not None:
-            return Encoder.restore(checkpoint.encoder, state)
-        if Path(weights).exists():
-            return self.settings.encoder(size=size, channels=channels)
-        self.notes.append(f"{weights} is gone, so images are normalised as is usual for this encoder")
-        has_small_stem = "layer1.0.conv1.weight" in state and state["conv1.weight"].shape[-1] == 3
-        return self.settings.encoder(
-            size=size, channels=channels, weights=None, pretrained=False, small_stem=has_small_stem
-        )
+    def _stateful(self) -> dict[str, Method | ScheduledOptimizer | HealthMonitor | ReadFailures]:
+        """By the prefix of their keys in a checkpoint."""
+        return {
+            "method.": self.method,
+            "optimizer.": self.optimizer,
+            "health.": self.health,
+            "unreadable.": self.batches.failures,
+        }
+
+    def _make_augmentation(self) -> Augmentation | None:
+        if self.settings.augment is None:
+            return None
+        augment = self.settings.augment()
+        if not callable(augment):
+            raise InputError("augment._target_ must be a class, or return a function, that takes (views, draws)")
+        return augment.to(self.device, self.precision.weights) if isinstance(augment, nn.Module) else augment
 
     def _make_method(self, size: int, channels: int, checkpoint: Checkpoint | None) -> Method:
         settings = self.settings
+        init_from = settings.init_from if checkpoint is None else None
+        initial = load_initial(Path(init_from)) if init_from else None
+        stored = initial or checkpoint
         seed_torch(self.device, settings.seed)
-        encoder = self._make_encoder(size, channels, checkpoint)
+        build = partial(settings.encoder, size=size, channels=channels)
+        with memory_advice(advice_for_encoder(settings.config)):
+            if stored is None:
+                encoder = build()
+            else:
+                folder = init_from or settings.run_dir
+                encoder = encoder_of_checkpoint(
+                    build, settings.config["encoder"], stored, Path(folder) if folder else None
+                )
+        if stored is None or stored.encoder is None:
+            normalise_from_data(encoder, self.source.splits["train"].images, settings.train.workers)
         encoder.freeze(settings.optim.frozen_fraction)
         encoder.has_frozen_statistics = settings.optim.frozen_batch_norm
         encoder.preprocessing = replace(encoder.preprocessing, size=max(1, round(size * settings.eval.size_factor)))
-        seed_torch(self.device, settings.seed, 0)  # The head's start must not depend on where the encoder's came from.
+        seed_torch(self.device, settings.seed, 0)  # The head's initial weights must not depend on the encoder's.
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             method = settings.method(encoder, self.setup)
-        self.notes += [str(warning.message) for warning in caught]
+        self.warnings += [str(warning.message) for warning in caught]
         method.to(self.device, self.precision.weights, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        if initial is not None:
+            copy_networks(method, initial, str(init_from))
+        if settings.train.activation_checkpointing:
+            recompute_blocks(method.student.encoder.backbone)
         torch.backends.cudnn.benchmark = True
+        group_size = settings.parallel.batch_norm_ranks
+        statistics_group = self.setup.group if group_size is None else batch_norm_group(group_size)
         for network in [part for part in method.modules() if isinstance(part, Network)]:
-            convert_batch_norm(network, self.setup.group)
-            if self._strips is not None:
-                convert_network(network.encoder.backbone, halo_exchanger(settings.parallel.exchanger, self._strips))
+            convert_batch_norm(network, statistics_group)
+            if self._spatial_group is not None:
+                exchanger = halo_exchanger(settings.parallel.exchanger, self._spatial_group)
+                convert_network(network.encoder.backbone, exchanger)
             if settings.train.compile:
-                network.compile(dynamic=False, mode="reduce-overhead" if settings.train.cuda_graphs else None)
+                mode = "reduce-overhead" if settings.train.cuda_graphs else None
+                network.compile(dynamic=False, mode=mode)
+                network.forward_patches = torch.compile(network.forward_patches, dynamic=False, mode=mode)  # type: ignore[method-assign]
         return method
 
-    def _note_unreached_phases(self) -> None:
-        epochs, warmup = self.timeline.epochs, self.settings.optim.warmup_epochs
-        phases = {"optim.warmup_epochs": warmup} | {f"method.{key}": epoch for key, epoch in self.method.phases.items()}
+    def _warn_of_unreached_phases(self) -> None:
+        epochs = self.schedule.epochs
+        phases = {"optim.warmup_epochs": self.settings.optim.warmup_epochs}
+        phases |= {f"method.{key}": epoch for key, epoch in self.method.phases.items()}
         for key, epoch in phases.items():
             if epoch >= epochs:
-                never = "starts" if key.endswith("start_epoch") else "ends"
-                self.notes.append(f"{key}={epoch:g} is not below train.epochs={epochs}, so that phase never {never}")
+                verb = "starts" if key.endswith("start_epoch") else "ends"
+                self.warnings.append(f"{key}={epoch:g} is not below train.epochs={epochs}, so that phase never {verb}")

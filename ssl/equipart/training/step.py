@@ -1,7 +1,10 @@
 """One step: views -> embeddings -> gather -> loss -> backward -> update."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -11,109 +14,166 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import record_function
 
-from equipart.devices import upload
+from equipart.common.precision import upload
+from equipart.common.seeding import derive_seed, seed_torch
 from equipart.distributed import all_gather_with_grad, all_reduce, get_rank, get_world_size, share
-from equipart.methods import Batch
-from equipart.randomness import seed_torch
-from equipart.training.feed import Piece
+from equipart.distributed.shards import is_sharded
+from equipart.distributed.stopping import Interrupted
+from equipart.methods import Batch, Method, Views
+from equipart.training.batches import MicroBatch
+from equipart.training.recomputation import statistics_kept
 from equipart.training.run import Run
 
-Outputs = dict[str, Tensor]  # each [views, rows, dim]
+Outputs = dict[str, Tensor]  # each [V, B, D], or [N, ...] if it stays on its rank
+Model = Callable[[Views], Outputs]
 
 
-class Stepper:
+class Trainer:
     def __init__(self, run: Run) -> None:
-        self.run, self.method, self.group = run, run.method, run.setup.group
+        self.run = run
+        self.method = run.method
+        self.group = run.setup.group
         self.statistics = RunningStatistics(run.method)
-        self.in_pieces = run.feed.piece_size < run.timeline.batch_size
-        self.model: Callable[[Sequence[Tensor]], Outputs] = run.method
-        if get_world_size() > 1 and not self.in_pieces:
-            self.model = _data_parallel(run.method)
+        self.caches_gradients = run.batches.micro_batch_size < run.schedule.batch_size
+        groups = groupby(run.settings.views, key=lambda crop: (crop.size, crop.role))  # as `MultiCrop` stacks them
+        self.roles = [str(role) for (_, role), _ in groups]
+        self.model: Model = run.sharded or run.method
+        self.ddp: Model | None = None
+        if get_world_size() > 1 and not self.caches_gradients and run.sharded is None:
+            self.ddp = _data_parallel(run.method)
 
     @torch.no_grad()
     def start_epoch(self, epoch: int, after_batch: Callable[[], None]) -> None:
-        self.method.start_epoch(epoch, self._whole_data(epoch, after_batch))
+        """If a signal interrupts it, the method is left as it was, since the resumed run calls it again."""
+        if type(self.method).start_epoch is Method.start_epoch:
+            return
+        before = {name: tensor.clone() for name, tensor in self.method.state_dict().items()}
+        try:
+            with self.run.stop_request.honoured():
+                self.method.start_epoch(epoch, self._whole_data(epoch, after_batch))
+        except Interrupted:
+            self.method.load_state_dict(before)
+            raise
 
-    def take(self, step: int, pieces: list[Piece]) -> Tensor:
-        """Take the step that follows `step` steps, and return this rank's loss, a scalar."""
-        indices = _indices(pieces)
+    def train_step(self, step: int, micro_batches: list[MicroBatch]) -> Tensor:
+        """Take zero-based `step`, and return this rank's loss, a scalar."""
+        indices = _indices(micro_batches)
         if len(indices) < 2:  # There is nothing to balance or to normalise over.
             return torch.full((), torch.nan, device=self.run.device)
-        before = self.statistics.save()
+
+        statistics = self.statistics.save()
         # Compiled code is for full batches; a rare short one is not worth a compilation.
-        with self.run.compiled_if(len(indices) == self.run.timeline.batch_size):
-            batch, loss = self._backward_in_pieces(step, pieces) if self.in_pieces else self._backward(step, pieces)
+        with self.run.compiled_if(len(indices) == self.run.schedule.batch_size):
+            if self.caches_gradients:
+                batch, loss = self._forward_backward_cached(step, micro_batches)
+            else:
+                batch, loss = self._forward_backward(step, micro_batches)
+        if self.ddp is None:
+            _average_gradients(self.method.parameters())
+
         with torch.no_grad(), record_function("equipart: update"):
             for weight in self.method.frozen(batch.epoch):
                 weight.grad = None
-            finite = self.run.updater.apply(step)
-            self.statistics.load(torch.where(finite, self.statistics.save(), before))
+            is_finite = self.run.optimizer.step(step)
+            if (self.run.settings.parallel.batch_norm_ranks or math.inf) < get_world_size():
+                self.statistics.average_change(statistics)
+            # A skipped step must leave no trace in batch norm either.
+            self.statistics.restore_unless(is_finite, statistics)
             self.method.after_step(batch)
             self.run.health.observe(indices, batch.outputs["embeddings"])
         return loss.detach()
 
-    def _backward(self, step: int, pieces: list[Piece]) -> tuple[Batch, Tensor]:
-        batch = self._gather(step, pieces, [self._embed(self.model, step, 0, pieces[0])])
-        return batch, self._backward_from_loss(batch)
+    def _forward_backward(self, step: int, micro_batches: list[MicroBatch]) -> tuple[Batch, Tensor]:
+        batch = self._gather(step, micro_batches, self._forward_all(self.ddp or self.model, step, micro_batches))
+        return batch, self._backward(batch)
 
-    def _backward_in_pieces(self, step: int, pieces: list[Piece]) -> tuple[Batch, Tensor]:
-        """Embed without a graph, differentiate the whole batch's loss, then embed each piece again to carry it on."""
-        before = self.statistics.save()
+    def _forward_backward_cached(self, step: int, micro_batches: list[MicroBatch]) -> tuple[Batch, Tensor]:
+        """Gradient caching (Gao et al. 2021).
+
+        Embed without a graph, differentiate the whole batch's loss by the outputs, and then embed each micro-batch
+        again to back-propagate its part of that gradient.
+        """
+        statistics = self.statistics.save()
         with torch.no_grad():
-            first_pass = [self._embed(self.model, step, number, piece) for number, piece in enumerate(pieces)]
-        self.statistics.load(before)
-        leaves = [{name: tensor.clone().requires_grad_() for name, tensor in outputs.items()} for outputs in first_pass]
-        batch = self._gather(step, pieces, leaves)
-        loss = self._backward_from_loss(batch)
-        for number, (piece, ends) in enumerate(zip(pieces, leaves, strict=True)):
-            again = self._embed(self.model, step, number, piece)
-            names = [name for name in again if again[name].requires_grad and ends[name].grad is not None]
-            torch.autograd.backward([again[name] for name in names], [ends[name].grad for name in names])
-        _average_gradients(self.method.parameters())
+            first_pass = self._forward_all(self.model, step, micro_batches)
+        self.statistics.load(statistics)
+
+        cached = [{name: _as_leaf(tensor) for name, tensor in outputs.items()} for outputs in first_pass]
+        batch = self._gather(step, micro_batches, cached)
+        loss = self._backward(batch)
+
+        for number, (micro_batch, leaves) in enumerate(zip(micro_batches, cached, strict=True)):
+            outputs = self._forward(self.model, step, number, micro_batch)
+            names = [name for name in outputs if outputs[name].requires_grad and leaves[name].grad is not None]
+            with self._recomputing():
+                torch.autograd.backward([outputs[name] for name in names], [leaves[name].grad for name in names])
         return batch, loss
 
-    def _backward_from_loss(self, batch: Batch) -> Tensor:
-        with record_function("equipart: loss"):
-            loss = self.method.loss(batch)
-        with record_function("equipart: backward"):
-            self.run.updater.scaler.scale(loss).backward()
-        return loss
+    def _forward_all(self, model: Model, step: int, micro_batches: list[MicroBatch]) -> list[Outputs]:
+        return [self._forward(model, step, number, micro_batch) for number, micro_batch in enumerate(micro_batches)]
 
-    def _embed(self, model: Callable[[Sequence[Tensor]], Outputs], step: int, number: int, piece: Piece) -> Outputs:
-        """This rank's share of a piece. The same arguments give the same views and the same dropout."""
-        run, seed = self.run, self.run.settings.seed
+    def _forward(self, model: Model, step: int, number: int, micro_batch: MicroBatch) -> Outputs:
+        """This rank's shard of a micro-batch. The same arguments give the same views and the same dropout."""
+        run = self.run
+        seed = run.settings.seed
         seed_torch(run.device, seed, step, get_rank(self.group), number)
-        with record_function("equipart: views"):
-            epoch = step // run.timeline.steps_per_epoch
-            views = run.views(piece.images, seed=seed, epoch=epoch, dtype=run.precision.compute)
+        with record_function("equipart: views"), run.batches.waiting.running():
+            epoch = step // run.schedule.steps_per_epoch
+            tensors = run.views(micro_batch.images, seed=seed, epoch=epoch, dtype=run.precision.compute)
+        true_step = step % run.schedule.steps  # `_whole_data` counts from the run's end.
+        views = Views(
+            tensors,
+            roles=self.roles,
+            indices=micro_batch.images.indices,
+            step=true_step,
+            epoch=run.schedule.epoch(true_step),
+            seed=derive_seed(seed, step),
+        )
         with record_function("equipart: forward"), run.precision.autocast():
             return model(views)
 
-    def _gather(self, step: int, pieces: list[Piece], outputs: list[Outputs]) -> Batch:
-        gathered = {
-            name: _join_rows(
-                [
-                    all_gather_with_grad(mine[name].transpose(0, 1), self.group, piece.sizes).transpose(0, 1)
-                    for mine, piece in zip(outputs, pieces, strict=True)
-                ]
-            )
-            for name in outputs[0]
-        }
-        indices, ranks = upload(_indices(pieces), self.run.device), get_world_size(self.group)
-        mine = share(len(indices), get_rank(self.group), ranks)
-        return Batch(gathered, indices, mine, ranks, step, self.run.timeline.epoch(step))
+    def _backward(self, batch: Batch) -> Tensor:
+        with record_function("equipart: loss"):
+            loss = self.method.loss(batch)
+        with record_function("equipart: backward"), self._recomputing():
+            self.run.optimizer.scaler.scale(loss).backward()
+        return loss
+
+    def _recomputing(self) -> AbstractContextManager[None]:
+        if not self.run.settings.train.activation_checkpointing:
+            return nullcontext()
+        return statistics_kept(self.method.student.encoder)
+
+    def _gather(self, step: int, micro_batches: list[MicroBatch], rank_outputs: list[Outputs]) -> Batch:
+        """The global batch, from this rank's outputs for each micro-batch."""
+        gathered = {}
+        local = {}
+        for name in rank_outputs[0]:
+            if name in self.method.local_outputs:
+                local[name] = torch.cat([outputs[name] for outputs in rank_outputs])
+                continue
+            parts = []
+            for outputs, micro_batch in zip(rank_outputs, micro_batches, strict=True):
+                batch_first = outputs[name].transpose(0, 1)
+                parts.append(all_gather_with_grad(batch_first, self.group, micro_batch.sizes).transpose(0, 1))
+            gathered[name] = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+        indices = upload(_indices(micro_batches), self.run.device)
+        world_size = get_world_size(self.group)
+        shard = share(len(indices), get_rank(self.group), world_size)
+        return Batch(gathered, indices, shard, world_size, step, self.run.schedule.epoch(step), local)
 
     def _whole_data(self, epoch: int, after_batch: Callable[[], None]) -> Iterator[Batch]:
-        timeline = self.run.timeline
-        step = epoch * timeline.steps_per_epoch
-        for pieces in self.run.feed.whole_data():
-            if len(_indices(pieces)) >= 2:
-                before = self.statistics.save()
+        schedule = self.run.schedule
+        step = epoch * schedule.steps_per_epoch
+        for micro_batches in self.run.batches.whole_data():
+            if len(_indices(micro_batches)) >= 2:
+                statistics = self.statistics.save()
                 with self.run.compiled_if(False):
                     # A step beyond the run's end, so that these are not the views that training is about to see.
-                    outputs = [self._embed(self.method, timeline.steps + step, *each) for each in enumerate(pieces)]
-                self.statistics.load(before)
-                yield self._gather(step, pieces, outputs)
+                    outputs = self._forward_all(self.model, schedule.steps + step, micro_batches)
+                self.statistics.load(statistics)
+                yield self._gather(step, micro_batches, outputs)
             after_batch()
 
 
@@ -130,31 +190,49 @@ class RunningStatistics:
 
     def load(self, values: Tensor) -> None:
         if self.buffers:
-            # Through `.data`, since a pending backward pass would take a new version of the buffers for a fault.
+            # Through `.data`, since autograd would refuse buffers that changed before a pending backward pass.
             torch._foreach_copy_([buffer.data for buffer in self.buffers], values.split(self.sizes))
 
+    def average_change(self, saved: Tensor) -> None:
+        """Make the ranks equal again, after groups of them have each updated the `saved` statistics."""
+        if self.buffers:
+            change = self.save() - saved
+            all_reduce(change)
+            self.load(saved + change / get_world_size())
 
-def _indices(pieces: list[Piece]) -> np.ndarray:
-    return np.concatenate([piece.indices for piece in pieces]) if pieces else np.empty(0, np.int64)
+    def restore_unless(self, condition: Tensor, saved: Tensor) -> None:
+        """`condition` is a bool scalar, which stays on the device."""
+        if self.buffers:
+            self.load(torch.where(condition, self.save(), saved))
 
 
-def _join_rows(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+def _as_leaf(tensor: Tensor) -> Tensor:
+    return tensor.clone().requires_grad_(tensor.is_floating_point())
+
+
+def _indices(micro_batches: list[MicroBatch]) -> np.ndarray:
+    if not micro_batches:
+        return np.empty(0, np.int64)
+    return np.concatenate([micro_batch.indices for micro_batch in micro_batches])
 
 
 def _data_parallel(module: nn.Module) -> DistributedDataParallel:
-    """Buffers are equal on all ranks by construction. torch 2.11 has only the older name for saying so."""
-    known = inspect.signature(DistributedDataParallel).parameters
-    options: dict[str, Any] = {
-        "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
-    }
+    """Without syncing buffers, which are equal on all ranks by construction."""
+    has_newer_name = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # after torch 2.11
+    options: dict[str, Any] = {"forward_sync_buffers" if has_newer_name else "broadcast_buffers": False}
     return DistributedDataParallel(module, **options)
 
 
 def _average_gradients(parameters: Iterable[nn.Parameter]) -> None:
-    gradients = [weight.grad for weight in parameters if weight.grad is not None]
-    if get_world_size() > 1:
-        flat = torch.cat([gradient.flatten() for gradient in gradients])
-        all_reduce(flat)
-        for gradient, total in zip(gradients, flat.split([gradient.numel() for gradient in gradients]), strict=True):
-            gradient.copy_(total.view(gradient.shape) / get_world_size())
+    """FSDP2 has averaged those of sharded weights itself."""
+    world_size = get_world_size()
+    if world_size == 1:
+        return
+    gradients = [weight.grad for weight in parameters if weight.grad is not None and not is_sharded(weight)]
+    if not gradients:
+        return
+    flat = torch.cat([gradient.flatten() for gradient in gradients])
+    all_reduce(flat)
+    totals = flat.split([gradient.numel() for gradient in gradients])
+    for gradient, total in zip(gradients, totals, strict=True):
+        gradient.copy_(total.view(gradient.shape) / world_size)

@@ -11,10 +11,12 @@ from equipart.assign.kernels.tiles import to_halves
 
 
 class FusedProducts:
-    """The twin of `masses.Products`."""
+    """The Triton version of `masses.Products`."""
 
     def __init__(self, embeddings: Tensor, prototypes: Tensor, eps: float) -> None:
-        self._embeddings, self._prototypes, self._scale = to_halves(embeddings), to_halves(prototypes), 1 / eps
+        self._embeddings = to_halves(embeddings)
+        self._prototypes = to_halves(prototypes)
+        self._scale = 1 / eps
 
     def log_mass(self, potentials: Tensor | None) -> Tensor:
         if potentials is None:
@@ -25,11 +27,12 @@ class FusedProducts:
 
 
 class LogNormalisers(torch.autograd.Function):
-    """`logsumexp(students @ prototypes.T / temperature)`: `[S, rows, D]` and `[K, D]` give `[S, rows]`."""
+    """`logsumexp(students @ prototypes.T / temperature)`: `[V, B, D]` and `[K, D]` give `[V, B]`."""
 
     @staticmethod
     def forward(ctx: Any, students: Tensor, prototypes: Tensor, temperature: float) -> Tensor:
-        queries, keys = to_halves(students.flatten(0, 1)[None]), to_halves(prototypes)
+        queries = to_halves(students.flatten(0, 1)[None])
+        keys = to_halves(prototypes)
         ctx.scale = 1 / temperature
         # The mean prototype is the gradient for the students, so the backward pass needs no second product for them.
         normalisers, means = products.softmax_means(
@@ -43,10 +46,10 @@ class LogNormalisers(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         queries, keys, normalisers, means = ctx.saved_tensors
         gradient = gradient * ctx.scale
-        for_prototypes = None
+        grad_prototypes = None
         if ctx.needs_input_grad[1]:
-            for_prototypes = products.spread(queries, keys, None, normalisers, ctx.scale, gradient.reshape(1, -1))
-        return means * gradient.unsqueeze(-1), for_prototypes, None
+            grad_prototypes = products.spread(queries, keys, None, normalisers, ctx.scale, gradient.reshape(1, -1))
+        return means * gradient.unsqueeze(-1), grad_prototypes, None
 
 
 class MeanPrototypes(torch.autograd.Function):
@@ -57,7 +60,9 @@ class MeanPrototypes(torch.autograd.Function):
         ctx: Any, prototypes: Tensor, embeddings: Tensor, keys: Tensor, potentials: Tensor, eps: float
     ) -> Tensor:
         values = None if keys.is_set_to(prototypes) else to_halves(prototypes)
-        queries, keys, potentials = to_halves(embeddings), to_halves(keys), potentials.float().contiguous()
+        queries = to_halves(embeddings)
+        keys = to_halves(keys)
+        potentials = potentials.float().contiguous()
         ctx.scale = 1 / eps
         normalisers, means = products.softmax_means(queries, keys, values, potentials, ctx.scale)
         ctx.save_for_backward(queries, keys, potentials, normalisers)

@@ -15,7 +15,8 @@ from equipart.assign.kernels import tiles
 
 LOG2E = tl.constexpr(1.4426950408889634)
 # Probabilities are multiplied by 2**14 before they become fp16, whose smallest normal number is only 6e-5.
-HEADROOM, SHRINK = tl.constexpr(14), tl.constexpr(2.0**-14)
+HEADROOM = tl.constexpr(14)
+INVERSE_HEADROOM = tl.constexpr(2.0**-14)
 
 
 @triton.jit
@@ -23,9 +24,11 @@ def _reduce(
     queries, keys, values, biases, normalisers, means, scale, rows, columns, dim, query_stride, key_stride, span,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    first, split, problem = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
+    first = tl.program_id(0) * ROWS
+    split = tl.program_id(1)
+    problem = tl.program_id(2)
     query = queries.load([problem * query_stride + first, 0])
-    top = tl.full([ROWS], -1e30, tl.float32)
+    row_max = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     if means is not None:
         mean = tl.zeros([ROWS, DEPTH], tl.float32)
@@ -34,20 +37,21 @@ def _reduce(
         bias = tl.load(biases + problem * columns + column, column < columns, float("-inf"))
         key = keys.load([problem * key_stride + start, 0])
         logits = tl.dot(query, key.T) * scale + bias[None, :]
-        new_top = tl.maximum(top, tl.max(logits, 1) * LOG2E - HEADROOM)
-        decay = tl.exp2(top - new_top)
-        weights = tl.exp2(logits * LOG2E - new_top[:, None])
-        top, total = new_top, total * decay + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(logits, 1) * LOG2E - HEADROOM)
+        decay = tl.exp2(row_max - new_max)
+        weights = tl.exp2(logits * LOG2E - new_max[:, None])
+        total = total * decay + tl.sum(weights, 1)
+        row_max = new_max
         if means is not None:
             value = key if values is None else values.load([start, 0])
             mean = tl.dot(weights.to(tl.float16), value, mean * decay[:, None])
     row = first + tl.arange(0, ROWS)
-    place = (split * tl.num_programs(2) + problem).to(tl.int64) * rows + row
-    tl.store(normalisers + place, (top + tl.log2(total)) / LOG2E, row < rows)
+    offset = (split * tl.num_programs(2) + problem).to(tl.int64) * rows + row
+    tl.store(normalisers + offset, (row_max + tl.log2(total)) / LOG2E, row < rows)
     if means is not None:
-        across = tl.arange(0, DEPTH)[None, :]
+        dims = tl.arange(0, DEPTH)[None, :]
         mean *= (1 / tl.maximum(total, 1.0))[:, None]
-        tl.store(means + place[:, None] * dim + across, mean, (row[:, None] < rows) & (across < dim))
+        tl.store(means + offset[:, None] * dim + dims, mean, (row[:, None] < rows) & (dims < dim))
 
 
 @triton.jit
@@ -55,7 +59,9 @@ def _spread(
     prototypes, samples, values, potentials, normalisers, factors, unit, sums, scale, clusters, rows, dim, span,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    first, split, problem = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
+    first = tl.program_id(0) * ROWS
+    split = tl.program_id(1)
+    problem = tl.program_id(2)
     cluster = first + tl.arange(0, ROWS)
     prototype = prototypes.load([first, 0])
     if potentials is not None:
@@ -74,10 +80,10 @@ def _spread(
             total = tl.dot(weights.to(tl.float16), sample, total)
         else:
             total = tl.dot(weights.to(tl.float16), values.load([problem * rows + start, 0]), total)
-    place = (split * tl.num_programs(2) + problem).to(tl.int64) * clusters + cluster
-    across = tl.arange(0, DEPTH)[None, :]
-    total *= tl.load(unit) * SHRINK
-    tl.store(sums + place[:, None] * dim + across, total, (cluster[:, None] < clusters) & (across < dim))
+    offset = (split * tl.num_programs(2) + problem).to(tl.int64) * clusters + cluster
+    dims = tl.arange(0, DEPTH)[None, :]
+    total *= tl.load(unit) * INVERSE_HEADROOM
+    tl.store(sums + offset[:, None] * dim + dims, total, (cluster[:, None] < clusters) & (dims < dim))
 
 
 def log_normalisers(queries: Tensor, keys: Tensor, biases: Tensor, scale: float) -> Tensor:
@@ -98,27 +104,28 @@ def softmax_means(
 
 
 def spread(
-    samples: Tensor, prototypes: Tensor, potentials: Tensor | None, normalisers: Tensor, scale: float, loads: Tensor
+    samples: Tensor, prototypes: Tensor, potentials: Tensor | None, normalisers: Tensor, scale: float, gradients: Tensor
 ) -> Tensor:
-    """Share out each row's load among the prototypes by its softmax, and return the totals `[K, D]`.
+    """Return `softmax.T @ vectors`, summed over the T problems: `[K, D]`. This is the gradient of the prototypes.
 
-    The softmax is `exp(scale * samples @ prototypes.T + potentials - normalisers)`, of `[T, rows, D]`, `[K, D]`,
-    `[T, K]` and `[T, rows]`. `loads` are float32 vectors `[T, rows, D]`, or multiples `[T, rows]` of the samples.
+    The softmax is `exp(scale * samples @ prototypes.T + potentials - normalisers)`, of `[T, N, D]`, `[K, D]`, `[T, K]`
+    and `[T, N]`. `gradients` holds the vectors in float32, `[T, N, D]`, or factors `[T, N]` that multiply the samples.
     """
-    (problems, rows, dim), clusters = samples.shape, len(prototypes)
+    problems, rows, dim = samples.shape
+    clusters = len(prototypes)
     tile = tiles.choose("spread", dim, samples.device)
     programs = triton.cdiv(clusters, tile.rows)
-    splits, span = _cut(programs * problems, rows, tile, samples.device)
-    # Gradients come at any scale, a loss scaler's included, and fp16 has little range.
-    unit = torch.linalg.vector_norm(loads, torch.inf).clamp_min(1e-30)
-    loads = (loads / unit).contiguous()
-    values = tiles.describe(tiles.to_halves(loads), tile.columns, tile.depth) if loads.ndim == 3 else None
+    splits, span = _split_columns(programs * problems, rows, tile, samples.device)
+    # Rescale for fp16's narrow range: gradients can have any magnitude, especially under loss scaling.
+    unit = torch.linalg.vector_norm(gradients, torch.inf).clamp_min(1e-30)
+    gradients = (gradients / unit).contiguous()
+    values = tiles.describe(tiles.to_halves(gradients), tile.columns, tile.depth) if gradients.ndim == 3 else None
     sums = normalisers.new_empty(splits * problems, clusters, dim)
     with tiles.on_device_of(samples):
         _spread[programs, splits, problems](
             tiles.describe(prototypes, tile.rows, tile.depth),
             tiles.describe(samples, tile.columns, tile.depth),
-            *(values, potentials, normalisers, loads, unit, sums, scale, clusters, rows, dim, span),
+            *(values, potentials, normalisers, gradients, unit, sums, scale, clusters, rows, dim, span),
             **tile.options(),
         )
     return sums[0] if len(sums) == 1 else sums.sum(0)
@@ -128,10 +135,11 @@ def _launch_reduce(
     kernel: str, queries: Tensor, keys: Tensor, values: Tensor | None, biases: Tensor, scale: float
 ) -> tuple[Tensor, Tensor | None]:
     """The normalisers `[splits, T, M]` and means `[splits, T, M, D]` over each part of the keys."""
-    (problems, columns), (rows, dim) = biases.shape, queries.shape[-2:]
+    problems, columns = biases.shape
+    rows, dim = queries.shape[-2:]
     tile = tiles.choose(kernel, dim, queries.device)
     programs = triton.cdiv(rows, tile.rows)
-    splits, span = _cut(programs * problems, columns, tile, queries.device)
+    splits, span = _split_columns(programs * problems, columns, tile, queries.device)
     normalisers = biases.new_empty(splits, problems, rows)
     means = biases.new_empty(splits, problems, rows, dim) if kernel == "mean" else None
     with tiles.on_device_of(queries):
@@ -146,8 +154,8 @@ def _launch_reduce(
     return normalisers, means
 
 
-def _cut(programs: int, columns: int, tile: tiles.Tile, device: torch.device) -> tuple[int, int]:
-    """The number of parts, none of them empty, and the columns in each."""
+def _split_columns(programs: int, columns: int, tile: tiles.Tile, device: torch.device) -> tuple[int, int]:
+    """Split the columns across programs. Returns the number of splits, none empty, and the columns in each."""
     steps = triton.cdiv(columns, tile.columns)
     span = triton.cdiv(steps, tiles.count_splits(programs, steps, device)) * tile.columns
     return triton.cdiv(columns, span), span

@@ -1,4 +1,4 @@
-"""Tile shapes of the kernels that multiply, and the means of launching them."""
+"""Tile shapes of the kernels that multiply matrices, and helpers for launching them."""
 
 import functools
 from contextlib import AbstractContextManager
@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 class Tile(NamedTuple):
-    rows: int  # Kept by a program.
+    rows: int  # Held by one program.
     columns: int  # Streamed past them in one step.
     depth: int  # Dimensions in one step.
     warps: int
@@ -47,21 +47,22 @@ COMPACT = {
 
 def choose(kernel: str, dim: int, device: torch.device) -> Tile:
     tiles = (HOPPER if _hardware(device)[0] == 9 else COMPACT)[kernel]
-    return tiles[min((limit for limit in tiles if limit >= dim), default=max(tiles))]
+    limits = [limit for limit in tiles if limit >= dim]
+    return tiles[min(limits, default=max(tiles))]
 
 
 def count_splits(programs: int, steps: int, device: torch.device) -> int:
-    """Into how many parts to cut a loop of `steps`, so that the programs fill the GPU in whole waves."""
+    """The number of splits for a loop of `steps`, so that the programs fill the GPU in whole waves."""
     return _best_split(programs, steps, _hardware(device)[1])
 
 
 def empty_halves(rows: int, dim: int, device: torch.device) -> Tensor:
-    """An fp16 matrix `[rows, dim]` whose rows start on 16 bytes, as a descriptor requires."""
+    """An fp16 matrix `[N, D]` whose rows are 16-byte aligned, as a tensor descriptor requires."""
     return torch.empty(rows, triton.cdiv(dim, 8) * 8, dtype=torch.float16, device=device)[:, :dim]
 
 
 def to_halves(rows: Tensor) -> Tensor:
-    """`[..., dim]` as such a matrix of the same shape."""
+    """Copy `[..., D]` to aligned fp16 storage of the same shape."""
     dim = rows.shape[-1]
     return empty_halves(rows.numel() // dim, dim, rows.device).view(rows.shape).copy_(rows.detach())
 
@@ -79,7 +80,7 @@ def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
 
 @functools.cache
 def _hardware(device: torch.device) -> tuple[int, int]:
-    """The generation and the number of multiprocessors."""
+    """The major compute capability and the number of SMs."""
     if device.type != "cuda":  # Triton's interpreter.
         return 9, 4
     properties = torch.cuda.get_device_properties(device)

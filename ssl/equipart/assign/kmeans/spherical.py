@@ -1,7 +1,8 @@
 """Spherical k-means (Dhillon and Modha 2001) over rows that may be spread across ranks."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from equipart.assign import lloyd, search
-from equipart.assign.features import Features, Matrix, as_tensor, unit_rows
-from equipart.assign.seeding import draw_sample, greedy_start
+from equipart.assign.kmeans import lloyd, search
+from equipart.assign.kmeans.plus_plus import draw_sample, pick_centroids
+from equipart.assign.kmeans.unit_rows import Matrix, UnitRows, as_tensor, unit_rows
+from equipart.common.console import ProgressDisplay
 from equipart.distributed import all_reduce, generalized_all_gather, get_rank
+from equipart.distributed.stopping import stoppable
 from equipart.errors import InputError
 
 
@@ -20,21 +23,28 @@ class _Fit(NamedTuple):
     mean_cosine: float
     occupied: int
     centroids: Tensor  # [K, D]
-    labels: Tensor  # [rows]
-    scores: Tensor  # [rows]
+    labels: Tensor  # [N]
+    scores: Tensor  # [N]
 
 
 def nearest_centroid(
     feats: Matrix, centroids: Tensor, *, device: torch.device | str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """For each of `feats [rows, D]`, the nearest of `centroids [K, D]` and the cosine to it, both `[rows]`.
+    """Assign features to their nearest centroids by cosine similarity.
 
-    Neither input need have unit length. A row gets the same result in any batch, and no other rank is involved.
-    The work is done, and the results lie, on `device`, which by default is that of the features.
+    A sample gets the same result in any batch. No other rank is involved.
+
+    Args:
+        feats: `[N, D]`, a tensor, array or memory map. It need not be normalised.
+        centroids: `[K, D]`. They need not be normalised.
+        device: where to compute and return the results; by default, the device of `feats`.
+
+    Returns:
+        The labels `[N]`, and each sample's cosine to its centroid, `[N]`.
     """
     _check_matrix(feats, "features")
     centroids = _checked_centroids(centroids, "centroids", feats.shape[1])
-    rows = Features(feats, len(centroids), device)
+    rows = UnitRows(feats, len(centroids), device)
     with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
         labels, scores = search.assign(rows, centroids)
     _check_finite(rows)
@@ -52,19 +62,43 @@ def spherical_kmeans(
     restarts: int = 1,
     device: torch.device | str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Cluster the directions of every rank's `feats [rows, D]`; a rank may have no rows.
+    """Spherical k-means (Dhillon and Modha 2001) over the features of all ranks.
 
-    Returns unit centroids `[K, D]`, the same on all ranks, and what `nearest_centroid` gives for them and this rank's
-    rows. The start is `init [K, D]`, or else the best of `restarts` greedy k-means++ starts from `seed`. The work is
-    done, and the results lie, on `device`; features that do not fit there are streamed through it in every iteration.
+    Args:
+        feats: this rank's features `[N, D]`, a tensor, array or memory map. N may be 0.
+        num_clusters: K.
+        num_iters: maximum number of Lloyd iterations.
+        group: the ranks that hold the features; None is the default group.
+        seed: seed of the greedy k-means++ initialisation.
+        init: initial centroids `[K, D]`, in place of k-means++.
+        restarts: number of k-means++ initialisations. The fit with the highest mean cosine is kept.
+        device: where to compute and return the results; by default, the device of `feats`. Features that do not fit
+            there are streamed to it in every iteration.
+
+    Returns:
+        L2-normalised centroids `[K, D]`, the same on every rank, then the labels `[N]` and cosines `[N]` that
+        `nearest_centroid` gives for this rank's features.
     """
     settings = {"num_clusters": num_clusters, "num_iters": num_iters, "seed": seed, "restarts": restarts}
     rows, init, counts = _prepare(feats, init, settings, group, device)
-    with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
-        starts = _starts(rows, counts, num_clusters, seed, restarts, group) if init is None else iter([init])
-        best = _fit(rows, next(starts), num_iters, counts, group)
-        for start in starts:
-            fit = _fit(rows, start, num_iters, counts, group)
+    with (
+        torch.no_grad(),
+        torch.autocast(rows.device.type, enabled=False),
+        ProgressDisplay("k-means start", restarts, delay=1) as progress,
+    ):
+        if init is None:
+            first_row = sum(counts[: get_rank(group)])
+            sample = draw_sample(rows, first_row, sum(counts), num_clusters, seed % 2**64, group)
+            generator = torch.Generator().manual_seed(seed % 2**64)  # on the host, so every device draws alike
+
+        def fit_once(restart: int) -> _Fit:
+            report = partial(progress.update, restart + 1)
+            start = _seed(sample, num_clusters, generator, group, report) if init is None else init
+            return _fit(rows, start, num_iters, counts, group, report)
+
+        best = fit_once(0)
+        for restart in range(1, restarts):
+            fit = fit_once(restart)
             # The same clusters in another order must not win by rounding.
             if fit.mean_cosine > best.mean_cosine + 1e-7:
                 best = fit
@@ -74,30 +108,39 @@ def spherical_kmeans(
     return best.centroids, best.labels, best.scores
 
 
-def _starts(
-    rows: Features, counts: list[int], clusters: int, seed: int, restarts: int, group: ProcessGroup | None
-) -> Iterator[Tensor]:
-    rank = get_rank(group)
-    sample = draw_sample(rows, sum(counts[:rank]), sum(counts), clusters, seed % 2**64, group)
-    generator = torch.Generator(rows.device).manual_seed(seed % 2**64)
-    for _ in range(restarts):
-        # One rank chooses for all, since another processor could round a close call the other way.
-        start = greedy_start(sample, clusters, generator) if rank == 0 else torch.zeros_like(sample[:clusters])
-        all_reduce(start, group=group)
-        yield start
+def _seed(
+    sample: Tensor, clusters: int, generator: torch.Generator, group: ProcessGroup | None, report: Callable[[str], None]
+) -> Tensor:
+    """Initial centroids `[K, D]`. One rank chooses for all, since another could round a near tie the other way."""
+    start = torch.zeros_like(sample[:clusters])
+    with stoppable(group, has_collectives=False):
+        if get_rank(group) == 0:
+            start = pick_centroids(sample, clusters, generator, report)
+    all_reduce(start, group=group)
+    return start
 
 
-def _fit(rows: Features, start: Tensor, num_iters: int, counts: list[int], group: ProcessGroup | None) -> _Fit:
+def _fit(
+    rows: UnitRows,
+    start: Tensor,
+    num_iters: int,
+    counts: list[int],
+    group: ProcessGroup | None,
+    report: Callable[[str], None],
+) -> _Fit:
     start = unit_rows(start.to(rows.device, rows.dtype))
-    centroids = lloyd.iterate(rows, start, num_iters, sum(counts[: get_rank(group)]), group)
+    centroids = lloyd.iterate(rows, start, num_iters, sum(counts[: get_rank(group)]), group, report)
     if rows.fused:  # A reseeded centroid is an fp16 row.
         centroids = unit_rows(centroids)
     labels, scores = search.assign(rows, centroids)
+    # One all-reduce carries a flag per occupied cluster, then the sum of the cosines.
     totals = centroids.new_zeros(len(centroids) + 1, dtype=torch.float64).index_fill_(0, labels, 1)
     totals[-1] = scores.clamp_(-1, 1).sum(dtype=torch.float64)
     all_reduce(totals, group=group)
     totals = totals.cpu()
-    return _Fit(float(totals[-1]) / sum(counts), int(totals[:-1].count_nonzero()), centroids, labels, scores)
+    mean_cosine = float(totals[-1]) / sum(counts)
+    occupied = int(totals[:-1].count_nonzero())
+    return _Fit(mean_cosine, occupied, centroids, labels, scores)
 
 
 def _prepare(
@@ -106,21 +149,21 @@ def _prepare(
     settings: dict[str, int],
     group: ProcessGroup | None,
     device: torch.device | str | None,
-) -> tuple[Features, Tensor | None, list[int]]:
-    """The features, the start and each rank's number of rows. What one rank refuses, all refuse."""
+) -> tuple[UnitRows, Tensor | None, list[int]]:
+    """Validate, and return the features, `init` and each rank's row count. An error on one rank is raised on all."""
     clusters = settings["num_clusters"]
     report: str | tuple[int, dict[str, object]]
     try:
-        for name, least in ("num_clusters", 1), ("num_iters", 0), ("restarts", 1):
-            if settings[name] < least:
-                raise InputError(f"{name} must be at least {least}, not {settings[name]}")
+        for name, minimum in {"num_clusters": 1, "num_iters": 0, "restarts": 1}.items():
+            if settings[name] < minimum:
+                raise InputError(f"{name} must be at least {minimum}, not {settings[name]}")
         _check_matrix(feats, "features")
         if init is not None:
             init = _checked_centroids(init, "init", feats.shape[1])
             if len(init) != clusters or settings["restarts"] != 1:
                 wanted = f"{clusters} centroids and restarts=1"
                 raise InputError(f"init needs {wanted}, not {len(init)} and restarts={settings['restarts']}")
-        rows = Features(feats, clusters, device)
+        rows = UnitRows(feats, clusters, device)
         rows.prepare()
         _check_finite(rows)
         shared = {"dim": rows.dim, "dtype": str(rows.dtype), "device": rows.device.type, "init": init is not None}
@@ -131,10 +174,11 @@ def _prepare(
     for rank, other in enumerate(reports):
         if isinstance(other, str):
             raise InputError(f"{other} (on rank {rank})" if len(reports) > 1 else other)
-    counts, agreed = zip(*reports, strict=True)
-    for name in agreed[0]:
-        if len({theirs[name] for theirs in agreed}) > 1:
-            raise InputError(f"the ranks disagree on {name}: {[theirs[name] for theirs in agreed]}")
+    counts, rank_options = zip(*reports, strict=True)
+    for name in rank_options[0]:
+        values = [options[name] for options in rank_options]
+        if len(set(values)) > 1:
+            raise InputError(f"the ranks disagree on {name}: {values}")
     if clusters > sum(counts):
         raise InputError(f"cannot make {clusters} clusters from {sum(counts)} rows")
     return rows, init, list(counts)
@@ -145,7 +189,8 @@ def _check_matrix(matrix: Matrix, name: str) -> None:
         raise InputError(f"{name} must be a tensor or a NumPy array, not {type(matrix).__name__}")
     if matrix.ndim != 2 or matrix.shape[1] == 0:
         raise InputError(f"{name} must be [rows, dim], not {list(matrix.shape)}")
-    if matrix.is_complex() if isinstance(matrix, Tensor) else matrix.dtype.kind not in "fiub":
+    is_real = not matrix.is_complex() if isinstance(matrix, Tensor) else matrix.dtype.kind in "fiub"
+    if not is_real:
         raise InputError(f"{name} must be real numbers, not {matrix.dtype}")
 
 
@@ -159,7 +204,7 @@ def _checked_centroids(centroids: Matrix, name: str, dim: int) -> Tensor:
     return centroids
 
 
-def _check_finite(rows: Features) -> None:
+def _check_finite(rows: UnitRows) -> None:
     bad = rows.lengths.isfinite().logical_not_().nonzero()
     if len(bad):
         raise InputError(f"the features hold NaN or infinity in {len(bad)} rows, first in row {int(bad[0])}")

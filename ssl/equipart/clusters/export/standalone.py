@@ -3,7 +3,9 @@
 from load import load
 
 encode, transform = load()
-features = encode(transform(Image.open("photo.jpg"))[None])  # [1, dim]
+features = encode(transform(Image.open("photo.jpg"))[None])  # [1, D]
+
+Images with bands or with more than 8 bits are given as arrays [H, W, C] of the file's values, as from tifffile.
 """
 
 import json
@@ -11,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torchvision
 from PIL import Image, ImageOps
@@ -18,60 +21,104 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torchvision import transforms
 
+Transform = Callable[[Image.Image | np.ndarray], Tensor]
 
-def load(folder: str | Path = Path(__file__).parent) -> tuple[nn.Module, Callable[[Image.Image], Tensor]]:
-    """The network, from images [rows, channels, size, size] to features [rows, dim], and what prepares one image."""
+
+def load(folder: str | Path = Path(__file__).parent) -> tuple[nn.Module, Transform]:
+    """Return the network, from images [B, C, H, W] to features [B, D], and the transform for one image."""
     folder = Path(folder)
     description = json.loads((folder / "encoder.json").read_text(encoding="utf-8"))
-    return _network(folder, description), _transform(**description["preprocessing"])
+    return _network(folder, description), _transform(description["reading"], **description["preprocessing"])
 
 
 class Pooled(nn.Module):
-    """One vector for each image from a transformers model: its class token, or else the mean over all places."""
+    """One vector for each image from a transformers model: its pooled output, class token or mean over positions."""
 
-    def __init__(self, model: nn.Module, keywords: dict[str, Any]) -> None:
+    def __init__(self, model: nn.Module, pooling: str, **keywords: Any) -> None:
         super().__init__()
-        self.model, self.keywords = model, keywords
+        self.model = model
+        self.pooling = pooling
+        self.keywords = keywords
 
     def forward(self, images: Tensor) -> Tensor:
-        hidden: Tensor = self.model(images, **self.keywords).last_hidden_state
+        output = self.model(images, **self.keywords)
+        pooled: Tensor | None = getattr(output, "pooler_output", None)
+        if self.pooling == "pooler" and pooled is not None:
+            return pooled.flatten(1)
+        hidden: Tensor = output.last_hidden_state
         if hidden.ndim == 3 and hasattr(getattr(self.model, "embeddings", None), "cls_token"):
             return hidden[:, 0]
         return hidden.mean(1 if hidden.ndim == 3 else (2, 3))
 
 
 def _network(folder: Path, description: dict[str, Any]) -> nn.Module:
-    library, name, options = description["library"], description["name"], description["options"]
+    library = description["library"]
+    name = description["name"]
+    options = description["options"]
     if library == "torch":
         return torch.export.load(folder / "model.pt2").module()
     if library == "transformers":
         import transformers
 
-        return Pooled(transformers.AutoModel.from_pretrained(folder), options).eval()
+        return Pooled(transformers.AutoModel.from_pretrained(folder), **options).eval()
     if library == "timm":
         import timm
 
         model = timm.create_model(name, num_classes=0, **options)
     else:
         small_stem = options.pop("small_stem", False)
+        channels = options.pop("in_chans", None)
+        if name in ("googlenet", "inception_v3"):
+            options |= {"aux_logits": False, "init_weights": False}
         model = torchvision.models.get_model(name, **options)
         classifier = [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear)][-1]
         model.set_submodule(classifier, nn.Identity())
         if small_stem:
-            model.conv1, model.maxpool = nn.Conv2d(3, model.conv1.out_channels, 3, padding=1, bias=False), nn.Identity()
+            model.conv1 = nn.Conv2d(3, model.conv1.out_channels, 3, padding=1, bias=False)
+            model.maxpool = nn.Identity()
+        if channels:
+            first = next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
+            first.weight = nn.Parameter(torch.empty(first.out_channels, channels, *first.kernel_size))
+            first.in_channels = channels
     model.load_state_dict(load_file(folder / "model.safetensors"))
     return model.eval()
 
 
 def _transform(
-    size: int, mean: list[float], std: list[float], crop_fraction: float, interpolation: str
-) -> Callable[[Image.Image], Tensor]:
-    steps = transforms.Compose(
-        [
-            transforms.Resize(int(size / crop_fraction + 1e-6), transforms.InterpolationMode(interpolation)),
-            transforms.CenterCrop(size),
-            transforms.ToTensor(),
-            transforms.Normalize(mean, std),
-        ]
-    )
-    return lambda picture: steps(ImageOps.exif_transpose(picture).convert("RGB" if len(mean) == 3 else "L"))
+    reading: dict[str, Any], size: int, mean: list[float], std: list[float], crop_fraction: float, interpolation: str
+) -> Transform:
+    resize = transforms.Resize(int(size / crop_fraction + 1e-6), transforms.InterpolationMode(interpolation))
+    crop = transforms.Compose([resize, transforms.CenterCrop(size)])
+    normalize = transforms.Normalize(mean, std)
+
+    def transform(picture: Image.Image | np.ndarray) -> Tensor:
+        if isinstance(picture, Image.Image):
+            picture = ImageOps.exif_transpose(picture)
+            if "bands" not in reading and not picture.mode.startswith(("I", "F")):
+                picture = picture.convert("RGB" if len(mean) == 3 else "L")
+                return normalize(transforms.ToTensor()(crop(picture)))
+        pixels = crop(_scaled_bands(np.atleast_3d(np.asarray(picture)), reading))
+        return normalize(pixels.expand(len(mean), -1, -1))
+
+    return transform
+
+
+def _scaled_bands(values: np.ndarray, reading: dict[str, Any]) -> Tensor:
+    """The bands that the encoder takes of `values` [H, W, C], as [C', H, W] from 0 for black to 1 for white."""
+    ranges = reading.get("value_range")
+    kind = f"{values.dtype.name}x{values.shape[2]}"
+    if values.dtype == np.uint8:
+        ranges = [0, 255]
+    elif ranges == "image":
+        ranges = [np.nanmin(values), np.nanmax(values)]
+    elif isinstance(ranges, dict):
+        of_this_size = [each for each in ranges.values() if len(each) == values.shape[2]]
+        ranges = ranges.get(kind, of_this_size[0] if len(of_this_size) == 1 else None)
+    elif ranges is None:
+        ranges = [0, 1 if values.dtype.kind == "f" else 65535]
+    if not isinstance(ranges, list):
+        raise ValueError(f"no range is stored for {kind} images; scale them to uint8")
+    black, white = np.array(ranges, np.float64).T
+    scaled = np.nan_to_num((values - black) / (white - black)).clip(0, 1)
+    bands = reading.get("bands", [0, 1, 2] if values.shape[2] >= 3 else [0])
+    return torch.from_numpy(scaled[..., bands]).permute(2, 0, 1).float()

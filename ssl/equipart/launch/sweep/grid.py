@@ -1,4 +1,4 @@
-"""From overrides in Hydra's sweep grammar to each run's overrides. The only part of sweeps that knows Hydra."""
+"""Expands overrides in Hydra's sweep grammar into each run's overrides. The only sweep module that imports Hydra."""
 
 import itertools
 import math
@@ -12,15 +12,16 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, IntervalSweep, Override
 from omegaconf import OmegaConf
 
-from equipart.arguments import check_arguments
+from equipart.common.console import warn
+from equipart.common.validation import check_arguments, check_limit
 from equipart.errors import InputError
-from equipart.launch.slurm import Profile
-from equipart.training.config import plain_errors
-from equipart.training.request import CONFIG_DIR, search_path_override
-from equipart.training.yaml_files import read_yaml
+from equipart.launch.sweep.slurm import Profile
+from equipart.training.config.compose import plain_errors
+from equipart.training.config.request import CONFIG_DIR, search_path_override
+from equipart.training.config.yaml_files import read_yaml
 
-_MOST_RUNS = 10_000
-_TRIES_PER_SAMPLE = 100
+_MAX_RUNS = 10_000
+_MAX_REPEATED_DRAWS = 20_000  # in a row; values are rounded, so even an interval runs out of new ones
 
 Axis = list[str] | IntervalSweep  # the values of one key, in Hydra's grammar
 
@@ -35,7 +36,8 @@ class Grid:
 
 def expand(arguments: Sequence[str], *, samples: int | None = None, config_dir: Path | None = None) -> Grid:
     """Every combination of values, or `samples` random ones, each with every `seed`."""
-    folders, search_path = [CONFIG_DIR], []
+    folders = [CONFIG_DIR]
+    search_path = []
     if config_dir is not None:
         if not config_dir.is_dir():
             raise InputError(f"--config-dir {config_dir} is not a folder")
@@ -43,43 +45,50 @@ def expand(arguments: Sequence[str], *, samples: int | None = None, config_dir: 
         search_path.append(search_path_override(config_dir))
     with plain_errors():
         parsed = OverridesParser.create().parse_overrides(list(arguments))
-        for_slurm = [override for override in parsed if override.key_or_group.partition(".")[0] == "slurm"]
-        profile = _profile(for_slurm, folders)
-        axes = {each.get_key_element(): _axis(each, folders) for each in parsed if each not in for_slurm}
+        slurm_overrides = [override for override in parsed if override.key_or_group.partition(".")[0] == "slurm"]
+        profile = _build_profile(slurm_overrides, folders)
+        axes = {each.get_key_element(): _parse_axis(each, folders) for each in parsed if each not in slurm_overrides}
     swept = [key for key, axis in axes.items() if isinstance(axis, IntervalSweep) or len(axis) > 1]
-    runs = list(itertools.islice(_product(axes) if samples is None else _sample(axes, samples), _MOST_RUNS + 1))
-    if len(runs) > _MOST_RUNS:
-        raise InputError(f"this sweep has more than {_MOST_RUNS:,} runs; draw some of them with --samples N")
+    combinations = _product(axes) if samples is None else _sample(axes, samples)
+    runs = list(itertools.islice(combinations, _MAX_RUNS + 1))
+    if len(runs) > _MAX_RUNS:
+        raise InputError(f"this sweep has more than {_MAX_RUNS:,} runs; draw some of them with --samples N")
     return Grid(runs, swept, search_path, profile)
 
 
-def _axis(override: Override, folders: list[Path]) -> Axis:
+def _parse_axis(override: Override, folders: list[Path]) -> Axis:
     key = override.key_or_group
     if key == "run_dir":
         raise InputError("a sweep names its runs' folders itself: leave out run_dir")
     if override.is_hydra_override():
         raise InputError(f"{key} is for python train.py -m; a sweep takes slurm=NAME, --at-once and --config-dir")
-    if isinstance(interval := override.value(), IntervalSweep):
-        if "log" in interval.tags and _ends(interval)[0] <= 0:
+    value = override.value()
+    if isinstance(value, IntervalSweep):
+        if "log" in value.tags and _bounds(value)[0] <= 0:
             raise InputError(f"{override.input_line}: a log interval must lie above 0")
-        return interval
+        return value
     if not override.is_sweep_override():
         return [override.get_value_element_as_str()]
-    if isinstance(glob := override.value(), Glob):
-        values = glob.filter(list(_options(key, folders)))
+    if isinstance(value, Glob):
+        values = value.filter(list(_list_options(key, folders)))
     else:
-        values = list(dict.fromkeys(itertools.islice(override.sweep_string_iterator(), _MOST_RUNS + 1)))
+        listed = itertools.islice(override.sweep_string_iterator(), _MAX_RUNS + 1)
+        values = list(dict.fromkeys(listed))  # without duplicates
     if not values:
         raise InputError(f"{override.input_line} has no values")
     return values
 
 
-def _ends(interval: IntervalSweep) -> list[float]:
+def _bounds(interval: IntervalSweep) -> list[float]:
     return sorted(end for end in (interval.start, interval.end) if end is not None)
 
 
-def _options(group: str, folders: list[Path]) -> dict[str, Path]:
-    return {path.stem: path for folder in folders for path in sorted((folder / group).glob("*.yaml"))}
+def _list_options(group: str, folders: list[Path]) -> dict[str, Path]:
+    options = {}
+    for folder in folders:
+        for path in sorted((folder / group).glob("*.yaml")):
+            options[path.stem] = path
+    return options
 
 
 def _product(axes: dict[str, Axis]) -> Iterator[dict[str, str]]:
@@ -91,33 +100,58 @@ def _product(axes: dict[str, Axis]) -> Iterator[dict[str, str]]:
     return (dict(zip(axes, values, strict=True)) for values in itertools.product(*lists))
 
 
-def _sample(axes: dict[str, Axis], count: int) -> Iterator[dict[str, str]]:
-    """A draw depends on its number and key alone, so the same command repeats it and a larger count adds to it."""
-    seen = set()
-    for number in range(count * _TRIES_PER_SAMPLE):
-        drawn = {key: _draw(axis, random.Random(f"{number} {key}")) for key, axis in axes.items() if key != "seed"}
-        if (values := tuple(drawn.values())) not in seen:
+def _sample(axes: dict[str, Axis], requested: int) -> Iterator[dict[str, str]]:
+    """Each draw is seeded by its index and key, so samples are reproducible and a larger number extends them."""
+    sampled = {key: axis for key, axis in axes.items() if key != "seed"}
+    for key, axis in sampled.items():
+        if isinstance(axis, list) and len(axis) > _MAX_RUNS:
+            warn(f"only the first {len(axis):,} values of {key} are drawn from; an interval(...) has no such limit")
+    count = min(requested, math.prod(map(_count_values, sampled.values())))
+    if count > _MAX_RUNS:
+        check_limit("--samples", requested, _MAX_RUNS)
+
+    seen: set[tuple[str, ...]] = set()
+    last_new = 0
+    for index in itertools.count():
+        if len(seen) == count or index - last_new > _MAX_REPEATED_DRAWS:
+            break
+        drawn = {key: _draw(axis, random.Random(f"{index} {key}")) for key, axis in sampled.items()}
+        values = tuple(drawn.values())
+        if values not in seen:
             seen.add(values)
+            last_new = index
             yield from _product(axes | {key: [value] for key, value in drawn.items()})
-        if len(seen) == count:
-            return
+    if len(seen) < requested:
+        warn(f"--samples {requested} is more than the {len(seen):,} distinct settings that were found; all are used")
+
+
+def _count_values(axis: Axis) -> float:
+    if isinstance(axis, list):
+        return len(axis)
+    low, high = _bounds(axis)
+    return high - low + 1 if isinstance(low, int) or low == high else math.inf
 
 
 def _draw(axis: Axis, generator: random.Random) -> str:
     if isinstance(axis, list):
         return generator.choice(axis)
-    low, high = _ends(axis)
+    low, high = _bounds(axis)
     if "log" in axis.tags:
         value = math.exp(generator.uniform(math.log(low), math.log(high)))
     else:
         value = generator.uniform(low, high)
     if isinstance(low, int):
         return str(round(value))
-    digits = 3 + math.floor(math.log10(max(abs(low), abs(high)) / (high - low))) if high > low else 17
-    return repr(min(max(float(f"{value:.{max(digits, 3)}g}"), low), high))
+    if low == high:
+        return repr(low)
+    # Round to 3 significant digits, or to more if the interval is narrow relative to its values.
+    magnitude = max(abs(low), abs(high))
+    extra_digits = max(0, math.floor(math.log10(magnitude / (high - low))))
+    rounded = float(f"{value:.{3 + extra_digits}g}")
+    return repr(min(max(rounded, low), high))
 
 
-def _profile(overrides: list[Override], folders: list[Path]) -> Profile | None:
+def _build_profile(overrides: list[Override], folders: list[Path]) -> Profile | None:
     if not overrides:
         return None
     for override in overrides:
@@ -126,18 +160,21 @@ def _profile(overrides: list[Override], folders: list[Path]) -> Profile | None:
     values: dict[str, Any] = {override.key_or_group: override.value() for override in overrides}
     if "slurm" not in values:
         raise InputError(f"{overrides[0].input_line} needs a profile: add slurm=default")
-    files = _options("slurm", folders)
-    if (name := str(values.pop("slurm"))) not in files:
+    files = _list_options("slurm", folders)
+    name = str(values.pop("slurm"))
+    if name not in files:
         raise InputError(f"slurm={name} is not one of: {', '.join(files)}")
-    config = OmegaConf.create({"slurm": _load(CONFIG_DIR / "slurm" / "default.yaml") | _load(files[name])})
+    defaults = _read_profile(CONFIG_DIR / "slurm" / "default.yaml")
+    config = OmegaConf.create({"slurm": defaults | _read_profile(files[name])})
     for key, value in values.items():
         OmegaConf.update(config, key, value)
-    plain: Any = OmegaConf.to_container(config.slurm)  # Unresolved: ${NAME} in a setup line is the shell's.
+    plain: Any = OmegaConf.to_container(config.slurm)  # Not resolved: ${NAME} in `setup` is for the shell.
     return Profile(**check_arguments(Profile, plain, "slurm."))
 
 
-def _load(path: Path) -> dict[str, Any]:
-    content = OmegaConf.to_container(read_yaml(path)[0])
+def _read_profile(path: Path) -> dict[str, Any]:
+    config, _ = read_yaml(path)
+    content = OmegaConf.to_container(config)
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold lines such as `partition: gpu`")
     return {str(key): value for key, value in content.items()}

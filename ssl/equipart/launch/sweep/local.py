@@ -1,4 +1,4 @@
-"""Running a sweep's jobs on this machine, a few at a time."""
+"""Runs a sweep's jobs on this machine, a few at a time."""
 
 import os
 import signal
@@ -8,53 +8,86 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from shutil import rmtree
 from typing import Self
 
-from equipart.files import lock_folder
-from equipart.launch.jobs import LOG_FILE, Job, mark_attempt
-from equipart.stopping import STOP_SIGNALS
+from equipart.common.console import warn
+from equipart.common.files import lock_folder
+from equipart.common.schema import TrainSettings
+from equipart.common.signals import STOP_SIGNALS
+from equipart.launch.sweep.jobs import LOG_FILE, Job, mark_attempt
 
 CANCEL_FILE = "cancel"  # in a runner's folder
 
-_MOST_AT_ONCE_ON_CPUS = 4
+_MAX_CONCURRENT_CPU_JOBS = 4
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "SLURM_STEP_NUM_TASKS", "SUBMITIT_EXECUTOR")
 
 
-def share_machine(gpus: list[str], cores: int, ranks: int, at_once: int | None, jobs: int) -> list[dict[str, str]]:
-    """The environment variables of each place in which a job can run. GPUs are shared if there are too few."""
-    fitting = len(gpus) // ranks if gpus else min(cores // ranks, _MOST_AT_ONCE_ON_CPUS)
-    count = min(at_once or max(1, fitting), jobs)
-    places = []
-    for place in range(count):
-        variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // (count * ranks))))}
+def allocate_slots(gpus: list[str], cores: int, ranks: int, at_once: int | None, jobs: int) -> list[dict[str, str]]:
+    """Return the environment variables of each concurrent job slot. Slots share GPUs if there are too few."""
+    capacity = len(gpus) // ranks if gpus else min(cores // ranks, _MAX_CONCURRENT_CPU_JOBS)
+    num_slots = min(at_once or max(1, capacity), jobs)
+    slots = []
+    for slot in range(num_slots):
+        threads = max(1, cores // (num_slots * ranks))
+        variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
         if gpus:
-            mine = dict.fromkeys(gpus[(place * ranks + rank) % len(gpus)] for rank in range(ranks))
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(mine)
-        places.append(variables)
-    return places
+            devices = [gpus[(slot * ranks + rank) % len(gpus)] for rank in range(ranks)]
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(devices))
+        slots.append(variables)
+    return slots
+
+
+@dataclass(frozen=True)
+class _RunningJob:
+    process: subprocess.Popen[bytes]
+    run_dir: Path
+    job: Job
+
+    def wait(self, since: float) -> None:
+        """Record the exit status of a process that has ended, or that was asked to at the time `since`."""
+        minutes = self.job.config["train"].get("timeout_minutes", TrainSettings.timeout_minutes)
+        try:
+            self.process.wait(since + 60 * minutes - time.monotonic())
+        except subprocess.TimeoutExpired:
+            warn(f"{self.run_dir.name} has not stopped within train.timeout_minutes={minutes}, so it is killed")
+            os.killpg(self.process.pid, signal.SIGKILL)  # Its ranks and their workers too.
+        self.job.exit_status = self.process.wait()
+        try:
+            self.job.save(self.run_dir)
+        except OSError as error:  # The other runs go on.
+            warn(f"the exit status {self.job.exit_status} of {self.run_dir.name} could not be stored: {error}")
 
 
 class Runner:
-    """A context. Its locked folder tells other commands that its jobs are still due, and takes a request to cancel."""
+    """Runs queued jobs as child processes. Use it as a context manager.
+
+    Its locked folder tells other commands that the jobs are still pending. A file `cancel` in that folder stops them.
+    """
 
     def __init__(self, sweep_dir: Path, code: Path, ranks: int) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix=".runner-", dir=sweep_dir))
-        self.folder.chmod(sweep_dir.stat().st_mode)
+        with suppress(OSError):  # Some file systems have no modes.
+            self.folder.chmod(sweep_dir.stat().st_mode)
         self._lock = lock_folder(self.folder)
-        self._code, self._ranks = code, ranks
+        self._code = code
+        self._ranks = ranks
         self._waiting: deque[tuple[Path, Job]] = deque()
         self._stopping = False
 
     def __enter__(self) -> Self:
-        # Jobs have sessions of their own, so a closed terminal would leave them running unless nohup asks for that.
-        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-        self._earlier_handlers = {number: signal.signal(number, self._stop) for number in [*STOP_SIGNALS, *hangup]}
+        signals: list[signal.Signals] = list(STOP_SIGNALS)
+        # Jobs run in their own sessions and get no SIGHUP. Stop them when the terminal closes, except under nohup.
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            signals.append(signal.SIGHUP)
+        self._previous_handlers = {number: signal.signal(number, self._stop) for number in signals}
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._earlier_handlers.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
         self._lock.close()
         rmtree(self.folder, ignore_errors=True)
@@ -65,43 +98,43 @@ class Runner:
         mark_attempt(run_dir, "queued")
         self._waiting.append((run_dir, job))
 
-    def run(self, places: list[dict[str, str]], on_end: Callable[[Path], None]) -> None:
-        """Return when all jobs have ended or, after a signal or a request to cancel, have saved and stopped."""
-        running: dict[int, tuple[subprocess.Popen[bytes], Path, Job]] = {}
+    def run(self, slots: list[dict[str, str]], on_end: Callable[[Path], None]) -> None:
+        """Run all jobs. After a signal or a cancel request, return once the running jobs have saved and exited."""
+        running: dict[int, _RunningJob] = {}
         try:
-            while (running or self._waiting) and not (self._stopping or (self.folder / CANCEL_FILE).exists()):
-                for place, variables in enumerate(places):
-                    if place in running and running[place][0].poll() is not None:
-                        on_end(_finish(*running.pop(place)))
-                    if place not in running and self._waiting:
+            while (running or self._waiting) and not self._is_cancelled():
+                for slot, variables in enumerate(slots):
+                    if slot in running and running[slot].process.poll() is not None:
+                        ended = running.pop(slot)
+                        ended.wait(time.monotonic())
+                        on_end(ended.run_dir)
+                    if slot not in running and self._waiting:
                         run_dir, job = self._waiting.popleft()
-                        running[place] = self._start(run_dir, variables), run_dir, job
+                        running[slot] = _RunningJob(self._start(run_dir, variables), run_dir, job)
                 time.sleep(0.1)
         finally:
-            for process, _, _ in running.values():
-                process.terminate()
-            for ending in running.values():
-                _finish(*ending)
+            for each in running.values():
+                each.process.terminate()
+            asked = time.monotonic()
+            for each in running.values():
+                each.wait(asked)
 
     def _start(self, run_dir: Path, variables: dict[str, str]) -> subprocess.Popen[bytes]:
-        # A sweep inside a batch job is not a rank of it.
+        # If the sweep itself runs inside a batch job, its runs must not inherit that job's rank.
         inherited = {name: value for name, value in os.environ.items() if name not in _LAUNCHER_VARIABLES}
-        search = os.pathsep.join(filter(None, [str(self._code), os.environ.get("PYTHONPATH")]))
+        python_path = os.pathsep.join(filter(None, [str(self._code), os.environ.get("PYTHONPATH")]))
         with (run_dir / LOG_FILE).open("ab") as log:
             return subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "equipart.launch.worker", str(run_dir), str(self._ranks)],
-                env=inherited | variables | {"PYTHONPATH": search},
+                [sys.executable, "-P", "-u", "-m", "equipart.launch.sweep.worker", str(run_dir), str(self._ranks)],
+                env=inherited | variables | {"PYTHONPATH": python_path},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
 
+    def _is_cancelled(self) -> bool:
+        return self._stopping or (self.folder / CANCEL_FILE).exists()
+
     def _stop(self, *_: object) -> None:
         self._stopping = True
-
-
-def _finish(process: subprocess.Popen[bytes], run_dir: Path, job: Job) -> Path:
-    job.exit_status = process.wait()
-    job.save(run_dir)
-    return run_dir

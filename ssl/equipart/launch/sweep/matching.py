@@ -1,46 +1,54 @@
-"""Which run in a sweep's folder a job stands for. A run is known by what was asked of it, not by the defaults."""
+"""Matches jobs to the runs already in a sweep's folder, by their explicit settings and not by the defaults."""
 
 import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from equipart.launch.jobs import Job
-from equipart.run_files import flatten, put
-from equipart.schema import defining_settings, mark_of
-from equipart.training.request import GROUPS, Request
-from equipart.training.stored import completed, makes_same_choices
+from equipart.common.run_files import flatten, put
+from equipart.common.schema import defining_settings, mark_of
+from equipart.launch.sweep.jobs import Job
+from equipart.training.config.request import GROUPS, Request
+from equipart.training.config.resume import completed, makes_same_choices
+from equipart.training.config.stored_names import check_stored_config
 
 
 def place_jobs(sweep_dir: Path, jobs: Sequence[Job], earlier: Mapping[Path, Job]) -> dict[Path, Job]:
-    """Give each job a folder. One that repeats an earlier run, or adds a seed to it, takes that run's settings."""
-    runs = {run_dir: _Run(job) for run_dir, job in earlier.items()}
+    """Assign each job a folder. A job that repeats an earlier run, or adds a seed to it, inherits its settings."""
+    runs = {run_dir: _RunIdentity(job) for run_dir, job in earlier.items()}
     placed: dict[Path, Job] = {}
     for job in jobs:
-        wanted = _Run(job)
-        alike = [run_dir for run_dir, run in runs.items() if wanted.repeats(run)]
-        alike.sort(key=lambda run_dir: runs[run_dir].settings != wanted.settings)
-        same = [run_dir for run_dir in alike if runs[run_dir].seed == wanted.seed and run_dir not in placed]
-        if alike:
-            job.config = _inherited(earlier[(same or alike)[0]].config, job)
-        placed[same[0] if same else sweep_dir / job.folder_name] = job
+        identity = _RunIdentity(job)
+        matches = [run_dir for run_dir, run in runs.items() if identity.matches(run)]
+        matches.sort(key=lambda run_dir: runs[run_dir].settings != identity.settings)  # exact matches first
+        same_seed = [run_dir for run_dir in matches if runs[run_dir].seed == identity.seed and run_dir not in placed]
+        if matches:
+            best = same_seed[0] if same_seed else matches[0]
+            inherited = _inherit_config(earlier[best].config, job)
+            check_stored_config(inherited, best, asked=job.config)
+            job.config = inherited
+        run_dir = same_seed[0] if same_seed else sweep_dir / job.folder_name
+        placed[run_dir] = job
     return placed
 
 
-class _Run:
+class _RunIdentity:
     def __init__(self, job: Job) -> None:
         self.config = job.config
         self.settings = defining_settings(completed(job.config), job.swept)
-        self.seed = self.settings.pop("seed")
-        # A job of format 1 may have recorded only its overrides.
-        typed = {key.lstrip("+~"): value for key, value in job.overrides.items()}
-        asked = set(typed if job.asked is None else job.asked)
-        self.keys = asked - set(GROUPS)
-        self.groups = frozenset(asked & set(GROUPS))
-        self.choices = job.choices or {"experiment": None, "optim": None} | {key: typed[key] for key in self.groups}
+        self.seed = self.settings.pop("seed", None)
+        # A job.json of format 1 may have only the overrides, without `asked` and `choices`.
+        overrides = {key.lstrip("+~"): value for key, value in job.overrides.items()}
+        explicit = set(overrides if job.asked is None else job.asked)
+        self.keys = explicit - set(GROUPS)
+        self.groups = frozenset(explicit & set(GROUPS))
+        if job.choices:
+            self.choices = job.choices
+        else:
+            self.choices = {"experiment": None, "optim": None} | {key: overrides[key] for key in self.groups}
 
-    def repeats(self, earlier: "_Run") -> bool:
-        """Whether the two agree, but for the seed, in all that was asked of either."""
+    def matches(self, earlier: "_RunIdentity") -> bool:
+        """Whether the two runs agree on every setting that is explicit in either, apart from the seed."""
         if self.settings == earlier.settings:
             return True
         if any(self._value(key) != earlier._value(key) for key in self.keys | earlier.keys):
@@ -49,15 +57,17 @@ class _Run:
         return makes_same_choices(earlier.config, earlier.choices, request)
 
     def _value(self, key: str) -> Any:
-        """For a whole view, as in `~views.small`, its settings."""
-        if key in self.settings or not key.startswith("views.") or key.count(".") > 1:
+        """The value of `key`. If it names a whole view, as in `~views.small`, all of that view's settings."""
+        is_whole_view = key.startswith("views.") and key.count(".") == 1
+        if key in self.settings or not is_whole_view:
             return self.settings.get(key)
         return {name: value for name, value in self.settings.items() if name.startswith(f"{key}.")}
 
 
-def _inherited(stored: dict[str, Any], job: Job) -> dict[str, Any]:
+def _inherit_config(stored: dict[str, Any], job: Job) -> dict[str, Any]:
     """`stored`, with the job's seed and its settings for speed, logging and stopping."""
     config = copy.deepcopy(stored)
+    config.pop("logger", None)  # Its arguments may be for another class than the job's.
     for key, value in flatten(job.config).items():
         if key == "seed" or not mark_of(key).changes_result:
             put(config, key, value)

@@ -1,34 +1,40 @@
-"""Submitting a sweep's jobs as a SLURM array, and asking the queue about them."""
+"""Submits a sweep's jobs as a SLURM job array, and queries their state."""
 
 import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
-from collections.abc import Iterable
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from equipart.arguments import Count, Natural, Positive
+from equipart.common.validation import Count, Natural, Positive
 from equipart.errors import InputError
-from equipart.launch.jobs import Job, mark_attempt
+from equipart.launch.sweep.jobs import Job, mark_attempt
 
-SLURM_FOLDER = "slurm"  # in a sweep's folder: batch scripts, and what SLURM and the ranks above 0 print
+SLURM_FOLDER = "slurm"  # has a folder for each submission: its script, and the output of SLURM and of ranks above 0
 
-_WARNING_SECONDS = 150  # before the time limit. SLURM may send it up to a minute earlier.
-_LEAST_MINUTES = 4
+_SIGNAL_LEAD_SECONDS = 150  # SLURM signals a job this long before its time limit, or up to a minute earlier.
+_MIN_MINUTES = 4
 _DEFAULT_MINUTES = 24 * 60
 _DEFAULT_CPUS = 8
-_SECONDS_AFTER_FIRST_EXIT = 60  # for the other ranks to name the one that failed
-_OWN_FLAGS = ("array", "output", "error", "signal", "job-name", "time", "nodes", "ntasks", "ntasks-per-node")
+_GRACE_SECONDS = 60  # time for the surviving ranks to report which one failed
+_QUERY_SECONDS = 60
+_SUBMIT_SECONDS = 600  # sbatch retries for minutes while the queue is full.
+_RESERVED_FLAGS = ("array", "output", "error", "signal", "job-name", "time", "nodes", "ntasks", "ntasks-per-node")
 _KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 
 
 @dataclass(frozen=True)
 class Profile:
-    """`conf/slurm/default.yaml` explains each key."""
+    """The SLURM resources of each run. `conf/slurm/default.yaml` explains each key."""
 
     partition: str | None
     account: str | int | None
@@ -44,23 +50,24 @@ class Profile:
     sbatch: dict[str, Any]
 
     def __post_init__(self) -> None:
-        if self.minutes is not None and self.minutes < _LEAST_MINUTES:
-            raise InputError(f"slurm.minutes must be {_LEAST_MINUTES} or more, since a job stops early to save")
+        if self.minutes is not None and self.minutes < _MIN_MINUTES:
+            raise InputError(f"slurm.minutes must be {_MIN_MINUTES} or more, since a job stops early to save")
         if not isinstance(self.sbatch, dict):
             raise InputError(
                 f"slurm.sbatch must hold flags and their values, as in {{exclude: node7}}, not {self.sbatch!r}"
             )
         for flag, value in self.flags.items():
-            if flag in _OWN_FLAGS:
+            if flag in _RESERVED_FLAGS:
                 raise InputError(f"slurm.sbatch cannot set {flag}, which follows from the profile's other keys")
             if not isinstance(value, str | int | float):
                 raise InputError(f"slurm.sbatch.{flag} must be one value, not {value!r}; quote one with commas")
         for text in (self.partition, self.account, self.qos, self.constraint, *self.flags, *self.flags.values()):
-            if "\n" in str(text):  # The rest would be a command in the batch script.
+            if "\n" in str(text):  # A second line would run as a command in the batch script.
                 raise InputError(f"a flag of sbatch must be one line, not {text!r}")
 
     @property
     def flags(self) -> dict[str, Any]:
+        """The `sbatch` entries that are set, with names normalised to `some-flag`."""
         named = {str(flag).lstrip("-").replace("_", "-"): value for flag, value in self.sbatch.items()}
         return {flag: value for flag, value in named.items() if value is not None and value is not False}
 
@@ -69,48 +76,61 @@ class Profile:
         return self.gpus_per_node or 1
 
 
+class _Node(NamedTuple):
+    cpus: int
+    gpus: int
+    max_minutes: int
+
+
 def fit_to_cluster(profile: Profile) -> Profile:
-    """Fill in what the profile leaves to the partition."""
-    listed = _ask("sinfo", "--all", "--exact", "--noheader", "--format=%P|%D|%c|%G|%l")
-    rows = [line.split("|") for line in listed.splitlines()]
-    known = list(dict.fromkeys(row[0].removesuffix("*") for row in rows))
-    default = [row[0].removesuffix("*") for row in rows if row[0].endswith("*")][:1]
-    named = profile.partition or os.environ.get("SBATCH_PARTITION")
-    wanted = named.split(",") if named else default
-    if not wanted or not set(wanted) <= set(known):
-        raise InputError(f"slurm.partition must be one of: {', '.join(known)}; not {named or 'null'}")
-    nodes = [
-        (int(cpus.rstrip("+")), _count_gpus(gres), limit)
-        for name, alike, cpus, gres, limit in rows
-        if name.removesuffix("*") in wanted
-        for _ in range(int(alike))
-    ]
-    gpus = int(any(count for _, count, _ in nodes)) if profile.gpus_per_node is None else profile.gpus_per_node
-    fair = [cpus // count if gpus else cpus for cpus, count, _ in nodes if count >= gpus]
-    if not fair:
-        raise InputError(f"slurm.gpus_per_node={gpus} is more than any node of {', '.join(wanted)} has")
-    if profile.nodes > len(fair):  # SLURM may accept such a job, and let it wait for ever.
-        raise InputError(f"slurm.nodes={profile.nodes} is more than the {len(fair)} that {', '.join(wanted)} can give")
-    longest = min(_minutes(limit) for _, _, limit in nodes)
-    if profile.minutes is not None and profile.minutes > longest:
-        raise InputError(f"slurm.minutes={profile.minutes} is above the partition's limit of {longest}")
+    """Check the profile against its partition, and fill in the GPUs, CPUs and time limit that it leaves unset."""
+    partitions, nodes = _query_nodes(profile.partition or os.environ.get("SBATCH_PARTITION"))
+    gpus = profile.gpus_per_node
+    if gpus is None:
+        gpus = 1 if any(node.gpus for node in nodes) else 0
+    eligible = [node for node in nodes if node.gpus >= gpus]
+    if not eligible:
+        raise InputError(f"slurm.gpus_per_node={gpus} is more than any node of {partitions} has")
+    if profile.nodes > len(eligible):  # SLURM may accept such a job and leave it pending for ever.
+        raise InputError(f"slurm.nodes={profile.nodes} is more than the {len(eligible)} that {partitions} can give")
+    max_minutes = min(node.max_minutes for node in nodes)
+    if profile.minutes is not None and profile.minutes > max_minutes:
+        raise InputError(f"slurm.minutes={profile.minutes} is above the partition's limit of {max_minutes}")
+    cpus_per_rank = min(node.cpus // node.gpus if gpus else node.cpus for node in eligible)
     return replace(
         profile,
         gpus_per_node=gpus,
-        cpus_per_rank=profile.cpus_per_rank or max(1, min(*fair, _DEFAULT_CPUS)),
-        minutes=profile.minutes or min(longest, _DEFAULT_MINUTES),
+        cpus_per_rank=profile.cpus_per_rank or max(1, min(cpus_per_rank, _DEFAULT_CPUS)),
+        minutes=profile.minutes or min(max_minutes, _DEFAULT_MINUTES),
     )
 
 
-def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile) -> None:
-    """Submit `jobs`, by run folder, and save their records."""
-    import submitit  # It loads NumPy, which `equipart status` should not wait for.
+def _query_nodes(partition: str | None) -> tuple[str, list[_Node]]:
+    """Return the names and the nodes of the comma-separated partitions, or of the default one for None."""
+    output = _run_command("sinfo", "--all", "--exact", "--noheader", "--format=%P|%D|%c|%G|%l")
+    rows = [line.split("|") for line in output.splitlines()]
+    known = list(dict.fromkeys(row[0].removesuffix("*") for row in rows))
+    defaults = [row[0].removesuffix("*") for row in rows if row[0].endswith("*")]
+    selected = partition.split(",") if partition else defaults[:1]
+    if not selected or not set(selected) <= set(known):
+        raise InputError(f"slurm.partition must be one of: {', '.join(known)}; not {partition or 'null'}")
+    nodes = []
+    for name, count, cpus, gres, limit in rows:
+        if name.removesuffix("*") in selected:
+            node = _Node(int(cpus.rstrip("+")), _count_gpus(gres), _parse_minutes(limit))
+            nodes += [node] * int(count)
+    return ", ".join(selected), nodes
 
-    from equipart.launch.worker import work
+
+def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile) -> None:
+    """Submit `jobs`, by run folder, and write their `job.json`."""
+    import submitit  # Imported lazily: it loads NumPy, which would slow down `equipart status`.
+
+    from equipart.launch.sweep.worker import work
 
     name = re.sub(r"[^\w.-]+", "_", sweep_dir.name, flags=re.ASCII)
-    # -P keeps the working folder, with the user's live modules, off the search path.
-    executor = submitit.SlurmExecutor(sweep_dir / SLURM_FOLDER, python=f"{shlex.quote(sys.executable)} -P")
+    # -P keeps the working directory off sys.path, so that jobs import the snapshot of the user's modules.
+    executor = submitit.SlurmExecutor(_new_submission_folder(sweep_dir), python=f"{shlex.quote(sys.executable)} -P")
     executor.update_parameters(
         job_name=name,
         partition=profile.partition,
@@ -121,70 +141,116 @@ def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile)
         ntasks_per_node=profile.ranks_per_node,
         gpus_per_node=profile.gpus_per_node or None,
         cpus_per_task=profile.cpus_per_rank,
-        mem=profile.memory_gb and f"{round(1024 * profile.memory_gb)}M",
+        mem=None if profile.memory_gb is None else f"{round(1024 * profile.memory_gb)}M",
         time=profile.minutes,
         array_parallelism=profile.at_once or len(jobs),
-        signal_delay_s=_WARNING_SECONDS,
+        signal_delay_s=_SIGNAL_LEAD_SECONDS,
         stderr_to_stdout=True,
         wckey=None,
         additional_parameters={"requeue": True} | profile.flags,
         setup=[
             *profile.setup,
             f"export PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}}",
-            # Or torch counts the node's cores, and rounds differently after a move to a node with more.
+            # torch would use all of the node's cores, and the thread count affects rounding after a requeue.
             f"export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{profile.cpus_per_rank}}}",
         ],
-        # Some versions of srun do not take the CPUs from sbatch.
-        srun_args=[f"--cpus-per-task={profile.cpus_per_rank}", f"--wait={_SECONDS_AFTER_FIRST_EXIT}"],
+        # Some versions of srun do not inherit --cpus-per-task from sbatch.
+        srun_args=[f"--cpus-per-task={profile.cpus_per_rank}", f"--wait={_GRACE_SECONDS}"],
     )
     for run_dir in filter(Path.exists, jobs):
         mark_attempt(run_dir, "submitted")
+    configs = [_requiring_gpu(job.config) if profile.gpus_per_node else job.config for job in jobs.values()]
     kept = {key: value for key, value in os.environ.items() if key.startswith(_KEPT_VARIABLES)}
     try:
-        with submitit.helpers.clean_env():  # A sweep that is submitted from a job must not inherit its shape.
+        # If submitted from inside a job, do not inherit that job's resources.
+        with submitit.helpers.clean_env(), _submission_time_limit():
             os.environ.update(kept)
-            submitted = executor.map_array(work, list(jobs), [job.config for job in jobs.values()])
+            submitted = executor.map_array(work, list(jobs), configs)
     except submitit.core.utils.FailedJobError as error:
         raise InputError(f"nothing was submitted: {' '.join(str(error).split())}") from error
     for (run_dir, job), handle in zip(jobs.items(), submitted, strict=True):
-        job.slurm_job, job.slurm_name = handle.job_id, name
+        job.slurm_job = handle.job_id
+        job.slurm_name = name
         job.save(run_dir)
 
 
+def _requiring_gpu(config: dict[str, Any]) -> dict[str, Any]:
+    """A job that was given GPUs must fail, not train on the CPU, if torch cannot use them."""
+    if config["train"].get("device", "auto") != "auto":
+        return config
+    return config | {"train": config["train"] | {"device": "cuda"}}
+
+
+@contextmanager
+def _submission_time_limit() -> Iterator[None]:
+    """submitit has no limit of its own. On an exception it kills sbatch, and raises another in its place."""
+    has_expired = False
+
+    def expire(*_: object) -> None:
+        nonlocal has_expired
+        has_expired = True
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGALRM, expire)
+    signal.alarm(_SUBMIT_SECONDS)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, previous)
+        if has_expired:
+            raise InputError(f"sbatch did not answer within {_SUBMIT_SECONDS} s; check squeue before you submit again")
+
+
+def _new_submission_folder(sweep_dir: Path) -> Path:
+    """A job unpickles a file that is named after its id. In a shared folder, that could be an older job's."""
+    parent = sweep_dir / SLURM_FOLDER
+    parent.mkdir(exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir=parent))
+    with suppress(OSError):  # Some file systems have no modes.
+        folder.chmod(parent.stat().st_mode)
+    return folder
+
+
 def queued(jobs: Iterable[Job]) -> dict[str, tuple[str, str]]:
-    """The state, and the reason for it, of those `jobs` that are still in the queue, by SLURM's number."""
+    """Return job id -> (state, reason) for those `jobs` that are still in the queue."""
     names = {job.slurm_job: job.slurm_name for job in jobs if job.slurm_job and job.slurm_name}
     if not names:
         return {}
-    # By name, because squeue refuses numbers that it has forgotten.
-    lines = _ask(
-        "squeue", "--all", "--array", "--noheader", "--format=%i|%T|%r", f"--name={','.join(set(names.values()))}"
-    )
-    rows = [line.split("|", 2) for line in lines.splitlines()]
-    return {number: (state, reason) for number, state, reason in rows if number in names}
+    # Query by name, because squeue fails on a job id that has been purged.
+    job_names = ",".join(set(names.values()))
+    output = _run_command("squeue", "--all", "--array", "--noheader", "--format=%i|%T|%r", f"--name={job_names}")
+    rows = [line.split("|", 2) for line in output.splitlines()]
+    return {job_id: (state, reason) for job_id, state, reason in rows if job_id in names}
 
 
-def cancel(numbers: list[str]) -> None:
-    _ask("scancel", *numbers)
+def cancel(job_ids: list[str]) -> None:
+    _run_command("scancel", *job_ids)
 
 
-def _ask(*command: str) -> str:
+def _run_command(*command: str) -> str:
     if shutil.which(command[0]) is None:
         raise InputError(f"{command[0]} is not installed here; use a login node of the SLURM cluster")
-    answer = subprocess.run(command, capture_output=True, text=True)
-    if answer.returncode:
-        raise InputError(f"{command[0]} failed: {' '.join(answer.stderr.split())}")
-    return answer.stdout
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=_QUERY_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise InputError(f"{command[0]} did not answer within {_QUERY_SECONDS} s") from None
+    if result.returncode:
+        raise InputError(f"{command[0]} failed: {' '.join(result.stderr.split())}")
+    return result.stdout
 
 
-def _count_gpus(resources: str) -> int:
-    """`gpu:a100:4(S:0-1),shard:32` has 4."""
-    return sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=$|[,(])", resources)))
+def _count_gpus(gres: str) -> int:
+    """Count the GPUs in a GRES string: 4 in `gpu:a100:4(S:0-1),shard:32`."""
+    counts = re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=$|[,(])", gres)
+    return sum(map(int, counts))
 
 
-def _minutes(limit: str) -> int:
-    """sinfo writes `infinite`, or [[days-]hours:]minutes:seconds."""
+def _parse_minutes(limit: str) -> int:
+    """Parse a time limit from sinfo: `infinite`, or [[days-]hours:]minutes:seconds."""
     if not limit[0].isdigit():
         return sys.maxsize
-    days, hours, minutes = [0, 0, *map(int, re.split("[-:]", limit)[:-1])][-3:]
+    fields = [int(field) for field in re.split("[-:]", limit)]
+    padded = [0] * (4 - len(fields)) + fields
+    days, hours, minutes, _ = padded
     return (days * 24 + hours) * 60 + minutes

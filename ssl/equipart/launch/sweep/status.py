@@ -1,31 +1,42 @@
 """The state of every run under a folder, from their files and SLURM's queue."""
 
+import math
 import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from equipart.common.files import is_locked
+from equipart.common.run_files import SUMMARY_FILE, read_config, read_summary
+from equipart.common.signals import stopped_by_signal
 from equipart.errors import InputError
-from equipart.files import is_locked
-from equipart.launch import slurm
-from equipart.launch.failures import first_error
-from equipart.launch.jobs import JOB_FILE, Job
-from equipart.run_files import read_config, read_summary
-from equipart.stopping import stopped_by_signal
+from equipart.launch.sweep import slurm
+from equipart.launch.sweep.failures import first_error
+from equipart.launch.sweep.jobs import JOB_FILE, Job
 
 LIVE = ("queued", "running")
+SCORES = ("acc", "nmi", "ari", "knn", "linear")
+
+# The fields of a summary that are shown or compared. Any may be absent.
+_NUMBER = (int, float)
+_FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
+    **dict.fromkeys(["status", "error", "stopped_by", "verdict"], str),
+    **dict.fromkeys(["step", "steps", "restarts"], int),
+    **dict.fromkeys([*SCORES, "rank", "agreement"], _NUMBER),
+    "health": dict,
+}
 
 
 @dataclass
 class RunState:
     run_dir: Path
     status: str = "failed"  # or queued, running, done, stopped, collapsed, cancelled
-    reason: str | None = None  # why it waits, stopped or failed
+    reason: str | None = None  # why it is queued, stopped or failed
     summary: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     job: Job | None = None
-    resolved: dict[str, Any] = field(default_factory=dict)  # the config of a sweep's run, once it is fitted to the data
+    resolved: dict[str, Any] = field(default_factory=dict)  # a sweep run's config, after fitting to the data
 
 
 def find_runs(folder: Path) -> list[Path]:
@@ -34,20 +45,23 @@ def find_runs(folder: Path) -> list[Path]:
         raise InputError(f"{folder} is not a folder")
     found = []
     for parent, folders, files in os.walk(folder.absolute()):
-        is_run = JOB_FILE in files or {"summary.json", "config.yaml"} <= set(files)
-        found += [Path(parent)] * is_run
-        folders[:] = [] if is_run else sorted(name for name in folders if not name.startswith("."))
+        is_run = JOB_FILE in files or ("summary.json" in files and "config.yaml" in files)
+        if is_run:
+            found.append(Path(parent))
+            folders.clear()  # Do not descend into a run.
+        else:
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
     return found
 
 
 def survey(run_dirs: list[Path], *, need_queue: bool = False) -> list[RunState]:
-    """Where SLURM cannot be asked, the files must do, unless `need_queue`."""
+    """Read each run's state. If squeue fails, warn and rely on the files, or with `need_queue` raise."""
     states = [RunState(run_dir) for run_dir in run_dirs]
     for state in states:
         try:
             state.job = Job.load(state.run_dir)
-            state.summary = read_summary(state.run_dir)
-        except InputError as error:
+            state.summary = _read_checked_summary(state.run_dir)
+        except (InputError, OSError) as error:
             state.reason = str(error)
     unfinished = [state.job for state in states if state.job and state.summary.get("status") != "done"]
     try:
@@ -60,37 +74,70 @@ def survey(run_dirs: list[Path], *, need_queue: bool = False) -> list[RunState]:
     for state in states:
         if state.reason is None:
             try:
-                _judge(state, queue)
-            except InputError as error:
+                _update_status(state, queue)
+            except (InputError, OSError) as error:
                 state.reason = str(error)
     return states
 
 
-def _judge(state: RunState, queue: dict[str, tuple[str, str]] | None) -> None:
-    run_dir, job = state.run_dir, state.job
+def _read_checked_summary(run_dir: Path) -> dict[str, Any]:
+    path = run_dir / SUMMARY_FILE
+    summary = _checked_fields(read_summary(run_dir), path)
+    if summary and "status" not in summary:
+        raise InputError(f"{path} is damaged: it has no status")
+    return summary
+
+
+def _checked_fields(fields: dict[str, Any], path: Path) -> dict[str, Any]:
+    """`fields` without those that are null or not finite, so that one bad run cannot break the whole table."""
+    checked = {}
+    for key, value in fields.items():
+        if value is None or (isinstance(value, float) and not math.isfinite(value)):
+            continue
+        if not isinstance(value, _FIELD_TYPES.get(key, object)):
+            raise InputError(f"{path} is damaged: {key} cannot be {value!r}")
+        checked[key] = _checked_fields(fields[key], path) if key == "health" else value
+    return checked
+
+
+def _update_status(state: RunState, queue: dict[str, tuple[str, str]] | None) -> None:
+    run_dir = state.run_dir
+    job = state.job
     state.config = job.config if job else read_config(run_dir)
     if job and (run_dir / "config.yaml").exists():
         state.resolved = read_config(run_dir)
     live = _live_status(run_dir, job, queue or {})
-    state.summary = summary = read_summary(run_dir)  # Only now, or a run that has just ended would look killed.
-    status = summary.get("status")
-    if status == "done":
+    # Read the summary after the liveness check, or a run that has just finished would look killed.
+    state.summary = _read_checked_summary(run_dir)
+    if state.summary.get("status") == "done":
         state.status = "done"
     elif live:
         state.status, state.reason = live
-    elif error := (job and first_error(run_dir, job)) or summary.get("error"):
-        state.status, state.reason = "failed", error
-    elif status == "running" and is_locked(run_dir) is None and not (job and job.slurm_job and queue is not None):
-        state.status = "running"
-    elif status == "running":
-        state.status, state.reason = "failed", "killed without a message"
-    elif job and (status is None or stopped_by_signal(summary)):
-        state.status = "cancelled"
     else:
-        state.status, state.reason = str(status), summary.get("stopped_by")
+        state.status, state.reason = _inactive_status(state, has_queue=queue is not None)
+
+
+def _inactive_status(state: RunState, *, has_queue: bool) -> tuple[str, str | None]:
+    """The status and the reason of an unfinished run that holds no lock and is in no queue."""
+    job = state.job
+    summary = state.summary
+    status = summary.get("status")
+    logged_error = first_error(state.run_dir, job) if job else None
+    if error := logged_error or summary.get("error"):
+        return "failed", error
+    if status == "running":
+        has_locks = is_locked(state.run_dir) is not None
+        has_left_queue = job is not None and bool(job.slurm_job) and has_queue
+        if has_locks or has_left_queue:
+            return "failed", "killed without a message"
+        return "running", None  # Nothing shows otherwise on a file system without locks.
+    if job and (status is None or stopped_by_signal(summary)):
+        return "cancelled", None
+    return str(status), summary.get("stopped_by")
 
 
 def _live_status(run_dir: Path, job: Job | None, queue: dict[str, tuple[str, str]]) -> tuple[str, str | None] | None:
+    """The status and the reason of a run that is running or queued. None for any other."""
     if is_locked(run_dir):
         return "running", None
     if job and job.slurm_job in queue:
@@ -104,4 +151,5 @@ def _live_status(run_dir: Path, job: Job | None, queue: dict[str, tuple[str, str
 
 
 def is_runner_alive(folder: Path) -> bool:
+    """Whether a local sweep still holds its folder. Without file locks, whether the folder exists."""
     return folder.is_dir() and is_locked(folder) is not False

@@ -1,4 +1,4 @@
-"""One job of a sweep. submitit calls `work`; a local sweep runs `python -m equipart.launch.worker RUN_DIR RANKS`."""
+"""One job of a sweep. submitit calls `work`; a local sweep runs this module with `RUN_DIR RANKS`."""
 
 import logging
 import os
@@ -8,26 +8,26 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from equipart.allocator import keep_freed_memory
-from equipart.errors import one_line_errors
-from equipart.launch.jobs import LOG_FILE, Job, mark_attempt
+from equipart.common.allocator import keep_freed_memory
+from equipart.common.signals import Stopped, run_or_exit
+from equipart.errors import InputError, one_line_errors
 from equipart.launch.processes import Hosts, run_ranks
-from equipart.stopping import Stopped, run_or_exit
+from equipart.launch.sweep.jobs import JOB_FILE, LOG_FILE, Job, mark_attempt
 
-_SECONDS_AFTER_A_FAILED_RANK = 30
+_GRACE_SECONDS = 30  # time for the surviving ranks to report which one failed
 
 
 def work(run_dir: Path, config: dict[str, Any]) -> None:
     def start() -> dict[str, Any]:
-        # Imported here, where a signal during the seconds that torch takes to load is heard.
+        # Imported inside `run_or_exit`, so that a signal is handled during the seconds that torch takes to load.
         from equipart.training import train
-        from equipart.training.config import to_settings
+        from equipart.training.config.compose import to_settings
 
         return train(to_settings(config | {"run_dir": str(run_dir)}))
 
     keep_freed_memory()
     if os.environ.get("SUBMITIT_EXECUTOR") == "slurm" and os.environ["SLURM_PROCID"] == "0":
-        _write_to_log(run_dir)
+        _redirect_output(run_dir)
     with one_line_errors(), suppress(Stopped):
         run_or_exit(start)
     from equipart.distributed import destroy_process_group
@@ -35,9 +35,9 @@ def work(run_dir: Path, config: dict[str, Any]) -> None:
     destroy_process_group()
 
 
-def _write_to_log(run_dir: Path) -> None:
+def _redirect_output(run_dir: Path) -> None:
     mark_attempt(run_dir, f"started on {socket.gethostname()}")
-    logging.getLogger("submitit").setLevel(logging.ERROR)  # It would call a preempted job "completed successfully".
+    logging.getLogger("submitit").setLevel(logging.ERROR)  # It logs "completed successfully" for a preempted job.
     with (run_dir / LOG_FILE).open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
@@ -46,10 +46,12 @@ def _write_to_log(run_dir: Path) -> None:
 
 def _main(run_dir: Path, ranks: int) -> None:
     if ranks > 1:
-        command = [sys.executable, *sys.orig_argv[1:-1], "1"]
-        sys.exit(run_ranks(command, Hosts.alone(ranks), grace=_SECONDS_AFTER_A_FAILED_RANK))
-    job = Job.load(run_dir)
-    assert job is not None
+        command = [sys.executable, *sys.orig_argv[1:-1], "1"]  # the same command, with RANKS = 1
+        sys.exit(run_ranks(command, Hosts.alone(ranks), grace=_GRACE_SECONDS))
+    with one_line_errors():
+        job = Job.load(run_dir)
+        if job is None:
+            raise InputError(f"{run_dir / JOB_FILE} is gone; repeat the sweep's command")
     work(run_dir, job.config)
 
 

@@ -1,13 +1,10 @@
-"""From Hydra's overrides to checked settings."""
+"""Composes Hydra overrides into validated `Settings`."""
 
 import copy
-import inspect
-import pkgutil
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,57 +13,81 @@ import torchvision
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from equipart.arguments import check_arguments, unknown_key
+from equipart.common.run_files import flatten, has_progress
+from equipart.common.schema import FitSettings
+from equipart.common.validation import check_arguments, unknown_key
 from equipart.errors import InputError
-from equipart.models import build_encoder
-from equipart.models.backbones import check_name, own_constructor
-from equipart.run_files import flatten, has_progress, read_config, read_summary
-from equipart.schema import SECTIONS, FitSettings
-from equipart.training.recipe import apply_recipe
-from equipart.training.request import CONFIG_DIR, GROUPS, Request, Sources
-from equipart.training.settings import Settings
-from equipart.training.stored import completed, resumed, state_roles
-from equipart.training.yaml_files import register_file_source
-from equipart_data import Crop, DataError
+from equipart.training.config.components import (
+    Bound,
+    bind_encoder,
+    bind_optional,
+    bind_target,
+    build_crops,
+    nest_optimizer_arguments,
+)
+from equipart.training.config.inherit import inherited
+from equipart.training.config.limits import check_limits
+from equipart.training.config.recipe import apply_recipe
+from equipart.training.config.request import CONFIG_DIR, GROUPS, Request, Sources
+from equipart.training.config.resume import completed, resumed, state_roles
+from equipart.training.config.settings import COMPONENTS, Settings
+from equipart.training.config.stored_names import check_stored_config
+from equipart.training.config.stored_reading import drop_unasked_options
+from equipart.training.config.yaml_files import redirect_search_path, use_file_source
+from equipart.training.optim.custom import bind_optimizer
+from equipart.training.stored_records import stored_config, stored_summary
+from equipart_data import Crop
+from equipart_data.sources.shards.storage import absolute, is_pattern, is_url
 
-_NO_PACKAGE = "an experiment's file must begin with the line `# @package _global_`"
-_PATHS = (("data", "root"), ("encoder", "weights"))
+_NO_PACKAGE_MESSAGE = "an experiment's file must begin with the line `# @package _global_`"
+_PATH_KEYS = (("data", "root"), ("data", "image_root"), ("encoder", "weights"))
 
 Result = TypeVar("Result")
 
 
 def compose_settings(overrides: Sequence[str] = ()) -> Settings:
-    """The settings that `train.py` would run with, given these overrides.
+    """Compose and validate the settings that `train.py` would run with.
 
-    If `run_dir` holds a run, they are that run's. Otherwise `train` still fits those in `fit.keys` to the data.
+    Args:
+        overrides: Hydra overrides as on the command line, such as `["method=dino", "train.epochs=50"]`. To use your
+            own YAML files, add `"hydra.searchpath=['file://FOLDER']"`.
+
+    Returns:
+        The settings to pass to `train`. If `run_dir` holds a run, they are its stored settings with the overrides
+        applied. Otherwise `train` will still adapt the keys in `fit.keys` to the data.
+
+    Raises:
+        InputError: A key, a value or a YAML file is invalid. The message is one line that names it.
     """
     with plain_errors(overrides):
         return settings_for(compose_request(allow_stored_keys(overrides)))
 
 
 def compose_request(overrides: Sequence[str]) -> Request:
-    register_configs(overrides)
-    config = with_any_encoder(lambda: _compose(overrides))
+    """Compose the config and apply its recipe, without validation and without reading a stored run."""
+    config = _compose(overrides)
     with open_dict(config):
         hydra_node = config.pop("hydra")
     return to_request(config, hydra_node)
 
 
 def register_configs(overrides: Sequence[str]) -> None:
-    """Give Hydra the choices that have no file: a crop's defaults, and the encoders that are typed."""
-    register_file_source()
+    """Register the options that have no YAML file: a crop's defaults, and the encoders named in `overrides`."""
     ConfigStore.instance().store("crop", Crop, group="views")
-    chosen = " ".join(override.removeprefix("encoder=") for override in overrides if override.startswith("encoder="))
-    for name in re.findall(r"[^\s,'\"()]+", chosen):
-        _register_encoder(name)
+    for override in overrides:
+        if override.startswith("encoder="):
+            for name in re.findall(r"[^\s,'\"()]+", override.removeprefix("encoder=")):  # A sweep lists several.
+                _register_encoder(name)
 
 
 def with_any_encoder(compose: Callable[[], Result]) -> Result:
-    """Call `compose`, and again whenever a YAML file turns out to choose an encoder that has no file."""
+    """Call `compose`. If a YAML file selects an encoder that has no file, register that encoder and retry."""
     tried = set()
     while True:
         try:
@@ -79,7 +100,7 @@ def with_any_encoder(compose: Callable[[], Result]) -> Result:
 
 
 def _register_encoder(name: str) -> bool:
-    """Return whether `name` is torchvision's or a hub's."""
+    """Register a torchvision, timm or Hugging Face encoder. Return False for any other name."""
     is_from_hub = name.startswith(("timm:", "hf:"))
     if not is_from_hub and name not in torchvision.models.list_models(torchvision.models):
         return False
@@ -90,19 +111,24 @@ def _register_encoder(name: str) -> bool:
     return True
 
 
+def typed_runs(arguments: Sequence[str]) -> list[Path]:
+    """The folders given as `run_dir` and `init_from`."""
+    overrides = [argument for argument in arguments if argument.lstrip("+").startswith(("run_dir=", "init_from="))]
+    values = {each.key_or_group: each.value() for each in OverridesParser.create().parse_overrides(overrides)}
+    return [Path(str(value)).expanduser() for value in values.values()]
+
+
 def allow_stored_keys(arguments: Sequence[str]) -> list[str]:
-    """Mark with `++` the keys of the run in `run_dir`, which today's defaults may lack, as the digits lack a root."""
-    typed = [argument for argument in arguments if argument.startswith("run_dir=")]
-    run_dir = Path(str(OverridesParser.create().parse_overrides(typed)[-1].value())).expanduser() if typed else None
-    if run_dir is None or not has_progress(run_dir):
-        return list(arguments)
-    keys = flatten(completed(read_config(run_dir))).keys() - {"run_dir"}
+    """Prefix `++` to overrides of the keys that a run stored, such as `data.root`, which the defaults may lack."""
+    keys: set[str] = set()
+    for run_dir in filter(has_progress, typed_runs(arguments)):
+        keys |= flatten(completed(stored_config(run_dir).content)).keys() - {"run_dir", "init_from"}
     return [f"++{argument}" if argument.partition("=")[0] in keys else argument for argument in arguments]
 
 
 @contextmanager
 def plain_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
-    """Turn what Hydra and OmegaConf raise into one line that names the key."""
+    """Convert Hydra and OmegaConf exceptions to a one-line `InputError` that names the key."""
     try:
         yield
     except MissingMandatoryValue as error:
@@ -116,7 +142,7 @@ def plain_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
         raise InputError(f"cannot read {error.override}: quote unusual values, as in \"key='a, b'\"") from error
     except HydraException as error:
         if re.match(r"In 'experiment/.*': Could not override '\w+@experiment\.", str(error)):
-            raise InputError(_NO_PACKAGE) from error
+            raise InputError(_NO_PACKAGE_MESSAGE) from error
         if misspelt := re.match(r"Could not override '([\w.]+)'", str(error)):
             raise unknown_key(misspelt[1], _known_keys(overrides)) from error
         cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
@@ -124,135 +150,132 @@ def plain_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
 
 
 def to_request(config: DictConfig, hydra_node: Any) -> Request:
-    """Complete a composed `config` from its recipe. `hydra_node` says what was typed and chosen."""
+    """Apply the recipe to a composed `config`. `hydra_node` holds the overrides and the group choices."""
     if "experiment" in config:
-        raise InputError(_NO_PACKAGE)
+        raise InputError(_NO_PACKAGE_MESSAGE)
     sources = Sources.of(hydra_node)
     apply_recipe(config, sources)
-    return sources.request(_normalized(_plain(config)))
+    plain = _normalize(_to_dict(config))
+    drop_unasked_options(plain["data"], sources.asked_keys)
+    return inherited(sources.request(plain))
 
 
 def to_settings(config: DictConfig | dict[str, Any]) -> Settings:
-    """The settings of a whole config, such as a stored one."""
-    plain = _plain(config) if isinstance(config, DictConfig) else config
-    return settings_for(Request.of_whole(_normalized(plain)))
+    """Build the settings from a complete config. A stored one must have passed `check_stored_config`."""
+    plain = _to_dict(config) if isinstance(config, DictConfig) else config
+    return settings_for(Request.of_whole(_normalize(plain)))
 
 
 def settings_for(request: Request) -> Settings:
-    """Check all that can be checked without reading the data or building the model."""
-    config, is_resumed = request.config, False
-    if config.get("run_dir") is not None and has_progress(run_dir := Path(config["run_dir"])):
-        config = resumed(read_config(run_dir), read_summary(run_dir).get("choices", {}), request)
-        is_resumed = True
+    """Merge `request` with any stored run, and validate all that needs neither the data nor the model."""
+    config = request.config
+    is_resumed = config.get("run_dir") is not None and has_progress(Path(config["run_dir"]))
+    if is_resumed:
+        run_dir = Path(config["run_dir"])
+        choices = stored_summary(run_dir).content.get("choices", {})
+        config = resumed(stored_config(run_dir).content, choices, request)
     for key, value in flatten(config).items():
         if value == "???":
             raise InputError(f"{key} needs a value: add {key}=...")
-    for group, key in _PATHS:
+    for group, key in _PATH_KEYS:
         path = config[group].get(key)
-        is_needed = not (is_resumed and key == "weights") and not config[group].get("download")
-        if path is not None and is_needed and not Path(path).exists():
+        is_in_checkpoint = key == "weights" and (is_resumed or config.get("init_from"))
+        if path is None or is_in_checkpoint or config[group].get("download"):
+            continue
+        if not (Path(path).exists() or is_url(path) or is_pattern(path)):
             raise InputError(f"{group}.{key}: {path} does not exist")
     return _build(config, request)
 
 
 def with_config(settings: Settings, config: dict[str, Any]) -> Settings:
-    """`settings` with the values in which `config` differs from theirs."""
-    new = _build(config, settings.request)
-    changes: dict[str, Any] = {"config": config, "fit": new.fit}
-    for name, node in config.items():
-        old = settings.config.get(name)
-        if name in SECTIONS:
-            changed = {key: value for key, value in node.items() if value != (old or {}).get(key)}
-            changes[name] = replace(getattr(settings, name), **changed)
-        elif node != old:
-            changes[name] = getattr(new, name)
-    return replace(settings, **changes)
+    """The settings that `config` gives, with those constructors of `settings` that no config can name."""
+    constructors = {name: getattr(settings, name) for name in COMPONENTS}
+    unnamed = {name: each for name, each in constructors.items() if not isinstance(each, Bound | None)}
+    return replace(_build(config, settings.request), **unnamed)
 
 
 def _build(config: dict[str, Any], request: Request) -> Settings:
+    if config.get("run_dir") is not None:
+        check_stored_config(config, Path(config["run_dir"]), asked=request.config)
+    check_limits(config)
     built = {
-        "data": _bind(config["data"], "data"),
-        "views": _crops(config["views"]),
-        "encoder": _encoder(config["encoder"]),
-        "method": _bind(config["method"], "method", supplied=("encoder", "setup")),
+        "data": bind_target(config["data"], "data"),
+        "views": build_crops(config["views"]),
+        "encoder": bind_encoder(config["encoder"]),
+        "method": bind_target(config["method"], "method", supplied=("encoder", "setup")),
+        "augment": bind_optional(config.get("augment", {}), "augment"),
+        "logger": bind_optional(config.get("logger", {}), "logger"),
+        "optim": nest_optimizer_arguments(config["optim"]),
         "config": config,
     }
     if "fit" in config:
         built["fit"] = FitSettings(**check_arguments(FitSettings, config["fit"], "fit."))
-    return Settings(**check_arguments(Settings, config | built, "", supplied=("request",)), request=request)
+    arguments = check_arguments(Settings, config | built, "", supplied=("request",))
+    settings = Settings(**arguments, request=request)
+    if settings.optim._target_ is not None:
+        bind_optimizer(settings.optim)
+    return settings
 
 
 def _compose(overrides: Sequence[str]) -> DictConfig:
-    GlobalHydra.instance().clear()
-    with hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-        return hydra.compose("config", list(overrides), return_hydra_config=True)
+    overrides = redirect_search_path(overrides)
+    job_name = JobRuntime().get("name")  # Initialising sets it, so pass the host program's.
+    with _preserve_host_hydra(), use_file_source():
+        register_configs(overrides)
+        with hydra.initialize_config_dir(str(CONFIG_DIR), job_name, version_base="1.3"):
+            return with_any_encoder(lambda: hydra.compose("config", overrides, return_hydra_config=True))
+
+
+@contextmanager
+def _preserve_host_hydra() -> Iterator[None]:
+    """Hydra's state is global, and the calling program may be a Hydra application itself. Restore it afterwards."""
+    host = GlobalHydra.instance()
+    host_hydra = host.hydra
+    version_base = VersionBase.instance().version_base
+    store = ConfigStore.instance()
+    groups = {group: copy.deepcopy(store.repo.get(group)) for group in ("views", "encoder")}
+    host.clear()
+    try:
+        yield
+    finally:
+        host.hydra = host_hydra
+        GlobalHydra.set_instance(host)
+        VersionBase.instance().version_base = version_base
+        for group, options in groups.items():
+            if options is None:
+                store.repo.pop(group, None)
+            else:
+                store.repo[group] = options
 
 
 def _known_keys(overrides: Sequence[str]) -> list[str]:
-    """The keys of the groups that `overrides` choose."""
+    """The valid keys, given the group choices in `overrides`."""
     try:
         config = _compose([choice for choice in overrides if choice.partition("=")[0] in GROUPS])
-    except HydraException:  # A sweep's list, or a choice from the user's own --config-dir.
+    except HydraException:  # A list of values to sweep, or an option from the user's --config-dir.
         config = _compose([])
-    keys = flatten(_plain(config, resolve=False))
-    return [*(key for key in keys if not key.startswith(("hydra.", "by_method."))), *GROUPS]
+    keys = flatten(_to_dict(config, resolve=False))
+    settings = [key for key in keys if not key.startswith(("hydra.", "by_method."))]
+    return [*settings, *GROUPS]
 
 
-def _plain(config: DictConfig, *, resolve: bool = True) -> dict[str, Any]:
-    """A missing value stays `???`, since a stored run may have it."""
+def _to_dict(config: DictConfig, *, resolve: bool = True) -> dict[str, Any]:
+    """A missing value stays `???`, because a stored run may supply it."""
     plain = OmegaConf.to_container(config, resolve=resolve)
     assert isinstance(plain, dict)
     return {str(key): value for key, value in plain.items()}
 
 
-def _normalized(config: dict[str, Any]) -> dict[str, Any]:
-    """State each view's role, and make paths absolute, so that a run can be evaluated from any folder."""
-    for group in ("data", "views", "encoder", "method"):
+def _normalize(config: dict[str, Any]) -> dict[str, Any]:
+    """Fill in each view's role. Make paths absolute, so that the run can be evaluated from any folder."""
+    for group in ("augment", "logger"):
+        config.setdefault(group, {"_target_": None})
+    for group in ("views", *COMPONENTS):
         if not isinstance(config.get(group), dict):
             raise InputError(f"{group} is a group of settings, and cannot be {config.get(group)!r}")
     state_roles(config["views"])
-    for node, key in [(config, "run_dir"), *((config[group], key) for group, key in _PATHS)]:
+    paths = [(config[group], key) for group, key in _PATH_KEYS]
+    for node, key in [(config, "run_dir"), (config, "init_from"), *paths]:
         if node.get(key) not in (None, "???"):
-            node[key] = str(Path(str(node[key])).expanduser().absolute())
+            node[key] = absolute(str(node[key]))
     return config
-
-
-def _bind(node: dict[str, Any], key: str, supplied: Sequence[str] = ()) -> Callable[..., Any]:
-    arguments = dict(node)
-    path = arguments.pop("_target_", None)
-    try:
-        target = pkgutil.resolve_name(str(path))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"{key}._target_: cannot import {path}: {error}") from error
-    return partial(target, **check_arguments(target, arguments, f"{key}.", supplied=supplied))
-
-
-def _encoder(node: dict[str, Any]) -> Callable[..., Any]:
-    arguments = dict(node)
-    if "_target_" in arguments:
-        arguments["name"] = f"class:{arguments.pop('_target_')}"
-    check_arguments(build_encoder, arguments, "encoder.", supplied=("size",))
-    check_name(arguments["name"])
-    if constructor := own_constructor(arguments["name"]):
-        options = {key: arguments[key] for key in arguments.keys() - inspect.signature(build_encoder).parameters.keys()}
-        check_arguments(constructor, options, "encoder.", supplied=("channels",))
-    return partial(build_encoder, **arguments)
-
-
-def _crops(views: dict[str, Any]) -> list[Crop]:
-    views, crops = copy.deepcopy(views), []
-    state_roles(views)
-    for name, fields in views.items():
-        if not isinstance(fields, dict):
-            raise unknown_key(f"views.{name}", [f"views.{other}.{name}" for other in views if other != name])
-        try:
-            crops.append(Crop(**check_arguments(Crop, fields, f"views.{name}.")))
-        except DataError as error:
-            raise InputError(f"views.{name}.{error}") from error
-    crops = sorted((crop for crop in crops if crop.count), key=lambda crop: (crop.role != "global", -crop.size))
-    global_crops = [crop for crop in crops if crop.role == "global"]
-    if sum(crop.count for crop in global_crops) < 2:
-        raise InputError("views needs a count of at least 2 with the role global")
-    if len(sizes := {crop.size for crop in global_crops}) > 1:
-        raise InputError(f"the global views must have one size, not {sorted(sizes)}; give the smaller role=local")
-    return crops

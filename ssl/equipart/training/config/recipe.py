@@ -1,7 +1,7 @@
-"""Completing a composed config from its preset, for the method and the encoder that were chosen.
+"""Applies the preset's settings for the chosen method and encoder to a composed config.
 
-A preset's file is a whole recipe. Hydra applies its plain settings, this module its `by_method` section, and
-`fitting.py` its `fit` section. None of them touches a key that the user, an experiment or a data set has set.
+A preset file holds a whole recipe. Hydra applies its plain settings, this module its `by_method` section, and
+`fit_to_data.py` its `fit` section. None of them changes a pinned key: one set by the user, an experiment or a data set.
 """
 
 import re
@@ -9,13 +9,13 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from equipart.run_files import flatten
-from equipart.training.request import Sources, shipped_values
+from equipart.common.run_files import flatten
+from equipart.training.config.request import Sources, shipped_values
 
-_PRETRAINED = "finetune"  # the preset, and the views, for an encoder that starts from weights
+_FINETUNE = "finetune"  # the preset, and the views, for a pretrained encoder
 _TRANSFORMER = re.compile(r"vit|deit|beit|swin|dino|eva0?2?_|cait|xcit", re.IGNORECASE)
 # The keys that each rule under `fit` may change.
-_FITTED = {
+_KEYS_BY_FIT_RULE = {
     "view_size": r"views\.\w+\.(size|blur_sigma)",
     "steps_per_epoch": r"train\.batch_size",
     "images_per_prototype": r"method\.prototypes",
@@ -33,29 +33,29 @@ def is_pretrained(encoder: dict[str, Any]) -> bool:
 
 
 def apply_recipe(config: DictConfig, sources: Sources) -> None:
-    """Change `config` in place. It loses `by_method`, and `fit` gains the `keys` that the data may still change."""
+    """Update `config` in place. Removes `by_method`, and adds `fit.keys`: the keys still to be fitted to the data."""
     plain: Any = OmegaConf.to_container(config)
     composed = flatten(plain)
     encoder = plain["encoder"] if isinstance(plain.get("encoder"), dict) else {}
     recipe = dict(composed)
     pinned = _pinned_keys(sources)
-    if is_pretrained(encoder) and sources.choices["preset"] != _PRETRAINED:
-        recipe = _for_pretrained(composed, pinned, keep_views="views" in sources.asked_groups)
+    if is_pretrained(encoder) and sources.choices["preset"] != _FINETUNE:
+        recipe = _finetune_recipe(composed, pinned, keep_views="views" in sources.asked_groups)
     recipe |= _method_section(recipe, sources)
-    recipe |= _other_optimizer(recipe, composed, pinned, encoder)
+    recipe |= _optimizer_defaults(recipe, composed, pinned, encoder)
     recipe |= {key: value for key, value in composed.items() if key.startswith("fit.") and key in pinned}
 
-    open_keys = [key for key in composed if key not in pinned and not key.startswith(("by_method.", "fit."))]
-    for key in open_keys:
+    unpinned = [key for key in composed if key not in pinned and not key.startswith(("by_method.", "fit."))]
+    for key in unpinned:
         if recipe[key] != composed[key]:
             OmegaConf.update(config, key, recipe[key], merge=False)
-    rules = _under("fit.", recipe)
-    fitted = "|".join(pattern for rule, pattern in _FITTED.items() if rules.get(rule) is not None)
+    rules = _select_prefix("fit.", recipe)
+    fit_pattern = "|".join(pattern for rule, pattern in _KEYS_BY_FIT_RULE.items() if rules.get(rule) is not None)
     with open_dict(config):
         config.pop("by_method", None)
         config.pop("fit", None)
         if rules:
-            config.fit = rules | {"keys": [key for key in open_keys if re.fullmatch(fitted, key)]}
+            config.fit = rules | {"keys": [key for key in unpinned if re.fullmatch(fit_pattern, key)]}
 
 
 def _pinned_keys(sources: Sources) -> set[str]:
@@ -63,41 +63,44 @@ def _pinned_keys(sources: Sources) -> set[str]:
     method_files = [file for file in sources.files if file.group == "method"]
     for file in sources.files:
         is_variant = file in method_files[1:]
-        is_asked_views = file.group == "views" and "views" in sources.asked_groups
-        if file.group in ("experiment", "data", "optim", "tuned") or is_variant or is_asked_views:
+        is_chosen_views = file.group == "views" and "views" in sources.asked_groups
+        if file.group in ("experiment", "data", "optim", "tuned") or is_variant or is_chosen_views:
             pinned |= file.values.keys()
     return pinned
 
 
-def _for_pretrained(composed: dict[str, Any], pinned: set[str], *, keep_views: bool) -> dict[str, Any]:
+def _finetune_recipe(composed: dict[str, Any], pinned: set[str], *, keep_views: bool) -> dict[str, Any]:
     recipe = {key: value for key, value in composed.items() if not key.startswith(("by_method.", "fit."))}
-    # The digits' views, whose preset fits nothing, stay: those for photographs would mirror them.
-    if _under("fit.", composed) and not keep_views:
-        recipe |= shipped_values("views", _PRETRAINED)
+    # The digits' preset, which has no `fit` section, keeps its views: those for photographs would flip the digits.
+    if _select_prefix("fit.", composed) and not keep_views:
+        recipe |= shipped_values("views", _FINETUNE)
         if not any(key.startswith("views.small.") for key in pinned):
             recipe["views.small.count"] = 0
-    return recipe | shipped_values("preset", _PRETRAINED)
+    return recipe | shipped_values("preset", _FINETUNE)
 
 
 def _method_section(recipe: dict[str, Any], sources: Sources) -> dict[str, Any]:
     method = sources.base_method
-    if "tuned" in sources.typed_groups:  # tuned=PRESET/METHOD borrows another section.
+    if "tuned" in sources.typed_groups:  # tuned=PRESET/METHOD selects another preset's or method's section.
         preset, _, method = str(sources.choices["tuned"]).partition("/")
         recipe = shipped_values("preset", preset)
-    return _under(f"by_method.{method}.", recipe)
+    return _select_prefix(f"by_method.{method}.", recipe)
 
 
-def _other_optimizer(
+def _optimizer_defaults(
     recipe: dict[str, Any], composed: dict[str, Any], pinned: set[str], encoder: dict[str, Any]
 ) -> dict[str, Any]:
-    """Rates belong to their optimiser, so any but the recipe's own takes those of its file in `conf/optim/`."""
+    """Learning rates are tuned per optimiser, so one that is not the recipe's gets those of its `conf/optim/` file."""
     name = recipe.get("optim.name")
     if "optim.name" in pinned:
         name = composed.get("optim.name")
-    elif name in ("lars", "sgd") and is_transformer(encoder):
+    elif composed.get("optim._target_") or (name in ("lars", "sgd") and is_transformer(encoder)):
         name = "adamw"
-    return {} if name == recipe.get("optim.name") else shipped_values("optim", str(name))
+    if name == recipe.get("optim.name"):
+        return {}
+    return shipped_values("optim", str(name))
 
 
-def _under(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
+def _select_prefix(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
+    """The entries whose keys start with `prefix`, with the prefix removed."""
     return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}

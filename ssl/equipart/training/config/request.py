@@ -1,4 +1,4 @@
-"""What the user asked for, as opposed to what the defaults filled in."""
+"""Tracks which settings the user set explicitly, and which came from the defaults."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,37 +9,39 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, OmegaConf
 
-from equipart.run_files import flatten
-from equipart.training.yaml_files import read_yaml
+from equipart.common.run_files import flatten
+from equipart.training.config.yaml_files import SCHEME, read_yaml
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-CONFIG_DIR = next(folder for folder in (_PACKAGE / "conf", _PACKAGE.parents[1] / "conf") if folder.is_dir())
-GROUPS = ("data", "views", "encoder", "method", "optim", "preset", "experiment")
+_PACKAGE = Path(__file__).resolve().parents[2]
+# Inside the package in a wheel, and at the top of the repository in a checkout.
+CONFIG_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+GROUPS = ("data", "views", "augment", "encoder", "method", "optim", "preset", "experiment", "logger")
 
 
 @dataclass(frozen=True)
 class Request:
-    """A key or a group counts as asked for if it was typed, or is set in a YAML file outside `conf/`."""
+    """A composed config, and what in it is explicit: set by an override, or in a YAML file outside `conf/`."""
 
-    config: dict[str, Any]  # what the command gives with today's defaults
-    keys: frozenset[str]  # dotted
-    groups: frozenset[str] = frozenset()
-    choices: dict[str, str | None] = field(default_factory=dict)  # of every group, asked for or not
+    config: dict[str, Any]  # the overrides applied to the current defaults
+    keys: frozenset[str]  # the explicit keys, dotted
+    groups: frozenset[str] = frozenset()  # the explicitly chosen groups
+    choices: dict[str, str | None] = field(default_factory=dict)  # the option of every group, explicit or not
 
     @classmethod
     def of_whole(cls, config: dict[str, Any]) -> "Request":
-        """For a config that no command line stands behind: all that it settles was asked for."""
-        settled = {name: part for name, part in config.items() if name != "fit"}
-        return cls(config, frozenset(flatten(settled).keys() - config.get("fit", {}).get("keys", [])))
+        """For a complete config without overrides: every key is explicit, except those still to be fitted."""
+        values = flatten({name: section for name, section in config.items() if name != "fit"})
+        to_fit = config.get("fit", {}).get("keys", [])
+        return cls(config, frozenset(values.keys() - to_fit))
 
 
 @dataclass(frozen=True)
 class ConfigFile:
     group: str
     name: str
-    is_own: bool  # outside `conf/`
+    is_own: bool  # the user's own file, outside `conf/`
     values: dict[str, Any]  # by dotted key
-    chosen_groups: list[str]
+    chosen_groups: list[str]  # in its defaults list
 
 
 @dataclass(frozen=True)
@@ -53,35 +55,49 @@ class Sources:
 
     @classmethod
     def of(cls, hydra: Any) -> "Sources":
-        """`hydra` is the node of that name in a composed config."""
+        """Read the overrides and the chosen files from the `hydra` node of a composed config."""
         choices = {group: hydra.runtime.choices.get(group) for group in (*GROUPS, "tuned")}
         keys: set[str] = set()
         groups: set[str] = set()
         for override in OverridesParser.create().parse_overrides(list(hydra.overrides.task)):
-            key, value = override.key_or_group, override.value()
+            key = override.key_or_group
+            value = override.value()
             if isinstance(value, dict):
                 keys |= flatten(value, f"{key}.").keys()
             elif key in choices:
                 groups.add(key)
             else:
                 keys.add(key)
-        folders = [Path(source.path) for source in hydra.runtime.config_sources if source.schema == "file"]
-        files = [file for group, name in choices.items() if name for file in _read_with_bases(folders, group, name)]
+        folders = [Path(source.path) for source in hydra.runtime.config_sources if source.schema in (SCHEME, "file")]
+        files: list[ConfigFile] = []
+        for group, name in choices.items():
+            if name:
+                files += _read_with_bases(folders, group, name)
         return cls(frozenset(keys), frozenset(groups), choices, files)
 
     @property
     def base_method(self) -> str | None:
-        """The method whose tuning applies. A variant's file, with `defaults: [swav, _self_]`, gets SwAV's."""
-        return next((file.name for file in self.files if file.group == "method"), self.choices["method"])
+        """The method whose tuned settings apply: SwAV for a variant whose file has `defaults: [swav, _self_]`."""
+        for file in self.files:
+            if file.group == "method":
+                return file.name
+        return self.choices["method"]
 
     @property
     def asked_groups(self) -> frozenset[str]:
-        return self.typed_groups.union(*(file.chosen_groups for file in self.files if file.is_own))
+        groups = self.typed_groups
+        for file in self.files:
+            if file.is_own:
+                groups = groups.union(file.chosen_groups)
+        return groups
 
     @property
     def asked_keys(self) -> frozenset[str]:
-        own = [key for file in self.files if file.is_own for key, value in file.values.items() if value != "???"]
-        return self.typed_keys.union(own)
+        keys = self.typed_keys
+        for file in self.files:
+            if file.is_own:
+                keys = keys.union(key for key, value in file.values.items() if value != "???")
+        return keys
 
     def request(self, config: dict[str, Any]) -> Request:
         choices = {group: self.choices[group] for group in GROUPS}
@@ -90,19 +106,21 @@ class Sources:
 
 
 def search_path_override(folder: Path) -> str:
-    """What lets Hydra find the YAML files in `folder`, as `--config-dir` does."""
-    address = QuotedString(f"file://{folder.absolute()}", Quote.single).with_quotes()
-    return f"hydra.searchpath=[{address}]"
+    """The override that adds `folder` to Hydra's search path, as `--config-dir` does."""
+    url = QuotedString(f"file://{folder.absolute()}", Quote.single).with_quotes()
+    return f"hydra.searchpath=[{url}]"
 
 
 def shipped_values(group: str, name: str) -> dict[str, Any]:
-    """The values in `conf/GROUP/NAME.yaml` and in the files that it builds on, by dotted key."""
-    files = _read_with_bases([CONFIG_DIR], group, name)
-    return {key: value for file in files for key, value in file.values.items()}
+    """The values in `conf/GROUP/NAME.yaml` and in the files that it extends, by dotted key."""
+    values: dict[str, Any] = {}
+    for file in _read_with_bases([CONFIG_DIR], group, name):
+        values |= file.values
+    return values
 
 
 def _read_with_bases(folders: Sequence[Path], group: str, name: str) -> Iterator[ConfigFile]:
-    """The files of this group that a choice builds on, then its own. Nothing for a choice without a file."""
+    """Yield the files of `group` that the option `name` extends, then its own. Nothing if it has no file."""
     paths = (folder / group / f"{name.removesuffix('.yaml')}.yaml" for folder in folders)
     path = next((path for path in paths if path.is_file()), None)
     if path is None:
@@ -111,7 +129,7 @@ def _read_with_bases(folders: Sequence[Path], group: str, name: str) -> Iterator
     content: Any = OmegaConf.to_container(config) if isinstance(config, DictConfig) else {}
     chosen_groups = []
     for entry in content.pop("defaults", []):
-        if isinstance(entry, dict):
+        if isinstance(entry, dict):  # such as `override /method: dino`
             chosen_groups += [key.split()[-1].lstrip("/") for key in entry]
         elif entry != "_self_" and "@" not in entry:
             yield from _read_with_bases(folders, group, entry.removeprefix(f"/{group}/"))

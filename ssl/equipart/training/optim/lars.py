@@ -5,16 +5,28 @@ from typing import Any
 
 import torch
 
+from equipart.training.optim.local_weights import LocalWeights
+
 
 class LARS(torch.optim.SGD):
     """SGD in which each tensor's gradient is scaled to `trust` times that tensor's norm.
 
-    With `clip`, no tensor's rate exceeds the common one. A group with `adapt=False` takes plain SGD steps.
+    With `clip`, no tensor's learning rate exceeds the common one. A group with `adapt=False` takes plain SGD steps.
     """
 
-    def __init__(self, groups: Iterable[dict[str, Any]], *, momentum: float, trust: float, clip: bool) -> None:
+    def __init__(
+        self,
+        groups: Iterable[dict[str, Any]],
+        local: LocalWeights | None = None,
+        *,
+        momentum: float,
+        trust: float,
+        clip: bool,
+    ) -> None:
         super().__init__(groups, momentum=momentum, fused=True)
-        self.trust, self.clip = trust, clip
+        self.local = local or LocalWeights()
+        self.trust = trust
+        self.clip = clip
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -31,8 +43,9 @@ class LARS(torch.optim.SGD):
         weights = [weight for weight in group["params"] if weight.grad is not None]
         if not weights:
             return
-        gradients, decay = [weight.grad for weight in weights], group["weight_decay"]
-        weight_norms, gradient_norms = torch.stack(torch._foreach_norm(weights + gradients)).view(2, -1)
+        gradients = [weight.grad for weight in weights]
+        decay = group["weight_decay"]
+        weight_norms, gradient_norms = self.local.norms(weights + weights, weights + gradients).view(2, -1)
         ratios = self.trust * weight_norms / (gradient_norms + decay * weight_norms + 1e-8)
         if self.clip:
             ratios = (ratios / group["lr"]).clamp(max=1)

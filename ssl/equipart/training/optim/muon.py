@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from equipart.training.optim.local_weights import LocalWeights
+
 _POLYNOMIAL = 3.4445, -4.775, 2.0315  # Steep at 0, so that small singular values grow fast.
 _ITERATIONS = 4
-_ADAMW_STEP = 0.2  # The usual root mean square of AdamW's update. Matching it lets both share one rate.
+_ADAMW_UPDATE_RMS = 0.2  # Matching AdamW's usual update size lets both share one learning rate.
 
 
 class Muon(torch.optim.AdamW):
@@ -21,27 +23,38 @@ class Muon(torch.optim.AdamW):
 
     found_inf: Tensor | None = None  # As for the fused optimisers: a scalar, and 1 skips the step.
 
-    def __init__(self, groups: Iterable[dict[str, Any]], *, momentum: float) -> None:
-        super().__init__(groups, fused=True)
+    def __init__(
+        self,
+        groups: Iterable[dict[str, Any]],
+        local: LocalWeights | None = None,
+        *,
+        momentum: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+    ) -> None:
+        super().__init__(groups, betas=betas, fused=True)
+        self.local = local or LocalWeights()
         self.momentum = momentum
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weight in group["params"] if group.get("matrix") else ():
+            if not group.get("matrix"):
+                continue
+            for weight in group["params"]:
                 if weight.grad is not None:
                     self._update(weight, weight.grad, group["lr"], group["weight_decay"])
-                    weight.grad = None  # AdamW passes over it.
+                    weight.grad = None  # AdamW then skips it.
         super().step()
 
-    def _update(self, weight: Tensor, gradient: Tensor, rate: float, decay: float) -> None:
+    def _update(self, weight: Tensor, gradient: Tensor, lr: float, decay: float) -> None:
         if "momentum_buffer" not in self.state[weight]:
             self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         velocity = self.state[weight]["momentum_buffer"]
         new_velocity = velocity.lerp(gradient, 1 - self.momentum)
-        matrix = gradient.lerp(new_velocity, self.momentum).flatten(1)
-        direction = orthogonalize(matrix).reshape(weight.shape)
-        new_weight = torch.add(weight * (1 - rate * decay), direction, alpha=-rate * _scale(matrix))
+        update = self.local.gather(weight, gradient.lerp(new_velocity, self.momentum))
+        matrix = update.flatten(1)
+        direction = self.local.split(weight, orthogonalize(matrix).reshape(update.shape))
+        new_weight = torch.add(weight * (1 - lr * decay), direction, alpha=-lr * _scale(matrix))
         if self.found_inf is not None:
             skipped = self.found_inf.bool()
             new_velocity = torch.where(skipped, velocity, new_velocity)
@@ -65,4 +78,4 @@ def orthogonalize(matrix: Tensor) -> Tensor:
 
 def _scale(matrix: Tensor) -> float:
     """An orthogonal [M, N] has a root mean square of 1 / sqrt(max(M, N))."""
-    return _ADAMW_STEP * math.sqrt(max(matrix.shape))
+    return _ADAMW_UPDATE_RMS * math.sqrt(max(matrix.shape))

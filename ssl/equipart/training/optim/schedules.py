@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Timeline:
+class Schedule:
     num_images: int
     batch_size: int
     epochs: int
@@ -15,19 +15,34 @@ class Timeline:
     def steps_per_epoch(self) -> int:
         """A remainder of one image is always left out: there is nothing to balance or to normalise it against."""
         full, remainder = divmod(self.num_images, self.batch_size)
-        return full + (remainder > 1 and not self.drop_last)
+        keeps_remainder = remainder > 1 and not self.drop_last
+        return full + 1 if keeps_remainder else full
 
     @property
     def steps(self) -> int:
         return self.epochs * self.steps_per_epoch
 
     def epoch(self, step: int) -> float:
-        """Epochs gone by, with their fraction, after `step` steps."""
+        """Fractional epoch at zero-based `step`."""
         return step / self.steps_per_epoch
 
-    def cosine(self, step: int, first: float, last: float, warmup_epochs: float = 0.0) -> float:
-        """The value for the step that follows `step` steps: up to `first` in a line, then along a cosine to `last`."""
+    def value(
+        self,
+        step: int,
+        first: float,
+        last: float,
+        *,
+        decay: str = "cosine",
+        warmup_epochs: float = 0.0,
+        start: float = 0.0,
+    ) -> float:
+        """Value at zero-based `step`: linear warm-up from `start` to `first`, then `decay` to `last`."""
         warmup = round(warmup_epochs * self.steps_per_epoch)
         if step < warmup:
-            return first * (step + 1) / warmup
-        return last + (first - last) * (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup))) / 2
+            return start + (first - start) * (step + 1) / warmup
+        if decay == "constant":
+            return first
+        if decay == "linear":
+            return first + (last - first) * (step - warmup) / (self.steps - warmup)
+        angle = math.pi * (step - warmup) / (self.steps - warmup)
+        return last + (first - last) * (1 + math.cos(angle)) / 2

@@ -1,7 +1,8 @@
 // The map: dots, or one picture for each cell of a grid. Drag moves it; the buttons, a pinch or Ctrl + wheel zoom.
+// On the keyboard, the arrows move a cursor from picture to picture.
 const MARGIN = 28;
 const map = $("map");
-const view = { zoom: 1, x: 0.5, y: 0.5, pictures: Boolean(pictures), lit: null, frame: 0 };
+const view = { zoom: 1, x: 0.5, y: 0.5, pictures: Boolean(pictures), selected: null, hovered: null, cursor: null, frame: 0 };
 const tallest = items.y.reduce((most, y) => Math.max(most, y), 1e-6);
 let targets = []; // what is drawn, as [item, x, y]
 
@@ -14,7 +15,8 @@ function drawMap() {
   const context = map.getContext("2d");
   context.scale(devicePixelRatio, devicePixelRatio);
   const left = width / 2 - view.x * across, top = height / 2 - view.y * down, side = cellSide();
-  const isLit = (item) => view.lit === null || items.cluster[item] === view.lit;
+  const lit = groupOf[view.hovered ?? view.selected];
+  const isLit = (item) => !lit || groupOf[items.cluster[item]] === lit;
 
   const cells = new Map();
   for (let item = 0; item < items.id.length; item++) {
@@ -22,6 +24,7 @@ function drawMap() {
     if (view.pictures) {
       const column = Math.round(x / side), row = Math.round(y / side);
       miss = Math.hypot(x - column * side, y - row * side) + (isLit(item) ? 0 : 2 * side);
+      if (item === view.cursor) miss = -1;
       [key, x, y] = [column * 1e5 + row, column * side, row * side];
     }
     const isSeen = Math.abs(left + x - width / 2) < width / 2 + side && Math.abs(top + y - height / 2) < height / 2 + side;
@@ -35,12 +38,22 @@ function drawMap() {
     context.fillStyle = colour(items.cluster[item]);
     context.beginPath();
     if (view.pictures) context.roundRect(x - side / 2 + 0.5, y - side / 2 + 0.5, side - 1, side - 1, 4);
-    else context.arc(x, y, view.lit !== null && isLit(item) ? radius + 1.5 : radius, 0, 2 * Math.PI);
+    else context.arc(x, y, lit && isLit(item) ? radius + 1.5 : radius, 0, 2 * Math.PI);
     context.fill();
     if (!view.pictures) continue;
-    const [sheet, column, row] = locate(item), from = pictures.side, to = side - 6;
-    context.drawImage(sheet, column * from + 1, row * from + 1, from - 2, from - 2, x - to / 2, y - to / 2, to, to);
+    const inner = side - 6;
+    context.drawImage(...locate(item, false), x - inner / 2, y - inner / 2, inner, inner);
   }
+  if (map.matches(":focus-visible")) drawCursor(context, view.pictures ? side : 12);
+}
+
+const cursorTarget = () => targets.find(([item]) => item === view.cursor);
+
+function drawCursor(context, side) {
+  if (!cursorTarget()) return;
+  const [, x, y] = cursorTarget();
+  Object.assign(context, { globalAlpha: 1, lineWidth: 3, strokeStyle: getComputedStyle(map).color });
+  context.strokeRect(x - side / 2 - 1, y - side / 2 - 1, side + 2, side + 2);
 }
 
 function redraw() {
@@ -50,8 +63,45 @@ function redraw() {
   view.frame = requestAnimationFrame(drawMap);
 }
 
-function highlight(cluster) {
-  view.lit = cluster;
+function highlight(number) {
+  view.hovered = number;
+  redraw();
+}
+
+// Lights a cluster until another is selected, or null.
+function select(number) {
+  view.selected = number;
+  for (const row of $("sizes").children) row.ariaPressed = row.group === groupOf[number];
+  $("selection").hidden = number === null;
+  if (number !== null) $("selected").replaceChildren(chip(groupOf[number].number), ` ${names[number]}`);
+  highlight(null);
+}
+
+// Moves the cursor to the nearest picture in the direction (dx, dy), and the map with it.
+function moveCursor(dx, dy) {
+  const from = cursorTarget();
+  const [, fromX, fromY] = from ?? [null, map.clientWidth / 2, map.clientHeight / 2];
+  const lit = groupOf[view.selected];
+  let least = Infinity;
+  for (const [item, x, y] of targets) {
+    const ahead = (x - fromX) * dx + (y - fromY) * dy;
+    const aside = (x - fromX) * dy - (y - fromY) * dx;
+    const cost = Math.abs(ahead) + 3 * Math.abs(aside);
+    const isWanted = !lit || groupOf[items.cluster[item]] === lit;
+    if (!isWanted || (from && ahead < 1) || cost >= least) continue;
+    least = cost;
+    view.cursor = item;
+  }
+  if (least === Infinity) return panBy(dx, dy);
+  view.x = items.x[view.cursor];
+  view.y = items.y[view.cursor] / tallest;
+  $("cursor").textContent = describe(view.cursor);
+  redraw();
+}
+
+function panBy(dx, dy) {
+  view.x += (0.2 * dx) / view.zoom;
+  view.y += (0.2 * dy) / view.zoom;
   redraw();
 }
 
@@ -76,17 +126,42 @@ function itemAt(event) {
 
 let dragged = 0;
 map.onpointerdown = (event) => ((dragged = 0), map.setPointerCapture(event.pointerId));
-map.onpointerleave = (event) => showTip(event);
+map.onpointerleave = () => showTip();
 map.onpointermove = (event) => {
   const item = event.buttons ? null : itemAt(event);
-  showTip(event, ...(item === null ? [] : [...(pictures ? [tile(item)] : []), describe(item)]));
+  showTip(event, ...(item === null ? [] : [...(pictures ? [framed(item)] : []), describe(item)]));
   if (!event.buttons) return;
   dragged += Math.hypot(event.movementX, event.movementY);
   view.x -= event.movementX / spans()[0];
   view.y -= event.movementY / spans()[1];
   redraw();
 };
-map.onclick = (event) => dragged < 5 && itemAt(event) !== null && openCluster(items.cluster[itemAt(event)]);
+map.onclick = (event) => {
+  if (dragged < 5 && itemAt(event) !== null) openItem(itemAt(event));
+};
+map.onkeydown = (event) => {
+  const move = event.shiftKey ? panBy : moveCursor;
+  const action = {
+    ArrowLeft: () => move(-1, 0),
+    ArrowRight: () => move(1, 0),
+    ArrowUp: () => move(0, -1),
+    ArrowDown: () => move(0, 1),
+    Enter: () => view.cursor !== null && openItem(view.cursor),
+    Escape: () => select(null),
+    "+": () => zoomBy(1.6),
+    "=": () => zoomBy(1.6),
+    "-": () => zoomBy(1 / 1.6),
+  }[event.key];
+  if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
+  event.preventDefault();
+  action();
+};
+map.onfocus = map.onblur = redraw;
+$("open-selected").onclick = () => openCluster(view.selected);
+$("clear-selected").onclick = () => {
+  select(null);
+  map.focus();
+};
 map.addEventListener("wheel", (event) => {
   if (!event.ctrlKey && !event.metaKey) return;
   event.preventDefault();
@@ -95,9 +170,9 @@ map.addEventListener("wheel", (event) => {
 }, { passive: false });
 $("zoom-in").onclick = () => zoomBy(1.6);
 $("zoom-out").onclick = () => zoomBy(1 / 1.6);
-for (const button of pictures ? [$("as-pictures"), $("as-dots")] : []) {
-  button.onclick = () => {
-    view.pictures = button === $("as-pictures");
+for (const toggle of pictures ? [$("as-pictures"), $("as-dots")] : []) {
+  toggle.onclick = () => {
+    view.pictures = toggle === $("as-pictures");
     $("as-pictures").ariaPressed = view.pictures;
     $("as-dots").ariaPressed = !view.pictures;
     redraw();

@@ -1,0 +1,1 @@
+"""Batched augmentation on the device: crops, their random parameters, resampling and colour."""

@@ -1,0 +1,1 @@
+"""From stored images to batches of pixels on the device: decoding, the cache, workers, the loader and the sampler."""

@@ -1,0 +1,181 @@
+"""Fits a decoder to a sample of a source's images: the number of bands, and each band's black and white."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import BinaryIO
+
+import numpy as np
+from PIL import Image
+
+from equipart_data.errors import DataError, MissingExtraError
+from equipart_data.loading.decoding import Decoder, Picture
+from equipart_data.loading.formats.bit_depth import is_deep_colour, is_deep_grey, load_raster
+from equipart_data.loading.formats.tiff import has_unread_pages, num_stored_bands
+from equipart_data.loading.images import DecodedImages
+from equipart_data.loading.levels import MeasuredRanges, is_measured, measure_ranges, sample_pixels
+from equipart_data.loading.raster import Raster
+
+_SAMPLE_SIZE = 256
+_MIN_SAMPLE_SIZE = 8
+_MAX_DECODED_VALUES = 2**28  # Large images end the sample early. A time limit would make it differ between machines.
+_MIN_PARTIAL_ALPHA = 0.9  # fraction of the pixels
+_BANDS_OPTION = "--bands {0} (data.bands={1})"
+
+
+@dataclass(frozen=True, eq=False)
+class _Probe:
+    """What one image of the sample has shown."""
+
+    num_bands: int
+    has_alpha: bool
+    has_unread_pages: bool
+    num_decoded: int = 0  # values
+    raster: Raster | None = None  # if it was decoded; cut down to one pixel
+    samples: np.ndarray | None = None  # [N, C]
+
+
+def calibrate(images: DecodedImages) -> tuple[Decoder, list[str]]:
+    """Returns the images' decoder with "source" and "all" resolved, and lines for the user on how it reads them."""
+    decoder = images.decoder
+    probes = _probe_sample(images)
+    band_counts = Counter(probe.num_bands for probe in probes)
+    if decoder.bands is not None:
+        decoder = replace(decoder, bands=_resolve_bands(decoder, band_counts))
+    notes = _band_notes(decoder, probes, band_counts)
+    if any(probe.has_unread_pages for probe in probes):
+        notes.append(_describe_stacks(decoder))
+    if is_measured(decoder.value_range):
+        known = decoder.value_range if isinstance(decoder.value_range, Mapping) else {}
+        ranges = {**_measure(probes), **known}
+        decoder = replace(decoder, value_range=ranges)
+        kinds = {probe.raster.kind for probe in probes if probe.raster}
+        notes += [_describe_ranges(kind, ranges[kind], kind in known) for kind in sorted(kinds & ranges.keys())]
+    return decoder, notes
+
+
+def _probe_sample(images: DecodedImages) -> list[_Probe]:
+    """Opens the first images of the sample, and goes on to the rest if some of them are to be measured."""
+    decoder = images.decoder
+    probes: list[_Probe] = []
+    failures: list[tuple[int, Exception]] = []
+    for count, index in enumerate(images.sample_indices(_SAMPLE_SIZE)):
+        if count == images.num_probes and not any(_needs_measuring(probe, decoder) for probe in probes):
+            break
+        if len(probes) >= _MIN_SAMPLE_SIZE and sum(probe.num_decoded for probe in probes) > _MAX_DECODED_VALUES:
+            break
+        checks_alpha = sum(probe.has_alpha for probe in probes) < _MIN_SAMPLE_SIZE
+        try:
+            probes.append(decoder.apply(partial(_probe, decoder, checks_alpha), images.content(index)))
+        except (DataError, OSError) as error:  # It is listed as skipped when it is read.
+            failures.append((index, error))
+
+    num_tried = len(probes) + len(failures)
+    lacking = [(index, error) for index, error in failures if isinstance(error, MissingExtraError)]
+    if 2 * len(lacking) > num_tried or (not probes and decoder.bands == "all"):
+        causes = lacking or failures
+        index, cause = causes[0]
+        raise DataError(f"{len(causes)} of {num_tried} sampled images cannot be read; {images.ids[index]}: {cause}")
+    return probes
+
+
+def _probe(decoder: Decoder, checks_alpha: bool, picture: Picture, file: BinaryIO) -> _Probe:
+    """Decodes the picture only if its header does not say enough."""
+    num_bands = 0
+    is_stack = picture.has_unread_pages if isinstance(picture, Raster) else has_unread_pages(picture)
+    if isinstance(picture, Image.Image):
+        has_alpha = picture.mode in ("LA", "RGBA")
+        is_deep = is_deep_grey(picture) or is_deep_colour(picture)
+        if picture.mode not in ("L", "I", "F", "LA", "RGB", "RGBA") and not is_deep:  # Such modes are converted.
+            if decoder.bands is None:
+                return _Probe(3, has_alpha=False, has_unread_pages=is_stack)
+        else:
+            num_bands = num_stored_bands(picture)
+            if not (is_deep and is_measured(decoder.value_range)) and not (has_alpha and checks_alpha):
+                return _Probe(num_bands, has_alpha, is_stack)
+        picture = load_raster(picture, file)
+    return _Probe(
+        max(num_bands, picture.num_bands),
+        has_alpha=picture.alpha_band is not None,
+        has_unread_pages=is_stack,
+        num_decoded=picture.values.size,
+        raster=replace(picture, values=picture.values[:1, :1].copy()),
+        samples=sample_pixels(picture),
+    )
+
+
+def _needs_measuring(probe: _Probe, decoder: Decoder) -> bool:
+    if probe.raster is None or not probe.raster.is_deep or not is_measured(decoder.value_range):
+        return False
+    return not (isinstance(decoder.value_range, Mapping) and probe.raster.kind in decoder.value_range)
+
+
+def _measure(probes: list[_Probe]) -> MeasuredRanges:
+    rasters = {probe.raster.kind: probe.raster for probe in probes if probe.raster and probe.raster.is_deep}
+    ranges = {}
+    for kind, raster in rasters.items():
+        alike = [probe for probe in probes if probe.raster and probe.raster.kind == kind]
+        samples = np.concatenate([probe.samples for probe in alike if probe.samples is not None])
+        ranges[kind] = measure_ranges(samples, raster)
+    return ranges
+
+
+def _resolve_bands(decoder: Decoder, band_counts: Counter[int]) -> list[int]:
+    if not isinstance(decoder.bands, list):
+        commonest = max(band_counts, key=lambda num_bands: (band_counts[num_bands], num_bands))
+        return list(range(commonest))
+    highest = max(decoder.bands)
+    most = max(band_counts, default=highest + 1)
+    is_grey_for_colour = most == 1 and highest < 3
+    if highest >= most and not is_grey_for_colour:
+        raise DataError(f"band {highest} is wanted, but the images have only bands 0 to {most - 1}")
+    return decoder.bands
+
+
+def _band_notes(decoder: Decoder, probes: list[_Probe], band_counts: Counter[int]) -> list[str]:
+    if decoder.bands is not None:
+        if len(band_counts) == 1 or not probes:
+            return []
+        counts = ", ".join(f"{count} with {num_bands}" for num_bands, count in band_counts.most_common())
+        return [f"the sampled images differ in their number of bands: {counts}; {decoder.channels} are read"]
+    notes = []
+    all_bands = _BANDS_OPTION.format("all", "all")
+    unread = [probe.num_bands for probe in probes if probe.num_bands - probe.has_alpha not in (1, 3)]
+    if unread:
+        shown = "three are" if max(unread) > 3 else "is"
+        notes.append(f"images have up to {max(unread)} bands, and only the first {shown} read; {all_bands} reads all")
+    partial_alpha = [_has_partial_alpha(probe) for probe in probes if probe.has_alpha and probe.raster]
+    if 2 * sum(partial_alpha) > len(partial_alpha):
+        first_bands = _BANDS_OPTION.format("0,1,2", "[0,1,2]")
+        notes.append(
+            "the alpha band is partial nearly everywhere, which washes the images out. If it is a measurement, "
+            f"such as near infrared, {first_bands} leaves it out, and {all_bands} reads it as a band"
+        )
+    return notes
+
+
+def _describe_stacks(decoder: Decoder) -> str:
+    if decoder.bands is not None:
+        return "some files are stacks, of which only the first slice or frame is read"
+    all_bands = _BANDS_OPTION.format("all", "all")
+    return f"some files have several pages, and only the first is read; if they are channels, {all_bands} reads all"
+
+
+def _has_partial_alpha(probe: _Probe) -> bool:
+    assert probe.raster is not None and probe.samples is not None
+    alpha = probe.samples[:, probe.raster.alpha_band]
+    is_partial = (alpha > 0) & (alpha < probe.raster.type_maximum)
+    return bool(is_partial.mean() >= _MIN_PARTIAL_ALPHA)
+
+
+def _describe_ranges(kind: str, ranges: Sequence[Sequence[float]], was_given: bool) -> str:
+    """Such as `value range of uint16x4 images, measured on a sample: 0 to 4095 (bands 0-2), 12 to 900 (band 3)`."""
+    parts = []
+    for (black, white), group in itertools.groupby(range(len(ranges)), key=lambda band: tuple(ranges[band])):
+        first, *others = group
+        bands = f"bands {first}-{others[-1]}" if others else f"band {first}"
+        parts.append(f"{black:g} to {white:g}" + (f" ({bands})" if len(ranges) > 1 else ""))
+    origin = "as stored" if was_given else "measured on a sample"
+    return f"value range of {kind} images, {origin}: {', '.join(parts)}"

@@ -1,0 +1,152 @@
+"""The black and white levels of images with more than 8 bits: checking, measuring and applying them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from equipart_data.errors import DataError
+from equipart_data.loading.raster import Raster
+
+MeasuredRanges = Mapping[str, Sequence[Sequence[float]]]  # `Raster.kind` -> each band's black and white
+ValueRange = Sequence[float] | str | MeasuredRanges | None
+
+_SAMPLED_PIXELS = 4096  # of each image
+_OUTLIER_PERCENT = 0.1  # at each end, such as hot pixels
+_MIN_FILL = 1 / 3  # A band that spans this much of a whole number of bits keeps that range, and so its contrast.
+
+
+def parse_value_range(value_range: Any) -> ValueRange:
+    """Checks a `value_range`, and returns it as plain values."""
+    if value_range is None or (isinstance(value_range, str) and value_range in ("source", "image")):
+        return value_range
+    try:
+        if isinstance(value_range, Mapping):
+            return {kind: _parse_band_ranges(kind, value_range[kind]) for kind in sorted(value_range)} or "source"
+        return _parse_pair(value_range)
+    except (TypeError, ValueError):
+        forms = "[black, white] such as [0, 4095], source, image, or a range per band such as {uint16x1: [[0, 4095]]}"
+        raise DataError(f"value_range must be {forms}; not {value_range!r}") from None
+
+
+def is_measured(value_range: ValueRange) -> bool:
+    return value_range == "source" or isinstance(value_range, Mapping)
+
+
+def sample_pixels(raster: Raster) -> np.ndarray:
+    """float64 `[N, C]`: a fixed sample of the image's pixels, with NaN for no data."""
+    height, width, _ = raster.values.shape
+    positions = np.arange(min(height * width, _SAMPLED_PIXELS))
+    if height * width > _SAMPLED_PIXELS:  # A stride would follow a sensor's pattern, or stay in one column.
+        positions = np.random.default_rng(0).integers(height * width, size=_SAMPLED_PIXELS)
+    values = raster.values[np.divmod(positions, width)]
+    samples = np.where(raster.has_data(values), values.astype(np.float64), np.nan)
+    if raster.transparent is not None:
+        samples[(values[:, :3] == raster.transparent).all(axis=1)] = np.nan
+    return samples
+
+
+def measure_ranges(samples: np.ndarray, raster: Raster) -> list[list[float]]:
+    """Each band's black and white, from the `samples` [N, C] of images of the same kind as `raster`."""
+    if raster.values.dtype.name == "uint16":  # 65535 is often a fill value, or marks saturation. It stays white.
+        samples = np.where(samples == np.iinfo(np.uint16).max, np.nan, samples)
+    spans = [_robust_span(band) for band in samples.T]
+    highest = max(high for band, (_, high) in enumerate(spans) if band != raster.alpha_band)
+    if all(low == high for low, high in spans):  # There is no contrast to measure.
+        white = float(raster.type_maximum)
+    elif raster.values.dtype.kind == "f" and highest <= 1:
+        white = 1.0
+    else:
+        white = max(255.0, 2.0 ** math.ceil(math.log2(max(highest, 0) + 1)) - 1)
+    ranges = []
+    for low, high in spans:
+        if low == high:
+            ranges.append([min(low, 0.0), max(white, high)])
+        elif low >= 0 and high <= white and high - low >= _MIN_FILL * white:
+            ranges.append([0.0, white])
+        else:
+            ranges.append([low, high])
+    return ranges
+
+
+def to_8_bit(raster: Raster, bands: Sequence[int], value_range: ValueRange) -> np.ndarray:
+    """uint8 `[H, W, len(bands)]`. In a deep image, pixels without data become black."""
+    values = raster.values[..., list(bands)]
+    if not raster.is_deep:
+        return 255 - values if raster.is_inverted else values
+    if isinstance(value_range, Mapping) and raster.kind in value_range:
+        ranges = np.array(value_range[raster.kind])[list(bands)]
+    elif is_measured(value_range):  # The source's sample had no image of this kind.
+        ranges = np.array(measure_ranges(sample_pixels(raster), raster))[list(bands)]
+    else:
+        ranges = np.array([_one_range(raster, values, value_range)])
+    pixels = _scale(values, ranges[:, 0], ranges[:, 1])
+    if raster.is_inverted:
+        pixels = 255 - pixels
+    if is_measured(value_range):
+        pixels *= raster.has_data(values)
+    return pixels
+
+
+def alpha_of(raster: Raster) -> np.ndarray | None:
+    """uint8 `[H, W]`, or None for an opaque image."""
+    if raster.transparent is not None:
+        is_opaque = (raster.values[..., :3] != raster.transparent).any(axis=2)
+        return np.where(is_opaque, np.uint8(255), np.uint8(0))
+    if raster.alpha_band is None:
+        return None
+    alpha = raster.values[..., raster.alpha_band]
+    if alpha.dtype.name == "uint16" and raster.bits is None:
+        return (alpha >> 8).astype(np.uint8)
+    return _scale(alpha, np.zeros(1), np.array([raster.type_maximum]))
+
+
+def _parse_pair(levels: Any) -> tuple[float, float]:
+    black, white = map(float, levels)
+    if isinstance(levels, str) or not -math.inf < black < white < math.inf:
+        raise ValueError
+    return black, white
+
+
+def _parse_band_ranges(kind: str, ranges: Any) -> list[list[float]]:
+    if not str(kind).endswith(f"x{len(ranges)}"):
+        raise ValueError
+    return [list(_parse_pair(levels)) for levels in ranges]
+
+
+def _robust_span(values: np.ndarray) -> tuple[float, float]:
+    values = values[~np.isnan(values)]
+    if not len(values):
+        return 0.0, 0.0
+    low, high = np.percentile(values, [_OUTLIER_PERCENT, 100 - _OUTLIER_PERCENT], method="nearest")
+    if low == high:  # The outliers are all that there is to see.
+        return float(values.min()), float(values.max())
+    return float(low), float(high)
+
+
+def _one_range(raster: Raster, values: np.ndarray, value_range: ValueRange) -> tuple[float, float]:
+    """One range for all bands of this image."""
+    if isinstance(value_range, Sequence) and not isinstance(value_range, str):
+        return value_range[0], value_range[1]
+    wants_own = value_range == "image"
+    if not wants_own and values.dtype.name == "uint16":
+        return 0, raster.type_maximum
+    valid = values[raster.has_data(values)]
+    low = float(valid.min()) if valid.size else 0.0
+    high = float(valid.max()) if valid.size else 0.0
+    if not wants_own and low >= 0 and high <= raster.type_maximum:
+        return 0, raster.type_maximum
+    return low, high
+
+
+def _scale(values: np.ndarray, black: np.ndarray, white: np.ndarray) -> np.ndarray:
+    spans = np.where(white == black, 1, white - black)
+    with np.errstate(over="ignore"):
+        scaled = values.astype(np.promote_types(values.dtype, np.float32))
+        scaled -= black.astype(scaled.dtype)
+        scaled *= (255 / spans).astype(scaled.dtype)
+    np.nan_to_num(scaled, copy=False)
+    np.clip(scaled, 0, 255, out=scaled)
+    np.rint(scaled, out=scaled)
+    return scaled.astype(np.uint8)

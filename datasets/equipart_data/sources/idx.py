@@ -1,0 +1,64 @@
+"""Images in IDX files, the format of MNIST."""
+
+import gzip
+import re
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from equipart_data.errors import DataError
+from equipart_data.loading.images import ArrayImages
+from equipart_data.sources.source import Source, Split, order_splits
+
+_IMAGES_FILE = re.compile(r"(?P<prefix>.*?)(?P<split>train|t10k|test)-images[-.]idx3-ubyte(\.gz)?")
+_GZIP_MAGIC = b"\x1f\x8b"
+_UINT8_TYPE_CODE = 8
+
+
+def idx_files(folder: Path) -> dict[str, Path]:
+    """The folder's IDX image files by split, gzipped or not."""
+    files = {}
+    prefixes = set()
+    for path in sorted(folder.glob("*-ubyte*")):
+        match = _IMAGES_FILE.fullmatch(path.name)
+        if match and path.is_file():
+            split = "train" if match["split"] == "train" else "test"
+            files[split] = path
+            prefixes.add(match["prefix"])
+    if len(prefixes) > 1:
+        raise DataError(f"{folder} holds several sets of IDX files ({', '.join(sorted(prefixes))}): give each a folder")
+    return files
+
+
+def load_idx(folder: Path, classes: Sequence[str] = ()) -> Source:
+    """Reads the folder's image and label files. Classes beyond `classes` are named by their numbers."""
+    splits = {}
+    for split, path in idx_files(folder).items():
+        labels = _read_labels(path)
+        splits[split] = Split(ArrayImages(_read_idx(path, ndim=3), name=split), labels)
+    has_labels = any(split.labels is not None for split in splits.values())
+    return Source(order_splits(splits), list(classes) if has_labels else [])
+
+
+def _read_labels(images_file: Path) -> np.ndarray | None:
+    """int64 `[N]` from the label file that goes with `images_file`, or None if there is none."""
+    name = re.sub(r"images([-.])idx3-ubyte(\.gz)?$", r"labels\1idx1-ubyte", images_file.name)
+    for path in (images_file.with_name(name), images_file.with_name(f"{name}.gz")):
+        if path.exists():
+            return _read_idx(path, ndim=1).astype(np.int64)
+    return None
+
+
+def _read_idx(path: Path, ndim: int) -> np.ndarray:
+    try:
+        content = path.read_bytes()
+        if content.startswith(_GZIP_MAGIC):
+            content = gzip.decompress(content)
+        if content[:4] != bytes([0, 0, _UINT8_TYPE_CODE, ndim]):
+            raise ValueError("the header is wrong")
+        shape = np.frombuffer(content, ">u4", count=ndim, offset=4)
+        return np.frombuffer(content, np.uint8, offset=4 + 4 * ndim).reshape(shape)
+    except (OSError, ValueError, EOFError, zlib.error) as error:
+        raise DataError(f"{path} is not a whole IDX file of bytes: {error}") from None

@@ -1,0 +1,216 @@
+"""Splits a list of image paths into cells, and finds its path, label and split columns.
+
+File names may contain any separator, and a list may have one column, title rows or no header. `csv.Sniffer` cannot tell
+these apart, so the separator and the path column are those under which the most listed files exist.
+"""
+
+import csv
+import re
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from equipart_data.errors import DataError
+from equipart_data.sources.file_finder import ROOT_HINT, PathFinder, finders
+from equipart_data.sources.scan import KNOWN_SUFFIXES, Progress
+from equipart_data.sources.tables import (
+    LABEL_TITLES,
+    PATH_TITLES,
+    RECORD_SUFFIXES,
+    Table,
+    cell_at,
+    csv_rows,
+    normalise_title,
+    record_rows,
+)
+from equipart_data.sources.text_files import SEPARATORS, read_bytes, read_text
+
+_SAMPLE_ROWS = 200
+_EXPECTED = "a folder, an image, an array, a zip, tar or Parquet file, or a list of paths"
+_SUFFIX_PATTERN = "|".join(map(re.escape, KNOWN_SUFFIXES))
+# Ways to split a line other than at a separator. A line that does not match is one cell.
+_WHOLE_LINE = re.compile(r"(.*)")
+_PATH_SPACE_LABEL = re.compile(rf"(.*?(?:{_SUFFIX_PATTERN}))\"?\s+(.*)", re.IGNORECASE)
+_ID_SPACE_LABEL = re.compile(r"(\S+)\s+(\S+)")
+# The whole line comes first, so that it wins a tie and a comma may be part of a name.
+_SPLITTERS: list[str | re.Pattern[str]] = [_WHOLE_LINE, *SEPARATORS, _PATH_SPACE_LABEL, _ID_SPACE_LABEL]
+_NOT_A_NAME = re.compile(r"#.*|sep=.?|(sub|grand )?(total|sum)\b.*|\W*", re.IGNORECASE | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class ListTable:
+    """The rows below a list's header, and the column numbers (None for a column that is absent)."""
+
+    rows: Table
+    header: list[str]  # normalised titles
+    path_column: int
+    label_column: int | None
+    split_column: int | None
+    finder: PathFinder
+    has_bare_names: bool  # Some files are listed without a suffix.
+
+    def names_a_file(self, cell: str) -> bool:
+        """Whether a cell for which no file exists is a missing file, and not a comment, a total or a header."""
+        if _looks_like_image(cell):
+            return True
+        if _NOT_A_NAME.fullmatch(cell) or normalise_title(cell) == cell_at(self.header, self.path_column):
+            return False
+        return self.has_bare_names or len(cell.split()) == 1
+
+
+def read_list_table(path: Path, image_root: Path | None, labels: bool | None, progress: Progress | None) -> ListTable:
+    """With `labels`, a table's only other column holds the labels, whatever its title."""
+    is_records = path.name.lower().endswith(RECORD_SUFFIXES)
+    text = "" if is_records else read_text(path, expected=_EXPECTED)
+    table = record_rows(read_bytes(path), str(path)) if is_records else []
+    for finder in finders(path, image_root, progress):
+        if not is_records:
+            table = _split_text(path, text, finder)
+        column = _find_path_column(table, finder)
+        if column.existing:
+            break
+    if not column.existing and not column.with_suffix:
+        raise DataError(f"{path} lists no image files in {finder.folder}; if it holds their ids, {ROOT_HINT}")
+
+    has_bare_names = not column.existing <= column.with_suffix
+    first_row = min(column.existing | column.with_suffix)
+    if has_bare_names:
+        first_row = _first_id_row(table[:first_row], column.number)
+    header = _find_header(table[:first_row], column.number)
+    rows = table[first_row:]
+    split_column = header.index("split") if "split" in header else None
+    label_column = _find_label_column(path, header, rows, column.number, split_column, labels)
+    return ListTable(rows, header, column.number, label_column, split_column, finder, has_bare_names)
+
+
+@dataclass(frozen=True)
+class _Column:
+    number: int
+    existing: set[int]  # the sampled rows whose file exists
+    with_suffix: set[int]
+    score: tuple[int, ...]
+
+
+def _looks_like_image(cell: str) -> bool:
+    """Whether the cell has an image suffix and is not a comment."""
+    return cell.lower().endswith(KNOWN_SUFFIXES) and not cell.startswith("# ")
+
+
+def _split_text(path: Path, text: str, finder: PathFinder) -> Table:
+    sample = "\n".join(text.split("\n", _SAMPLE_ROWS)[:_SAMPLE_ROWS])
+    try:
+        table = _split_rows(text, max(_SPLITTERS, key=partial(_score_splitter, finder, sample)))
+    except csv.Error as error:
+        raise DataError(f"{path} cannot be read as a table; is a quote left open? ({error})") from None
+    for line, cells in table:
+        for cell in cells:
+            later_lines = cell.partition("\n")[2]
+            if later_lines and _names_files(later_lines, finder):
+                raise DataError(f"{path}, line {line}: a quote is left open, and takes in the rows below it")
+    return table
+
+
+def _names_files(lines: str, finder: PathFinder) -> bool:
+    if any(suffix in lines.lower() for suffix in KNOWN_SUFFIXES):
+        return True
+    return any(finder.matches(cell.strip()) for cell in re.split(f"[{SEPARATORS}\n]", lines))
+
+
+def _score_splitter(finder: PathFinder, text: str, splitter: str | re.Pattern[str]) -> tuple[int, int]:
+    """The number of rows that name an existing file, and the number that have a cell with an image suffix."""
+    try:
+        table = _split_rows(text, splitter)
+    except csv.Error:
+        return 0, 0
+    num_existing = 0
+    num_with_suffix = 0
+    for _, cells in table:
+        names = [cell for cell in cells if cell.lower().endswith(KNOWN_SUFFIXES)]
+        if names:
+            num_with_suffix += 1
+        if any(finder.matches(cell) for cell in names or cells):
+            num_existing += 1
+    return num_existing, num_with_suffix
+
+
+def _split_rows(text: str, splitter: str | re.Pattern[str]) -> Table:
+    if isinstance(splitter, str):
+        return list(csv_rows(text, splitter))
+    table = []
+    for line, content in enumerate(text.split("\n"), 1):
+        match = splitter.fullmatch(content.strip())
+        cells = [cell.strip().strip('"') for cell in (match.groups() if match else [content])]
+        if any(cells):
+            table.append((line, cells))
+    return table
+
+
+def _find_path_column(table: Table, finder: PathFinder) -> _Column:
+    sample = [cells for _, cells in table[:_SAMPLE_ROWS]]
+    columns = []
+    for number in range(max([1, *map(len, sample)])):
+        cells = [cell_at(row, number) for row in sample]
+        existing = {index for index, cell in enumerate(cells) if finder.matches(cell)}
+        with_suffix = {index for index, cell in enumerate(cells) if _looks_like_image(cell)}
+        # Where files are named by numbers, labels and row numbers name files too. Then the title decides.
+        has_title = not with_suffix and any(normalise_title(cell) in PATH_TITLES for cell in cells)
+        num_files = len({cells[index] for index in existing})
+        score = (bool(existing), bool(with_suffix), has_title, num_files, len(with_suffix))
+        columns.append(_Column(number, existing, with_suffix, score))
+    return max(columns, key=lambda column: column.score)
+
+
+def _first_id_row(rows_above: Table, path_column: int) -> int:
+    """The rows above the first existing file may end in the ids of missing files. Returns where those start."""
+    for row, (_, cells) in reversed(list(enumerate(rows_above))):
+        if _has_known_title(list(map(normalise_title, cells)), path_column):
+            return row + 1
+    row = len(rows_above)
+    while row > 0 and _looks_like_id_row(rows_above[row - 1][1], path_column):
+        row -= 1
+    return row
+
+
+def _looks_like_id_row(cells: list[str], path_column: int) -> bool:
+    if len(cell_at(cells, path_column).split()) != 1:
+        return False
+    return _count_filled(cells) == 1 or any(character.isdigit() for character in "".join(cells))
+
+
+def _find_header(rows_above: Table, path_column: int) -> list[str]:
+    """The normalised column titles: the nearest row with a known title, or else the nearest with several cells."""
+    candidates = [list(map(normalise_title, cells)) for _, cells in reversed(rows_above)]
+    for titles in candidates:
+        if _has_known_title(titles, path_column):
+            return titles
+    for titles in candidates:
+        if _count_filled(titles) > 1:
+            return titles
+    return []
+
+
+def _has_known_title(titles: list[str], path_column: int) -> bool:
+    return cell_at(titles, path_column) in PATH_TITLES or any(title in LABEL_TITLES for title in titles)
+
+
+def _find_label_column(
+    path: Path, header: list[str], rows: Table, path_column: int, split_column: int | None, labels: bool | None
+) -> int | None:
+    if labels is False:
+        return None
+    for title in LABEL_TITLES:
+        if header.count(title) > 1:
+            raise DataError(f"{path} has two columns named {title}")
+        if title in header:
+            return header.index(title)
+    if _count_filled(header) > 1 and not labels:
+        return None  # A column with another title may hold anything.
+    others = {column for _, cells in rows for column, cell in enumerate(cells) if cell}
+    others -= {path_column, split_column}
+    if len(others) > 1:
+        raise DataError(f"{path} has {len(others) + 1} columns: add a header that names one path, and one label if any")
+    return others.pop() if others else None
+
+
+def _count_filled(cells: list[str]) -> int:
+    return len(cells) - cells.count("")

@@ -1,0 +1,35 @@
+"""Prepares a source's images for reading: one decoder for all splits, fitted to a sample, and the cache."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from equipart_data.errors import DataError
+from equipart_data.loading.cache import ImageCache
+from equipart_data.loading.calibration import calibrate
+from equipart_data.loading.images import DecodedImages
+from equipart_data.sources.source import Source
+
+
+def cache_folder(cache: str | Path | None, root: Path) -> Path | None:
+    """Checks the folder for the cache of the source at `root`."""
+    if cache is None:
+        return None
+    cache = Path(cache).expanduser()
+    if cache.resolve().is_relative_to(root.resolve()):
+        raise DataError(f"cache {cache} lies inside the source, which is never written to")
+    return cache
+
+
+def prepare_reading(source: Source, location: str, cache: Path | None, cache_side: int) -> Source:
+    """Calibrates the decoder on the train split, and gives it to all splits, which must hold `DecodedImages`.
+
+    `location` tells this source's cache from that of another with the same ids.
+    """
+    splits = [split.images for split in source.splits.values() if isinstance(split.images, DecodedImages)]
+    decoder, notes = calibrate(splits[0])
+    for images in splits:
+        images.set_decoder(decoder)
+        if cache is not None:
+            identity = f"{location} {images.fingerprint()} {decoder}"
+            images.cache = ImageCache(cache, cache_side, decoder.channels, identity)
+    return replace(source, notes=[*source.notes, *notes])

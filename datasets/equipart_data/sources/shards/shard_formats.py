@@ -1,0 +1,71 @@
+"""Lists and reads a shard of any format. Its suffix says which."""
+
+from collections.abc import Sequence
+
+from equipart_data.errors import DataError, MissingExtraError, describe
+from equipart_data.loading.image_blocks import Fetched
+from equipart_data.sources.scan import ARCHIVE_SUFFIXES, Progress
+from equipart_data.sources.shards.listing import WHOLE_SHARD, Listing, Members, damaged, is_damage
+from equipart_data.sources.shards.parquet_shards import list_parquet, read_parquet
+from equipart_data.sources.shards.storage import Storage, StoredFile
+from equipart_data.sources.shards.tar_shards import list_tar, read_compressed_tar
+from equipart_data.sources.shards.zip_shards import list_zip, read_zip
+
+SHARD_SUFFIXES = (*ARCHIVE_SUFFIXES, ".parquet")
+_MAX_COMPRESSED_BYTES = 2**31
+
+
+def is_shard(name: str) -> bool:
+    return name.lower().endswith(SHARD_SUFFIXES)
+
+
+def is_parquet(name: str) -> bool:
+    return name.lower().endswith(".parquet")
+
+
+def check_readable_in_place(storage: Storage, shard: StoredFile) -> None:
+    is_compressed_tar = not shard.name.lower().endswith((".zip", ".tar", ".parquet"))
+    if is_compressed_tar and shard.size > _MAX_COMPRESSED_BYTES:
+        raise DataError(
+            f"{storage.location(shard.name)} is compressed as a whole, and too large to keep in memory. "
+            "Decompress it, as gunzip does: the .tar is then read in place"
+        )
+
+
+def list_shard(storage: Storage, shard: StoredFile, suffixes: tuple[str, ...] | None, progress: Progress) -> Listing:
+    """Damage is reported in the listing. Raises if the shard cannot be reached."""
+    try:
+        if is_parquet(shard.name):
+            return list_parquet(storage, shard)
+        list_archive = list_zip if shard.name.lower().endswith(".zip") else list_tar
+        return list_archive(storage, shard, Members(suffixes, progress))
+    except Exception as error:
+        if not is_damage(error):
+            raise
+        return Listing(skipped=[(WHOLE_SHARD, damaged(error) if shard.size else "empty file")])
+
+
+def read_shard(
+    storage: Storage, shard: StoredFile, locations: Sequence[Sequence[int]], *, is_packed: bool
+) -> list[Fetched]:
+    """The files at the `locations` of the shard's listing. A failure costs these images alone."""
+    name = shard.name.lower()
+    try:
+        if name.endswith(".zip"):
+            return read_zip(storage, shard, locations)
+        pairs = [location[:2] for location in locations]
+        if is_parquet(name):
+            return read_parquet(storage, shard, pairs)
+        if is_packed:
+            return read_compressed_tar(storage, shard, pairs)
+        return list(storage.read_ranges(shard.name, pairs))
+    except MissingExtraError:
+        raise
+    except Exception as error:
+        return [damaged(error) if is_damage(error) else unreachable(error)] * len(locations)
+
+
+def unreachable(error: Exception) -> str:
+    if isinstance(error, FileNotFoundError):
+        return "file not found"
+    return getattr(error, "strerror", None) or describe(error)

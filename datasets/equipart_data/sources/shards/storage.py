@@ -1,0 +1,227 @@
+"""Lists and reads files on a disk or, through fsspec, in an object store."""
+
+import glob
+import io
+import os
+import re
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import fsspec
+from fsspec.registry import known_implementations
+
+from equipart_data.errors import DataError, MissingExtraError, describe
+
+T = TypeVar("T")
+
+RETRY_SECONDS = (0.25, 1, 4, 15)  # between tries
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_NUMBER_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_MAX_RANGE = 10**6
+_PACKAGES = {"http": "aiohttp", "https": "aiohttp", "hf": "huggingface_hub", "sftp": "paramiko", "ssh": "paramiko"}
+_VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "last_modified", "updated", "mtime", "created")
+_LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
+_MAX_REQUESTS = 16  # at once, for each caller
+_MAX_GAP_BYTES = {"disk": 2**13, "store": 2**18}  # Reading over such a gap is quicker than another request.
+
+
+class StorageError(DataError):
+    """The store keeps failing, which says nothing about the file."""
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    name: str  # relative to the storage's folder
+    size: int
+    version: str  # changes with the content
+
+
+def is_url(location: object) -> bool:
+    """Whether `location` is a text such as s3://bucket/folder."""
+    return isinstance(location, str) and _URL.match(location) is not None
+
+
+def locate(location: str | Path) -> str | Path:
+    """A URL as it is, since a `Path` would drop one of its slashes, and anything else as a path."""
+    return location if is_url(location) else Path(location).expanduser()
+
+
+def absolute(location: str | Path) -> str:
+    """A text that means the same in any working folder."""
+    return str(location) if is_url(location) else str(Path(location).expanduser().absolute())
+
+
+def is_pattern(location: str) -> bool:
+    """Whether `location` has a wildcard or a range such as {000..099}."""
+    return glob.has_magic(location) or _NUMBER_RANGE.search(location) is not None
+
+
+def expand_ranges(pattern: str) -> list[str]:
+    """`a-{08..10}.tar` gives a-08.tar, a-09.tar and a-10.tar."""
+    match = _NUMBER_RANGE.search(pattern)
+    if match is None:
+        return [pattern]
+    numbers = range(int(match[1]), int(match[2]) + 1)
+    if not 0 < numbers.stop - numbers.start <= _MAX_RANGE:
+        raise DataError(f"{match[0]} must be a rising range of at most {_MAX_RANGE:,} numbers")
+    endings = expand_ranges(pattern[match.end() :])
+    return [f"{pattern[: match.start()]}{number:0{len(match[1])}}{ending}" for number in numbers for ending in endings]
+
+
+class Storage:
+    """The files below `folder`, an absolute path or a URL. It holds no open file, so it can be forked and pickled."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder.rstrip("/")
+        self.is_remote = is_url(folder)
+
+    def location(self, name: str) -> str:
+        return f"{self.folder}/{name}"
+
+    def stat(self, name: str) -> StoredFile:
+        if self.is_remote:
+            return _stored_file(name, self._call("info", name))
+        status = Path(self.location(name)).stat()
+        return StoredFile(name, status.st_size, str(status.st_mtime_ns))
+
+    def find(self, pattern: str = "**") -> list[StoredFile]:
+        """The files whose names match `pattern`."""
+        if not self.is_remote:
+            names = glob.glob(pattern, root_dir=self.location(""), recursive=True)  # noqa: PTH207 (gives strings)
+            return [self.stat(name) for name in names if Path(self.location(name)).is_file()]
+        filesystem, prefix = _filesystem(self.location(""))
+        filesystem.invalidate_cache()
+        found = self._call("glob", pattern, detail=True)
+        files = {path: info for path, info in found.items() if info["type"] == "file"}
+        return [_stored_file(path.removeprefix(prefix).lstrip("/"), info) for path, info in files.items()]
+
+    def open(self, file: StoredFile, *, read_ahead: int = 2**16) -> BinaryIO:
+        """`read_ahead` is the least number of bytes that are asked of an object store."""
+        if not self.is_remote:
+            return Path(self.location(file.name)).open("rb")
+        return io.BufferedReader(_RemoteFile(partial(self._read_remote, file.name), file.size), read_ahead)
+
+    def read_ranges(self, name: str, ranges: Sequence[Sequence[int]]) -> list[bytes]:
+        """The bytes of each (offset, length). Neighbouring ranges are read as one."""
+        spans = _merge_ranges(ranges, _MAX_GAP_BYTES["store" if self.is_remote else "disk"])
+        if self.is_remote:
+            contents = in_threads(lambda span: self._read_remote(name, span.start, span.stop), spans)
+        else:
+            contents = []
+            with open(self.location(name), "rb", buffering=0) as file:  # noqa: PTH123 (pathlib is far slower)
+                for span in spans:
+                    file.seek(span.start)
+                    contents.append(file.read(span.stop - span.start))
+        parts = [b""] * len(ranges)
+        for span, content in zip(spans, contents, strict=True):
+            for number in span.numbers:
+                offset, length = ranges[number]
+                parts[number] = content[offset - span.start : offset - span.start + length]
+        return parts
+
+    def _read_remote(self, name: str, start: int, stop: int) -> bytes:
+        if start >= stop:
+            return b""
+        content: bytes = self._call("cat_file", name, start=start, end=stop)
+        if len(content) > stop - start:
+            raise StorageError(f"the server of {self.location(name)} does not send parts of files")
+        return content
+
+    def _call(self, method: str, name: str, **options: Any) -> Any:
+        filesystem, path = _filesystem(self.location(name))
+        return _with_retries(partial(getattr(filesystem, method), path, **options), self.location(name))
+
+
+def in_threads(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """For requests to an object store, whose time is mostly latency."""
+    if len(items) <= 1:
+        return list(map(function, items))
+    with ThreadPoolExecutor(_MAX_REQUESTS) as threads:
+        return list(threads.map(function, items))
+
+
+@dataclass
+class _Span:
+    start: int
+    stop: int
+    numbers: list[int]  # of the ranges in it
+
+
+def _merge_ranges(ranges: Sequence[Sequence[int]], max_gap: int) -> list[_Span]:
+    spans: list[_Span] = []
+    for number in sorted(range(len(ranges)), key=ranges.__getitem__):  # type: ignore[arg-type]
+        offset, length = ranges[number]
+        # One read gives at most 2 GiB.
+        if spans and offset - spans[-1].stop <= max_gap and offset + length - spans[-1].start <= 2**26:
+            spans[-1].stop = max(spans[-1].stop, offset + length)
+            spans[-1].numbers.append(number)
+        else:
+            spans.append(_Span(offset, offset + length, [number]))
+    return spans
+
+
+class _RemoteFile(io.RawIOBase):
+    """fsspec's own files would not repeat a request that fails."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read = read
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._read(self._position, min(self._position + len(buffer), self._size))
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+
+def _filesystem(url: str) -> tuple[Any, str]:
+    """fsspec keeps one file system for each process, and its settings come from the environment."""
+    protocol = url.partition("://")[0]
+    try:
+        filesystem, path = fsspec.url_to_fs(url)
+    except ImportError:
+        package = _PACKAGES.get(protocol) or known_implementations[protocol]["class"].partition(".")[0]
+        raise MissingExtraError(f"{protocol}://", package) from None
+    except ValueError as error:
+        raise DataError(f"{url} cannot be opened: {error}") from None
+    return filesystem, path
+
+
+def _with_retries(request: Callable[[], T], location: str) -> T:
+    """Back ends have their own exceptions for time-outs, throttling and lost connections, so all others count."""
+    delays = iter(RETRY_SECONDS)
+    while True:
+        try:
+            return request()
+        except _LASTING_ERRORS:
+            raise
+        except Exception as error:
+            delay = next(delays, None)
+            if delay is None or "Credentials" in type(error).__name__:
+                raise StorageError(f"{location} cannot be reached: {describe(error)}") from error
+            time.sleep(delay)
+
+
+def _stored_file(name: str, info: dict[str, Any]) -> StoredFile:
+    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+    return StoredFile(name, info["size"] or 0, version)

@@ -1,0 +1,1 @@
+"""Distributed spherical k-means. `spherical.py` has the entry points."""

@@ -1,0 +1,35 @@
+"""The `equipart` command and `train.py`. Commands import torch lazily, so that `--help` is instant."""
+
+import typer
+
+from equipart.cli.check import check as check_command
+from equipart.cli.clusters import cluster, export, predict
+from equipart.cli.sweeps import status, sweep
+from equipart.cli.training import evaluate, train, train_main
+from equipart.common.allocator import keep_freed_memory
+from equipart.errors import one_line_errors
+
+__all__ = ["app", "main", "train_main"]
+
+_PASS_TO_HYDRA = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+
+app = typer.Typer(
+    help="Self-supervised clustering of images, on any number of ranks.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command()(cluster)
+app.command()(predict)
+app.command()(export)
+app.command()(check_command)
+app.command(context_settings=_PASS_TO_HYDRA)(train)
+app.command("eval")(evaluate)
+app.command()(sweep)
+app.command()(status)
+
+
+def main() -> None:
+    keep_freed_memory()
+    with one_line_errors():
+        app(prog_name="equipart")

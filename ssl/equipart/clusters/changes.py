@@ -1,0 +1,55 @@
+"""The settings that decide `cluster`'s result, and how they differ from those of the results that it replaces."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from equipart.clusters.in_memory import InMemory
+from equipart.clusters.model import ClusterModel
+from equipart.common.console import say
+from equipart_data.sources.shards.storage import absolute
+
+
+def result_settings(
+    model: ClusterModel, source: str | Path | InMemory, precision: str | None, seed: int, within: str | None
+) -> dict[str, Any]:
+    """As the summary holds them."""
+    location = None if isinstance(source, InMemory) else absolute(source)
+    settings = {"source": location, "within": within, "encoder": None, "precision": precision, "seed": seed}
+    if model.encoder is None:
+        return settings
+    return settings | {
+        "encoder": model.encoder.name,
+        "weights": _checksum(model.encoder),
+        "size": model.encoder.preprocessing.size,
+        "head": model.head is not None,
+        "reading": model.reading,
+    }
+
+
+def announce_changes(earlier: dict[str, Any], settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Print and return the `settings` that have another value in the `earlier` summary."""
+    old = _flat(earlier)
+    changes = []
+    for key, now in _flat(settings).items():
+        was = old.get(key, now)
+        if was != now:
+            say(f"{key} is now {now}; in the earlier results it was {was}")
+            changes.append({"key": key, "was": was, "now": now})
+    return changes
+
+
+def _flat(settings: dict[str, Any]) -> dict[str, Any]:
+    """With the options for reading at the top, and lists for tuples, as in JSON."""
+    flat = settings | (settings.get("reading") or {})
+    flat.pop("reading", None)
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in flat.items()}
+
+
+def _checksum(network: torch.nn.Module) -> str:
+    checksum = 0
+    for tensor in network.state_dict().values():
+        checksum = zlib.crc32(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"

@@ -1,0 +1,108 @@
+"""Points that are much nearer to each other than to the rest, in time that grows about linearly with their number.
+
+A few thousand points are all compared. More are sorted by the signs of random projections, which puts near points side
+by side, and compared within blocks of that order. Several passes, each in another order, make a miss rare.
+
+Encoders differ in how near they put unrelated images, so a cosine distance is judged by its ratio to the *ordinary
+distance*: that to the 12th neighbour, which is just another image of the same kind.
+"""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from equipart.clusters.duplicates.spreading import spread
+
+ORDINARY_RANK = 12
+_MAX_EXACT = 8192
+_PASSES = 6
+_COMPARISONS_PER_PASS = 2**27  # Blocks shrink to keep to this, down to the smallest size.
+_BLOCK_SIZES = (64, 2048)
+_COMPARISONS_PER_TASK = 2**20
+_CODE_BITS = 48
+_CODED_PER_TASK = 2**14
+_SAMPLED_QUERIES = 256
+_SAMPLED_POINTS = 2**15
+_TYPICAL_RANGE = (1e-4, 0.5)  # Below it, distances are rounding.
+_MIN_FRACTION_OF_TYPICAL = 0.1
+
+
+def nearest(points: Tensor, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Distances and indices [Q, up to `count`] of the neighbours of `points[queries]`, among unit `points` [N, D]."""
+    cosines = points[queries] @ points.T
+    cosines[torch.arange(len(queries)), queries] = -2
+    best, indices = cosines.topk(min(count, len(points) - 1))
+    return 1 - best, indices
+
+
+def all_nearest(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`nearest` for all points. Collective."""
+    tasks = torch.arange(len(points)).split(math.ceil(4 * _COMPARISONS_PER_TASK / len(points)))
+    distances, indices = zip(*spread(partial(nearest, points, count=count), tasks, "neighbours"), strict=True)
+    return torch.cat(distances), torch.cat(indices)
+
+
+def close_pairs(points: Tensor, count: int, max_ratio: float) -> tuple[Tensor, Tensor]:
+    """Pairs [P, 2] among two or more unit `points` [N, D], and their ratios [P]. Some pairs are repeated. Collective.
+
+    In each pass, a point is paired with at most `count` others.
+    """
+    generator = torch.Generator().manual_seed(0)
+    typical = _typical_distance(points, generator)
+
+    def select(starts: Tensor, distances: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+        """`starts` is [Q], and the others are [Q, 12]."""
+        # Where points lie densely the ordinary distance shrinks, though not to nothing: they may all be copies.
+        ordinary = distances[:, -1:].clamp(max(_MIN_FRACTION_OF_TYPICAL * typical, _TYPICAL_RANGE[0]), typical)
+        ratios = (distances[:, :count] / ordinary).clamp(min=0)
+        row, column = (ratios <= max_ratio).nonzero().T
+        return torch.stack([starts[row], ends[row, column]], 1), ratios[row, column]
+
+    def search(blocks: Tensor) -> tuple[Tensor, Tensor]:
+        """Within each of `blocks` [B, S] of indices."""
+        vectors = points.index_select(0, blocks.flatten()).view(*blocks.shape, -1)
+        cosines = vectors @ vectors.mT
+        cosines.diagonal(dim1=1, dim2=2).fill_(-2)
+        # Most points have no close neighbour, and amax is many times quicker than topk.
+        block, row = (cosines.amax(2) >= 1 - max_ratio * typical).nonzero().T
+        best, columns = cosines[block, row].topk(ORDINARY_RANK)
+        return select(blocks[block, row], 1 - best, blocks[block[:, None], columns])
+
+    if len(points) <= _MAX_EXACT:
+        return select(torch.arange(len(points)), *all_nearest(points, ORDINARY_RANK))
+    tasks = [task for codes in _codes(points, generator) for task in _sorted_blocks(codes, generator)]
+    pairs, ratios = zip(*spread(search, tasks, "block"), strict=True)
+    return torch.cat(pairs), torch.cat(ratios)
+
+
+def _typical_distance(points: Tensor, generator: torch.Generator) -> float:
+    """The median ordinary distance in a sample."""
+    sample = points[torch.randperm(len(points), generator=generator)[:_SAMPLED_POINTS]]
+    distances, _ = nearest(sample, torch.arange(min(len(sample), _SAMPLED_QUERIES)), ORDINARY_RANK)
+    return distances[:, -1].median().clamp(*_TYPICAL_RANGE).item()
+
+
+def _codes(points: Tensor, generator: torch.Generator) -> Tensor:
+    """int64 [passes, N]: each bit says which of two random points is nearer, so cuts run where the points vary most."""
+    first, second = points[torch.randint(len(points), (2, _PASSES * _CODE_BITS), generator=generator)]
+    directions = (first - second).T
+    half = _CODE_BITS // 2  # as many bits as float32 adds exactly
+    weights = 2.0 ** torch.arange(half)
+
+    def encode(chunk: Tensor) -> Tensor:
+        high, low = ((chunk @ directions).gt_(0).view(-1, _PASSES, 2, half) @ weights).long().unbind(2)
+        return high << half | low
+
+    return torch.cat(spread(encode, points.split(_CODED_PER_TASK), "sorting")).T
+
+
+def _sorted_blocks(codes: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
+    """All points in the order of their `codes` [N], as tasks of B blocks of S indices: [B, S]."""
+    smallest, largest = _BLOCK_SIZES
+    size = max(smallest, min(largest, _COMPARISONS_PER_PASS // len(codes)))
+    # Other borders in each pass, so that a run of equal points is joined up. The last block wraps around.
+    order = codes.argsort(stable=True).roll(int(torch.randint(size, (), generator=generator)))
+    blocks = torch.cat([order, order[: -len(order) % size]]).view(-1, size)
+    return blocks.split(math.ceil(_COMPARISONS_PER_TASK / size**2))

@@ -1,0 +1,1 @@
+"""`equipart export`: results in forms that need no equipart."""

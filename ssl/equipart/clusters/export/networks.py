@@ -1,0 +1,146 @@
+"""The formats `encoder`, for the encoder's own library, and `onnx`, for the whole model."""
+
+import importlib.util
+import io
+import json
+import logging
+import shutil
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from equipart.clusters.model import ClusterModel
+from equipart.clusters.names import Names
+from equipart.common.files import share_like_folder, write_json
+from equipart.errors import InputError
+from equipart.models import Encoder
+from equipart.models.backbones import TIMM_ANY_SIZE
+
+FORMAT_VERSION = 1  # of encoder.json and of the ONNX metadata
+
+
+def write_encoder(encoder: Encoder, reading: dict[str, Any], folder: Path) -> None:
+    prefix, _, name = encoder.name.rpartition(":")
+    if prefix == "hf":
+        library = "transformers"
+        options = _write_for_transformers(encoder, folder)
+    elif prefix == "timm":
+        library = "timm"
+        options = _write_for_timm(encoder, folder)
+    elif prefix or name == "tiny":  # No library has these, so the graph travels with the weights.
+        library = "torch"
+        options = {}
+        _write_graph(encoder, folder)
+    else:
+        library = "torchvision"
+        options = encoder.options
+
+    weights_file = folder / "model.safetensors"
+    if library != "transformers" and not weights_file.exists():
+        weights = {key: tensor.contiguous() for key, tensor in encoder.backbone.state_dict().items()}
+        weights_file.write_bytes(save(weights))
+    for path in folder.glob("*.safetensors"):
+        share_like_folder(path)
+
+    description = {"library": library, "name": name, "options": options, "preprocessing": asdict(encoder.preprocessing)}
+    write_json(folder / "encoder.json", {"version": FORMAT_VERSION, **description, "reading": reading})
+    shutil.copyfile(Path(__file__).with_name("standalone.py"), folder / "load.py")
+
+
+def write_onnx(model: ClusterModel, encoder: Encoder, names: Names, folder: Path) -> None:
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise InputError("--format onnx needs the extra 'onnx'. Install it with: pip install onnx onnxscript")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # The exporter warns about torch's own code.
+        warnings.filterwarnings("ignore", "While compiling, we found")  # And this one about that of transformers.
+        program = torch.onnx.export(
+            _Predictor(model, encoder, names).eval(),
+            (_example_images(encoder),),
+            input_names=["images"],
+            output_names=["features", "cluster", "score"],
+            dynamic_shapes=({0: "rows"},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    program.model.metadata_props["version"] = str(FORMAT_VERSION)
+    program.model.metadata_props["preprocessing"] = json.dumps(asdict(encoder.preprocessing))
+    program.model.metadata_props["reading"] = json.dumps(model.reading)
+    program.model.metadata_props["names"] = json.dumps(names.by_cluster)
+    program.save(folder / "model.onnx")
+
+
+class _Predictor(nn.Module):
+    merged: Tensor  # [K]
+
+    def __init__(self, model: ClusterModel, encoder: Encoder, names: Names) -> None:
+        super().__init__()
+        self.model = model
+        self.encoder = encoder
+        self.register_buffer("merged", torch.from_numpy(names.merged(len(model.centroids))))
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Normalised images [B, C, H, W] -> features [B, D], cluster [B] and score [B]."""
+        features = self.encoder(images)
+        scores, clusters = (self.model.embed(features) @ self.model.centroids.T).max(1)
+        return features, self.merged[clusters], scores
+
+
+def _write_for_transformers(encoder: Encoder, folder: Path) -> dict[str, Any]:
+    """Return the keyword arguments of the model's forward pass, and how its output is pooled."""
+    backbone: Any = encoder.backbone
+    backbone.save_pretrained(folder)
+    preprocessing = encoder.preprocessing
+    processor = {
+        "image_processor_type": "BitImageProcessor",  # the plain one: resize, crop and normalise
+        "size": {"shortest_edge": int(preprocessing.size / preprocessing.crop_fraction + 1e-6)},
+        "crop_size": {"height": preprocessing.size, "width": preprocessing.size},
+        "resample": int(Image.Resampling[preprocessing.interpolation.upper()]),
+        "image_mean": preprocessing.mean,
+        "image_std": preprocessing.std,
+        "do_convert_rgb": len(preprocessing.mean) == 3,
+    }
+    write_json(folder / "preprocessor_config.json", processor)
+    return encoder.keywords | {"pooling": encoder.pooling}
+
+
+def _write_for_timm(encoder: Encoder, folder: Path) -> dict[str, Any]:
+    """Return the keyword arguments of `timm.create_model`."""
+    import timm
+
+    backbone: Any = encoder.backbone
+    options = encoder.options
+    if getattr(backbone, "dynamic_img_size", False):
+        options = TIMM_ANY_SIZE | options
+    preprocessing = encoder.preprocessing
+    config = {key: value for key, value in backbone.pretrained_cfg.items() if not key.startswith("test_")}
+    backbone.pretrained_cfg = config | {
+        "mean": preprocessing.mean,
+        "std": preprocessing.std,
+        "interpolation": preprocessing.interpolation,
+        "input_size": _example_images(encoder).shape[1:],
+        "crop_pct": preprocessing.crop_fraction,
+    }
+    timm.models.save_for_hf(backbone, str(folder), model_args=options, safe_serialization=True)
+    return options
+
+
+def _write_graph(encoder: Encoder, folder: Path) -> None:
+    any_batch_size = ({0: torch.export.Dim.AUTO},)
+    program = torch.export.export(encoder.backbone, (_example_images(encoder),), dynamic_shapes=any_batch_size)
+    archive = io.BytesIO()  # torch's own writer does not say that a disk is full.
+    torch.export.save(program, archive)
+    (folder / "model.pt2").write_bytes(archive.getvalue())
+
+
+def _example_images(encoder: Encoder) -> Tensor:
+    """[2, C, H, W]; with one image, tracing would fix the batch size."""
+    preprocessing = encoder.preprocessing
+    return torch.zeros(2, len(preprocessing.mean), preprocessing.size, preprocessing.size)

@@ -1,0 +1,1 @@
+"""How `equipart cluster` finds centroids, and chooses their number."""

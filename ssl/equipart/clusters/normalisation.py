@@ -1,0 +1,59 @@
+"""Normalisation from the data, for bands of which an encoder's weights know nothing."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from equipart.clusters.embedding import open_loader
+from equipart.common.console import say
+from equipart.distributed import on_rank0
+from equipart.errors import InputError
+from equipart.models import Encoder
+from equipart.models.first_layer import RGB_OR_GREY
+from equipart_data import Images
+from equipart_data.loading.images import DecodedImages
+
+_SAMPLE_SIZE = 256
+_BATCH_SIZE = 16
+_MIN_STD = 0.01  # for a band that is constant
+
+
+def normalise_from_data(encoder: Encoder, images: Images, workers: int | None = None) -> None:
+    """Measure the mean and std of `images`, if they are bands and the encoder has none of its own. Collective."""
+    has_picked_bands = isinstance(images, DecodedImages) and images.decoder.bands is not None
+    if encoder.has_own_normalisation or (images.channels in RGB_OR_GREY and not has_picked_bands):
+        return
+    mean, std = on_rank0(lambda: _measure(images, encoder.preprocessing.size, workers))
+    say(f"normalisation, measured on a sample: mean {mean}, std {std}")
+    repeats = len(encoder.preprocessing.mean) if images.channels == 1 else 1
+    encoder.preprocessing = replace(encoder.preprocessing, mean=mean * repeats, std=std * repeats)
+
+
+def check_bands(encoder: Encoder, images: Images) -> None:
+    channels = len(encoder.preprocessing.mean)
+    if channels != images.channels and not {channels, images.channels} <= set(RGB_OR_GREY):
+        raise InputError(
+            f"the stored encoder takes {channels} bands, and {images.channels} are read; "
+            f"pick {channels} with --bands, or use another encoder"
+        )
+
+
+def _measure(images: Images, view_size: int, workers: int | None) -> tuple[list[float], list[float]]:
+    """Each band's mean and standard deviation in 0..1. Every image counts the same, whatever its size."""
+    indices = np.sort(images.sample_indices(_SAMPLE_SIZE))
+    requests = [indices[start : start + _BATCH_SIZE] for start in range(0, len(indices), _BATCH_SIZE)]
+    moments = []
+    failures = []
+    with open_loader(images, torch.device("cpu"), view_size, workers) as loader:
+        for batch in loader.load(requests):
+            failures += batch.failures
+            for pixels in batch:
+                values = pixels.numpy().reshape(-1, images.channels) / 255
+                moments.append([values.mean(0), np.square(values).mean(0)])
+    if not moments:
+        index, reason = failures[0]
+        raise InputError(f"none of {len(indices)} sampled images can be read; {images.ids[index]}: {reason}")
+    mean, mean_square = np.mean(moments, axis=0)
+    std = np.sqrt(np.maximum(mean_square - mean**2, _MIN_STD**2))
+    return mean.round(3).tolist(), std.round(3).tolist()

@@ -1,0 +1,124 @@
+"""`equipart predict`: the clusters of new images, under a stored model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from equipart.clusters.embedding import embed
+from equipart.clusters.features import StoredFeatures
+from equipart.clusters.in_memory import InMemory, SourceArgument, resolve_source
+from equipart.clusters.inputs import Inputs, check_mostly_readable, open_inputs
+from equipart.clusters.model import ClusterModel
+from equipart.clusters.names import NAMES_FILE, read_names
+from equipart.clusters.normalisation import check_bands
+from equipart.clusters.options import check_positive
+from equipart.clusters.predictions import Predictions
+from equipart.clusters.result import Result, assign
+from equipart.clusters.writer import TABLES
+from equipart.common.console import warn
+from equipart.common.precision import Precision, has_fast_bf16
+from equipart.common.run_files import MODEL_FILE, SUMMARY_FILE, read_summary
+from equipart.distributed import initialize, on_rank0
+from equipart.distributed.watched_command import watched_command
+from equipart.errors import InputError
+
+
+@watched_command
+def predict(
+    folder: str | Path,
+    source: SourceArgument,
+    out: str | Path | None = None,
+    *,
+    root: str | Path | None = None,
+    value_range: Sequence[float] | str | None = None,
+    bands: Sequence[int] | str | None = None,
+    batch_size: int | None = None,
+    device: str = "auto",
+    return_rows: bool = True,
+) -> list[dict[str, Any]]:
+    """Give new images the cluster numbers of an earlier result. Under torchrun, every rank must call it.
+
+    Args:
+        folder: A finished run, or the output of `cluster`.
+        source: Images in a folder, a table, shards, an object store or an array; or a file of the encoder's output.
+            Also an array of images or of that output itself, or a list of paths.
+        out: A CSV file to write, with the columns `id,cluster,score`.
+        root: The folder in which to look for the files that a table names. By default, the table's own.
+        value_range: Black and white in deep images, "image" or "source". By default, those that `folder` stored.
+        bands: "all", or the numbers of the bands to read, from 0. By default, as for `folder`.
+        batch_size: Images at a time on each rank. By default it follows the device and the images' size.
+        device: "auto", "cpu" or "cuda".
+        return_rows: False returns an empty list, which saves memory where there are millions of images.
+
+    Returns:
+        For each usable image, in the source's order, a dict of its `id`, `cluster`, `score`, `name`,
+        `outlier_score` and `is_outlier`. The last three are None where `folder` does not tell them.
+    """
+    folder = Path(folder).expanduser()
+    origin = resolve_source(source)
+    destination = None if out is None else Path(out).expanduser()
+    check_positive("--batch-size", batch_size)
+    if destination is not None:
+        _check_destination(destination, Path(str(origin)))
+
+    torch_device = initialize(device=device)
+    model = ClusterModel.load(folder).to(torch_device)
+    names = on_rank0(lambda: read_names(folder, len(model.centroids)))
+    reading = dict(model.reading)
+    if value_range is not None:
+        reading["value_range"] = value_range
+    if bands is not None:
+        reading["bands"] = bands
+    inputs = open_inputs(origin, reading | {"image_root": root}, table_dim=model.feature_dim if model.encoder else None)
+    _check_compatible(model, inputs, folder, origin)
+    if destination is not None:
+        on_rank0(lambda: destination.parent.mkdir(parents=True, exist_ok=True))
+
+    def finish(result: Result) -> list[dict[str, Any]]:
+        check_mostly_readable(inputs.ids, result.failures, len(inputs))
+        predictions = Predictions(result, names)
+        if destination is not None:
+            predictions.write(destination)
+        elif result.skipped:
+            name, reason = result.skipped[0]
+            warn(f"{len(result.skipped):,} {inputs.noun} could not be used; the first is {name}: {reason}")
+        return predictions.rows() if return_rows else []
+
+    if inputs.matrix is not None:
+        features = StoredFeatures.from_matrix(inputs.matrix, allow_zero=model.points is not None)
+        batches = features.chunks(torch_device, is_shared=True)
+    else:
+        assert model.encoder is not None
+        precision = _stored_precision(folder, torch_device)
+        batches = embed(model.encoder, inputs, np.arange(len(inputs)), precision, batch_size=batch_size)
+    result = assign(model, inputs, batches, for_report=False)
+    return on_rank0(lambda: finish(result))
+
+
+def _stored_precision(folder: Path, device: torch.device) -> Precision:
+    """bf16 if `cluster` used it and the hardware has it, and else fp32."""
+    was_bf16 = read_summary(folder, strict=False).get("precision") == "bf16"
+    return Precision.choose("bf16" if was_bf16 and has_fast_bf16(device) else "fp32", device)
+
+
+def _check_destination(out: Path, source: Path) -> None:
+    if out.is_dir():
+        raise InputError(f"--out {out} is a folder, and must be a file such as predictions.csv")
+    target = out.resolve()
+    is_table = target.name in (*TABLES, NAMES_FILE)
+    is_in_result = (target.parent / MODEL_FILE).exists() or (target.parent / SUMMARY_FILE).exists()
+    is_other_file = out.is_file() and out.suffix.lower() != ".csv"
+    if (is_table and is_in_result) or target == source.resolve() or is_other_file:
+        raise InputError(f"--out {out} would overwrite a file that holds something else; use another name")
+
+
+def _check_compatible(model: ClusterModel, inputs: Inputs, folder: Path, source: str | Path | InMemory) -> None:
+    if inputs.matrix is None and model.encoder is None:
+        raise InputError(f"{folder} was made from embeddings, so {source} must hold embeddings too")
+    if inputs.matrix is None and model.encoder is not None:
+        check_bands(model.encoder, inputs.images["train"])
+    if inputs.matrix is not None and inputs.matrix.shape[1] != model.feature_dim:
+        raise InputError(f"{source} has {inputs.matrix.shape[1]} dimensions, and {folder} takes {model.feature_dim}")

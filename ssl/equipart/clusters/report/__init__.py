@@ -1,0 +1,1 @@
+"""`report.html`: the clusters as one page that needs no network."""

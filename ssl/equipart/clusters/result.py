@@ -1,0 +1,192 @@
+"""The one result of `train`, `eval`, `cluster` and `predict`: each image's cluster under a model."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from equipart.assign import nearest_centroid
+from equipart.assign.kmeans.unit_rows import unit_rows
+from equipart.clusters.duplicates.finder import find_duplicates
+from equipart.clusters.duplicates.pairs import Duplicates
+from equipart.clusters.features import Features, chunk_rows, gather_to_first
+from equipart.clusters.inputs import Failures, Inputs
+from equipart.clusters.model import ClusterModel
+from equipart.clusters.outliers import OutlierModel, fit_outlier_model
+from equipart.distributed import get_rank
+from equipart.evaluation import cluster_scores
+
+_SKETCH_DIM = 128
+
+
+class Assignments(NamedTuple):
+    """Where N images lie among the clusters, in few enough numbers to keep for all of them.
+
+    A sketch is a random projection to at most 128 dimensions, which roughly keeps distances.
+    """
+
+    clusters: Tensor  # [N]
+    scores: Tensor  # [N]: the cosine to the cluster's centroid
+    outlier_scores: Tensor  # [N] under a stored model that has them, and else without columns
+    # The rest is for the report, and has no columns where there is to be none.
+    rivals: Tensor  # [N]: the second nearest centroid
+    margins: Tensor  # [N]: by how much its cosine is lower
+    feature_sketch: Tensor  # [N, S]: of the encoder's normalised output, or of points as they are
+    embedding_sketch: Tensor  # [N, S]: of the space of the centroids; float16, as it is only drawn
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """Rank 0's result has all images, on the CPU. The other ranks' have none."""
+
+    inputs: Inputs
+    model: ClusterModel
+    rows: np.ndarray  # [N], ascending: the inputs' rows that have a cluster
+    assignments: Assignments  # of those rows
+    failures: Failures  # the other rows
+    _duplicates: Duplicates | None = None
+
+    @property
+    def k(self) -> int:
+        return len(self.model.centroids)
+
+    @cached_property
+    def ids(self) -> list[str]:
+        return [self.inputs.ids[row] for row in self.rows]
+
+    @cached_property
+    def skipped(self) -> list[tuple[str, str]]:
+        """The (id, reason) of every image that has no cluster."""
+        failed = [(self.inputs.ids[row], reason) for row, reason in self.failures]
+        return self.inputs.skipped + failed
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """Images per cluster, [K]."""
+        return np.bincount(self.assignments.clusters.numpy(), minlength=self.k)
+
+    @cached_property
+    def scores(self) -> dict[str, float]:
+        """Agreement with the labels of the scored split. Empty without labels."""
+        scored = self.inputs.split_slice(self.rows, self.inputs.scored_split)
+        return cluster_scores(self.assignments.clusters[scored].numpy(), self.inputs.labels[self.rows[scored]])
+
+    def with_duplicates(self, threshold: float | None = None) -> "Result":
+        """This result, with its near-duplicates searched for. Collective."""
+        found = find_duplicates(self.inputs, self.rows, self.assignments.feature_sketch, threshold)
+        return replace(self, _duplicates=found)
+
+    @property
+    def duplicates(self) -> Duplicates:
+        """By their indices into `rows`."""
+        assert self._duplicates is not None, "call with_duplicates first"
+        return self._duplicates
+
+    @cached_property
+    def outliers(self) -> tuple[OutlierModel, Tensor]:
+        """The model, and each image's score [N]."""
+        found = self.assignments
+        num_train = self.inputs.split_slice(self.rows, "train").stop
+        return fit_outlier_model(found.feature_sketch, found.clusters, found.rivals, self.k, num_train)
+
+    @cached_property
+    def is_outlier(self) -> np.ndarray:
+        """[N]: far from its cluster, blank, or noise."""
+        model, scores = self.outliers
+        is_outlier = scores.numpy() > model.threshold
+        is_outlier[list(self.duplicates.defects)] = True
+        return is_outlier
+
+
+def assign(
+    model: ClusterModel,
+    inputs: Inputs,
+    batches: Iterable[Features],
+    *,
+    group: ProcessGroup | None = None,
+    for_report: bool = True,
+) -> Result:
+    """Assign a stream of features to `model`'s clusters, and gather the result on the first rank of `group`.
+
+    Collective: all ranks must have equally many `batches`, and at least one.
+    """
+    capacity = len(inputs) if get_rank(group) == 0 else 0
+    is_assigned = np.zeros(capacity, bool)
+    columns: list[Tensor] = []
+    failures: Failures = []
+    for batch in batches:
+        local = [column.cpu().numpy() for column in _assign_batch(model, batch.values, for_report)]
+        if not columns:
+            columns = [torch.from_numpy(np.empty((capacity, *array.shape[1:]), array.dtype)) for array in local]
+        for rows, arrays, batch_failures in gather_to_first((batch.rows, local, batch.failures), group):
+            for column, array in zip(columns, arrays, strict=True):
+                column.numpy()[rows] = array
+            is_assigned[rows] = True
+            failures += batch_failures
+
+    rows = np.flatnonzero(is_assigned)
+    assignments = Assignments(*(_keep_rows_(column, rows) for column in columns))
+    return Result(inputs, model, rows, assignments, sorted(failures))
+
+
+@torch.no_grad()
+def _assign_batch(model: ClusterModel, features: Tensor, for_report: bool) -> Assignments:
+    """`features` is [B, D]."""
+    embeddings = model.embed(features)
+    is_points = model.points is not None
+    clusters, scores = model.assign(features) if is_points else nearest_centroid(embeddings, model.centroids)
+    nothing = scores.new_empty(len(scores), 0)
+    if not for_report:
+        outlier_scores = nothing
+        if model.outliers is not None:
+            outlier_scores = model.outliers.score(_feature_sketch(model, features), clusters)
+        return Assignments(clusters, scores, outlier_scores, nothing, nothing, nothing, nothing)
+
+    embeddings = unit_rows(embeddings)
+    margins = (embeddings * model.centroids[clusters]).sum(1)
+    rivals = torch.empty_like(clusters)
+    size = chunk_rows(len(model.centroids))
+    for start in range(0, len(embeddings), size):
+        chunk = slice(start, start + size)
+        cosines = embeddings[chunk] @ model.centroids.T
+        cosines.scatter_(1, clusters[chunk, None], -1.0)
+        rival_cosines, rivals[chunk] = cosines.max(1)
+        margins[chunk] -= rival_cosines
+    feature_sketch = _feature_sketch(model, features)
+    return Assignments(clusters, scores, nothing, rivals, margins, feature_sketch, _sketch(embeddings).half())
+
+
+def _feature_sketch(model: ClusterModel, features: Tensor) -> Tensor:
+    """[B, D] -> [B, S]"""
+    return _sketch(unit_rows(features) if model.points is None else features)
+
+
+def _sketch(points: Tensor) -> Tensor:
+    """[B, D] -> float32 [B, at most 128]"""
+    if points.shape[1] <= _SKETCH_DIM:
+        return points.float()
+    return points.float() @ _count_sketch_matrix(points.shape[1]).to(points.device)
+
+
+@cache
+def _count_sketch_matrix(dim: int) -> Tensor:
+    """[dim, 128], which adds each dimension, with a random sign, to one of the 128."""
+    # Stored outlier models depend on this matrix, and NumPy promises that RandomState's numbers never change.
+    generator = np.random.RandomState(0)
+    targets = torch.from_numpy(generator.permutation(dim) % _SKETCH_DIM)
+    signs = torch.from_numpy(generator.choice([-1.0, 1.0], dim)).float()
+    return torch.zeros(dim, _SKETCH_DIM).scatter_(1, targets[:, None], signs[:, None])
+
+
+def _keep_rows_(column: Tensor, rows: np.ndarray) -> Tensor:
+    """`column[rows]` for ascending `rows` [N], in place, which saves a copy of the sketches."""
+    size = chunk_rows(_SKETCH_DIM)
+    for start in range(0, len(rows), size):
+        chunk = rows[start : start + size]
+        column[start : start + len(chunk)] = column[chunk]
+    return column[: len(rows)]

@@ -1,0 +1,1 @@
+"""What every part needs: files, settings, the console, precision, seeding and signals."""

@@ -1,0 +1,1 @@
+"""`equipart sweep` and `equipart status`: many runs, on this machine or on SLURM."""

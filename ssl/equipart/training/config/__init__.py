@@ -1,0 +1,1 @@
+"""Turns Hydra overrides and stored configs into a run's validated settings."""

@@ -1,0 +1,175 @@
+"""Adapts a new run's settings to its images, by the rules in the preset's `fit` section."""
+
+import copy
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from equipart.clusters.embedding import open_loader
+from equipart.common.console import warn
+from equipart.common.run_files import flatten, put
+from equipart.common.schema import FitSettings
+from equipart.errors import InputError, memory_advice
+from equipart.models.encoder import Encoder
+from equipart.models.factory import trained_size
+from equipart.training.config.limits import advice_for_encoder
+from equipart.training.config.recipe import is_transformer
+from equipart.training.config.settings import Settings
+from equipart.training.config.stored_reading import record_reading
+from equipart_data import Images, Source
+
+_MAX_DEFAULT_CLUSTERS = 50
+_NUM_SIZE_SAMPLES = 33  # images decoded to estimate the typical size
+_MIN_BATCH_SIZE = 32
+_MIN_LOCAL_VIEW_SIZE = 16
+_TRANSFORMER_SIZE_MULTIPLE = 112  # divisible by the patch sizes 14 and 16
+_PATCH_SIZE = 16
+
+
+def count_clusters(wanted: int | None, source: Source) -> tuple[int, str]:
+    """Return the number of clusters, and a phrase that says how it was chosen."""
+    num_images = len(source.splits["train"].images)
+    if num_images < 2:
+        raise InputError(f"training needs at least 2 images, and the data has {num_images}")
+    if wanted is not None:
+        if wanted > num_images:
+            raise InputError(f"clusters={wanted} is more than the {num_images} training images")
+        return wanted, "as asked"
+    if 2 <= len(source.classes) <= num_images:
+        return len(source.classes), "one per class"
+    count = round(math.sqrt(num_images / 2))
+    count = max(2, min(count, _MAX_DEFAULT_CLUSTERS))
+    return count, f"the square root of half the images, from 2 to {_MAX_DEFAULT_CLUSTERS}; clusters=K changes it"
+
+
+def fitted_config(settings: Settings, source: Source) -> dict[str, Any]:
+    """Return the config of `settings` with its `fit` rules applied and then removed. Not a collective call."""
+    config = copy.deepcopy(settings.config)
+    config.pop("fit", None)
+    images = source.splits["train"].images
+    record_reading(config, images)
+    rules = settings.fit
+    if rules is None:
+        return config
+    clusters, _ = count_clusters(settings.clusters, source)
+
+    @cache
+    def get_encoder() -> Encoder:
+        with memory_advice(advice_for_encoder(config)):
+            return settings.encoder(size=settings.views[0].size, channels=images.channels).eval()
+
+    changes = _fit_to_image_count(rules, flatten(config), len(images), clusters)
+    view_changes = _fit_view_sizes(rules, settings, images)
+    sizes = [size for key, size in view_changes.items() if key.endswith(".size")]
+    refused = [size for size in sizes if not _accepts_size(get_encoder(), size)]
+    if refused:
+        warn(f"the encoder cannot take views of {refused[0]} pixels, so the views are not fitted to the images")
+    else:
+        changes |= view_changes
+    if "optim.encoder_lr_factor" in rules.keys:
+        changes |= _fit_encoder_lr(rules, get_encoder())
+    for key, value in changes.items():
+        if key in rules.keys:
+            put(config, key, value)
+    return config
+
+
+def _fit_to_image_count(rules: FitSettings, values: dict[str, Any], num_images: int, clusters: int) -> dict[str, Any]:
+    """Fewer images get a smaller batch, fewer prototypes and more epochs."""
+    changes: dict[str, Any] = {}
+    if rules.steps_per_epoch is not None:
+        limit = max(num_images / rules.steps_per_epoch, _MIN_BATCH_SIZE)
+        power_of_two = 2 ** int(math.log2(limit))
+        changes["train.batch_size"] = min(values["train.batch_size"], power_of_two)
+    prototypes = values.get("method.prototypes")
+    if rules.images_per_prototype is not None and isinstance(prototypes, int):
+        prototypes = min(prototypes, num_images // rules.images_per_prototype)
+        changes["method.prototypes"] = max(clusters, prototypes)
+    if rules.images is not None and "train.epochs" in rules.keys:
+        factor = math.sqrt(rules.images / num_images)
+        changes["train.epochs"] = max(1, round(factor * values["train.epochs"]))
+        for key, value in values.items():  # Warm-ups and other phases scale with the run.
+            if key.endswith(("_epoch", "_epochs")) and isinstance(value, int | float):
+                changes[key] = round(factor * value, 2)
+    return changes
+
+
+def _fit_view_sizes(rules: FitSettings, settings: Settings, images: Images) -> dict[str, Any]:
+    views = settings.config["views"]
+    adjustable = [name for name in views if f"views.{name}.size" in rules.keys]
+    if rules.view_size is None or not adjustable:
+        return {}
+    configured_size = settings.views[0].size
+    is_global_pinned = any(crop["role"] == "global" and name not in adjustable for name, crop in views.items())
+    global_size = configured_size if is_global_pinned else _choose_global_size(rules.view_size, settings, images)
+    multiple = _PATCH_SIZE if is_transformer(settings.config["encoder"]) else 4
+    changes: dict[str, Any] = {}
+    for name in adjustable:
+        crop = views[name]
+        if not crop.get("count", 1):
+            continue
+        size = global_size
+        if crop["role"] == "local":
+            if is_global_pinned:
+                size = min(crop["size"], global_size // 2)
+            else:
+                size = round(crop["size"] * global_size / configured_size)
+            size -= size % multiple
+            size = max(size, min(_MIN_LOCAL_VIEW_SIZE, global_size))
+        if size != crop["size"]:
+            changes[f"views.{name}.size"] = size
+        if size < crop["size"] and crop.get("blur"):  # Sigma is in pixels of the view, so it shrinks with the view.
+            sigmas = [round(sigma * size / crop["size"], 3) for sigma in crop["blur_sigma"]]
+            changes[f"views.{name}.blur_sigma"] = sigmas
+    return changes
+
+
+def _fit_encoder_lr(rules: FitSettings, encoder: Encoder) -> dict[str, Any]:
+    """Scale the encoder's learning rate by the median RMS of its weight matrices.
+
+    AdamW's step size does not depend on the scale of the weights, which varies severalfold between pretrained networks.
+    """
+    if rules.rate_with_batch_norm is None or rules.rate_without_batch_norm is None:
+        return {}
+    rms = [float(weight.detach().square().mean().sqrt()) for weight in encoder.parameters() if weight.ndim > 1]
+    if not rms:
+        return {}
+    scale = rules.rate_with_batch_norm if encoder.has_batch_norm else rules.rate_without_batch_norm
+    factor = scale * np.median(rms)
+    return {"optim.encoder_lr_factor": float(f"{factor:.2g}")}
+
+
+def _choose_global_size(limits: list[int], settings: Settings, images: Images) -> int:
+    encoder = settings.config["encoder"]
+    if size := trained_size(encoder.get("weights")):
+        return size
+    side = _median_short_side(images, limits[-1], settings.train.workers)
+    size = min(max(side, limits[0]), limits[-1])
+    if is_transformer(encoder):
+        return _TRANSFORMER_SIZE_MULTIPLE * math.ceil(size / _TRANSFORMER_SIZE_MULTIPLE)
+    return size
+
+
+def _median_short_side(images: Images, max_size: int, workers: int | None) -> int:
+    """The median shorter side of a sample of the images, or `max_size` if none is readable."""
+    if images.size is not None:
+        return min(images.size)
+    indices = np.sort(images.sample_indices(_NUM_SIZE_SAMPLES))
+    with open_loader(images, torch.device("cpu"), max_size, workers) as loader:
+        (batch,) = loader.load([indices])
+    if len(batch) == 0:
+        return max_size
+    return int(np.median(batch.shapes.min(axis=1)))
+
+
+@torch.no_grad()
+def _accepts_size(encoder: Encoder, size: int) -> bool:
+    """Some encoders have a fixed or a minimum input size."""
+    try:
+        encoder(torch.zeros(1, len(encoder.preprocessing.mean), size, size))
+    except (AssertionError, RuntimeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,58 @@
+"""What a run's config keeps of how its images are read, so that it always reads them alike."""
+
+from typing import Any
+
+from equipart.common.run_files import flatten
+from equipart_data import Images
+from equipart_data.loading.images import DecodedImages
+from equipart_data.sources.scan import BASIC_SUFFIXES
+
+_FOLDER_LOADERS = ("equipart_data.load_folder", "equipart_data.open_source")
+_FOLDER_ONLY_OPTIONS = ("bands", "suffixes", "image_root")
+_ARRAY_LOADER = "equipart_data.load_arrays"
+
+
+def record_reading(config: dict[str, Any], images: Images) -> None:
+    """Write the ranges that were measured for `images` into `config`, and what `with_earlier_reading` would add."""
+    data = config["data"]
+    if _reads_folder(config):
+        data.setdefault("value_range", "source")
+        data.setdefault("suffixes", None)
+    elif data["_target_"] == _ARRAY_LOADER and isinstance(images, DecodedImages):
+        data.setdefault("value_range", "source")
+    if data.get("value_range") == "source" and isinstance(images, DecodedImages):
+        data["value_range"] = images.decoder.options()["value_range"]
+
+
+def with_earlier_reading(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored config without these keys was trained without HEIC or DICOM files, and on the range of each type."""
+    if not _reads_folder(stored):
+        return stored
+    earlier = {"value_range": None, "suffixes": list(BASIC_SUFFIXES)}
+    missing = {key: value for key, value in earlier.items() if key not in stored["data"]}
+    return stored | {"data": stored["data"] | missing}
+
+
+def with_measured_ranges(config: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """`config`, in which `data.value_range=source` means the ranges that the `stored` run has measured."""
+    has_measured = any(key.startswith("data.value_range.") for key in flatten(stored))
+    if not has_measured:
+        return config
+    data = config["data"]
+    default = "source" if data.get("_target_") == _ARRAY_LOADER else None
+    if data.get("value_range", default) != "source":
+        return config
+    return config | {"data": data | {"value_range": stored["data"]["value_range"]}}
+
+
+def drop_unasked_options(data: dict[str, Any], asked_keys: frozenset[str]) -> None:
+    """A user's function that takes the place of `data=folder`'s may not know all of the options. Changes `data`."""
+    if "data._target_" not in asked_keys or data.get("_target_") in _FOLDER_LOADERS:
+        return
+    for key in _FOLDER_ONLY_OPTIONS:
+        if f"data.{key}" not in asked_keys:
+            data.pop(key, None)
+
+
+def _reads_folder(config: dict[str, Any]) -> bool:
+    return flatten(config).get("data._target_") in _FOLDER_LOADERS

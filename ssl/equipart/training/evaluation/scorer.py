@@ -1,0 +1,127 @@
+"""Clustering features and scoring them against labels, for a run or for a bare encoder."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from equipart.assign import spherical_kmeans
+from equipart.clusters.features import Features, StoredFeatures, concatenate
+from equipart.clusters.fit.fitter import Fitter
+from equipart.clusters.inputs import Inputs, check_mostly_readable
+from equipart.clusters.model import ClusterModel, sort_by_size
+from equipart.clusters.result import Result, assign
+from equipart.common.console import warn
+from equipart.common.schema import EvalSettings
+from equipart.distributed import all_reduce, generalized_all_gather, on_rank0
+from equipart.errors import memory_advice
+from equipart.evaluation import knn_accuracy, linear_probe_accuracy
+from equipart.models import Head
+from equipart.training.config.limits import advice_for_clustering
+
+_KMEANS_ITERS = 50
+_HELD_OUT = 5  # Without a test split, the probe is scored on every fifth image and fitted on the others.
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """All methods are collective. Each rank holds the features of its shard once, and the rest works in chunks."""
+
+    inputs: Inputs
+    clusters: int
+    options: EvalSettings
+    seed: int
+    device: torch.device
+    group: ProcessGroup | None  # over which the features are sharded
+    rank0_group: ProcessGroup | None  # needed unless `options.cluster_method` is kmeans
+
+    @torch.no_grad()
+    def cluster_and_score(
+        self, model: ClusterModel, features: Features, *, linear_probe: bool, for_report: bool = False
+    ) -> tuple[Result, dict[str, float]]:
+        """Fit `model`'s centroids to the train split, and assign all splits. The scores are the same on all ranks."""
+        train = features.part(self.inputs.split_slice(features.rows, "train"))
+        k = self._count_clusters(features)
+        with memory_advice(advice_for_clustering(k)):
+            self._fit(model, train, k)
+            result = assign(model, self.inputs, features.chunks(self.group), group=self.group, for_report=for_report)
+            scores = on_rank0(lambda: result.scores)
+            if scores:
+                scores = scores | self._classifier_scores(features, linear_probe)
+        return result, scores
+
+    def _count_clusters(self, features: Features) -> int:
+        """The wanted number of clusters, or one for each readable training image if those are fewer."""
+        total = len(self.inputs.splits["train"])
+        local_failures = [failure for failure in features.failures if failure[0] < total]
+        failures = [failure for part in generalized_all_gather(local_failures, self.group) for failure in part]
+        check_mostly_readable(self.inputs.ids, failures, total)
+        readable = total - len(failures)
+        if readable < self.clusters:
+            warn(f"only {readable} training images can be read, so there are {readable} clusters, not {self.clusters}")
+        return min(self.clusters, readable)
+
+    def _fit(self, model: ClusterModel, train: Features, k: int) -> None:
+        """Give `model` its `k` centroids, largest cluster first, and its projection if the method has one."""
+        if model.head is not None:
+            head = model.head
+            train = Features(
+                train.rows, concatenate((head(chunk.values) for chunk in train.chunks(self.group)), len(train.rows))
+            )
+
+        if self.options.cluster_method != "kmeans":
+            model.projection, model.centroids = self._fit_on_rank0(train, k)
+            return
+        centroids, clusters, _ = spherical_kmeans(
+            train.values, k, _KMEANS_ITERS, group=self.group, seed=self.seed, restarts=self.options.kmeans_restarts
+        )
+        sizes = clusters.bincount(minlength=k)
+        all_reduce(sizes, group=self.group)
+        model.centroids = sort_by_size(centroids, sizes)
+
+    def _fit_on_rank0(self, embeddings: Features, k: int) -> tuple[Head | None, Tensor]:
+        """The projection and the centroids [K, E] that `equipart cluster` would fit to all ranks' `embeddings`."""
+        matrix = embeddings.gather_values(self.group)
+
+        def fit() -> tuple[Head | None, Tensor]:
+            stored = StoredFeatures.from_matrix(matrix)
+            method = self.options.cluster_method
+            fitter = Fitter(stored, len(stored.rows), None, method, self.seed, self.device, self.rank0_group)
+            model = fitter.fit(k).cpu()
+            return model.projection, model.centroids
+
+        projection, centroids = on_rank0(fit)
+        return projection and projection.to(embeddings.values), centroids.to(embeddings.values)
+
+    def _classifier_scores(self, features: Features, linear_probe: bool) -> dict[str, float]:
+        """kNN, and if asked the linear probe, on the encoder's features."""
+        labels = torch.as_tensor(self.inputs.labels[features.rows], device=self.device)
+
+        def count_labelled(labels: Tensor) -> int:
+            return sum(generalized_all_gather(int((labels >= 0).sum()), self.group))
+
+        part = self.inputs.split_slice(features.rows, "train")
+        train = features.values[part], labels[part]
+        if count_labelled(labels[part]) < 2:
+            return {}
+        test = None
+        if self.inputs.scored_split != "train":
+            test_part = self.inputs.split_slice(features.rows, self.inputs.scored_split)
+            test = features.values[test_part], labels[test_part]
+        scores = {
+            "knn": knn_accuracy(
+                train, test, k=self.options.knn_k, temperature=self.options.knn_temperature, group=self.group
+            )
+        }
+        if not linear_probe:
+            return scores
+
+        if test is None:
+            is_held_out = torch.as_tensor(features.rows[part] % _HELD_OUT == 0, device=self.device)
+            train = features.values[part], labels[part].masked_fill(is_held_out, -1)
+            test = features.values[part], labels[part].masked_fill(~is_held_out, -1)
+        if count_labelled(train[1]) and count_labelled(test[1]):
+            with torch.enable_grad():
+                scores["linear"] = linear_probe_accuracy(train, test, group=self.group)
+        return scores

@@ -1,0 +1,109 @@
+"""`equipart.train`: a run from a program or a notebook, on data that it holds."""
+
+import os
+import random
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from equipart.clusters.in_memory import decoder_from
+from equipart.clusters.inputs import load_source
+from equipart.common.run_files import has_progress
+from equipart.training.config.compose import allow_stored_keys, compose_request, plain_errors, settings_for, typed_runs
+from equipart.training.config.settings import Settings
+from equipart.training.loop import train_in_folder
+from equipart.training.train_result import TrainResult
+from equipart_data import ArrayImages
+from equipart_data.loading.decoding import decoder_options
+from equipart_data.loading.images import DecodedArray
+from equipart_data.sources.python_data import as_source
+
+_PASSED_DATA = "equipart_data.passed_from_python"
+
+
+def train(overrides: str | Sequence[str] | Mapping[str, Any] = (), data: Any = None) -> TrainResult:
+    """Start or resume a run. Under torchrun, every rank must call it, with the same data.
+
+    The caller's Hydra, random generators and backend flags are left as they were.
+
+    Args:
+        overrides: Those of `train.py`, as a list such as `["method=dino", "train.epochs=50"]`, one line, or a dict.
+        data: The images, in place of those that the overrides name. Labels serve only for scores. One of:
+            an array or tensor [N, H, W], [N, H, W, C] or [N, C, H, W], as in `load_arrays`, or a pair of it and labels;
+            a list or torch Dataset of PIL images, arrays, tensors or paths, each alone or as (image, label);
+            a Hugging Face dataset; a dict of any of these by split; a `Source`; or the path of a folder.
+
+    Returns:
+        The summary, the training images' clusters, and the model for new images.
+
+    Raises:
+        ValueError: A setting or the data is invalid. The message names the cause.
+    """
+    arguments = _to_arguments(overrides)
+    with _callers_state_kept():
+        with plain_errors(arguments):
+            settings = _compose(arguments, data)
+        run_dir, summary = train_in_folder(settings)
+        return TrainResult.open(run_dir, summary, load_source(settings.data), settings.train.device)
+
+
+def _compose(arguments: list[str], data: Any) -> Settings:
+    is_path = isinstance(data, str | os.PathLike)
+    if is_path:
+        arguments = [*_with_data_choice(arguments, "folder"), f"++data.root={_to_text(data)}"]
+    if is_path or data is None:
+        return settings_for(compose_request(allow_stored_keys(arguments)))
+
+    request = compose_request(allow_stored_keys(_with_data_choice(arguments, "folder")))
+    reading = decoder_options(request.config["data"])
+    source = as_source(data, decoder_from(reading))
+    is_array = isinstance(source.splits["train"].images, ArrayImages | DecodedArray)
+    if is_array and not any(key.startswith("data.") for key in request.keys):
+        request = compose_request(allow_stored_keys(_with_data_choice(arguments, "arrays")))
+    request = replace(request, config=request.config | {"data": {"_target_": _PASSED_DATA, **reading}})
+    return replace(settings_for(request), data=lambda: source)
+
+
+def _with_data_choice(arguments: list[str], choice: str) -> list[str]:
+    """Choose `data=`, which brings a preset, unless the user or a stored run has done so."""
+    is_chosen = any(argument.lstrip("+").startswith(("data=", "experiment=")) for argument in arguments)
+    if is_chosen or any(map(has_progress, typed_runs(arguments))):
+        return arguments
+    return [f"data={choice}", *arguments]
+
+
+def _to_arguments(overrides: str | Sequence[str] | Mapping[str, Any]) -> list[str]:
+    if isinstance(overrides, str):
+        return shlex.split(overrides)
+    if isinstance(overrides, Mapping):
+        return [f"{key}={_to_text(value)}" for key, value in overrides.items()]
+    return list(overrides)
+
+
+def _to_text(value: Any) -> str:
+    """`value` in Hydra's syntax."""
+    if isinstance(value, str | os.PathLike):
+        return QuotedString(os.fspath(value), Quote.single).with_quotes()
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_to_text, value))}]"
+    return "null" if value is None else str(value)
+
+
+@contextmanager
+def _callers_state_kept() -> Iterator[None]:
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    benchmark = torch.backends.cudnn.benchmark
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count())), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.backends.cudnn.benchmark = benchmark

@@ -1,0 +1,186 @@
+"""A run's folder: choosing it, locking it, keeping its summary, and refusing to mix two runs in it."""
+
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from equipart.common.console import say, warn
+from equipart.common.files import lock_folder
+from equipart.common.ownership import is_own, replace_json, replace_text
+from equipart.common.run_files import CONFIG_FILE, FORMAT_VERSION, SUMMARY_FILE, has_progress
+from equipart.common.schema import mark_of
+from equipart.common.staging import complete_move
+from equipart.distributed import get_rank, on_rank0
+from equipart.errors import InputError, RankFailure, describe_error
+from equipart.training.config.resume import Differences, differences, resumed, retuned
+from equipart.training.config.settings import Settings
+from equipart.training.folder_checks import adopt_early_files, check_new_run, check_staging, has_whole_results
+from equipart.training.image_record import ImageRecord
+from equipart.training.resumed_images import resumed_source
+from equipart.training.stored_records import config_in_checkpoint, stored_config, stored_summary
+from equipart.training.unnamed_runs import unnamed_folder
+from equipart_data import Source
+
+_KEPT_ON_RESUME = ("loss", "skipped_steps", "unreadable", "initial", "health", "choices", "changes")  # of the summary
+_MAX_LISTED = 5
+
+
+class RunFolder:
+    """A collective context. Every rank knows the summary; rank 0 holds the lock, and alone touches the files.
+
+    `config` is what the run goes on with: for a stored run, its own settings with those that were asked for.
+    `is_finished` says that the run is done, and that none of its files has to be made again.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = ExitStack()
+        self._has_begun = False
+        self._has_warned = False
+        self._data: dict[str, Any] = {}
+        self._new_record: ImageRecord | None = None  # on rank 0
+
+    def __enter__(self) -> Self:
+        try:
+            self.path = on_rank0(self._create_and_lock)
+            self.summary = on_rank0(self._read_summary)
+            self._is_resumed = on_rank0(lambda: has_progress(self.path))
+            self.config, self._changes, self.is_finished = on_rank0(self._choose_config)
+        except BaseException:
+            self._lock.close()
+            raise
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with self._lock:
+            if isinstance(error, InputError | RankFailure):
+                self.fail(str(error))
+            elif error is not None:
+                self.fail(describe_error(error))
+
+    def check_data(self, source: Source) -> Source:
+        """Refuse a `source` with other images than the stored run's. Return it, with gaps for files that are gone."""
+        has_record = False
+        if self._is_resumed:
+            source, has_record = resumed_source(self.path, self.summary, source)
+        images = source.splits["train"].images
+
+        def describe() -> dict[str, Any]:
+            if has_record and "data" in self.summary:
+                return dict(self.summary["data"])
+            if not has_record:
+                self._new_record = ImageRecord.of(images)
+            fingerprint = self._new_record.fingerprint if self._new_record else images.fingerprint()
+            return {"images": len(images), "fingerprint": fingerprint}
+
+        self._data = on_rank0(describe)
+        return source
+
+    def begin(self, config: dict[str, Any], *, step: int, steps: int) -> None:
+        """Mark the run as running from `step`, drop the scores of an earlier stop, and store `config`."""
+        kept = {}
+        if self._is_resumed:
+            kept = {key: self.summary[key] for key in _KEPT_ON_RESUME if key in self.summary}
+        elif self._settings.request.choices:
+            kept["choices"] = self._settings.request.choices
+        for key, (was, now) in self._changes.items():
+            say(f"from step {step}, {key} is {now}; it was {was}")
+            kept.setdefault("changes", []).append({"step": step, "key": key, "was": was, "now": now})
+
+        if self.summary:
+            on_rank0(lambda: adopt_early_files(self.path))
+        restarts = self.summary.get("restarts", -1) + 1
+        self.summary = {"version": FORMAT_VERSION, "status": "running"}
+        self.update(step=step, steps=steps, data=self._data, restarts=restarts, **kept)
+        self.config_text = yaml.safe_dump(config | {"run_dir": str(self.path)}, sort_keys=False, allow_unicode=True)
+        on_rank0(lambda: replace_text(self.path / CONFIG_FILE, self.config_text))
+        on_rank0(self._save_new_record)
+        self._has_begun = True
+
+    def update(self, **fields: Any) -> None:
+        """Change the summary, and write it."""
+        self.summary |= fields
+        on_rank0(self.write_summary)
+
+    def write_summary(self) -> None:
+        """Not collective."""
+        if get_rank() == 0:
+            replace_json(self.path / SUMMARY_FILE, self.summary)
+
+    def try_to_write_summary(self) -> None:
+        """Like `write_summary`, for a report of progress, whose loss must not end the run."""
+        try:
+            self.write_summary()
+        except OSError as error:
+            if not self._has_warned:
+                warn(f"the summary was not updated, and training goes on: {error}")
+            self._has_warned = True
+
+    def fail(self, error: str) -> None:
+        """Not collective. An attempt that has not begun, such as a refused one, leaves the folder as it was."""
+        if self._has_begun and self.summary["status"] == "running":
+            self.summary |= {"status": "failed", "error": error}
+            with suppress(OSError):  # The disk may be the trouble, and the first error is the one to report.
+                self.write_summary()
+
+    def _create_and_lock(self) -> Path:
+        path = Path(self._settings.run_dir or unnamed_folder(self._settings.config))
+        path.mkdir(parents=True, exist_ok=True)
+        check_staging(path)
+        self._lock.enter_context(lock_folder(path))
+        complete_move(path)
+        return path
+
+    def _read_summary(self) -> dict[str, Any]:
+        summary, damage = stored_summary(self.path)
+        if damage:
+            warn(f"{damage}; it is made again from the checkpoint")
+        return summary
+
+    def _save_new_record(self) -> None:
+        if self._new_record is not None:
+            self._new_record.save(self.path)
+        self._new_record = None
+
+    def _choose_config(self) -> tuple[dict[str, Any], Differences, bool]:
+        """The config to go on with, how it differs from the one that the run had, and `is_finished`."""
+        if not self._is_resumed:
+            check_new_run(self.path, self.summary)
+            return self._settings.config, {}, False
+
+        request = self._settings.request
+        stored, damage = stored_config(self.path)
+        config = resumed(stored, self.summary.get("choices", {}), request)
+        changes = differences(stored, config)
+        refused = {key: values for key, values in changes.items() if mark_of(key).on_resume == "fixed"}
+        edits = self._edits(stored)
+        if edits:
+            warn(f"{self.path / CONFIG_FILE} has been edited: {_list_changes(edits, '{} was {} and is now {}')}")
+        if refused:
+            raise InputError(
+                f"{self.path} holds a run with other settings: {_list_changes(refused, '{} was {} and is now {}')}. "
+                "Repeat its settings to resume it, or use a new run_dir"
+            )
+
+        if damage:
+            warn(f"{damage}; it is made again from the checkpoint")
+        is_finished = self.summary.get("status") == "done" and not damage and has_whole_results(self.path)
+        if is_finished and changes:
+            warn(f"a finished run keeps its settings: {_list_changes(changes, '{} is {}, not {}')}")
+        if newer := retuned(stored, request):
+            say(f"the run keeps its stored settings: {_list_changes(newer, '{} is {}, where a new run would get {}')}")
+        return config, edits | changes, is_finished
+
+    def _edits(self, stored: dict[str, Any]) -> Differences:
+        """What someone has changed in `config.yaml`."""
+        original = None if is_own(self.path / CONFIG_FILE) else config_in_checkpoint(self.path)
+        return differences(original, stored) if original else {}
+
+
+def _list_changes(changes: Differences, template: str) -> str:
+    items = [template.format(key, *values) for key, values in changes.items()]
+    if len(items) > _MAX_LISTED:
+        items = [*items[:_MAX_LISTED], f"and {len(items) - _MAX_LISTED} more"]
+    return "; ".join(items)

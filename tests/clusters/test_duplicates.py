@@ -1,0 +1,91 @@
+import shutil
+
+import numpy as np
+import pytest
+from cluster_cases import page_data, planted, table
+from PIL import Image, ImageEnhance, ImageOps
+
+from equipart.clusters import cluster
+from equipart.clusters.duplicates import finder
+from equipart.errors import InputError
+
+
+def scene(seed):
+    """64 pixels a side, with detail at several scales as in a photograph."""
+    rng = np.random.default_rng(seed)
+    layers = [Image.fromarray(rng.integers(0, 256, (side, side, 3), np.uint8)) for side in (3, 6, 12)]
+    return Image.fromarray(np.mean([layer.resize((64, 64)) for layer in layers], 0).astype(np.uint8))
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    for seed in range(40):
+        scene(seed).save(folder / f"{seed}.png")
+    shutil.copy(folder / "0.png", folder / "0-equal.png")
+    ImageOps.mirror(scene(1)).save(folder / "1-mirrored.png")
+    scene(2).crop((3, 6, 61, 62)).save(folder / "2-cropped.png")
+    scene(3).resize((24, 24)).save(folder / "3-thumbnail.png")
+    ImageEnhance.Brightness(scene(4)).enhance(1.2).save(folder / "4-retouched.jpg", quality=70)
+    return folder
+
+
+def groups(folder):
+    found = {}
+    for row in table(folder / "duplicates.csv"):
+        found.setdefault(row["group"], []).append(row["id"])
+    return sorted(map(sorted, found.values()))
+
+
+def test_edited_copies_are_found_and_nothing_else_is(scenes, encoder, tmp_path):
+    cluster(scenes, 2, tmp_path, encoder=encoder)
+    assert groups(tmp_path) == [[path.name, f"{path.name[0]}.png"] for path in sorted(scenes.glob("*-*"))]
+    similarities = {row["id"]: float(row["similarity"]) for row in table(tmp_path / "duplicate_pairs.csv")}
+    assert len(similarities) == 5 and max(similarities.values()) == 1 and 0.8 <= min(similarities.values()) < 1
+
+
+@pytest.mark.slow
+def test_a_higher_threshold_keeps_only_the_closest(scenes, encoder, tmp_path):
+    cluster(scenes, 2, tmp_path, encoder=encoder)
+    summary = cluster(scenes, 2, tmp_path, duplicate_threshold=1)
+    assert ["0-equal.png", "0.png"] in groups(tmp_path) and ["2-cropped.png", "2.png"] not in groups(tmp_path)
+    assert summary["changes"] == [{"key": "duplicate_threshold", "was": 0.8, "now": 1}]
+    with pytest.raises(InputError, match=r"--duplicate-threshold must be from 0\.5 to 1, not 90"):
+        cluster(scenes, 2, tmp_path, duplicate_threshold=90)
+
+
+def test_among_many_images_those_with_close_embeddings_are_compared(scenes, encoder, tmp_path, monkeypatch):
+    monkeypatch.setattr(finder, "MAX_READ_IN_FULL", 10)
+    cluster(scenes, 2, tmp_path, encoder=encoder)
+    assert ["0-equal.png", "0.png"] in groups(tmp_path) and ["3-thumbnail.png", "3.png"] in groups(tmp_path)
+    assert all(len({name[0] for name in group}) == 1 and "-" in group[0] for group in groups(tmp_path))
+
+
+@pytest.mark.slow
+def test_three_ranks_find_what_one_does(scenes, encoder, ranks, tmp_path):
+    cluster(scenes, 2, tmp_path / "one", encoder=encoder)
+    ranks(3).run(cluster, scenes, 2, tmp_path / "three", encoder=encoder, device="cpu")
+    assert table(tmp_path / "one/duplicate_pairs.csv") == table(tmp_path / "three/duplicate_pairs.csv")
+
+
+@pytest.mark.slow
+def test_close_embeddings_are_found_among_many_rows_and_nothing_else_is(tmp_path):
+    rows, _ = planted([1000] * 10, dim=64, noise=0.1)
+    near = rows[:100] + np.random.default_rng(1).normal(0, 0.01, (100, 64))
+    cluster(np.concatenate([rows, near, rows[-1:].repeat(700, 0)]), 10, tmp_path, method="kmeans")
+    found = [sorted(int(name.removeprefix("train/")) for name in group) for group in groups(tmp_path)]
+    found.remove([9999, *range(10_100, 10_800)])
+    assert len(found) >= 98 and all(group == [group[0], 10_000 + group[0]] for group in found)
+
+
+def test_blank_pictures_and_noise_are_outliers_even_in_a_cluster_of_their_own(scenes, encoder, tmp_path):
+    photos = shutil.copytree(scenes, tmp_path / "photos")
+    rng = np.random.default_rng(0)
+    for number in range(3):
+        Image.new("RGB", (64, 64), "black").save(photos / f"blank{number}.png")
+        Image.fromarray(rng.integers(0, 256, (64, 64, 3), np.uint8)).save(photos / f"noise{number}.png")
+    cluster(photos, 20, tmp_path / "out", encoder=encoder)
+    expected = {f"{kind}{number}.png": kind for kind in ("blank", "noise") for number in range(3)}
+    data = page_data(tmp_path / "out")
+    assert {data["items"]["id"][item]: data["defects"][str(item)] for item in data["outliers"][:6]} == expected
+    assert {row["id"] for row in table(tmp_path / "out/outliers.csv") if row["is_outlier"] == "1"} >= expected.keys()

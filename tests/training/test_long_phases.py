@@ -1,0 +1,133 @@
+"""Each long phase shows its progress, and a signal to any one rank ends it on all."""
+
+import importlib
+import os
+import signal
+import time
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from commands import assert_same_run
+from equipart import distributed
+from equipart.assign import spherical_kmeans
+from equipart.clusters import cluster
+from equipart.common import console
+from equipart.distributed.stopping import Interrupted, StopRequest, stop_point, stoppable
+from equipart.training.step import Trainer
+from small_runs import small_run, write_patterns
+
+SEEDING = "assign.kmeans.plus_plus"
+LLOYD = "assign.kmeans.lloyd"
+EVERY_PHASE = ("eval.cluster_method=neighbours", "eval.linear_probe=true")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_patterns(tmp_path_factory.mktemp("data"))
+
+
+def run_until_signalled(module, data, run_dir, overrides, method, from_step):
+    """Run, and send SIGTERM to the last rank at the first stop point in `module` once `from_step` steps are taken.
+
+    That phase then lasts until it is stopped, so a signal that is noticed only later fails the test.
+    """
+    victim = distributed.generalized_all_gather(os.getpid())[-1]
+
+    def endless_stop_point():
+        if train_step.call_count < from_step:
+            return stop_point()
+        if distributed.get_rank() == 0:
+            os.kill(victim, signal.SIGTERM)
+        for _ in range(1000):
+            stop_point()
+            time.sleep(0.02)
+        raise AssertionError("the phase went on")
+
+    with (
+        mock.patch.object(Trainer, "train_step", autospec=True, side_effect=Trainer.train_step) as train_step,
+        mock.patch.object(importlib.import_module(f"equipart.{module}"), "stop_point", endless_stop_point),
+    ):
+        return small_run(data, run_dir, *overrides, method=method)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("size", "method", "overrides", "stops"),
+    [
+        (2, "swav", ["eval.every=1"], [(SEEDING, 5), (LLOYD, 10), ("evaluation.knn", 10)]),
+        (2, "swav", EVERY_PHASE, [(name, 10) for name in ("clusters.fit.projection", LLOYD, "evaluation.probe")]),
+        (2, "swav", [], [("clusters.duplicates.spreading", 10)]),
+        (1, "swav", EVERY_PHASE, [(LLOYD, 10), ("clusters.duplicates.spreading", 10)]),
+        (2, "deepcluster", [], [(SEEDING, 0), (LLOYD, 5)]),
+        (2, "propos", [], [(SEEDING, 5)]),
+        (2, "sela", [], [("methods.sela", 5)]),
+        (1, "deepcluster", ["method._target_=custom_parts.CountingDeepCluster"], [(LLOYD, 5)]),
+    ],
+)
+def test_a_signal_stops_the_phase_and_the_same_command_finishes(data, tmp_path, ranks, size, method, overrides, stops):
+    overrides = ["train.epochs=2", *overrides]
+    run_dir = tmp_path / "run"
+    reached = 0
+    for module, step in stops:
+        for summary in ranks(size).run(run_until_signalled, module, data, run_dir, overrides, method, step - reached):
+            assert (summary["status"], summary["stopped_by"], summary["step"]) == ("stopped", "SIGTERM", step)
+        assert step == 0 or (run_dir / f"checkpoints/step_{step:08}.safetensors").exists()
+        assert not (run_dir / "clusters.csv").exists()
+        reached = step
+
+    resumed, *_ = ranks(size).run(small_run, data, run_dir, *overrides, method=method)
+    unbroken, *_ = ranks(size).run(small_run, data, tmp_path / "unbroken", *overrides, method=method)
+    assert resumed["status"] == "done" and resumed["knn"] == unbroken["knn"]
+    assert_same_run(tmp_path / "unbroken", run_dir)
+
+
+def test_groups_that_need_unequal_numbers_of_iterations_stop_together(ranks):
+    def run():
+        rank = distributed.get_rank()
+        request = StopRequest([distributed.new_group([0]), distributed.new_group([1])][rank])
+
+        def iterate(count):
+            with request.honoured(), stoppable(request.group):
+                for _ in range(count):
+                    stop_point()
+
+        iterate(2 + 5 * rank)
+        request.received = signal.SIGUSR1 if rank == 0 else 0
+        iterate(0)  # Work that is finished everywhere is kept.
+        with pytest.raises(Interrupted):
+            iterate(5 * rank)
+        return request.agreed
+
+    assert ranks(2).run(run) == [signal.SIGUSR1] * 2
+
+
+def test_kmeans_on_a_group_of_the_users_own_involves_no_other_rank(ranks):
+    def run():
+        group = distributed.new_group([1])
+        with StopRequest(received=signal.SIGTERM).honoured():
+            return len(spherical_kmeans(torch.eye(4), 2, group=group)[0]) if distributed.get_rank() else None
+
+    assert ranks(2).run(run) == [None, 2]
+
+
+@pytest.mark.slow
+def test_a_slow_phase_writes_its_progress_to_the_log(data, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(console, "_SECONDS_BETWEEN_LINES", -1)
+    small_run(data, tmp_path / "run", "train.epochs=1", *EVERY_PHASE, method="sela")
+    np.save(tmp_path / "points.npy", np.random.default_rng(0).normal(size=(30, 12)))
+    cluster(tmp_path / "points.npy", [2, 3], tmp_path / "out")
+    lines = capsys.readouterr().out.splitlines()
+    expected = [
+        "k-means start 2/20  seeding 3/4",
+        "k-means start 2/20  iteration 1/50",
+        "Sinkhorn iteration 2/30",
+        "finding neighbours: 0/70",
+        "kNN query 70/70",
+        "linear probe: pass 2",
+        "finding duplicates: neighbours 0/1",
+        "comparing K: 1/2  K = 3",
+    ]
+    assert [line for line in expected if line not in lines] == []
