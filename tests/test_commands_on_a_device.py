@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from clusters.cluster_cases import assert_same_table, assigned, write_images
+from clusters.cluster_cases import assert_same_table, assigned, write_images, write_tiny_encoder
 from commands import equipart
 from equipart import cli
 from equipart.clusters import cluster, predict
@@ -17,7 +17,6 @@ from equipart.launch.sweep.jobs import Job
 from equipart.launch.sweep.local import Runner
 from equipart.launch.sweep.worker import work
 from equipart.methods import SwAV
-from equipart.models import build_encoder, save_encoder
 from fresh_ranks import results, run_fresh
 from simulated_device import install, simulated_device
 from small_runs import METHODS, assert_same_steps, last_state, small_overrides, small_run, write_patterns
@@ -58,10 +57,7 @@ def photos(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
-    torch.manual_seed(0)
-    path = tmp_path_factory.mktemp("encoder") / "encoder.safetensors"
-    save_encoder(build_encoder("tiny", size=16, widths=[8, 8], strides=[2, 2], grid=4), path)
-    return path
+    return write_tiny_encoder(tmp_path_factory.mktemp("encoder"))
 
 
 def on_device(function, *arguments, backend="nccl", **options):

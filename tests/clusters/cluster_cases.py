@@ -7,7 +7,10 @@ import resource
 from contextlib import contextmanager
 
 import numpy as np
+import torch
 from PIL import Image
+
+from equipart.models import build_encoder, save_encoder
 
 MARKUP = "<b>=x<!--<script>{{ 1 }}<img src=x onerror=alert(1)>"
 
@@ -25,6 +28,14 @@ def write_images(folder, sizes, first=0):
         for number in range(first, first + size):
             Image.fromarray(pattern(kind, number)).save(folder / f"kind{kind}/{number}.png")
     return folder
+
+
+def write_tiny_encoder(folder):
+    """The file of a small untrained encoder, which tells the patterns apart."""
+    torch.manual_seed(0)
+    path = folder / "encoder.safetensors"
+    save_encoder(build_encoder("tiny", size=16, widths=[8, 8], strides=[2, 2], grid=4), path)
+    return path
 
 
 def planted(sizes, dim=32, noise=0.05, seed=0):

@@ -1,21 +1,15 @@
 import shutil
 
 import pytest
-import torch
-from cluster_cases import MARKUP, pattern, write_images
+from cluster_cases import MARKUP, pattern, write_images, write_tiny_encoder
 from PIL import Image
 
 from equipart.clusters import cluster, cluster_command, embedding
-from equipart.models import build_encoder, save_encoder
 
 
 @pytest.fixture(scope="session")
 def encoder(tmp_path_factory):
-    """The file of a small untrained encoder, which tells the patterns apart."""
-    torch.manual_seed(0)
-    path = tmp_path_factory.mktemp("encoder") / "encoder.safetensors"
-    save_encoder(build_encoder("tiny", size=16, widths=[8, 8], strides=[2, 2], grid=4), path)
-    return path
+    return write_tiny_encoder(tmp_path_factory.mktemp("encoder"))
 
 
 @pytest.fixture(scope="session")
