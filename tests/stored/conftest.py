@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from equipart.common.run_files import FORMAT_VERSION
+ARCHIVES = {path.name.removesuffix(".tar.xz"): path for path in sorted(Path(__file__).parent.glob("version_*.tar.xz"))}
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="version {}".format)
+@pytest.fixture(params=ARCHIVES)
 def stored(request, tmp_path):
-    with tarfile.open(Path(__file__).with_name(f"version_{request.param}.tar.xz")) as archive:
+    with tarfile.open(ARCHIVES[request.param]) as archive:
         archive.extractall(tmp_path, filter="data")
     return tmp_path

@@ -11,6 +11,7 @@ from equipart.common.run_files import read_config, read_summary
 from small_runs import METHODS, logged, small_overrides
 
 pytestmark = pytest.mark.slow
+first_release_only = pytest.mark.parametrize("stored", ["version_1"], indirect=True)
 
 
 @pytest.fixture
@@ -42,6 +43,16 @@ def test_a_run_resumes(home, method):
     assert logged(home / "runs" / method) == pytest.approx(unbroken_losses(home / "runs" / method), rel=1e-6)
 
 
+@pytest.mark.parametrize("stored", ["version_1.1"], indirect=True)
+def test_a_run_from_weights_resumes_and_is_compared_with_its_start(home):
+    run_dir = home / "runs/from_weights"
+    start = read_summary(run_dir)["initial"]
+    assert "from step 7" in typed(home, "train", "run_dir=runs/from_weights", "train.max_steps=9")
+    assert logged(run_dir) == pytest.approx(unbroken_losses(run_dir), rel=1e-6)
+    assert f"knn from {start['knn']:.3f}" in read_summary(run_dir)["gain"]["words"]
+
+
+@first_release_only
 def test_its_folder_alone_resumes_a_run_whose_config_lacks_keys(home):
     run_dir = home / "runs/dino"
     config = read_config(run_dir)
@@ -58,6 +69,7 @@ def test_another_method_is_refused_though_the_run_recorded_no_choices(home):
     assert ending.status == 1 and "holds a run with other settings" in ending.output
 
 
+@first_release_only
 def test_a_run_that_stored_auto_goes_on_in_fp32(home):
     run_dir = next(home.glob("sweep/seed-0*"))
     summary = read_summary(run_dir) | {"status": "stopped"}
