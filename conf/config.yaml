@@ -28,6 +28,7 @@ train:
   drop_last: true  # drop each epoch's incomplete last batch, which holds different images every time
   shuffle: auto  # all, or blocks for nearly sequential reading; auto is blocks for large Parquet or remote sets
   shuffle_window: null  # with blocks: how many are mixed at a time; null is 128, or as many as fit in 1 GiB
+  cache_images: false  # train on copies of four times a global view's side, of which run_dir holds up to 4 GiB meanwhile
 
   # These change speed and memory. The first two also change the result a little.
   micro_batch_size: null  # gradient caching with this many images at a time; batch norm is then per micro-batch
@@ -82,6 +83,7 @@ eval:
   every: null  # epochs between evaluations; null is five times per run, 0 only at the end
   split: auto  # to score: train, val or test; auto is the first of val, test and train that has labels
   cluster_on: head  # or encoder
+  frozen_encoder: null  # as for `equipart cluster --encoder`: its clusters are the run's, unless the encoder's add to them
   cluster_method: kmeans  # or neighbours or auto, as in `equipart cluster --method`
   size_factor: 1.0  # embed whole images at this multiple of the global view size, since crops magnify objects
   kmeans_restarts: 10

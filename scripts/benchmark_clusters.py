@@ -1,4 +1,4 @@
-"""The figures of docs/clustering.md: how good the clusters of `equipart cluster` are, and how it scales."""
+"""How good the clusters of `equipart cluster` are, and how it scales."""
 
 import argparse
 import contextlib
@@ -8,56 +8,47 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import measure
 import numpy as np
 import torch
-from joblib import Memory
 from PIL import Image
 from sklearn.cluster import AgglomerativeClustering, KMeans, SpectralClustering
 from sklearn.preprocessing import normalize
 
+import equipart
 from equipart.clusters import cluster
-from equipart.clusters.csv_files import read_clusters
 from equipart.evaluation import cluster_scores, knn_accuracy
 from equipart.models import build_encoder, save_encoder
-from equipart_data import open_source
+from equipart_data import Images, open_source
 
 FILES_PER_FOLDER = 1000
 KINDS = 50
+FIRST_DRAW = 100  # The method's settings were chosen on other draws.
 
 
-def quality(source: Path, out: Path, encoder: str | None, size: int | None, seeds: int, imbalances: list[int]) -> None:
+def quality(source: Path, out: Path, seeds: int, imbalances: list[int], finetune: bool) -> None:
     """Embed `source` into `out`, or reuse what is there, and score all methods on those embeddings."""
     splits = open_source(source).splits
     labels = splits["train"].labels
     if labels is None or len(splits) > 1 or labels.min() < 0:
         sys.exit(f"{source} must have one split, with a label for every image")
-    k = len(np.unique(labels))
-    if cluster(source, k, out, encoder=encoder, size=size)["images"] != len(labels):
+    if cluster(source, len(np.unique(labels)), out)["images"] != len(labels):
         sys.exit(f"every image of {source} must be readable")
-    features = normalize(np.load(out / "embeddings.npy"))
-    print(f"kNN with labels, leave-one-out: {knn_accuracy((torch.tensor(features), torch.tensor(labels))):.3f}")
+    features = np.load(out / "embeddings.npy")
 
-    cache = Memory(out / "peers", verbose=0).cache
-    methods = {name: cache(peer) for name, peer in PEERS.items()} | {"equipart": ours}
-    print("| Imbalance | Method | Accuracy: mean (lowest to highest) | NMI | ARI |\n|---|---|---|---|---|")
+    print("| Imbalance | Method | Accuracy: mean (lowest to highest) |\n|---|---|---|")
     for imbalance in imbalances:
         subsets = [long_tailed(labels, imbalance, seed) for seed in range(seeds)]
-        for name, method in methods.items():
-            runs = [cluster_scores(method(features[rows], k, seed), labels[rows]) for seed, rows in enumerate(subsets)]
-            acc, nmi, ari = (np.array([run[score] for run in runs]) for score in ("acc", "nmi", "ari"))
-            print(f"| {imbalance} | {name} | {spread(acc)} | {nmi.mean():.3f} | {ari.mean():.3f} |", flush=True)
-        if imbalance > 1:
-            rows = subsets[0]
-            runs = [cluster_scores(ours(features[rows], k, seed), labels[rows]) for seed in range(seeds)]
-            acc = np.array([run["acc"] for run in runs])
-            print(f"| {imbalance} | equipart, all seeds on the first subset | {spread(acc)} | | |", flush=True)
-
-
-def spread(values: np.ndarray) -> str:
-    return f"{values.mean():.3f} ({values.min():.3f} to {values.max():.3f})"
+        for name, method in METHODS.items():
+            found = np.array([method(features[rows], labels[rows], seed) for seed, rows in enumerate(subsets)])
+            print(f"| {imbalance} | {name} | {found.mean():.3f} ({found.min():.3f} to {found.max():.3f}) |", flush=True)
+        if finetune:
+            summary = finetuned(splits["train"].images, labels, subsets[0])
+            print(f"| {imbalance} | fine-tuning | {summary['acc']:.3f}, from {summary['initial']['acc']:.3f} |")
 
 
 def kmeans(features: np.ndarray, k: int, seed: int) -> np.ndarray:
@@ -75,27 +66,42 @@ def spectral(features: np.ndarray, k: int, seed: int) -> np.ndarray:
     return SpectralClustering(k, affinity="nearest_neighbors", n_neighbors=10, random_state=seed).fit_predict(features)
 
 
-# Each maps unit rows [N, D] to clusters [N].
-PEERS = {"k-means": kmeans, "UMAP, Ward": umap_ward, "spectral": spectral}
+def ours(features: np.ndarray, k: int, seed: int) -> np.ndarray:
+    return equipart.Clusterer(k, seed).fit_predict(features)
+
+
+def accuracy(method: Callable, features: np.ndarray, labels: np.ndarray, seed: int) -> float:
+    """A peer gets the class token, as from DINOv2 itself. No method gets more of the labels than their number."""
+    rows = features if method is ours else features[:, : features.shape[1] // 2]
+    return cluster_scores(method(rows, len(np.unique(labels)), seed), labels)["acc"]
+
+
+def knn(features: np.ndarray, labels: np.ndarray, seed: int) -> float:
+    """Leave-one-out, in the better of the class token and both spaces."""
+    spaces = [normalize(space - space.mean(0)) for space in np.hsplit(features, 2)]
+    return max(knn_accuracy((torch.tensor(rows), torch.tensor(labels))) for rows in (spaces[0], np.hstack(spaces)))
+
+
+def finetuned(images: Images, labels: np.ndarray, rows: np.ndarray) -> dict:
+    """The summary of `experiment=finetune` on these `rows` [n]."""
+    data = [(images.read(row), int(labels[row])) for row in rows]
+    with tempfile.TemporaryDirectory() as run_dir, contextlib.redirect_stdout(io.StringIO()):
+        return equipart.train(["experiment=finetune", f"run_dir={run_dir}"], data=data).summary
+
+
+# Each maps embeddings [N, D], their labels [N] and a seed to an accuracy.
+CLUSTERERS = {"k-means": kmeans, "UMAP, Ward": umap_ward, "spectral": spectral, "equipart": ours}
+METHODS = {name: partial(accuracy, method) for name, method in CLUSTERERS.items()} | {"kNN with labels": knn}
 
 
 def long_tailed(labels: np.ndarray, imbalance: int, seed: int) -> np.ndarray:
     """The rows [n] that are kept of `labels` [rows]. Sizes fall geometrically, in an order that the seed draws."""
-    classes = np.random.default_rng(seed).permutation(np.unique(labels))
+    classes = np.random.default_rng(FIRST_DRAW + seed).permutation(np.unique(labels))
     members = (np.flatnonzero(labels == label) for label in classes)
     shares = np.geomspace(1, 1 / imbalance, len(classes))
     return np.sort(
         np.concatenate([rows[: round(part * len(rows))] for rows, part in zip(members, shares, strict=True)])
     )
-
-
-def ours(features: np.ndarray, k: int, seed: int) -> np.ndarray:
-    """[rows, dim] -> [rows]. The command sees a bare array, and so no label."""
-    with tempfile.TemporaryDirectory() as name, contextlib.redirect_stdout(io.StringIO()):
-        folder = Path(name)
-        np.save(folder / "rows.npy", features)
-        cluster(folder / "rows.npy", k, folder, seed=seed)
-        return np.array([number for _, number in read_clusters(folder / "clusters.csv")])
 
 
 def scale(folder: Path, counts: list[int]) -> None:
@@ -162,9 +168,8 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     scored = commands.add_parser("quality", help="score the default method and its peers against labels")
     scored.add_argument("source", type=Path, help="labelled images: class folders, a list or an .npz")
-    scored.add_argument("out", type=Path, help="where the embeddings and the peers' clusters are kept")
-    scored.add_argument("--encoder")
-    scored.add_argument("--size", type=int)
+    scored.add_argument("out", type=Path, help="where the embeddings are kept")
+    scored.add_argument("--finetune", action="store_true", help="also run experiment=finetune, with the first seed")
     scored.add_argument("--seeds", type=int, default=5)
     scored.add_argument("--imbalances", type=int, nargs="+", default=[1, 10], help="largest class over smallest")
     timed = commands.add_parser("scale", help="time the command on made-up files")

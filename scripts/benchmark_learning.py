@@ -101,6 +101,7 @@ def main() -> None:
     data = ["data=arrays", f"data.root={arguments.root}"]
     source = compose_settings(data).data()
     one_epoch = ["train.epochs=1", "optim.warmup_epochs=0.05", "method.neighbour_weight=0"]
+    one_epoch += ["views=two_24", "encoder=tiny_colour", "optim.schedule=cosine"]  # sized for so short a run
     trained = {
         "equipart": train_ours([*data, *one_epoch, *arguments.overrides], source),
         "lightly": train_lightly(data, source, 60 * arguments.minutes, arguments.batch_size),

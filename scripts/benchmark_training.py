@@ -42,9 +42,23 @@ Step = Callable[[], object]
 
 SMALL_NETWORK = ["encoder=tiny", "encoder.widths=[32,64,128,128,256]", "encoder.strides=[1,2,2,1,2]", "encoder.grid=1"]
 CASES = {
-    "jpeg": ["data=folder", "encoder=resnet50", "views=multicrop_224", "train.batch_size=256"],
-    "cifar": ["data=arrays", "encoder=resnet18", "views=two_32", "train.batch_size=512", "method.prototypes=512"],
-    "small": ["data=arrays", *SMALL_NETWORK, "views=two_32", "train.batch_size=256", "method.prototypes=512"],
+    "jpeg": ["data=folder", "preset=imagenet", "encoder=resnet50", "views=multicrop_224", "train.batch_size=256"],
+    "cifar": [
+        "data=arrays",
+        "preset=cifar",
+        "encoder=resnet18",
+        "views=two_32",
+        "train.batch_size=512",
+        "method.prototypes=512",
+    ],
+    "small": [
+        "data=arrays",
+        "preset=cifar",
+        *SMALL_NETWORK,
+        "views=two_32",
+        "train.batch_size=256",
+        "method.prototypes=512",
+    ],
 }
 OURS = {
     "eager": [],

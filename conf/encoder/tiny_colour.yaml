@@ -1,4 +1,5 @@
 name: tiny
+pretrained: false
 weights: null  # a file, or a run
 fixed_stem: true  # start with fixed filters that whiten 3 x 3 patches
 widths: [64, 96, 160, 320]

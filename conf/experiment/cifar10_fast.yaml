@@ -2,6 +2,7 @@
 # ResNet-18, meant for five minutes on one H100. It has never run on a GPU, so its epochs and lr are estimates.
 defaults:
   - override /data: cifar10
+  - override /preset: cifar
   - override /method: propos
 
 train:

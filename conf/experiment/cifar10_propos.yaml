@@ -2,6 +2,7 @@
 # ResNet-18 for 200 epochs, on one GPU. docs/results.md lists the differences from the published recipe.
 defaults:
   - override /data: cifar10
+  - override /preset: cifar
   - override /method: propos
 
 by_method:

@@ -3,5 +3,5 @@
 defaults:
   - override /data: folder
   - override /preset: cpu
-  - override /encoder: tiny_colour
-  - override /views: two_24
+  - override /encoder: wide_colour
+  - override /views: multicrop_24

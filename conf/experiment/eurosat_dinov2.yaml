@@ -15,6 +15,9 @@ views:
 train:
   epochs: 16
   batch_size: 128
+optim:
+  schedule: cosine
+  warmup_epochs: 0.5
 method:
   first_teacher_temperature: 0.03
   teacher_temperature: 0.03

@@ -1,7 +1,12 @@
 # @package _global_
-# Adapts a pretrained encoder to a folder. The recipe is preset/finetune.yaml.
+# What `equipart cluster` finds, and a network that is trained on the folder where it adds to that. The recipe is
+# preset/beside.yaml, or preset/finetune.yaml with an encoder= that has weights.
 defaults:
   - override /data: folder
-  - override /preset: finetune
-  - override /encoder: dinov2_small
-  - override /views: finetune
+  - override /preset: beside
+  - override /encoder: tiny_colour
+  - override /views: multicrop_24
+
+eval:
+  frozen_encoder: hf:facebook/dinov2-small
+  every: 0

@@ -2,6 +2,7 @@
 # The published settings (Caron et al. 2020), for 64 GPUs.
 defaults:
   - override /data: folder
+  - override /preset: imagenet
   - override /method: deepcluster
   - override /encoder: resnet50
 

@@ -3,6 +3,7 @@
 # Needs the timm extra.
 defaults:
   - override /data: folder
+  - override /preset: imagenet
   - override /method: dino
   - override /encoder: vit_small
   - override /views: dino_224

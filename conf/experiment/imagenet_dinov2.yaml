@@ -3,6 +3,7 @@
 # Unlike them, it does not cut the patch embedding's rate to a fifth.
 defaults:
   - override /data: folder
+  - override /preset: imagenet
   - override /method: dinov2
   - override /encoder: vit_small
   - override /views: dino_224

@@ -3,6 +3,7 @@
 # optim.warmup_epochs=0 method.queue_length=3840.
 defaults:
   - override /data: folder
+  - override /preset: imagenet
   - override /method: swav
   - override /encoder: resnet50
 

@@ -10,7 +10,7 @@ freeze_epochs: 1  # the prototypes are frozen for this long
 queue_length: 0  # per global view; 0 is no queue
 queue_start_epoch: 15
 
-# Extra loss terms for short runs, not in the paper. The presets cpu and finetune turn them on.
+# Extra loss terms for short runs, not in the paper. Most presets turn them on.
 code_weight: 1.0  # the swapped-prediction loss
 contrastive_weight: 0.0  # decoupled InfoNCE between views
 contrastive_temperature: 0.2  # for both contrastive terms

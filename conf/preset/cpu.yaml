@@ -1,17 +1,18 @@
 # @package _global_
 # From scratch on small colour images, in a CPU's budget. Tuned on CIFAR-10 and EuroSAT.
 defaults:
-  - override /encoder: tiny_colour
-  - override /views: two_24
+  - override /encoder: wide_colour
+  - override /views: multicrop_24
 
 train:
-  epochs: 25
+  epochs: 13
   batch_size: 256
 optim:
   name: muon
   lr: 0.006
   momentum: 0.95
-  warmup_epochs: 0.5
+  warmup_epochs: 0.3
+  schedule: linear
   weight_decay: 0.2
 eval:
   cluster_method: auto
@@ -33,7 +34,7 @@ by_method:
       contrastive_weight: 1.0
       contrastive_temperature: 0.25
       neighbour_weight: 1.0
-      neighbour_start_epoch: 8
+      neighbour_start_epoch: 4
   deepcluster:
     method: {hidden_dim: 512, dim: 64, prototypes: 100, temperature: 0.15}
   sela:

@@ -7,6 +7,7 @@ defaults:
 train:
   epochs: 5
   batch_size: 128
+  cache_images: false
 optim:
   name: adamw
   lr: 0.006
@@ -15,10 +16,12 @@ optim:
   frozen_fraction: 0.5
   frozen_batch_norm: true  # Updating the statistics alone lowers a ResNet's kNN on CIFAR-10 from 0.64 to 0.50.
   warmup_epochs: 0.3
+  schedule: cosine
   weight_decay: 0.05
   grad_clip: null
 eval:
   knn_k: 20
+  cluster_on: encoder  # A new head, after so few steps, loses up to 11 points of accuracy.
   cluster_method: auto
   size_factor: 1.0
 

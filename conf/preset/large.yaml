@@ -1,31 +1,19 @@
 # @package _global_
-# Photographs, on a GPU. The optimisers are those that each method's paper uses for ImageNet.
+# Photographs, on a GPU. SwAV learns as in the preset cpu, and the other methods as published.
 defaults:
-  - override /encoder: resnet18
-  - override /views: multicrop_224
+  - imagenet
+  - _self_
 
-train:
-  epochs: 100
-  batch_size: 256
-optim:
-  warmup_epochs: 10
-
-fit:
-  view_size: [32, 224]
-  steps_per_epoch: 16
-  images_per_prototype: 10
-
+eval:
+  cluster_method: auto
 by_method:
   swav:
-    optim: &lars {name: lars, lr: 0.6, weight_decay: 0.000001, exempt_biases_and_norms: false}
-  deepcluster:
-    optim: *lars
-  sela:
-    optim: *lars
-  dino:
-    optim: &adamw {name: adamw, lr: 0.0005, weight_decay: 0.04, final_weight_decay: 0.4, grad_clip: 3.0}
-  dinov2:
-    optim: *adamw
-  propos:
-    method: {scatter_start_epoch: 10}
-    optim: {name: sgd, lr: 0.05, weight_decay: 0.0005, exempt_biases_and_norms: false}
+    method: {freeze_epochs: 0, code_weight: 0.25, contrastive_weight: 1.0}
+    optim:
+      name: muon
+      lr: 0.003
+      momentum: 0.95
+      weight_decay: 0.1
+      exempt_biases_and_norms: true
+      warmup_epochs: 1
+      schedule: linear

@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
 import torch
+from cluster_cases import planted
 from scipy.stats import multivariate_normal
 from sklearn.datasets import load_digits
+from sklearn.metrics import adjusted_rand_score
 from torch.nn import functional as F
 
 from equipart.assign import spherical_kmeans
-from equipart.clusters.fit import candidates
+from equipart.clusters.fit import candidates, graph
 from equipart.clusters.fit.diffusion import Diffusion
 from equipart.clusters.fit.projection import fit_projection, nearest_neighbours, with_memberships
 
@@ -56,3 +58,29 @@ def test_kmeans_keeps_the_clusters_whose_memberships_are_in_the_projection(digit
 
     projection = fit_projection(points)
     assert kept(with_memberships(projection, points, clusters, 3)) > kept(projection) + 0.03
+
+
+def test_a_low_exponent_keeps_a_large_group_whole():
+    # Two large halves with many links between them, and two small cells with few.
+    between = np.array([[1000, 100, 1, 0], [100, 1000, 0, 1], [1, 0, 50, 2], [0, 1, 2, 50]], float)
+    assert graph.merge(between, 3, exponent=0.5).tolist() == [0, 0, 2, 3]
+    assert graph.merge(between, 3, exponent=1.0).tolist() == [0, 1, 2, 2]
+
+
+def test_smoothing_gives_a_point_to_its_neighbours_and_closes_the_gap():
+    ring = (torch.arange(5)[:, None] + torch.arange(1, 3)) % 5
+    links = graph.link_matrix(torch.cat([ring, ring + 5]))
+    assert graph.smooth(links, np.array([0, 0, 1, 0, 0, 2, 2, 2, 0, 2]), rounds=1).tolist() == [0] * 5 + [1] * 5
+
+
+def test_merged_cells_replace_even_clusters_only_if_they_are_clearly_better():
+    rows, groups = planted([400, 40, 40], dim=16, noise=0.12)
+    points = F.normalize(torch.tensor(rows))
+    links = graph.link_matrix(nearest_neighbours(points, 10))
+    cells = spherical_kmeans(points, 15, 20)[1].numpy()
+    rivals = list(candidates._merge_cells(points, links, cells, 3))
+
+    halved = torch.tensor(np.where(groups > 0, 2, rows[:, 0] > np.median(rows[:400, 0])))
+    assert adjusted_rand_score(groups, candidates._challenge(halved, rivals, points.double(), links, 3)) > 0.99
+    nearly_right = torch.tensor([1, *groups[1:]])
+    assert candidates._challenge(nearly_right, rivals, points.double(), links, 3) is nearly_right

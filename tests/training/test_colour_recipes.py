@@ -38,7 +38,13 @@ def run(data, run_dir, *overrides):
     return train(compose_settings([*common, "train.device=cpu", "train.precision=fp32", *overrides]))
 
 
-SHORT_CPU_RECIPE = "experiment=cpu", "train.epochs=5", "method.neighbour_start_epoch=2", "views.large.size=16"
+SHORT_CPU_RECIPE = (
+    "experiment=cpu",
+    "encoder=tiny_colour",
+    "train.epochs=5",
+    "method.neighbour_start_epoch=2",
+    "views.large.size=16",
+)
 
 
 @pytest.fixture(scope="module")

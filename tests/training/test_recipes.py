@@ -66,9 +66,9 @@ def test_the_batch_and_the_prototypes_fit_the_number_of_images(overrides, count,
 
 
 def test_a_budget_gives_fewer_images_more_epochs_and_longer_phases():
-    many, few = (fitted("experiment=cpu", "data=arrays", count=count) for count in (50_000, 12_500))
+    many, few = (fitted("experiment=cpu", "data=arrays", count=count) for count in (50_000, 50_000 // 32))
     for key in ("train.epochs", "optim.warmup_epochs", "method.neighbour_start_epoch"):
-        assert few[key] == pytest.approx(2 * many[key])
+        assert few[key] == pytest.approx(4 * many[key])
 
 
 @pytest.mark.parametrize(
@@ -80,8 +80,9 @@ def test_a_budget_gives_fewer_images_more_epochs_and_longer_phases():
         ("data=folder method=dino optim=adamw", ("adamw", 0.001, None)),
         ("data=folder optim.name=adamw", ("adamw", 0.001, None)),
         ("data=folder optim.name=sgd optim.lr=0.2", ("sgd", 0.2, None)),
-        ("data=folder optim.lr=0.2", ("lars", 0.2, None)),
-        ("data=folder encoder=vit_small", ("adamw", 0.001, None)),
+        ("data=folder optim.lr=0.2", ("muon", 0.2, None)),
+        ("experiment=cifar10_swav", ("lars", 0.6, None)),
+        ("data=folder encoder=vit_small method=sela", ("adamw", 0.001, None)),
         ("data=folder tuned=small/dino", ("lars", 0.3, None)),
     ],
 )
@@ -133,8 +134,16 @@ def test_a_run_says_and_stores_what_it_resolved(tmp_path):
         )
     overrides = "data=folder", "data.root=photos", "encoder=tiny", "train.precision=fp32", "train.device=cpu"
     output = equipart("train", *overrides, "run_dir=run", "train.max_steps=1", ranks=2, cwd=tmp_path)[0].output
-    for words in ("train 40 images", "2 global of 40 px", "6 local of 16 px", "lars, peak rate 0.075", "fp32", "gloo"):
+    for words in (
+        "train 40 images",
+        "2 global of 40 px",
+        "6 local of 16 px",
+        "muon, peak rate 0.000375",
+        "fp32",
+        "gloo",
+    ):
         assert words in output.partition("writing to")[0]
+    assert "40 images are too few to learn from scratch" in output
     config = read_config(tmp_path / "run")
     assert (config["views"]["large"]["size"], config["train"]["batch_size"], "fit" in config) == (40, 32, False)
 
@@ -147,6 +156,13 @@ def test_status_shows_every_setting_in_which_rows_differ(tmp_path):
     assert any(row[:1] == ["optim.weight_decay"] and set(row[1:]) == {"0.2", "0.05"} for row in table), ending.output
     (ending,) = equipart("status", "sweep", "--csv", cwd=tmp_path)
     assert {row["train.epochs"] for row in csv.DictReader(ending.output.splitlines())} == {"90", "60"}
+
+
+@pytest.mark.parametrize("data", ["folder", "cifar10"])
+def test_the_plain_command_has_the_loss_and_optimiser_of_the_tuned_recipe(data):
+    plain, tuned = (compose_settings([choice, "data.root=."]).config for choice in (f"data={data}", "experiment=cpu"))
+    for key in ("method.code_weight", "method.contrastive_weight", "optim.name", "eval.cluster_method"):
+        assert flatten(plain)[key] == flatten(tuned)[key]
 
 
 def test_the_published_recipes_have_the_official_rates_and_crops(tmp_path):

@@ -47,10 +47,17 @@ def cluster(
     k: Annotated[str, Option(help="The number of clusters; a list such as 5,10,20 to compare; or auto.")],
     out: Annotated[Path, Option(help="The folder for the results. Its embeddings and their settings are reused.")],
     encoder: Annotated[
-        str | None, Option(help="A run's folder, timm:NAME or hf:NAME.", show_default="hf:facebook/dinov2-small")
+        list[str] | None,
+        Option(
+            help="A run's folder, timm:NAME or hf:NAME. Repeat it to add others, which are used where they help.",
+            show_default="hf:facebook/dinov2-small",
+        ),
     ] = None,
     head: Annotated[bool, Option(help="Cluster the output of a run's head, or else of its encoder.")] = True,
-    size: Annotated[int | None, Option(help="Pixels a side, for a published encoder.", show_default="its own")] = None,
+    size: Annotated[
+        list[int] | None,
+        Option(help="Pixels a side, for published encoders: once, or once for each.", show_default="its own"),
+    ] = None,
     method: Annotated[str, Option(help="auto, neighbours or kmeans.")] = "auto",
     metric: Annotated[
         str, Option(help="For embeddings: cosine, euclidean, or auto for euclidean with up to ten dimensions.")

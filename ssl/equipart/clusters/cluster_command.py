@@ -56,9 +56,9 @@ def cluster(
     k: int | str | Sequence[int],
     out: str | Path,
     *,
-    encoder: str | Path | None = None,
+    encoder: str | Path | Sequence[str | Path] | None = None,
     head: bool = True,
-    size: int | None = None,
+    size: int | Sequence[int] | None = None,
     method: MethodName = "auto",
     metric: MetricName = "auto",
     seed: int = 0,
@@ -85,8 +85,9 @@ def cluster(
         k: The number of clusters, several to compare, or "auto".
         out: The folder for the results. Embeddings in it are reused.
         encoder: "hf:NAME", "timm:NAME", a torchvision model, a run or its encoder.safetensors. By default DINOv2-small.
+            Of several, the later ones are used as far as they improve on the first.
         head: For a run, whether to cluster the output of its head rather than of its encoder.
-        size: Pixels a side, for a published encoder.
+        size: Pixels a side, for a published encoder. With several encoders, one size for all or one for each.
         method: "kmeans", "neighbours" for a neighbour-preserving projection first, or "auto".
         metric: For embeddings: "cosine", "euclidean", or "auto" for Euclidean with up to ten dimensions.
         seed: For the samples and the starts of k-means.
@@ -112,8 +113,11 @@ def cluster(
     check_choice("--precision", precision or "auto", ("auto", "fp32", "bf16", "fp16"))
     check_choice("--method", method, get_args(MethodName))
     check_choice("--metric", metric, get_args(MetricName))
-    check_positive("--size", size)
-    check_limit("--size", size, _MAX_SIZE)
+    encoders = [str(each) for each in _as_list(encoder)]
+    sizes = _as_list(size)
+    for side in sizes:
+        check_positive("--size", side)
+        check_limit("--size", side, _MAX_SIZE)
     check_positive("--batch-size", batch_size)
     if seed < 0:
         raise InputError(f"--seed must be 0 or more, not {seed}")
@@ -122,8 +126,8 @@ def cluster(
 
     torch_device = initialize(device=device)
     parent = None if within is None else on_rank0(lambda: ParentCluster.read(within, out))
-    if parent is not None and parent.has_encoder and encoder is None:
-        encoder = parent.folder
+    if parent is not None and parent.has_encoder and not encoders:
+        encoders = [str(parent.folder)]
     if parent is not None and source is None:
         source = parent.source
         root = root or parent.root
@@ -132,14 +136,14 @@ def cluster(
     origin = resolve_source(source)
     rank0_group = new_group([0])
     reading = {"background": background, "value_range": value_range, "bands": bands, "max_pixels": max_pixels}
-    choice = EncoderChoice.resolve(encoder, size, reading, out)
-    has_encoder = encoder is not None or choice.stored is not None
+    choice = EncoderChoice.resolve(encoders, sizes, reading, out)
+    has_encoder = bool(encoders) or choice.encoders[0].stored is not None
     options = choice.reading | {"labels": labels, "image_root": root}
     inputs = open_inputs(origin, options, table_dim=0 if has_encoder else None)
     if parent is not None:
         inputs = parent.select(inputs)
     check_enough_rows(requested, int(inputs.is_wanted[inputs.splits["train"]].sum()), _train_noun(inputs))
-    if inputs.matrix is not None and encoder is not None:
+    if inputs.matrix is not None and encoders:
         raise InputError(f"{origin} holds embeddings already, so --encoder has nothing to do; leave it out")
     if inputs.matrix is None and metric == "euclidean":
         raise InputError(f"--metric euclidean is for embeddings, and {origin} holds images; leave it out")
@@ -200,6 +204,13 @@ def cluster(
                 return read_summary(out)
 
             return on_rank0(write)
+
+
+def _as_list(value: Any) -> list[Any]:
+    """A flag that may be given any number of times."""
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return list(value)
+    return [value] if value not in (None, "") else []
 
 
 @memory_advice("lower --batch-size or --size, or choose a smaller --encoder")
@@ -284,6 +295,8 @@ def _summarize(result: Result, choice: Choice | None, settings: dict[str, Any]) 
         "clusters": result.k,
         "duplicate_threshold": result.duplicates.threshold,
     }
+    if model.blend is not None:
+        summary["spaces"] = model.blend.options["spans"]
     if result.scores:
         summary |= {"split": result.inputs.scored_split, **result.scores}
     if choice is not None:
@@ -298,6 +311,9 @@ def _print_outcome(result: Result, choice: Choice | None, out: Path) -> None:
             mark = "  <" if tried.k == choice.k else ""
             say(f"{tried.k:5}  {tried.separation:10.3f}  {tried.stability:9.3f}  {tried.merit:6.3f}{mark}")
         say(f"K = {choice.k}, with {choice.confidence} confidence: {choice.reason}")
+    if blend := result.model.blend:
+        columns = ", ".join(f"{span.start}:{span.stop}" for span in blend.spans)
+        say(f"the features hold several spaces, and the data supports those in the columns {columns} of {blend.dim}")
     warn_of_empty_clusters(result)
     warn_of_skipped(result, out / SKIPPED_FILE)
     if result.scores:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from equipart.assign import nearest_centroid
 from equipart.assign.kmeans.unit_rows import unit_rows
+from equipart.clusters.blend import Blend
 from equipart.clusters.outliers import OutlierModel
 from equipart.clusters.points import PointCentres
 from equipart.common.run_files import MODEL_FILE
@@ -21,7 +22,7 @@ from equipart_data.loading.images import DecodedImages
 
 
 class ClusterModel(nn.Module):
-    """images -> `encoder` -> features -> `head` -> `projection` -> embeddings -> the nearest of `centroids`.
+    """images -> `encoder` -> features -> `head` or `blend` -> `projection` -> embeddings -> the nearest of `centroids`.
 
     Args:
         encoder: None for a model that was fitted to embeddings.
@@ -30,6 +31,7 @@ class ClusterModel(nn.Module):
         projection: The linear map of the method "neighbours", or None.
         reading: The options of `open_source` that decide which pixels a file stands for.
         points: For points that are clustered by distance, the centres that decide in place of the centroids.
+        blend: For features that hold several spaces, those that are clustered.
     """
 
     centroids: Tensor
@@ -43,10 +45,12 @@ class ClusterModel(nn.Module):
         projection: Head | None = None,
         reading: dict[str, Any] | None = None,
         points: PointCentres | None = None,
+        blend: Blend | None = None,
     ) -> None:
         super().__init__()
         self.encoder = encoder
         self.head = head
+        self.blend = blend
         self.projection = projection
         self.reading = reading or {}
         self.points = points
@@ -59,6 +63,8 @@ class ClusterModel(nn.Module):
         """D, the size of the features that `embed` and `assign` take."""
         if self.points is not None:
             return self.points.centres.shape[1]
+        if self.blend is not None:
+            return self.blend.dim
         first = self.head or self.projection
         return int(first.options["dims"][0] if first else self.centroids.shape[1])
 
@@ -66,7 +72,7 @@ class ClusterModel(nn.Module):
         """Map the encoder's `features` [N, D] to unit embeddings [N, E] in the space of the centroids."""
         if self.points is not None:
             return self.points.lift(features)
-        embeddings = self.head(features) if self.head else unit_rows(features)
+        embeddings = (self.head or self.blend or unit_rows)(features)
         return self.projection(embeddings) if self.projection else embeddings
 
     @torch.no_grad()
@@ -102,7 +108,7 @@ class ClusterModel(nn.Module):
         if self.encoder is not None:
             tensors |= with_prefix("encoder.", self.encoder.backbone.state_dict())
             header |= self.encoder.describe()
-        for name, part in (("head", self.head), ("projection", self.projection)):
+        for name, part in (("head", self.head), ("blend", self.blend), ("projection", self.projection)):
             tensors |= with_prefix(f"{name}.", part.state_dict() if part else {})
             header[name] = part.options if part else None
         save_tensors(Path(folder) / MODEL_FILE, "cluster model", tensors, header)
@@ -126,7 +132,8 @@ class ClusterModel(nn.Module):
     @classmethod
     def _restore(cls, encoder: Encoder | None, tensors: dict[str, Tensor], header: dict[str, Any]) -> "ClusterModel":
         points = under_prefix("points.", tensors)
-        parts = {name: Head(**header[name]) for name in ("head", "projection") if header.get(name)}
+        classes = {"head": Head, "blend": Blend, "projection": Head}
+        parts = {name: make(**header[name]) for name, make in classes.items() if header.get(name)}
         for name, part in parts.items():
             part.load_state_dict(under_prefix(f"{name}.", tensors))
         model = cls(
@@ -136,6 +143,7 @@ class ClusterModel(nn.Module):
             projection=parts.get("projection"),
             reading=header.get("reading"),
             points=PointCentres(**points) if points else None,
+            blend=parts.get("blend"),
         )
         model.fitted = header.get("fitted", {})
         if "outlier_means" in tensors:
@@ -153,9 +161,11 @@ def point_model(points: PointCentres) -> ClusterModel:
     return ClusterModel(None, None, points.lift(points.centres), points=points)
 
 
-def unfitted_model(encoder: Encoder | None, head: Head | None, projection: Head | None = None) -> ClusterModel:
+def unfitted_model(
+    encoder: Encoder | None, head: Head | None, projection: Head | None = None, blend: Blend | None = None
+) -> ClusterModel:
     """A model that can embed, and has no centroids yet."""
-    return ClusterModel(encoder, head, torch.empty(0, 0), projection=projection)
+    return ClusterModel(encoder, head, torch.empty(0, 0), projection=projection, blend=blend)
 
 
 def sort_by_size(centroids: Tensor, sizes: Tensor) -> Tensor:

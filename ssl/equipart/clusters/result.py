@@ -162,7 +162,9 @@ def _assign_batch(model: ClusterModel, features: Tensor, for_report: bool) -> As
 
 
 def _feature_sketch(model: ClusterModel, features: Tensor) -> Tensor:
-    """[B, D] -> [B, S]"""
+    """[B, D] -> [B, S]. Of several spaces it takes the first, in which a retouched copy lies close to its original."""
+    if model.blend is not None:
+        features = features[:, model.blend.spans[0]]
     return _sketch(unit_rows(features) if model.points is None else features)
 
 

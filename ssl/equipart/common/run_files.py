@@ -9,7 +9,7 @@ import yaml
 from equipart.common.ownership import was_written
 from equipart.errors import InputError
 
-FORMAT_VERSION = 1  # of a folder's layout, kept in its JSON files
+FORMAT_VERSION = 2  # of a folder's layout and its tensor files
 SUMMARY_FILE = "summary.json"
 CONFIG_FILE = "config.yaml"
 MODEL_FILE = "model.safetensors"

@@ -39,6 +39,7 @@ class TrainSettings:
     shuffle: Annotated[Literal["auto", "all", "blocks"], ADJUSTABLE] = "auto"
     shuffle_window: Annotated[Count | None, ADJUSTABLE] = None
     micro_batch_size: Annotated[Several | None, ADJUSTABLE] = None
+    cache_images: Annotated[bool, ADJUSTABLE] = False
     precision: Annotated[PrecisionName, ADJUSTABLE] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], PER_LAUNCH] = "auto"
     compile: Annotated[bool, PER_LAUNCH] = False
@@ -107,6 +108,11 @@ class EvalSettings:
     knn_temperature: Annotated[Positive, ADJUSTABLE] = 0.1
     linear_probe: Annotated[bool, ADJUSTABLE] = False
     split: Annotated[str | None, ADJUSTABLE] = None  # None prefers the test split
+    frozen_encoder: Annotated[str | None, ADJUSTABLE] = None
+
+    @property
+    def fits_as_cluster_does(self) -> bool:
+        return self.cluster_method != "kmeans" or self.frozen_encoder is not None
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from equipart.common.files import share_like_folder, written_aside
+from equipart.common.run_files import FORMAT_VERSION
 from equipart.errors import InputError
-
-FORMAT_VERSION = 1
 
 
 class DamagedFile(InputError):

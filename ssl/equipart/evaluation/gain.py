@@ -21,7 +21,7 @@ _RESTARTS = 10
 
 @dataclass(frozen=True)
 class Gain:
-    outcome: Literal["better", "level", "worse", "kept", "drifted"]  # the last two without labels
+    outcome: Literal["better", "level", "worse", "kept", "drifted", "joined"]  # the last three without labels
     words: str
 
 
@@ -45,6 +45,18 @@ def gain_by_support(figure: float) -> Gain:
             f"training may have made the encoder worse: its start hardly sees the groups it formed {measured}",
         )
     return Gain("kept", f"training kept what the encoder's start knew {measured}; only labels can show a gain")
+
+
+def gain_over_frozen(is_used: bool, frozen: Mapping[str, float], joined: Mapping[str, float]) -> Gain:
+    """`is_used` says whether the clusters use the trained features. The scores are empty without labels."""
+    if not is_used:
+        return Gain("kept", "the trained features did not give better clusters, so these are the frozen encoder's")
+    words = (
+        "the clusters use the trained features too, as all feature spaces agree more on those than on the frozen ones"
+    )
+    if not joined:
+        return Gain("joined", f"{words}; only labels can show a gain")
+    return Gain("joined", f"{words}; against the labels, acc went from {frozen['acc']:.3f} to {joined['acc']:.3f}")
 
 
 def support(start: Tensor, end: Tensor, *, seed: int, group: ProcessGroup | None = None) -> float:

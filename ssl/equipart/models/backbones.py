@@ -13,7 +13,7 @@ from torch import nn
 from equipart.common.targets import resolve_target
 from equipart.errors import InputError, is_out_of_memory
 from equipart.models.first_layer import fit_first_layer, set_input_channels
-from equipart.models.pooling import has_useful_pooler
+from equipart.models.pooling import pooling_option
 from equipart.models.tiny import TinyNet
 
 IMAGENET_COLOURS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -153,7 +153,7 @@ def _make_transformers(name: str, options: dict[str, Any], pretrained: bool) -> 
         config = transformers.AutoConfig.for_model(**options["config"])
         _show_all_patches(config, pooling)
         model = transformers.AutoModel.from_config(config, **code)
-        return Backbone(model.float(), options | _pooling_option(model, pooling))
+        return Backbone(model.float(), options | pooling_option(model, pooling))
     config = transformers.AutoConfig.from_pretrained(name, **(options | code))
     _show_all_patches(config, pooling)
     is_text_only = hasattr(config, "vocab_size") and not hasattr(config, "num_channels")
@@ -164,19 +164,13 @@ def _make_transformers(name: str, options: dict[str, Any], pretrained: bool) -> 
     else:
         model = transformers.AutoModel.from_config(config, **code)
     processor = transformers.AutoImageProcessor.from_pretrained(name, **code).to_dict()
-    stored = {"config": config.to_dict()} | _pooling_option(model, pooling)
+    stored = {"config": config.to_dict()} | pooling_option(model, pooling)
     return Backbone(model.float(), stored, _read_preprocessing(processor))
-
-
-def _pooling_option(model: nn.Module, pooling: str) -> dict[str, str]:
-    if pooling not in ("pooler", "tokens"):
-        raise ValueError(f"encoder.pooling must be pooler or tokens, not {pooling!r}")
-    return {"pooling": pooling} if pooling == "pooler" and has_useful_pooler(model) else {}
 
 
 def _show_all_patches(config: Any, pooling: str) -> None:
     """ViT-MAE hides three patches in four, in evaluation too."""
-    if config.model_type == "vit_mae" and pooling == "pooler":
+    if config.model_type == "vit_mae" and pooling != "tokens":
         config.mask_ratio = 0.0
 
 

@@ -1,7 +1,7 @@
 """An encoder is a backbone, a description that rebuilds it, and the preprocessing that it expects."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from equipart.common.run_files import SUMMARY_FILE
-from equipart.common.tensor_file import load_tensors, save_tensors
+from equipart.common.tensor_file import load_tensors, save_tensors, under_prefix
 from equipart.errors import InputError, is_out_of_memory
 from equipart.models.backbones import INCEPTIONS, make_backbone
 from equipart.models.blocks import block_depths
 from equipart.models.earlier_encoders import upgrade_inception
+from equipart.models.joined import Joined, is_joined, joined_name
 from equipart.models.patches import PatchMasker, make_masker, not_a_vit
 from equipart.models.pooling import Pooling, mae_noise, pool
 from equipart.models.stored_encoders import check_stored_encoder
@@ -36,6 +37,7 @@ class Encoder(nn.Module):
 
     Attributes:
         dim: the feature size, D.
+        widths: the sizes of the feature spaces that lie end to end in those D; usually there is one.
         has_own_normalisation: False if the mean and std are only defaults, which no weights depend on.
         unused_parameters: the names of those that were frozen because the features do not depend on them.
     """
@@ -55,10 +57,17 @@ class Encoder(nn.Module):
         self.keywords = {"interpolate_pos_encoding": True} if resizes or is_hf_vit else {}
         self.masker: PatchMasker | None = None
         self.pooling: Pooling = options.get("pooling", "tokens") if model_type else "tokens"
+        if self.pooling == "two_depths":
+            self.keywords["output_hidden_states"] = True
         self._is_mae = model_type == "vit_mae"
         self._optional_parameters: list[str] = []
         self.unused_parameters: list[str] = []
-        self.dim = self._dry_run()
+        if isinstance(backbone, Joined):
+            self.widths = [width for widths in backbone.widths for width in widths]
+        else:
+            num_spaces = 2 if self.pooling == "two_depths" else 1
+            self.widths = [self._dry_run() // num_spaces] * num_spaces
+        self.dim = sum(self.widths)
 
     def forward(self, images: Tensor) -> Tensor:
         """Compute features.
@@ -184,6 +193,9 @@ class Encoder(nn.Module):
         """
         name = description["architecture"]["name"]
         options = description["architecture"]["options"]
+        if is_joined(name):
+            parts = [(part, under_prefix(f"parts.{n}.backbone.", weights)) for n, part in enumerate(options["parts"])]
+            return join_encoders([cls.restore(*part, folder=folder) for part in parts])
         check_stored_encoder(name, options, folder)
         if name in INCEPTIONS:
             options, weights = upgrade_inception(options, weights)
@@ -224,6 +236,15 @@ class Encoder(nn.Module):
         for name in frozen:
             self.get_parameter(name).requires_grad_(False)
         self.unused_parameters = sorted(name.removeprefix("backbone.") for name in frozen)
+
+
+def join_encoders(encoders: Sequence[Encoder]) -> Encoder:
+    """One encoder, in evaluation mode, whose features are those of `encoders`, end to end."""
+    if len(encoders) == 1:
+        return encoders[0].eval()
+    backbone = Joined(encoders)
+    options = {"parts": [each.describe() for each in encoders]}
+    return Encoder(backbone, joined_name([each.name for each in encoders]), options, backbone.preprocessing).eval()
 
 
 def save_encoder(encoder: Encoder, path: str | Path) -> None:

@@ -1,23 +1,33 @@
 """From a transformers model to one vector for each image."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 # pooler: the model's own pooled output. tokens: its class token, or else the mean over all positions.
-# A stored encoder without the option has tokens.
-Pooling = Literal["pooler", "tokens"]
+# two_depths: DINOv2's class token and its mean patch two thirds of the way up, which keeps the texture and colour
+# that the last layers learn to ignore. A stored encoder without the option has tokens.
+Pooling = Literal["pooler", "tokens", "two_depths"]
 
 # Both give the same here. Leaving the option out keeps their stored embeddings usable.
 _POOLERS_LIKE_TOKENS = ("dinov2", "dinov2_with_registers", "dinov3_vit", "resnet", "regnet", "swin", "swinv2")
+LATER_LENGTH = 0.5  # of each feature space after the first. Stored embeddings depend on it.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
-def has_useful_pooler(model: Any) -> bool:
-    """A ViT's pooler is a dense layer that its published weights often lack, and would then be random."""
+def pooling_option(model: Any, wanted: str) -> dict[str, str]:
+    """The option to store: the `wanted` pooling, or the next simpler one that suits `model`."""
+    if wanted not in get_args(Pooling):
+        raise ValueError(f"encoder.pooling must be pooler or tokens, not {wanted!r}")
+    if wanted == "two_depths" and model.config.model_type == "dinov2":
+        return {"pooling": wanted}
+    # A ViT's pooler is a dense layer that its published weights often lack, and would then be random.
     is_dense = hasattr(getattr(model, "pooler", None), "dense")
-    return not is_dense and model.config.model_type not in _POOLERS_LIKE_TOKENS
+    is_useful = not is_dense and model.config.model_type not in _POOLERS_LIKE_TOKENS
+    return {"pooling": "pooler"} if wanted != "tokens" and is_useful else {}
 
 
 def pool(model: nn.Module, output: Any, pooling: Pooling) -> Tensor:
@@ -26,10 +36,19 @@ def pool(model: nn.Module, output: Any, pooling: Pooling) -> Tensor:
     if pooling == "pooler" and pooled is not None:
         return pooled.flatten(1)
     hidden: Tensor = output.last_hidden_state
+    if pooling == "two_depths":
+        inner = output.hidden_states[2 * len(output.hidden_states) // 3]
+        return end_to_end([hidden[:, 0], inner[:, 1:].mean(1)])
     if hidden.ndim == 4:
         return hidden.mean((2, 3))
     has_class_token = hasattr(getattr(model, "embeddings", None), "cls_token")
     return hidden[:, 0] if has_class_token else hidden.mean(1)
+
+
+def end_to_end(spaces: Sequence[Tensor]) -> Tensor:
+    """Features [B, sum of D] from several [B, D]. Their lengths are fixed, so that a bare row shows where each ends."""
+    first, *later = (F.normalize(each.to(torch.promote_types(each.dtype, torch.float32))) for each in spaces)
+    return torch.cat([first, *(LATER_LENGTH * each for each in later)], dim=1)
 
 
 def mae_noise(images: Tensor, config: Any, *, training: bool) -> Tensor | None:

@@ -24,6 +24,7 @@ from equipart.training.messages import print_outcome, print_setup
 from equipart.training.monitor import Monitor
 from equipart.training.profiling import profiled
 from equipart.training.run import Run
+from equipart.training.run_cache import delete_run_cache, with_run_cache
 from equipart.training.run_folder import RunFolder
 from equipart.training.shuffling import resolve_shuffle
 from equipart.training.step import Trainer
@@ -73,6 +74,8 @@ def train_in_folder(settings: Settings) -> tuple[Path, dict[str, Any]]:
         metrics_lines = checkpoint.metrics_lines if checkpoint else 0
         config = on_rank0(partial(_resolve_config, settings, source, device, is_resumed=checkpoint is not None))
         settings = with_config(settings, config)
+        if settings.train.cache_images:
+            source = with_run_cache(source, folder.path, settings.views[0].size)
 
         with Run(settings, source, device, checkpoint) as run:
             del checkpoint  # It is as large as the run.
@@ -94,6 +97,8 @@ def train_in_folder(settings: Settings) -> tuple[Path, dict[str, Any]]:
                     except Interrupted:
                         stopped_by = signals.stop_reason
                 folder.update(status=_final_status(stopped_by), step=step, stopped_by=stopped_by, **results)
+                if results:
+                    on_rank0(partial(delete_run_cache, folder.path))
 
         print_outcome(folder.summary, folder.path, time.monotonic() - began, named=bool(settings.run_dir))
         return folder.path, folder.summary

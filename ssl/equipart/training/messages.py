@@ -15,6 +15,7 @@ from equipart_data import Crop, Preprocessing
 _SCORES = ("acc", "nmi", "ami", "ari", "knn", "linear")
 _GEOMETRY = ("flip", "vflip", "rot90", "rotation", "shear", "shift", "elastic")
 _COLOUR = ("jitter", "grey", "blur", "solarize")
+_MIN_IMAGES_FROM_SCRATCH = 1000
 
 
 def print_setup(run: Run, run_dir: Path, start: int) -> None:
@@ -43,6 +44,8 @@ def print_setup(run: Run, run_dir: Path, start: int) -> None:
     say(f"  clusters:  {run.setup.clusters} ({run.clusters_rule})")
     if prototypes:
         say(f"             learning with {prototypes} prototypes")
+    if run.frozen is not None:
+        say(f"             from the frozen {run.frozen.name}, joined by the trained features where they help")
     if run.settings.init_from and not start:
         say(f"starting from the networks of {run.settings.init_from}")
     if start:
@@ -51,6 +54,8 @@ def print_setup(run: Run, run_dir: Path, start: int) -> None:
         say(f"writing to {run_dir}")
     else:
         say(f"writing to {run_dir}; {_how_to_resume(run_dir)}")
+    if advice := _better_command(run):
+        say(advice)
     for warning in run.warnings:
         warn(warning)
 
@@ -85,6 +90,20 @@ def run_dir_override(path: str) -> str:
     if not re.fullmatch(r"[\w./-]+", path, re.ASCII):  # Hydra has a grammar of its own inside the shell's.
         path = '"' + path.replace('"', '\\"') + '"'
     return shlex.quote(f"run_dir={path}")
+
+
+def _better_command(run: Run) -> str | None:
+    """For a run from random weights that has too few images, or too little hardware."""
+    if run.has_baseline or run.frozen is not None or run.settings.init_from:
+        return None
+    if run.setup.num_images < _MIN_IMAGES_FROM_SCRATCH:
+        return (
+            f"note: {run.setup.num_images} images are too few to learn from scratch; "
+            "`equipart cluster` or experiment=finetune will give better clusters"
+        )
+    if run.device.type == "cpu" and run.settings.request.choices.get("preset") in ("small", "large"):
+        return "note: this recipe is for a GPU; on a CPU, use `equipart cluster`, experiment=finetune or experiment=cpu"
+    return None
 
 
 def _how_to_resume(run_dir: Path) -> str:

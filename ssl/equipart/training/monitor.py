@@ -11,7 +11,6 @@ from equipart.distributed import on_rank0, reduce_dict
 from equipart.errors import InputError
 from equipart.evaluation.health import ADVICE, Health
 from equipart.methods.base import take_logged
-from equipart.training.config.recipe import is_pretrained
 from equipart.training.evaluation.baseline import measure_baseline
 from equipart.training.evaluation.scoring import cluster_and_score, embed_run, tagged_scores
 from equipart.training.loggers import Logger
@@ -81,7 +80,7 @@ class Monitor:
 
     def _before_first_step(self) -> None:
         self.logger.log_start(self.run)
-        if not is_pretrained(self.run.settings.config["encoder"]):
+        if not self.run.has_baseline:
             return
         scores = measure_baseline(self.run, self.folder.path, self.poll)
         if scores:
@@ -185,8 +184,8 @@ class Monitor:
 
     def _evaluate(self, epoch: float) -> dict[str, float]:
         try:
-            features = embed_run(self.run, self.poll, use_cache=True)
-            _, scores = cluster_and_score(self.run, features)
+            features = embed_run(self.run, self.poll, is_final=False)
+            _, scores = cluster_and_score(self.run, features, is_final=False)
         except Interrupted:  # The loop sees the request too.
             return {}
         except InputError as error:

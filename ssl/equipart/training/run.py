@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from equipart.clusters.embedding import open_loader
+from equipart.clusters.encoder_choice import DEFAULT_POOLING, EncoderChoice
 from equipart.clusters.inputs import Inputs
 from equipart.clusters.normalisation import normalise_from_data
 from equipart.common.precision import Precision
@@ -24,7 +25,7 @@ from equipart.distributed.stopping import StopRequest
 from equipart.errors import InputError, add_memory_advice, memory_advice
 from equipart.evaluation.health import HealthMonitor
 from equipart.methods import Method, Setup
-from equipart.models import Network
+from equipart.models import Encoder, Network
 from equipart.spatial import convert_network, halo_exchanger, spatial_groups
 from equipart.training.batches import BatchIterator
 from equipart.training.checkpoints import Checkpoint
@@ -68,7 +69,9 @@ class Run:
         data_group = None
         if settings.parallel.spatial > 1:
             self._spatial_group, data_group = spatial_groups(settings.parallel.spatial)
-        fits_on_rank0 = settings.eval.cluster_method != "kmeans" or is_pretrained(settings.config["encoder"])
+        self.frozen = self._make_frozen_encoder()
+        self.has_baseline = is_pretrained(settings.config["encoder"]) and self.frozen is None
+        fits_on_rank0 = settings.eval.fits_as_cluster_does or self.has_baseline
         self.stop_request = StopRequest(data_group)
         self.rank0_group = new_group([0]) if fits_on_rank0 else None
 
@@ -149,6 +152,13 @@ class Run:
             "health.": self.health,
             "unreadable.": self.batches.failures,
         }
+
+    def _make_frozen_encoder(self) -> Encoder | None:
+        """It is needed only at the end, but a missing one must not cost the training before that."""
+        spec = self.settings.eval.frozen_encoder
+        if spec is None:
+            return None
+        return EncoderChoice.of(spec, pooling=DEFAULT_POOLING).build(self.inputs, use_head=False).encoder
 
     def _make_augmentation(self) -> Augmentation | None:
         if self.settings.augment is None:

@@ -21,11 +21,28 @@ from equipart.common.files import share_like_folder, write_json
 from equipart.errors import InputError
 from equipart.models import Encoder
 from equipart.models.backbones import TIMM_ANY_SIZE
+from equipart.models.joined import Joined
 
 FORMAT_VERSION = 1  # of encoder.json and of the ONNX metadata
 
 
 def write_encoder(encoder: Encoder, reading: dict[str, Any], folder: Path) -> None:
+    """Each of several joined encoders is exported into a subfolder, named by its number."""
+    if isinstance(encoder.backbone, Joined):
+        for number, part in enumerate(encoder.backbone.parts):
+            assert isinstance(part, Encoder)
+            (folder / str(number)).mkdir()
+            write_encoder(part, reading, folder / str(number))
+        description = {"library": "joined", "name": encoder.name, "options": {"widths": encoder.backbone.widths}}
+    else:
+        description = _write_network(encoder, folder)
+    description |= {"preprocessing": asdict(encoder.preprocessing), "reading": reading}
+    write_json(folder / "encoder.json", {"version": FORMAT_VERSION, **description})
+    shutil.copyfile(Path(__file__).with_name("standalone.py"), folder / "load.py")
+
+
+def _write_network(encoder: Encoder, folder: Path) -> dict[str, Any]:
+    """Return what `load.py` needs to know of it."""
     prefix, _, name = encoder.name.rpartition(":")
     if prefix == "hf":
         library = "transformers"
@@ -47,10 +64,7 @@ def write_encoder(encoder: Encoder, reading: dict[str, Any], folder: Path) -> No
         weights_file.write_bytes(save(weights))
     for path in folder.glob("*.safetensors"):
         share_like_folder(path)
-
-    description = {"library": library, "name": name, "options": options, "preprocessing": asdict(encoder.preprocessing)}
-    write_json(folder / "encoder.json", {"version": FORMAT_VERSION, **description, "reading": reading})
-    shutil.copyfile(Path(__file__).with_name("standalone.py"), folder / "load.py")
+    return {"library": library, "name": name, "options": options}
 
 
 def write_onnx(model: ClusterModel, encoder: Encoder, names: Names, folder: Path) -> None:

@@ -19,6 +19,7 @@ import torchvision
 from PIL import Image, ImageOps
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torchvision import transforms
 
 Transform = Callable[[Image.Image | np.ndarray], Tensor]
@@ -27,7 +28,7 @@ Transform = Callable[[Image.Image | np.ndarray], Tensor]
 def load(folder: str | Path = Path(__file__).parent) -> tuple[nn.Module, Transform]:
     """Return the network, from images [B, C, H, W] to features [B, D], and the transform for one image."""
     folder = Path(folder)
-    description = json.loads((folder / "encoder.json").read_text(encoding="utf-8"))
+    description = _describe(folder)
     return _network(folder, description), _transform(description["reading"], **description["preprocessing"])
 
 
@@ -46,15 +47,52 @@ class Pooled(nn.Module):
         if self.pooling == "pooler" and pooled is not None:
             return pooled.flatten(1)
         hidden: Tensor = output.last_hidden_state
+        if self.pooling == "two_depths":
+            inner = output.hidden_states[2 * len(output.hidden_states) // 3]
+            return _end_to_end([hidden[:, 0], inner[:, 1:].mean(1)])
         if hidden.ndim == 3 and hasattr(getattr(self.model, "embeddings", None), "cls_token"):
             return hidden[:, 0]
         return hidden.mean(1 if hidden.ndim == 3 else (2, 3))
+
+
+class Together(nn.Module):
+    """The features of the encoders in the numbered subfolders, end to end. Each has its own size and normalisation."""
+
+    def __init__(self, folder: Path, preprocessing: dict[str, Any], widths: list[list[int]]) -> None:
+        super().__init__()
+        folders = [folder / str(number) for number in range(len(widths))]
+        self.parts = nn.ModuleList(_network(each, _describe(each)) for each in folders)
+        self.expected = [_describe(each)["preprocessing"] for each in folders]
+        self.given = preprocessing
+        self.widths = widths
+
+    def forward(self, images: Tensor) -> Tensor:
+        mean, std = images.new_tensor([self.given["mean"], self.given["std"]])[..., None, None]
+        spaces: list[Tensor] = []
+        for part, expected, widths in zip(self.parts, self.expected, self.widths, strict=True):
+            pixels = F.interpolate(images * std + mean, expected["size"], mode="bilinear", antialias=True)
+            if len(expected["mean"]) < len(mean):
+                pixels = pixels.mean(1, keepdim=True)
+            spaces += part(transforms.Normalize(expected["mean"], expected["std"])(pixels)).split(widths, dim=1)
+        return _end_to_end(spaces)
+
+
+def _end_to_end(spaces: list[Tensor]) -> Tensor:
+    """The first has length 1, and the others 1/2."""
+    return torch.cat([F.normalize(spaces[0]), *(F.normalize(each) / 2 for each in spaces[1:])], dim=1)
+
+
+def _describe(folder: Path) -> dict[str, Any]:
+    description: dict[str, Any] = json.loads((folder / "encoder.json").read_text(encoding="utf-8"))
+    return description
 
 
 def _network(folder: Path, description: dict[str, Any]) -> nn.Module:
     library = description["library"]
     name = description["name"]
     options = description["options"]
+    if library == "joined":
+        return Together(folder, description["preprocessing"], **options)
     if library == "torch":
         return torch.export.load(folder / "model.pt2").module()
     if library == "transformers":

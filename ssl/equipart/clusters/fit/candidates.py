@@ -1,15 +1,23 @@
 """Other clusterings than that of k-means, which would rather halve a large group than give a small one a centroid.
 
-k-means is also run on diffusion maps, which follow the neighbours more closely the longer they run. Of all the
-clusterings, the one that is most likely as a mixture of Gaussians is kept.
+k-means is also run on diffusion maps, which follow the neighbours more closely the longer they run, and the clustering
+that is most likely as a mixture of Gaussians is kept. Its sizes are still too even where the true ones are not. So many
+small cells are also merged along the graph, and such a clustering is taken if it is clearly the better one.
 """
 
+import math
+from collections.abc import Iterator
+
+import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.nn import functional as F
 
 from equipart.assign import spherical_kmeans
 from equipart.clusters.fit.diffusion import Diffusion
+from equipart.clusters.fit.graph import link_matrix, links_between, merge, smooth
 from equipart.clusters.fit.projection import nearest_neighbours, neighbour_count
 
 # The times of diffusion, by the number of neighbours as a multiple of the projection's.
@@ -20,23 +28,67 @@ _MIN_DIMS = 64
 _PRIOR_POINTS = 64  # A cluster's covariance is drawn towards the shared one, as if by this many points.
 _MIN_VARIANCE = 1e-6
 
+_MAX_MERGED_K = 50  # Its cost is cubic in K.
+_CELL_TIMES = {5: 0.3, 3: 0.5}  # the time of diffusion, by the number of cells for each cluster
+_CELL_DISCOUNT = 0.3
+_EXPONENTS = (1.2, 1.0, 0.8, 0.65, 0.5)  # of `merge`
+_SMOOTHING_ROUNDS = 3
+_MIN_CUT = 0.002  # Below this, a stray link would decide.
+_MARGIN = 0.15  # of merit; a smaller lead goes with worse clusters as often as with better ones
+
 
 def best_clusters(
     points: Tensor, clusters: Tensor, k: int, *, restarts: int, seed: int, group: ProcessGroup | None
 ) -> Tensor:
-    """`clusters` [N] of the projected `points` [N, E], or better ones. There are more than 3 `k` points."""
+    """`clusters` [N] of the projected `points` [N, E], or better ones. There are more than 5 `k` points."""
     count = neighbour_count(len(points))
     neighbours = nearest_neighbours(points, max(_TIMES) * count)
-    candidates = [clusters]
+    candidates = [clusters.cpu()]
+    merged: list[np.ndarray] = []
     for multiple, times in _TIMES.items():
-        diffusion = Diffusion.of(neighbours[:, : multiple * count], _MODES_PER_CLUSTER * k, seed)
+        nearest = neighbours[:, : multiple * count]
+        diffusion = Diffusion.of(nearest, _MODES_PER_CLUSTER * k, seed)
         for time in times:
             diffused = diffusion.embed(k, time).to(points.device)
-            _, candidate, _ = spherical_kmeans(diffused, k, _ITERS, seed=seed, restarts=restarts, group=group)
-            candidates.append(candidate)
+            candidates.append(spherical_kmeans(diffused, k, _ITERS, seed=seed, restarts=restarts, group=group)[1].cpu())
+        for cells_per_cluster, cell_time in _CELL_TIMES.items() if k <= _MAX_MERGED_K else ():
+            diffused = diffusion.embed(k, cell_time).to(points.device)
+            _, cells, _ = spherical_kmeans(diffused, cells_per_cluster * k, _ITERS, seed=seed, group=group)
+            merged += _merge_cells(points.cpu(), link_matrix(nearest), cells.cpu().numpy(), k)
 
     strongest = points[:, -max(_MIN_DIMS, 2 * k) :].cpu().double()  # The projection has them last.
-    return max(candidates, key=lambda candidate: _log_likelihood(strongest, candidate.cpu()))
+    best = max(candidates, key=lambda candidate: _log_likelihood(strongest, candidate))
+    if merged:
+        rivals = [candidate.numpy() for candidate in candidates] + merged
+        best = _challenge(best, rivals, strongest[:, -max(_MIN_DIMS // 2, k) :], link_matrix(neighbours[:, :count]), k)
+    return best.to(points.device)
+
+
+def _merge_cells(points: Tensor, links: sparse.csr_array, cells: np.ndarray, k: int) -> Iterator[np.ndarray]:
+    """Clusterings [N] of `points` [N, E] from their `cells` [N], with ever less even sizes."""
+    cells = smooth(links, cells, 2, _CELL_DISCOUNT)
+    between = links_between(links, cells)
+    # Faint links by the cells' means, which decide where the graph is in more than K pieces.
+    means = F.normalize(F.one_hot(torch.from_numpy(cells)).T.to(points) @ points).numpy()
+    totals = between.sum(1)
+    between += 1e-3 * np.outer(totals, totals) / totals.sum() * np.exp(3 * means @ means.T)
+    for exponent in _EXPONENTS:
+        yield merge(between, k, exponent)[cells]
+
+
+def _challenge(holder: Tensor, rivals: list[np.ndarray], points: Tensor, links: sparse.csr_array, k: int) -> Tensor:
+    """The clusters `holder` [N], unless one of the `rivals` fits `points` [N, E] and their `links` clearly better."""
+
+    def merit(clusters: np.ndarray) -> float:
+        between = links_between(links, clusters)
+        cut = 1 - between.trace() / between.sum()
+        return _log_likelihood(points, torch.from_numpy(clusters)) - math.log(cut + _MIN_CUT)
+
+    smoothed = (smooth(links, rival, _SMOOTHING_ROUNDS) for rival in rivals)
+    best = max((rival for rival in smoothed if rival.max() == k - 1), key=merit, default=None)
+    if best is not None and merit(best) > merit(smooth(links, holder.numpy(), _SMOOTHING_ROUNDS)) + _MARGIN:
+        return torch.from_numpy(best)
+    return holder
 
 
 def _log_likelihood(points: Tensor, clusters: Tensor) -> float:

@@ -11,6 +11,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from equipart.clusters.fit.graph import link_matrix
 from equipart.common.console import ProgressDisplay
 from equipart.distributed.stopping import stop_point
 
@@ -27,15 +28,11 @@ class Diffusion:
     @classmethod
     def of(cls, neighbours: Tensor, num_modes: int, seed: int) -> Self:
         """For the graph that links each point with its `neighbours` [N, count]."""
-        num_points, count = neighbours.shape
-        sources = np.repeat(np.arange(num_points), count)
-        targets = neighbours.flatten().cpu().numpy()
-        links = sparse.csr_array((np.ones(len(sources)), (sources, targets)), shape=(num_points, num_points))
-        links = links + links.T
+        links = link_matrix(neighbours)
         scale = links.sum(axis=1)[:, None] ** -0.5
         walk = sparse.csr_array(links * scale * scale.T, dtype=np.float32)
 
-        values, vectors = _leading_eigenvectors(walk, min(num_modes, num_points), seed)
+        values, vectors = _leading_eigenvectors(walk, min(num_modes, len(neighbours)), seed)
         modes = vectors * scale
         modes -= modes.mean(axis=0)
         return cls(torch.from_numpy(modes).float(), torch.from_numpy(1 - values).float())

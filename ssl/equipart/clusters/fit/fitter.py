@@ -1,10 +1,11 @@
 """From stored features to a model. One rank finds the clusters in a bounded sample, and all ranks refine them."""
 
+import statistics
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Literal, TypeVar
+from dataclasses import dataclass, replace
+from typing import Literal, Self, TypeVar
 
 import numpy as np
 import torch
@@ -13,11 +14,13 @@ from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
 from equipart.assign import spherical_kmeans
+from equipart.clusters.blend import Blend
 from equipart.clusters.features import StoredFeatures, concatenate
 from equipart.clusters.fit.candidates import best_clusters
 from equipart.clusters.fit.choose_k import Choice, choose_k, initial_values, separation
 from equipart.clusters.fit.euclidean import fit_centres
 from equipart.clusters.fit.projection import fit_projection, with_memberships
+from equipart.clusters.fit.spaces import choose_blend
 from equipart.clusters.fit.two_level import two_level_kmeans
 from equipart.clusters.model import ClusterModel, point_model, unfitted_model
 from equipart.clusters.points import PointCentres
@@ -31,6 +34,7 @@ _SAMPLE_SIZE = 10_000
 _SAMPLES_PER_CLUSTER = 10
 _MAX_PROJECTION_SAMPLES = 20_000
 _COMPARISON_SAMPLE_SIZE = 3_000
+_BLEND_SAMPLE_SIZE = 4_000
 _FINAL_SAMPLE_VALUES = 2**27  # 512 MiB of embeddings
 _ITERS = 50
 _FINAL_ITERS = 20
@@ -61,18 +65,20 @@ class Fitter:
     lone_group: ProcessGroup | None  # Under a process group, it holds just rank 0.
     is_shared: bool = False
     is_euclidean: bool = False
+    blend: Blend | None = None  # The public methods find it themselves.
 
     def choose_k(self, values: list[int] | None) -> Choice:
         """Compare `values` of K, or search for the best."""
         candidates = values or initial_values(self.num_train)
         size = max(_COMPARISON_SAMPLE_SIZE, 2 * _SAMPLES_PER_CLUSTER * max(candidates))
+        fitter = self._with_blend(statistics.median_low(candidates))
 
         def compare() -> Choice:
             if self.is_euclidean:
                 points = self._sample(size)
                 sample = PointCentres(points, points.new_zeros(())).lift(points)
             else:
-                sample = self._embedded_sample(size, self._fit_projection(candidates))
+                sample = fitter._embedded_sample(size, fitter._fit_projection(candidates))
             return choose_k(sample, candidates, refine=values is None, seed=self.seed, group=self.lone_group)
 
         return self._on_one_rank(compare)
@@ -82,8 +88,9 @@ class Fitter:
         if self.is_euclidean:
             model, sizes = self._fit_points(k, None)
         else:
-            projection, centroids = self._on_one_rank(lambda: self._fit_sample(k))
-            model, sizes = self._refine(k, projection, centroids)
+            fitter = self._with_blend(k)
+            projection, centroids = self._on_one_rank(lambda: fitter._fit_sample(k))
+            model, sizes = fitter._refine(k, projection, centroids)
         model.renumber(sizes.argsort(descending=True, stable=True))
         return model
 
@@ -92,11 +99,23 @@ class Fitter:
         k = len(stored.centroids)
         if stored.points is not None:
             return self._fit_points(k, stored.points.centres)[0]
-        return self._refine(k, stored.projection, stored.centroids)[0]
+        return replace(self, blend=stored.blend)._refine(k, stored.projection, stored.centroids)[0]
 
     def first_sample(self, k: int) -> Tensor:
         """The features [N, D] in which `k` clusters are sought."""
         return self._sample(_first_sample_size(k))
+
+    def _with_blend(self, k: int) -> Self:
+        """With the feature spaces chosen in which to seek `k` clusters."""
+        if self.head is not None or self.is_euclidean:
+            return self
+
+        def choose() -> Blend | None:
+            blend = choose_blend(self._sample(_BLEND_SAMPLE_SIZE), k, self.seed)
+            return blend and blend.cpu()
+
+        blend = self._on_one_rank(choose)
+        return replace(self, blend=blend and blend.to(self.device))
 
     def _fit_sample(self, k: int) -> tuple[Head | None, Tensor | None]:
         """The projection if one is used, and centroids [K, E] unless K calls for all ranks. On the CPU."""
@@ -119,7 +138,7 @@ class Fitter:
 
     def _refine(self, k: int, projection: Head | None, start: Tensor | None) -> tuple[ClusterModel, Tensor]:
         """k-means on as many features as fit in memory, from the centroids `start` [K, E]. Also gives sizes [K]."""
-        model = unfitted_model(None, self.head, projection).to(self.device)
+        model = unfitted_model(None, self.head, projection, self.blend).to(self.device)
         group = None if self.is_shared else self.lone_group
         dim = model.embed(self._sample(1)).shape[1]
         indices = self._sample_indices(self.num_train, max(_first_sample_size(k), _FINAL_SAMPLE_VALUES // dim))
@@ -174,7 +193,7 @@ class Fitter:
 
     def _embedded_sample(self, size: int, projection: Head | None) -> Tensor:
         """The embeddings [at most `size`, E] of that sample."""
-        model = unfitted_model(None, self.head, projection)
+        model = unfitted_model(None, self.head, projection, self.blend)
         return self._read(self._sample_indices(self.num_train, size), model.embed)
 
     def _read(self, indices: np.ndarray, transform: Callable[[Tensor], Tensor]) -> Tensor:

@@ -27,6 +27,7 @@ _MIN_BATCH_SIZE = 32
 _MIN_LOCAL_VIEW_SIZE = 16
 _TRANSFORMER_SIZE_MULTIPLE = 112  # divisible by the patch sizes 14 and 16
 _PATCH_SIZE = 16
+_EPOCHS_EXPONENT = 0.4  # A smaller set gets more epochs, but fewer steps.
 
 
 def count_clusters(wanted: int | None, source: Source) -> tuple[int, str]:
@@ -89,7 +90,7 @@ def _fit_to_image_count(rules: FitSettings, values: dict[str, Any], num_images: 
         prototypes = min(prototypes, num_images // rules.images_per_prototype)
         changes["method.prototypes"] = max(clusters, prototypes)
     if rules.images is not None and "train.epochs" in rules.keys:
-        factor = math.sqrt(rules.images / num_images)
+        factor = (rules.images / num_images) ** _EPOCHS_EXPONENT
         changes["train.epochs"] = max(1, round(factor * values["train.epochs"]))
         for key, value in values.items():  # Warm-ups and other phases scale with the run.
             if key.endswith(("_epoch", "_epochs")) and isinstance(value, int | float):

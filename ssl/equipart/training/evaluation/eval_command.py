@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from equipart.clusters.embedding import embed
-from equipart.clusters.encoder_choice import EncoderChoice
+from equipart.clusters.encoder_choice import EncoderChoice, NamedEncoder
 from equipart.clusters.features import Features, collect
 from equipart.clusters.inputs import Inputs, load_source, open_inputs
 from equipart.clusters.model import ClusterModel
@@ -105,7 +105,7 @@ def _score_run(stored: StoredRun, data_root: str | Path | None, asked: _Asked) -
 
 def _networks_of(run: StoredRun) -> EncoderChoice:
     model, _ = run.networks
-    return EncoderChoice(str(run.path), None, model, model.reading)
+    return EncoderChoice([NamedEncoder(str(run.path), None, model)], model.reading)
 
 
 def _score_networks(
@@ -127,8 +127,9 @@ def _score_networks(
         options = run.eval_settings
         seed = run.config["seed"]
         _, step = run.networks
-    stored = Path(choice.spec).expanduser()
-    name = stored if stored.exists() else choice.spec
+    spec = choice.encoders[0].spec
+    stored = Path(spec).expanduser()
+    name = stored if stored.exists() else spec
     record = _describe(name, step, model.encoder.preprocessing.size, inputs, data_name, options)
     path = on_rank0(lambda: choose_file(record, asked.out, stored if stored.is_dir() else Path()))
     scorer = Scorer(inputs, len(inputs.classes), options, seed, asked.device, None, new_group([0]))

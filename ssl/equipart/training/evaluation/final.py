@@ -9,9 +9,9 @@ from equipart.common.staging import staged
 from equipart.distributed import on_rank0
 from equipart.models import save_encoder
 from equipart.models.encoder import ENCODER_FILE
-from equipart.training.config.recipe import is_pretrained
 from equipart.training.evaluation.baseline import compare_with_baseline
-from equipart.training.evaluation.scoring import cluster_and_score, embed_run, tagged_scores
+from equipart.training.evaluation.frozen import compare_with_frozen
+from equipart.training.evaluation.scoring import cluster_and_score, embed_run, final_precision, tagged_scores
 from equipart.training.loggers import Logger
 from equipart.training.run import Run
 from equipart.training.run_folder import RunFolder
@@ -34,14 +34,20 @@ def finish_run(
     fields: dict[str, Any] = {"clusters": result.k, "root": run.inputs.root}
     if scores:
         fields |= {"split": run.inputs.scored_split, **scores}
-    if is_pretrained(run.settings.config["encoder"]):
+    if run.frozen is not None:
+        fields |= {"precision": final_precision(run).name} | compare_with_frozen(run, features, result.model, scores)
+    elif run.has_baseline:
         fields |= compare_with_baseline(run, folder.path, features, folder.summary | scores)
     del features  # The report takes their place in memory.
     with run.stop_request.honoured():
         result = result.with_duplicates()
 
     title = folder.path.absolute().name
-    facts = {"Encoder": encoder.name, "Method": type(run.method).__name__, "Step": f"{step:,}"}
+    facts = {
+        "Encoder": (result.model.encoder or encoder).name,
+        "Method": type(run.method).__name__,
+        "Step": f"{step:,}",
+    }
 
     def write() -> int:
         with staged(folder.path) as staging:

@@ -17,7 +17,6 @@ from equipart.common.schema import EvalSettings
 from equipart.distributed import all_reduce, generalized_all_gather, on_rank0
 from equipart.errors import memory_advice
 from equipart.evaluation import knn_accuracy, linear_probe_accuracy
-from equipart.models import Head
 from equipart.training.config.limits import advice_for_clustering
 
 _KMEANS_ITERS = 50
@@ -34,7 +33,7 @@ class Scorer:
     seed: int
     device: torch.device
     group: ProcessGroup | None  # over which the features are sharded
-    rank0_group: ProcessGroup | None  # needed unless `options.cluster_method` is kmeans
+    rank0_group: ProcessGroup | None  # needed if `options.fits_as_cluster_does`
 
     @torch.no_grad()
     def cluster_and_score(
@@ -70,8 +69,9 @@ class Scorer:
                 train.rows, concatenate((head(chunk.values) for chunk in train.chunks(self.group)), len(train.rows))
             )
 
-        if self.options.cluster_method != "kmeans":
-            model.projection, model.centroids = self._fit_on_rank0(train, k)
+        if self.options.fits_as_cluster_does:
+            fitted = self._fit_on_rank0(train, k).to(train.values)
+            model.blend, model.projection, model.centroids = fitted.blend, fitted.projection, fitted.centroids
             return
         centroids, clusters, _ = spherical_kmeans(
             train.values, k, _KMEANS_ITERS, group=self.group, seed=self.seed, restarts=self.options.kmeans_restarts
@@ -80,19 +80,16 @@ class Scorer:
         all_reduce(sizes, group=self.group)
         model.centroids = sort_by_size(centroids, sizes)
 
-    def _fit_on_rank0(self, embeddings: Features, k: int) -> tuple[Head | None, Tensor]:
-        """The projection and the centroids [K, E] that `equipart cluster` would fit to all ranks' `embeddings`."""
+    def _fit_on_rank0(self, embeddings: Features, k: int) -> ClusterModel:
+        """The model that `equipart cluster` would fit to all ranks' `embeddings`, on the CPU."""
         matrix = embeddings.gather_values(self.group)
 
-        def fit() -> tuple[Head | None, Tensor]:
+        def fit() -> ClusterModel:
             stored = StoredFeatures.from_matrix(matrix)
             method = self.options.cluster_method
-            fitter = Fitter(stored, len(stored.rows), None, method, self.seed, self.device, self.rank0_group)
-            model = fitter.fit(k).cpu()
-            return model.projection, model.centroids
+            return Fitter(stored, len(stored.rows), None, method, self.seed, self.device, self.rank0_group).fit(k).cpu()
 
-        projection, centroids = on_rank0(fit)
-        return projection and projection.to(embeddings.values), centroids.to(embeddings.values)
+        return on_rank0(fit)
 
     def _classifier_scores(self, features: Features, linear_probe: bool) -> dict[str, float]:
         """kNN, and if asked the linear probe, on the encoder's features."""

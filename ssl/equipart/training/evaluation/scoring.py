@@ -16,6 +16,8 @@ from equipart.clusters.result import Result
 from equipart.common.precision import Precision
 from equipart.distributed import get_world_size
 from equipart.errors import memory_advice
+from equipart.models import Encoder
+from equipart.models.encoder import join_encoders
 from equipart.training.config.limits import advice_for_embedding
 from equipart.training.evaluation.scorer import Scorer
 from equipart.training.run import Run
@@ -23,21 +25,22 @@ from equipart_data.loading.images import DecodedImages
 
 
 def embed_run(
-    run: Run, after_batch: Callable[[], None] = lambda: None, *, rows: np.ndarray | None = None, use_cache: bool = False
+    run: Run, after_batch: Callable[[], None] = lambda: None, *, rows: np.ndarray | None = None, is_final: bool = True
 ) -> Features:
     """This rank's shard of the features of `rows` [N], or of all images.
 
-    Like `predict`, it reads the files themselves and computes without autocast, so that both give the same clusters.
+    The final pass reads the files themselves and computes as `predict` does, so that both give the same clusters. One
+    on the way is cheaper: it may use the cache, and leaves the frozen encoder out.
     """
-    encoder = run.result().encoder
-    inputs = run.inputs if use_cache else _without_cache(run.inputs)
+    encoder = _with_frozen(run, run.result().encoder, is_final)
+    inputs = _without_cache(run.inputs) if is_final else run.inputs
     if rows is None:
         rows = np.arange(len(inputs))
     world_size = get_world_size(run.setup.group)
     batch_size = default_batch_size(encoder, run.device)
     if run.device.type == "cuda":  # No more than training has shown to fit.
         batch_size = min(batch_size, math.ceil(run.batches.micro_batch_size * run.setup.large_views / world_size))
-    precision = Precision(run.device, run.precision.weights)
+    precision = final_precision(run)
     workers = run.settings.train.workers
     batches = embed(encoder, inputs, rows, precision, batch_size=batch_size, workers=workers, group=run.setup.group)
 
@@ -51,24 +54,45 @@ def embed_run(
 
 
 def cluster_and_score(
-    run: Run, features: Features, *, use_head: bool = True, linear_probe: bool = False, for_report: bool = False
+    run: Run,
+    features: Features,
+    *,
+    use_head: bool = True,
+    is_final: bool = True,
+    linear_probe: bool = False,
+    for_report: bool = False,
 ) -> tuple[Result, dict[str, float]]:
     """Fit centroids to the train split, and assign all splits. The scores are the same on all ranks."""
-    options = run.settings.eval
     network = run.result()
-    head = network.head if use_head and options.cluster_on == "head" else None
-    model = unfitted_model(network.encoder, head)
+    use_head = use_head and run.settings.eval.cluster_on == "head" and run.frozen is None
+    model = unfitted_model(_with_frozen(run, network.encoder, is_final), network.head if use_head else None)
     model.reading = reading_options(run.inputs.images["train"])
-    scorer = Scorer(
-        run.inputs, run.setup.clusters, options, run.settings.seed, run.device, run.setup.group, run.rank0_group
-    )
     with run.stop_request.honoured(), run.eval_mode():
-        return scorer.cluster_and_score(model, features, linear_probe=linear_probe, for_report=for_report)
+        return make_scorer(run).cluster_and_score(model, features, linear_probe=linear_probe, for_report=for_report)
+
+
+def make_scorer(run: Run) -> Scorer:
+    settings = run.settings
+    return Scorer(
+        run.inputs, run.setup.clusters, settings.eval, settings.seed, run.device, run.setup.group, run.rank0_group
+    )
+
+
+def final_precision(run: Run) -> Precision:
+    """Without autocast, except that a frozen encoder computes in bf16 where `equipart cluster` would."""
+    is_bf16 = run.frozen is not None and run.precision.name == "bf16"
+    return run.precision if is_bf16 else Precision(run.device, run.precision.weights)
 
 
 def tagged_scores(run: Run, scores: dict[str, float]) -> dict[str, float]:
     """`scores` under their names in `metrics.jsonl` and TensorBoard."""
     return {f"scores_{run.inputs.scored_split}/{name}": score for name, score in scores.items()}
+
+
+def _with_frozen(run: Run, encoder: Encoder, is_final: bool) -> Encoder:
+    if run.frozen is None or not is_final:
+        return encoder
+    return join_encoders([run.frozen, encoder]).to(run.device, run.precision.weights)
 
 
 def _without_cache(inputs: Inputs) -> Inputs:

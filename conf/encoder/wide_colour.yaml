@@ -1,0 +1,7 @@
+# For a run of an hour on a CPU.
+name: tiny
+weights: null  # a file, or a run
+fixed_stem: true  # start with fixed filters that whiten 3 x 3 patches
+widths: [64, 128, 192, 448]
+strides: [2, 2, 1, 2]
+grid: 1  # the last layer is pooled to grid x grid cells
