@@ -63,12 +63,13 @@ def test_every_choice_composes(group, tmp_path):
         assert compose_settings([choice, *root]).train.epochs >= 1
 
 
-@pytest.mark.parametrize(("data", "encoder", "size"), [("cifar10", "resnet18", 32), ("folder", "resnet18", 224)])
-def test_data_and_method_alone_give_settings_that_suit_them(tmp_path, data, encoder, size):
+@pytest.mark.parametrize(("data", "published", "size"), [("cifar10", "cifar", 32), ("folder", "imagenet", 224)])
+def test_data_and_method_alone_give_settings_that_suit_them(tmp_path, data, published, size):
     chosen = [f"data={data}", f"data.root={tmp_path}"]
     swav, propos = compose_settings(chosen), compose_settings([*chosen, "method=propos"])
-    assert (swav.config["encoder"]["name"], swav.views[0].size) == (encoder, size)
-    assert (swav.optim.name, propos.optim.name) == ("lars", "sgd")
+    assert (swav.config["encoder"]["name"], swav.views[0].size) == ("resnet18", size)
+    assert (swav.optim.name, propos.optim.name) == ("muon", "sgd")
+    assert compose_settings([*chosen, f"preset={published}"]).optim.name == "lars"
 
 
 def test_what_is_typed_wins_over_a_recipe(tmp_path):
