@@ -34,6 +34,7 @@ _CELL_DISCOUNT = 0.3
 _EXPONENTS = (1.2, 1.0, 0.8, 0.65, 0.5)  # of `merge`
 _SMOOTHING_ROUNDS = 3
 _MIN_CUT = 0.002  # Below this, a stray link would decide.
+_CUT_WEIGHT = 0.5  # At 1, classes that touch are merged although they are of even size.
 _MARGIN = 0.15  # of merit; a smaller lead goes with worse clusters as often as with better ones
 
 
@@ -82,7 +83,7 @@ def _challenge(holder: Tensor, rivals: list[np.ndarray], points: Tensor, links: 
     def merit(clusters: np.ndarray) -> float:
         between = links_between(links, clusters)
         cut = 1 - between.trace() / between.sum()
-        return _log_likelihood(points, torch.from_numpy(clusters)) - math.log(cut + _MIN_CUT)
+        return _log_likelihood(points, torch.from_numpy(clusters)) - _CUT_WEIGHT * math.log(cut + _MIN_CUT)
 
     smoothed = (smooth(links, rival, _SMOOTHING_ROUNDS) for rival in rivals)
     best = max((rival for rival in smoothed if rival.max() == k - 1), key=merit, default=None)
