@@ -76,8 +76,13 @@ class EncoderChoice:
         return cls([NamedEncoder(spec, size, stored, pooling)], stored.reading if stored else {})
 
     @classmethod
-    def resolve(cls, specs: list[str], sizes: list[int], reading: dict[str, Any], out: Path) -> "EncoderChoice":
-        """Fill in the flags that are empty or None from the clusters in `out`. Collective."""
+    def resolve(
+        cls, specs: list[str], sizes: list[int], reading: dict[str, Any], out: Path, *, fresh: bool = False
+    ) -> "EncoderChoice":
+        """Fill in the flags that are empty or None from the clusters in `out`. Collective.
+
+        With `fresh`, what was measured for those clusters is measured again.
+        """
         previous = on_rank0(lambda: _PreviousSettings.read(out))
         if previous.damage and not specs:
             raise InputError(f"{previous.damage}. It held the encoder, {previous.name}, so give --encoder again")
@@ -99,7 +104,7 @@ class EncoderChoice:
         is_same = joined_name([each.name for each in encoders]) == previous.name
         kept = previous.reading_without(given) if is_same else {}
         inherited = next((each.stored.reading for each in encoders if each.stored), {})
-        return cls(encoders, inherited | kept | given, previous.reading)
+        return cls(encoders, inherited | kept | given, None if fresh else previous.reading)
 
     def build(self, inputs: Inputs, *, use_head: bool) -> ClusterModel:
         """The networks to embed `inputs` with, without centroids yet. Only a lone run keeps its head. Collective."""
