@@ -1,5 +1,6 @@
 """Lists and reads files on a disk or, through fsspec, in an object store."""
 
+import errno
 import glob
 import io
 import os
@@ -16,6 +17,7 @@ import fsspec
 from fsspec.registry import known_implementations
 
 from equipart_data.errors import DataError, MissingExtraError, describe
+from equipart_data.sources.credentials import VARIABLE, hide_credentials, with_credentials, without_credentials
 
 T = TypeVar("T")
 
@@ -25,8 +27,19 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _NUMBER_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _MAX_RANGE = 10**6
 _PACKAGES = {"http": "aiohttp", "https": "aiohttp", "hf": "huggingface_hub", "sftp": "paramiko", "ssh": "paramiko"}
-_VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "last_modified", "updated", "mtime", "created")
-_LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
+_VERSION_KEYS = (
+    "ETag",
+    "etag",
+    "md5Hash",
+    "blob_id",
+    "LastModified",
+    "Last-Modified",
+    "last_modified",
+    "updated",
+    "mtime",
+    "created",
+)
+_LASTING_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
 _MAX_REQUESTS = 16  # at once, for each caller
 _MAX_GAP_BYTES = {"disk": 2**13, "store": 2**18}  # Reading over such a gap is quicker than another request.
 
@@ -48,13 +61,13 @@ def is_url(location: object) -> bool:
 
 
 def locate(location: str | Path) -> str | Path:
-    """A URL as it is, since a `Path` would drop one of its slashes, and anything else as a path."""
-    return location if is_url(location) else Path(location).expanduser()
+    """A URL without its secrets, as text since a `Path` would drop one of its slashes, and anything else as a path."""
+    return without_credentials(str(location)) if is_url(location) else Path(location).expanduser()
 
 
 def absolute(location: str | Path) -> str:
-    """A text that means the same in any working folder."""
-    return str(location) if is_url(location) else str(Path(location).expanduser().absolute())
+    """A text that means the same in any working folder, and that may be stored."""
+    return without_credentials(str(location)) if is_url(location) else str(Path(location).expanduser().absolute())
 
 
 def is_pattern(location: str) -> bool:
@@ -95,7 +108,7 @@ class Storage:
         if not self.is_remote:
             names = glob.glob(pattern, root_dir=self.location(""), recursive=True)  # noqa: PTH207 (gives strings)
             return [self.stat(name) for name in names if Path(self.location(name)).is_file()]
-        filesystem, prefix = _filesystem(self.location(""))
+        filesystem, prefix = _filesystem(with_credentials(self.location(""), signed=False))
         filesystem.invalidate_cache()
         found = self._call("glob", pattern, detail=True)
         files = {path: info for path, info in found.items() if info["type"] == "file"}
@@ -134,8 +147,9 @@ class Storage:
         return content
 
     def _call(self, method: str, name: str, **options: Any) -> Any:
-        filesystem, path = _filesystem(self.location(name))
-        return _with_retries(partial(getattr(filesystem, method), path, **options), self.location(name))
+        location = self.location(name)
+        filesystem, path = _filesystem(with_credentials(location, signed=method != "glob"))
+        return _with_retries(partial(getattr(filesystem, method), path, **options), location)
 
 
 def in_threads(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
@@ -197,29 +211,52 @@ class _RemoteFile(io.RawIOBase):
 def _filesystem(url: str) -> tuple[Any, str]:
     """fsspec keeps one file system for each process, and its settings come from the environment."""
     protocol = url.partition("://")[0]
+    is_signed = protocol in ("http", "https") and "?" in url
     try:
-        filesystem, path = fsspec.url_to_fs(url)
+        filesystem, path = fsspec.url_to_fs(url, **({"encoded": True} if is_signed else {}))  # A signature is of bytes.
     except ImportError:
         package = _PACKAGES.get(protocol) or known_implementations[protocol]["class"].partition(".")[0]
         raise MissingExtraError(f"{protocol}://", package) from None
     except ValueError as error:
-        raise DataError(f"{url} cannot be opened: {error}") from None
+        raise DataError(hide_credentials(f"{url} cannot be opened: {error}")) from None
     return filesystem, path
 
 
 def _with_retries(request: Callable[[], T], location: str) -> T:
-    """Back ends have their own exceptions for time-outs, throttling and lost connections, so all others count."""
+    """Back ends have their own exceptions for time-outs, throttling and lost connections, so all others count.
+
+    Their messages may hold the URL's secrets, so none is passed on as it is.
+    """
     delays = iter(RETRY_SECONDS)
     while True:
         try:
             return request()
-        except _LASTING_ERRORS:
-            raise
         except Exception as error:
+            # Over HTTP, fsspec turns any failure of `info` into "not found".
+            is_web_error = isinstance(error, FileNotFoundError) and location.startswith(("http://", "https://"))
+            cause = (error.__cause__ if is_web_error else None) or error
+            status = getattr(cause, "status", None)
+            if status in (404, 410) or isinstance(cause, FileNotFoundError):
+                raise FileNotFoundError(errno.ENOENT, "file not found", location) from None
+            if status in (401, 403) or "Authentication" in type(cause).__name__:
+                raise StorageError(_refusal(location)) from None
+            reason = hide_credentials(describe(cause))
+            if isinstance(cause, _LASTING_ERRORS):
+                raise type(cause)(hide_credentials(str(cause))) from None
             delay = next(delays, None)
-            if delay is None or "Credentials" in type(error).__name__:
-                raise StorageError(f"{location} cannot be reached: {describe(error)}") from error
+            if delay is None or "Credentials" in type(cause).__name__:
+                raise StorageError(f"{location} cannot be reached: {reason}") from None
             time.sleep(delay)
+
+
+def _refusal(location: str) -> str:
+    if with_credentials(location) != location:
+        return f"{location} refuses the password or signature that was given. Type the URL again with a valid one"
+    rest = location.partition("://")[2]
+    return (
+        f"{location} needs a password or a signature, and neither is ever stored. Type the URL again with "
+        f"USER:PASSWORD@ before {rest.partition('/')[0]} or with its ?signature, or put that URL in {VARIABLE}"
+    )
 
 
 def _stored_file(name: str, info: dict[str, Any]) -> StoredFile:

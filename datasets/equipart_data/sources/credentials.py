@@ -1,0 +1,76 @@
+"""Keeps passwords and signatures out of URLs, which are stored and printed, and gives them back for each request.
+
+They are held in the environment, which workers, ranks and submitted jobs inherit.
+"""
+
+import os
+import re
+from urllib.parse import quote
+
+VARIABLE = "EQUIPART_CREDENTIALS"  # URLs with their secrets, one on each line
+
+_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+://"
+_CHARACTER = rf"(?:(?!,{_SCHEME})[^\s'\"])"  # of a URL within a text, which may list several
+_URL = re.compile(
+    rf"""
+    (?P<scheme>{_SCHEME})
+    (?:(?P<login>
+        [^/\s:\['"]* : (?!\d+(?:[/?\s'",]|$)) (?:[^/\n]*|\S*?)  # not a port; a password may hold @ or /
+        | [^/\s:'",?]+
+    )@)?
+    (?P<host>(?:(?![/?]){_CHARACTER})*)
+    (?P<path>(?:(?!\?)(?:{_CHARACTER}|[ ](?=[^\s'"?:]*\?\w)))*)
+    (?P<query>\?(?:(?![\]}}]){_CHARACTER})*)?
+    """,
+    re.VERBOSE,
+)
+_WEB_SCHEMES = ("http://", "https://")
+
+
+def without_credentials(text: str) -> str:
+    """`text` without the `user:password@` of any URL, and without the `?query` of a web address, which may sign it.
+
+    What is taken out is remembered for `with_credentials`.
+    """
+    for url in _URL.finditer(text):
+        if _public(url) != url[0]:
+            known = [line for line in os.environ.get(VARIABLE, "").splitlines() if line != url[0]]
+            os.environ[VARIABLE] = "\n".join([*known, url[0]])
+    return hide_credentials(text)
+
+
+def hide_credentials(text: str) -> str:
+    """As `without_credentials`, but nothing is remembered. For messages."""
+    return _URL.sub(_public, text)
+
+
+def with_credentials(url: str, *, signed: bool = True) -> str:
+    """`url` with the last login that was given for its host and, if `signed`, the last query given for its path."""
+    wanted = _URL.match(url)
+    if wanted is None:
+        return url
+    login = query = ""
+    for known in _URL.finditer(os.environ.get(VARIABLE, "")):
+        if (known["scheme"], known["host"]) != (wanted["scheme"], wanted["host"]):
+            continue
+        if _has_secret_login(known) and wanted["login"] is None:
+            login = (quote(known["login"], safe=":%") if _is_web(known) else known["login"]) + "@"
+        fixed_part = re.split(r"[{*\[]", known["path"])[0]  # A pattern's query serves all its files.
+        if signed and known["query"] and _is_web(known) and url.startswith(fixed_part, wanted.end("host")):
+            query = known["query"]
+    return wanted["scheme"] + login + url[wanted.end("scheme") :] + query
+
+
+def _is_web(url: re.Match[str]) -> bool:
+    return url["scheme"].lower() in _WEB_SCHEMES
+
+
+def _has_secret_login(url: re.Match[str]) -> bool:
+    """A name alone is a token on the web. Elsewhere it is an account, or a container as in abfs://."""
+    return url["login"] is not None and (":" in url["login"] or _is_web(url))
+
+
+def _public(url: re.Match[str]) -> str:
+    login = "" if url["login"] is None or _has_secret_login(url) else url["login"] + "@"
+    query = "" if _is_web(url) else url["query"] or ""  # In a store, ? is a wildcard.
+    return url["scheme"] + login + url["host"] + url["path"] + query
