@@ -39,6 +39,8 @@ class Encoder(nn.Module):
         dim: the feature size, D.
         widths: the sizes of the feature spaces that lie end to end in those D; usually there is one.
         has_own_normalisation: False if the mean and std are only defaults, which no weights depend on.
+        origin: where the weights came from, before any training of this run: "random", "published for NAME",
+            or a phrase such as "the teacher in checkpoint.pth".
         unused_parameters: the names of those that were frozen because the features do not depend on them.
     """
 
@@ -51,6 +53,7 @@ class Encoder(nn.Module):
         self.has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in backbone.modules())
         self.has_frozen_statistics = False
         self.has_own_normalisation = True
+        self.origin = "not recorded"
         resizes = "interpolate_pos_encoding" in inspect.signature(backbone.forward).parameters
         model_type = options["config"]["model_type"] if name.startswith("hf:") else None
         is_hf_vit = model_type in ("vit", "deit", "beit", "clip_vision_model", "siglip_vision_model")
@@ -175,7 +178,20 @@ class Encoder(nn.Module):
     def describe(self) -> dict[str, Any]:
         """Return the architecture and preprocessing, which `restore` needs besides the weights."""
         architecture = {"name": self.name, "options": self.options}
-        return {"architecture": architecture, "preprocessing": asdict(self.preprocessing)}
+        return {"architecture": architecture, "preprocessing": asdict(self.preprocessing), "origin": self.origin}
+
+    def identity(self) -> tuple[dict[str, Any], list[Tensor]]:
+        """Return what decides the features, to be hashed: plain settings, and the weights in a fixed order.
+
+        Neither depends on `origin`, or on the version of the network's library.
+        """
+        description = self.describe()
+        del description["origin"]
+        if isinstance(self.backbone, Joined):
+            parts = [part.identity() for part in self.backbone.encoders]
+            description["architecture"]["options"] = {"parts": [settings for settings, _ in parts]}
+            return description, [tensor for _, tensors in parts for tensor in tensors]
+        return description, list(self.backbone.state_dict().values())
 
     @classmethod
     def restore(
@@ -201,7 +217,9 @@ class Encoder(nn.Module):
             options, weights = upgrade_inception(options, weights)
         backbone = make_backbone(name, options, pretrained=False).module
         backbone.load_state_dict(weights)
-        return cls(backbone, name, options, Preprocessing(**description["preprocessing"])).eval()
+        encoder = cls(backbone, name, options, Preprocessing(**description["preprocessing"]))
+        encoder.origin = description.get("origin", encoder.origin)
+        return encoder.eval()
 
     def _dry_run(self) -> int:
         """Run one image and return the feature size. Also freeze unused parameters, on which DDP would wait."""
@@ -244,7 +262,9 @@ def join_encoders(encoders: Sequence[Encoder]) -> Encoder:
         return encoders[0].eval()
     backbone = Joined(encoders)
     options = {"parts": [each.describe() for each in encoders]}
-    return Encoder(backbone, joined_name([each.name for each in encoders]), options, backbone.preprocessing).eval()
+    joined = Encoder(backbone, joined_name([each.name for each in encoders]), options, backbone.preprocessing)
+    joined.origin = "; ".join(each.origin for each in encoders)
+    return joined.eval()
 
 
 def save_encoder(encoder: Encoder, path: str | Path) -> None:

@@ -90,6 +90,7 @@ def build_encoder(
         preprocessing = replace(preprocessing, size=size, crop_fraction=crop_fraction)
     encoder = Encoder(backbone.module, name, backbone.options, preprocessing)
     encoder.has_own_normalisation = has_own_normalisation
+    encoder.origin = path.name if path else f"published for {name}" if pretrained else "random"
     return encoder
 
 

@@ -34,6 +34,10 @@ class Joined(nn.Module):
         self.preprocessing = replace(in_colour, size=max(each.size for each in expected))
         self.adapters = nn.ModuleList(_Adapter(self.preprocessing, each) for each in expected)
 
+    @property
+    def encoders(self) -> list[Any]:
+        return list(self.parts)
+
     def forward(self, images: Tensor) -> Tensor:
         """`[B, C, H, W]` -> `[B, the sum of the parts' dimensions]`"""
         spaces: list[Tensor] = []

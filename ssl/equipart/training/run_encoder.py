@@ -37,5 +37,6 @@ def encoder_of_checkpoint(
         normalisation = format_1_normalisation(name)
     else:
         normalisation = {key: checkpoint.encoder["preprocessing"][key] for key in ("mean", "std")}
+        encoder.origin = checkpoint.encoder.get("origin", encoder.origin)
     encoder.preprocessing = replace(encoder.preprocessing, **normalisation)
     return encoder
