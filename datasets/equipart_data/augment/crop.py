@@ -26,7 +26,7 @@ class Crop:
         size: the side of a view, in pixels.
         count: the number of views per image.
         scale: the range of the crop's area, as a fraction of the image's.
-        ratio: the range of the crop's width / height, log-uniform.
+        ratio: the range of the crop's width / height, log-uniform, in the image as if it were square.
         flip: the probability of a horizontal flip.
         vflip: the probability of a vertical flip.
         rot90: the probability of rotating by 0, 1, 2 or 3 quarter turns, each equally likely.

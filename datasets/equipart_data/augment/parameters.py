@@ -39,8 +39,13 @@ class ViewParameters:
     transposed: np.ndarray | None = None  # the indices of the views whose H and W axes are swapped after resizing
 
 
-def draw_parameters(crops: Sequence[Crop], keys: np.ndarray, shapes: np.ndarray) -> ViewParameters:
-    """Draws for crops of one size, from the random `keys` `[V, B]` and the images' `shapes` `[B, 2]`."""
+def draw_parameters(
+    crops: Sequence[Crop], keys: np.ndarray, shapes: np.ndarray, *, squash: bool = False
+) -> ViewParameters:
+    """Draws for crops of one size, from the random `keys` `[V, B]` and the images' `shapes` `[B, 2]`.
+
+    With `squash`, each box is drawn in a square, and stretched with it to the image's shape.
+    """
     keys = keys.reshape(-1)
     boxes = np.empty((4, len(keys)))
     colour = identity_colour(len(keys))
@@ -50,7 +55,9 @@ def draw_parameters(crops: Sequence[Crop], keys: np.ndarray, shapes: np.ndarray)
     for crop in crops:
         span = slice(start, start + crop.count * len(shapes))
         heights, widths = np.tile(shapes.T.astype(np.float64), crop.count)
-        boxes[:, span] = _draw_boxes(crop, keys[span], heights, widths)
+        boxes[:, span] = _draw_boxes(crop, keys[span], heights, heights if squash else widths)
+        if squash:
+            boxes[1::2, span] *= widths / heights
         if crop.vflip or crop.rot90:
             transposed[span] = _draw_vflip_and_rot90(crop, keys[span], boxes[:, span])
         _draw_colour(crop, keys[span], colour[:, span])

@@ -31,12 +31,21 @@ class MultiCrop:
         std: the normalisation standard deviation, one value per channel.
         augment: your own augmentation, applied last, before normalising. It gets N views of one size, `[N, C, H, W]`
             in 0..1, and their `Draws`, and returns the same shape.
+        squash: cut the views from each image as if it were resized to a square, which is how `Preprocessing` shows
+            it. With False they are torchvision's, which seldom or never reach the ends of a long image.
     """
 
     def __init__(
-        self, crops: Sequence[Crop], mean: Sequence[float], std: Sequence[float], augment: Augmentation | None = None
+        self,
+        crops: Sequence[Crop],
+        mean: Sequence[float],
+        std: Sequence[float],
+        augment: Augmentation | None = None,
+        *,
+        squash: bool = True,
     ) -> None:
         self.augment = augment
+        self.squash = squash
         self.crops = tuple(crop for crop in crops if crop.count)
         if not self.crops:
             raise DataError("crops must ask for at least one view")
@@ -64,7 +73,7 @@ class MultiCrop:
             crops = list(group)
             num_views = sum(crop.count for crop in crops)
             view_keys = keys[start : start + num_views]
-            params = draw_parameters(crops, view_keys, batch.shapes)
+            params = draw_parameters(crops, view_keys, batch.shapes, squash=self.squash)
             if self.augment is None or len(batch) == 0:
                 views = render(batch, params, self.mean, self.std, dtype)
             else:
@@ -89,28 +98,29 @@ class MultiCrop:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The evaluation transform: resize, centre crop and normalise.
+    """The evaluation transform: resize the whole image to a square, and normalise.
 
     `dataclasses.asdict` gives fields that JSON can store, and `Preprocessing(**fields)` restores them.
 
     Args:
-        size: the side of the centre crop, in pixels.
+        size: the side of the square, in pixels.
         mean: the normalisation mean, in 0..1. Its length sets the number of output channels.
         std: the normalisation standard deviation, one value per channel.
-        crop_fraction: the shorter side is resized to `size / crop_fraction` before the crop.
+        crop_fraction: a number takes a centre crop instead, after the shorter side is resized to
+            `size / crop_fraction`.
         interpolation: "bilinear" or "bicubic". Both antialias.
     """
 
     size: int
     mean: Sequence[float]
     std: Sequence[float]
-    crop_fraction: float = 1.0
+    crop_fraction: float | None = None
     interpolation: str = "bilinear"
 
     def __post_init__(self) -> None:
         if not isinstance(self.size, int) or self.size < 1:
             raise DataError(f"size must be a whole number of at least 1, not {self.size!r}")
-        if not 0 < self.crop_fraction <= 1:
+        if self.crop_fraction is not None and not 0 < self.crop_fraction <= 1:
             raise DataError(f"crop_fraction must be above 0 and at most 1, not {self.crop_fraction!r}")
         if self.interpolation not in ("bilinear", "bicubic"):
             raise DataError(f"interpolation must be bilinear or bicubic, not {self.interpolation!r}")
@@ -128,9 +138,12 @@ class Preprocessing:
         Returns:
             `[B, C, size, size]` in channels-last format.
         """
-        shorter_side = math.floor(self.size / self.crop_fraction + 1e-6)  # 224 / (224 / 232) must not become 231.
         shapes = batch.shapes.T  # [2, B]
-        resized = shapes * shorter_side // shapes.min(axis=0)
+        if self.crop_fraction is None:
+            resized = np.full_like(shapes, self.size)
+        else:
+            shorter_side = math.floor(self.size / self.crop_fraction + 1e-6)  # 224 / (224 / 232) must not become 231.
+            resized = shapes * shorter_side // shapes.min(axis=0)
         scale = shapes / resized  # source pixels per output pixel
         starts = np.round((resized - self.size) / 2) * scale
         boxes = np.concatenate([starts, self.size * scale])

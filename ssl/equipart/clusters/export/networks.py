@@ -112,10 +112,13 @@ def _write_for_transformers(encoder: Encoder, folder: Path) -> dict[str, Any]:
     backbone: Any = encoder.backbone
     backbone.save_pretrained(folder)
     preprocessing = encoder.preprocessing
+    fraction = preprocessing.crop_fraction
+    square = {"height": preprocessing.size, "width": preprocessing.size}
     processor = {
         "image_processor_type": "BitImageProcessor",  # the plain one: resize, crop and normalise
-        "size": {"shortest_edge": int(preprocessing.size / preprocessing.crop_fraction + 1e-6)},
-        "crop_size": {"height": preprocessing.size, "width": preprocessing.size},
+        "size": square if fraction is None else {"shortest_edge": int(preprocessing.size / fraction + 1e-6)},
+        "do_center_crop": fraction is not None,
+        "crop_size": square,
         "resample": int(Image.Resampling[preprocessing.interpolation.upper()]),
         "image_mean": preprocessing.mean,
         "image_std": preprocessing.std,
@@ -140,7 +143,8 @@ def _write_for_timm(encoder: Encoder, folder: Path) -> dict[str, Any]:
         "std": preprocessing.std,
         "interpolation": preprocessing.interpolation,
         "input_size": _example_images(encoder).shape[1:],
-        "crop_pct": preprocessing.crop_fraction,
+        "crop_pct": preprocessing.crop_fraction or 1.0,
+        "crop_mode": "center" if preprocessing.crop_fraction else "squash",
     }
     timm.models.save_for_hf(backbone, str(folder), model_args=options, safe_serialization=True)
     return options

@@ -123,9 +123,15 @@ def _network(folder: Path, description: dict[str, Any]) -> nn.Module:
 
 
 def _transform(
-    reading: dict[str, Any], size: int, mean: list[float], std: list[float], crop_fraction: float, interpolation: str
+    reading: dict[str, Any],
+    size: int,
+    mean: list[float],
+    std: list[float],
+    crop_fraction: float | None,
+    interpolation: str,
 ) -> Transform:
-    resize = transforms.Resize(int(size / crop_fraction + 1e-6), transforms.InterpolationMode(interpolation))
+    resized = (size, size) if crop_fraction is None else int(size / crop_fraction + 1e-6)
+    resize = transforms.Resize(resized, transforms.InterpolationMode(interpolation))
     crop = transforms.Compose([resize, transforms.CenterCrop(size)])
     normalize = transforms.Normalize(mean, std)
 
