@@ -106,7 +106,7 @@ class ClusterModel(nn.Module):
             tensors["outlier_means"] = self.outliers.means
             header["outlier_threshold"] = self.outliers.threshold
         if self.encoder is not None:
-            tensors |= with_prefix("encoder.", self.encoder.backbone.state_dict())
+            tensors |= with_prefix("encoder.", self.encoder.saved_weights())
             header |= self.encoder.describe()
         for name, part in (("head", self.head), ("blend", self.blend), ("projection", self.projection)):
             tensors |= with_prefix(f"{name}.", part.state_dict() if part else {})

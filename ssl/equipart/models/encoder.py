@@ -19,11 +19,17 @@ from equipart.models.earlier_encoders import upgrade_inception
 from equipart.models.joined import Joined, is_joined, joined_name
 from equipart.models.patches import PatchMasker, make_masker, not_a_vit
 from equipart.models.pooling import Pooling, mae_noise, pool
+from equipart.models.saved_names import loadable_state, to_saved_names
 from equipart.models.stored_encoders import check_stored_encoder
 from equipart.models.unused_parameters import find_unused, find_unused_in_training, in_idle_layers
 from equipart_data import Preprocessing
 
 ENCODER_FILE = "encoder.safetensors"
+# Of a config of transformers. Its other keys show in the tensors, or come and go with the library's version.
+_HF_SETTINGS_WITHOUT_TENSORS = (
+    *("model_type", "num_attention_heads", "num_heads", "hidden_act", "layer_norm_eps", "batch_norm_eps"),
+    *("window_size", "output_stride", "downsample_in_first_stage", "downsample_in_bottleneck", "mask_ratio"),
+)
 
 
 class Encoder(nn.Module):
@@ -180,6 +186,10 @@ class Encoder(nn.Module):
         architecture = {"name": self.name, "options": self.options}
         return {"architecture": architecture, "preprocessing": asdict(self.preprocessing), "origin": self.origin}
 
+    def saved_weights(self) -> dict[str, Tensor]:
+        """Return the backbone's state dict, under the names that its library gives tensors in files."""
+        return to_saved_names(self.backbone, self.backbone.state_dict())
+
     def identity(self) -> tuple[dict[str, Any], list[Tensor]]:
         """Return what decides the features, to be hashed: plain settings, and the weights in a fixed order.
 
@@ -191,7 +201,12 @@ class Encoder(nn.Module):
             parts = [part.identity() for part in self.backbone.encoders]
             description["architecture"]["options"] = {"parts": [settings for settings, _ in parts]}
             return description, [tensor for _, tensors in parts for tensor in tensors]
-        return description, list(self.backbone.state_dict().values())
+        if not self.name.startswith("hf:"):
+            return description, list(self.backbone.state_dict().values())
+        config = self.options["config"]
+        shaping = {key: config[key] for key in _HF_SETTINGS_WITHOUT_TENSORS if key in config}
+        description["architecture"]["options"] = self.options | {"config": shaping}
+        return description, [tensor for _, tensor in sorted(self.saved_weights().items()) if tensor.is_floating_point()]
 
     @classmethod
     def restore(
@@ -201,7 +216,7 @@ class Encoder(nn.Module):
 
         Args:
             description: the result of `describe`.
-            weights: the backbone's state dict.
+            weights: the result of `saved_weights`, or the backbone's state dict.
             folder: where they were stored. No code is imported from there.
 
         Returns:
@@ -216,7 +231,7 @@ class Encoder(nn.Module):
         if name in INCEPTIONS:
             options, weights = upgrade_inception(options, weights)
         backbone = make_backbone(name, options, pretrained=False).module
-        backbone.load_state_dict(weights)
+        backbone.load_state_dict(loadable_state(backbone, weights))
         encoder = cls(backbone, name, options, Preprocessing(**description["preprocessing"]))
         encoder.origin = description.get("origin", encoder.origin)
         return encoder.eval()
@@ -274,7 +289,7 @@ def save_encoder(encoder: Encoder, path: str | Path) -> None:
         encoder: the encoder to save.
         path: the file to write.
     """
-    save_tensors(Path(path), "encoder", encoder.backbone.state_dict(), encoder.describe())
+    save_tensors(Path(path), "encoder", encoder.saved_weights(), encoder.describe())
 
 
 def load_encoder(path: str | Path) -> Encoder:

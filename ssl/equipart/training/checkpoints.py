@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from equipart.common.console import warn
-from equipart.common.tensor_file import DamagedFile, load_tensors, read_header, save_tensors
+from equipart.common.tensor_file import DamagedFile, load_tensors, read_header, save_tensors, under_prefix, with_prefix
 from equipart.distributed import get_rank
 from equipart.distributed.shards import gather_whole
 from equipart.errors import InputError
+from equipart.models.saved_names import from_saved_names, loadable_state, to_saved_names
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,23 @@ class Checkpoint:
     state: dict[str, Tensor]
     encoder: dict[str, Any] | None  # `Encoder.describe()`, where the file has it
     metrics_lines: int = 0  # how many `metrics.jsonl` had
+
+
+def state_to_store(method: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A run's `state`, under names that do not depend on the version of its networks' library."""
+    return to_saved_names(method, state, ["method.", *_optimizer_prefixes(state)])
+
+
+def state_to_load(method: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The inverse of `state_to_store`."""
+    state = {name: tensor for name, tensor in stored.items() if not name.startswith("method.")}
+    state = from_saved_names(method, state, _optimizer_prefixes(state))
+    return state | with_prefix("method.", loadable_state(method, under_prefix("method.", stored)))
+
+
+def _optimizer_prefixes(state: Mapping[str, Tensor]) -> list[str]:
+    """Such as `optimizer.exp_avg.`, which a parameter's name follows."""
+    return sorted({match[0] for name in state if (match := re.match(r"optimizer\.\w+\.", name))})
 
 
 class Checkpoints:

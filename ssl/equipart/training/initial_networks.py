@@ -6,6 +6,7 @@ from equipart.common.tensor_file import under_prefix
 from equipart.distributed import on_rank0
 from equipart.errors import InputError
 from equipart.methods import FeatureBank, Method, Queue
+from equipart.models.saved_names import loadable_state
 from equipart.training.checkpoints import Checkpoint, Checkpoints
 
 
@@ -24,7 +25,7 @@ def load_initial(run_dir: Path) -> Checkpoint:
 
 def copy_networks(method: Method, initial: Checkpoint, run_dir: str) -> None:
     """Load all networks, prototypes and teachers. Queues, banks and pseudo-labels belong to the earlier images."""
-    stored = under_prefix("method.", initial.state)
+    stored = loadable_state(method, under_prefix("method.", initial.state))
     memories = [f"{name}." for name, part in method.named_modules() if isinstance(part, FeatureBank | Queue)]
     own_buffers = dict(method.named_buffers(recurse=False))
     state = {}
