@@ -75,7 +75,7 @@ def test_a_hugging_face_model_brings_its_weights_and_preprocessing(tmp_path):
     encoder, images = build_encoder(f"hf:{tmp_path}", pretrained=True).eval(), torch.randn(2, 3, 32, 32)
     torch.testing.assert_close(encoder(images), model(images).pooler_output)
     expected = encoder.preprocessing
-    assert (expected.size, expected.crop_fraction, expected.interpolation) == (32, 0.8, "bicubic")
+    assert (expected.size, expected.crop_fraction, expected.interpolation) == (32, None, "bicubic")
     assert list(expected.mean) == [0.1, 0.2, 0.3]
 
 

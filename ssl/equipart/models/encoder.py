@@ -19,17 +19,12 @@ from equipart.models.earlier_encoders import upgrade_inception
 from equipart.models.joined import Joined, is_joined, joined_name
 from equipart.models.patches import PatchMasker, make_masker, not_a_vit
 from equipart.models.pooling import Pooling, mae_noise, pool
-from equipart.models.saved_names import loadable_state, to_saved_names
+from equipart.models.saved_names import loadable_state, own_settings, to_saved_names
 from equipart.models.stored_encoders import check_stored_encoder
 from equipart.models.unused_parameters import find_unused, find_unused_in_training, in_idle_layers
 from equipart_data import Preprocessing
 
 ENCODER_FILE = "encoder.safetensors"
-# Of a config of transformers. Its other keys show in the tensors, or come and go with the library's version.
-_HF_SETTINGS_WITHOUT_TENSORS = (
-    *("model_type", "num_attention_heads", "num_heads", "hidden_act", "layer_norm_eps", "batch_norm_eps"),
-    *("window_size", "output_stride", "downsample_in_first_stage", "downsample_in_bottleneck", "mask_ratio"),
-)
 
 
 class Encoder(nn.Module):
@@ -59,6 +54,7 @@ class Encoder(nn.Module):
         self.has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in backbone.modules())
         self.has_frozen_statistics = False
         self.has_own_normalisation = True
+        self.published_crop = preprocessing.crop_fraction  # which runs of format 1 took, and did not store
         self.origin = "not recorded"
         resizes = "interpolate_pos_encoding" in inspect.signature(backbone.forward).parameters
         model_type = options["config"]["model_type"] if name.startswith("hf:") else None
@@ -69,6 +65,8 @@ class Encoder(nn.Module):
         if self.pooling == "two_depths":
             self.keywords["output_hidden_states"] = True
         self._is_mae = model_type == "vit_mae"
+        # The dry run would wake these. A whole backbone in evaluation mode is just how transformers loads one.
+        self._frozen_parts = [path for path, part in backbone.named_modules() if backbone.training and _is_frozen(part)]
         self._optional_parameters: list[str] = []
         self.unused_parameters: list[str] = []
         if isinstance(backbone, Joined):
@@ -167,7 +165,7 @@ class Encoder(nn.Module):
                 parameter.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
-        """Set the mode. With `has_frozen_statistics`, batch norm stays in evaluation mode.
+        """Set the mode. Parts that came frozen stay in evaluation mode, as batch norm does with `has_frozen_statistics`.
 
         Args:
             mode: True for training, False for evaluation.
@@ -179,6 +177,8 @@ class Encoder(nn.Module):
         for layer in self.modules():
             if self.has_frozen_statistics and isinstance(layer, _BatchNorm):
                 layer.eval()
+        for path in self._frozen_parts:
+            self.backbone.get_submodule(path).eval()
         return self
 
     def describe(self) -> dict[str, Any]:
@@ -203,9 +203,7 @@ class Encoder(nn.Module):
             return description, [tensor for _, tensors in parts for tensor in tensors]
         if not self.name.startswith("hf:"):
             return description, list(self.backbone.state_dict().values())
-        config = self.options["config"]
-        shaping = {key: config[key] for key in _HF_SETTINGS_WITHOUT_TENSORS if key in config}
-        description["architecture"]["options"] = self.options | {"config": shaping}
+        description["architecture"]["options"] = self.options | {"config": own_settings(self.backbone.config)}
         return description, [tensor for _, tensor in sorted(self.saved_weights().items()) if tensor.is_floating_point()]
 
     @classmethod
@@ -269,6 +267,11 @@ class Encoder(nn.Module):
         for name in frozen:
             self.get_parameter(name).requires_grad_(False)
         self.unused_parameters = sorted(name.removeprefix("backbone.") for name in frozen)
+
+
+def _is_frozen(part: nn.Module) -> bool:
+    weights = list(part.parameters())
+    return not part.training and bool(weights) and not any(weight.requires_grad for weight in weights)
 
 
 def join_encoders(encoders: Sequence[Encoder]) -> Encoder:

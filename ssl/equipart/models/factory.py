@@ -1,7 +1,6 @@
 """Builds an encoder by name, with its weights and the preprocessing that they expect."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from equipart.models.first_layer import RGB_OR_GREY
 from equipart.models.weights import load_weights
 from equipart_data import Preprocessing
 
-_MAX_UNCROPPED_SIZE = 96  # Up to this side, images get no centre crop.
 _MAX_SMALL_STEM_SIZE = 64  # Up to this side, an untrained ResNet gets the small stem by default.
 
 
@@ -29,6 +27,7 @@ def build_encoder(
     small_stem: bool | None = None,
     pixel_mean: Sequence[float] | None = None,
     pixel_std: Sequence[Positive] | None = None,
+    crop_fraction: float | None = None,
     **options: Any,
 ) -> Encoder:
     """Build an encoder by name.
@@ -44,6 +43,7 @@ def build_encoder(
             `size` is at most 64, or if `weights` were saved with one.
         pixel_mean: what is subtracted from each channel, from 0 to 1; by default, what the weights expect.
         pixel_std: what each channel is then divided by.
+        crop_fraction: embed a centre crop, this part of the shorter side, in place of the whole image.
         **options: passed to the network's constructor. For `hf:`, `pooling="tokens"` leaves out the model's pooler.
 
     Returns:
@@ -84,11 +84,9 @@ def build_encoder(
                 )
             expected[key] = values
             has_own_normalisation = True
-    preprocessing = Preprocessing(**expected)
-    if size is not None:
-        crop_fraction = preprocessing.crop_fraction if size > _MAX_UNCROPPED_SIZE else 1.0
-        preprocessing = replace(preprocessing, size=size, crop_fraction=crop_fraction)
-    encoder = Encoder(backbone.module, name, backbone.options, preprocessing)
+    geometry = {"size": expected["size"] if size is None else size, "crop_fraction": crop_fraction}
+    encoder = Encoder(backbone.module, name, backbone.options, Preprocessing(**expected | geometry))
+    encoder.published_crop = expected["crop_fraction"]
     encoder.has_own_normalisation = has_own_normalisation
     encoder.origin = path.name if path else f"published for {name}" if pretrained else "random"
     return encoder

@@ -31,7 +31,8 @@ class Joined(nn.Module):
         self.widths: list[list[int]] = [part.widths for part in parts]
         self.parts = nn.ModuleList(parts)
         in_colour = max(expected, key=lambda each: len(each.mean))
-        self.preprocessing = replace(in_colour, size=max(each.size for each in expected))
+        crop_fraction = in_colour.crop_fraction if all(each.crop_fraction for each in expected) else None
+        self.preprocessing = replace(in_colour, size=max(each.size for each in expected), crop_fraction=crop_fraction)
         self.adapters = nn.ModuleList(_Adapter(self.preprocessing, each) for each in expected)
 
     @property

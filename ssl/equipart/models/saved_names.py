@@ -4,6 +4,7 @@ The functions take any module, and leave alone whatever is not part of one of th
 """
 
 import copy
+import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -29,9 +30,11 @@ _SPELLINGS = {
     r"\.weights_out\.": ".down_proj.",
     r"\.layer_norm_1\.": ".layernorm_before.",
     r"\.layer_norm_2\.": ".layernorm_after.",
+    r"^shared_position_bias\.": "",
     r"\blayer\.": "layers.",
     r"\b(vision_model|model|encoder|attention|self|interpolation|relative_position_bias|sequence_reduction|sr)\.": "",
 }
+_BOOKKEEPING = re.compile(r"_.*|architectures|dtype|torch_dtype|id2label|label2id|out_features|out_indices|stage_names")
 
 
 def to_saved_names(module: nn.Module, state: State, prefixes: Iterable[str] = ("",)) -> dict[str, Tensor]:
@@ -50,6 +53,13 @@ def loadable_state(module: nn.Module, state: State) -> dict[str, Tensor]:
     for path, model in _library_models(module):
         tables |= {path + name: each for name, each in model.state_dict().items() if not each.is_floating_point()}
     return tables | from_saved_names(module, state)
+
+
+def own_settings(config: Any) -> dict[str, Any]:
+    """Where `config` departs from its class's defaults. Its other keys come and go with the library's version."""
+    own, defaults = json.loads(json.dumps([config.to_dict(), type(config)().to_dict()], default=str))
+    changed = {key: own[key] for key in defaults if own.get(key, defaults[key]) != defaults[key]}
+    return {key: value for key, value in changed.items() if not _BOOKKEEPING.fullmatch(key)}
 
 
 def _convert(

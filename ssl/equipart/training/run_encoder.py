@@ -12,6 +12,7 @@ from equipart.models.earlier_encoders import feature_options, format_1_normalisa
 from equipart.training.checkpoints import Checkpoint
 
 ENCODER_KEYS = "method.student.encoder.backbone."
+_FORMAT_1_MAX_UNCROPPED_SIZE = 96
 
 
 def encoder_of_checkpoint(
@@ -34,9 +35,10 @@ def encoder_of_checkpoint(
         options |= {"weights": None, "pretrained": False, "small_stem": has_small_stem}
     encoder = build(**options)
     if checkpoint.encoder is None:
-        normalisation = format_1_normalisation(name)
+        crop_fraction = encoder.published_crop if encoder.preprocessing.size > _FORMAT_1_MAX_UNCROPPED_SIZE else 1.0
+        stored = format_1_normalisation(name) | {"crop_fraction": crop_fraction}
     else:
-        normalisation = {key: checkpoint.encoder["preprocessing"][key] for key in ("mean", "std")}
+        stored = {key: checkpoint.encoder["preprocessing"][key] for key in ("mean", "std", "crop_fraction")}
         encoder.origin = checkpoint.encoder.get("origin", encoder.origin)
-    encoder.preprocessing = replace(encoder.preprocessing, **normalisation)
+    encoder.preprocessing = replace(encoder.preprocessing, **stored)
     return encoder
