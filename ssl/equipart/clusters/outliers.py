@@ -4,7 +4,8 @@ They are taken in the encoder's space, because a head or a projection may drop j
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,14 @@ class OutlierModel(NamedTuple):
         chunks = zip(points.split(size), clusters.split(size), strict=True)
         means = self.means.to(points.device)
         return torch.cat([(chunk - means[own]).norm(dim=1) for chunk, own in chunks])
+
+    def stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Its tensors and its entries in the header of a model file."""
+        return {"outlier_means": self.means}, {"outlier_threshold": self.threshold}
+
+    @classmethod
+    def restore(cls, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> "OutlierModel | None":
+        return cls(tensors["outlier_means"], header["outlier_threshold"]) if "outlier_means" in tensors else None
 
 
 def fit_outlier_model(
