@@ -3,17 +3,32 @@
 import csv
 import io
 import json
+import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from equipart_data.errors import DataError
 
 SEPARATORS = "\t,;|"
 _SHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".csv", ".tsv", ".txt")
+_CODE_PAGES = ["cp1252", "cp1251", "cp932"]  # Excel's, for Western, Cyrillic and Japanese text
+# What text in one of them looks like when it is read in another. A few names are too short for statistics alone.
+_GARBLED = re.compile(
+    r"""
+    [\xa1-\u02ff\u2013-\u2122]{3} | \b[\xc0-\xff]{2}\b  # only accents and signs
+    | [A-Za-z][\u0400-\u04ff\u4e00-\u9fff] | [\u0400-\u04ff\u4e00-\u9fff][A-Za-z]  # two scripts in a word
+    | [\u0430-\u045f][\u0400-\u042f]  # a Cyrillic capital within a word
+    | [\x80-\x9f\u0192\u02c6\u02dc\u0402\u0453\u201a\u2020\u2021\u2030\u2039\ue000-\ufaff\uff61-\uff9f]  # rare signs
+    """,
+    re.VERBOSE,
+)
 
 
 def read_text(path: Path, *, expected: str = "a text file") -> str:
-    r"""The text of a Unicode or Windows-1252 file, with `\n` line ends.
+    r"""The text of a file in Unicode or in one of Excel's code pages, with `\n` line ends.
 
     A binary file raises a `DataError` that says what was `expected`.
     """
@@ -29,15 +44,15 @@ def read_bytes(path: Path) -> bytes:
 
 def decode_text(content: bytes, name: str, *, expected: str = "a text file") -> str:
     """`read_text` for the `content` of the file `name`."""
-    from bs4.dammit import UnicodeDammit  # Imported late: most runs read no text file.
-
-    if not content:
-        return ""
-    # The first encoding that fits is used. Statistical detectors misread short files.
-    encodings = [json.detect_encoding(content), "cp1252", "latin-1"]
-    text = UnicodeDammit(content, user_encodings=encodings).unicode_markup
-    if text is None or "\0" in text:
-        advice = " (save sheets as CSV)" if name.lower().endswith(_SHEET_SUFFIXES) else ""
+    try:
+        text = content.decode(json.detect_encoding(content))  # Valid Unicode is no matter of odds.
+    except UnicodeDecodeError:
+        matches = from_bytes(content, cp_isolation=_CODE_PAGES, threshold=math.inf)
+        text = min(map(str, matches), key=lambda text: len(_GARBLED.findall(text)), default="\0")
+        if "\0" not in text and 4 * len(_GARBLED.findall(text)) > sum(not letter.isascii() for letter in text):
+            raise DataError(f"{name} is in an encoding that cannot be told; save it as UTF-8 (CSV UTF-8)") from None
+    if "\0" in text:
+        advice = " (save sheets as CSV UTF-8)" if name.lower().endswith(_SHEET_SUFFIXES) else ""
         raise DataError(f"{name} is not {expected}{advice}")
     # Python's csv writes \r\r\n on Windows, joined files have byte-order marks inside, and `copy` appends Ctrl-Z.
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
@@ -48,17 +63,64 @@ def read_table(path: Path, columns: Sequence[str]) -> list[tuple[str, ...]]:
     """The cells of the named columns, for each row below the header in which any of them is filled.
 
     The header is the first row that has all of `columns`, in any case, under one of `SEPARATORS`. Raises `DataError`
-    without one.
+    without one, and for a row that does not fit it.
     """
     lines = io.StringIO(read_text(path))
-    try:
-        for line in lines:
-            for separator in SEPARATORS:
-                header = [title.strip().lower() for title in next(csv.reader([line], delimiter=separator))]
-                if set(columns) <= set(header):
-                    records = csv.DictReader(lines, header, restval="", delimiter=separator)
-                    rows = (tuple(record[column] for column in columns) for record in records)
-                    return [row for row in rows if any(row)]
-    except csv.Error as error:
-        raise DataError(f"{path} cannot be read as a table; is a quote left open? ({error})") from None
+    for number, line in enumerate(lines, 1):
+        for separator in SEPARATORS:
+            titles = [title.strip().strip('"').strip().lower() for title in line.split(separator)]
+            if set(columns) <= set(titles):
+                return _read_rows(path, [line, *lines], number, separator, columns)
     raise DataError(f"{path} has no header with the columns {', '.join(columns)}")
+
+
+def check_width(place: str, cells: Sequence[str], header: Sequence[str]) -> None:
+    """Refuses a row with a filled cell beyond the last title, which is mostly the rest of the cell before it."""
+    width = max((number for number, title in enumerate(header, 1) if title), default=0)
+    if extra := next((cell.strip() for cell in cells[width:] if cell.strip()), None):
+        raise DataError(
+            f"{place}: there are more cells than titles, so {extra!r} is in no column. "
+            'Put a text that holds the separator in quotes, as "cats, black", or give the column a title'
+        )
+
+
+def _read_rows(
+    path: Path, lines: list[str], first_line: int, separator: str, columns: Sequence[str]
+) -> list[tuple[str, ...]]:
+    """`lines` start with the header, which is line `first_line` of the file."""
+    # An id may begin with a space, so spaces count unless the header is padded too.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=f"{separator} " in lines[0], strict=True)
+    place = f"{path}, line {first_line}"
+    rows = []
+    try:
+        header = [title.strip().lower() for title in next(reader)]
+        for column in columns:
+            if header.count(column) != 1:
+                raise DataError(f"{place}: the header must have one column named {column}")
+        numbers = [header.index(column) for column in columns]
+        place = f"{path}, line {first_line + reader.line_num}"
+        for cells in reader:
+            if any(_holds_rows(cell, number, len(header), separator) for number, cell in enumerate(cells)):
+                raise csv.Error
+            check_width(place, cells, header)
+            if len(cells) == 1 < len(header) and re.match(rf"\s*\d+\s*[{SEPARATORS}]", cells[0]):
+                raise DataError(
+                    f"{place}: {cells[0]!r} is one cell; separate cells by {separator!r}, as the header does"
+                )
+            row = tuple(cells[number] if number < len(cells) else "" for number in numbers)
+            if any(row):
+                rows.append(row)
+            place = f"{path}, line {first_line + reader.line_num}"
+    except csv.Error:
+        raise DataError(
+            f'{place}: a quote is left open, or text follows it. Close it at the end of its cell, and write "" within'
+        ) from None
+    return rows
+
+
+def _holds_rows(cell: str, column: int, width: int, separator: str) -> bool:
+    """Whether a cell of several lines has taken in rows, up to a quote in the same column of a later one."""
+    if "\n" not in cell:
+        return False
+    counts = [line.count(separator) for line in cell.split("\n")[1:]]
+    return width - 1 in counts or counts[-1] == column > 0

@@ -19,6 +19,7 @@ from equipart_data.sources.class_names import number_labels
 from equipart_data.sources.embedding_files import TABLE_SUFFIXES, Embeddings, find_pictures, read_embeddings
 
 Failures = list[tuple[int, str]]  # (row, reason)
+BAD_EMBEDDING = "its embedding"  # begins the reason of a row that was read, but whose features are of no use
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,10 +137,17 @@ def load_source(load: Callable[[], Source]) -> Source:
 
 
 def check_mostly_readable(ids: Sequence[str], failures: Failures, tried: int) -> None:
-    """A few bad files are normal. A majority means a wrong folder or a failing disk."""
-    if 2 * len(failures) > tried:
-        row, reason = failures[0]
-        raise InputError(f"{len(failures)} of {tried} images cannot be read; the first is {ids[row]}: {reason}")
+    """A few bad files are normal. A majority means a wrong folder, a failing disk or a broken encoder."""
+    if 2 * len(failures) <= tried:
+        return
+    unread = [failure for failure in failures if not failure[1].startswith(BAD_EMBEDDING)]
+    if 2 * len(unread) >= len(failures):
+        row, reason = unread[0]
+        raise InputError(f"{len(unread)} of {tried} images cannot be read; the first is {ids[row]}: {reason}")
+    raise InputError(
+        f"the encoder gave NaN, infinity or only zeros for {len(failures) - len(unread)} of {tried} images: "
+        "its weights are damaged, or its training diverged; use another encoder, or other embeddings"
+    )
 
 
 def _from_embeddings(path: Path, embeddings: Embeddings, options: Mapping[str, Any]) -> Inputs:
