@@ -160,3 +160,49 @@ def test_markdown_and_latex_keep_text_as_text(add_run, tmp_path):
     row = printed("status", tmp_path, "--latex").splitlines()[4]
     escaped = r"{[}a\textbar{}b](c) {*}50\%{*} \_x\_ \& \textbackslash{}input\{y\}\textless{}i\textgreater{}"
     assert row.startswith(rf"{escaped} & 2/2 & 0.8500 $\pm$ 0.0707 & ") and row.endswith(r"& train \\")
+
+
+def test_runs_of_one_seed_count_as_one(add_run, tmp_path):
+    add_run("a", acc=0.4)
+    add_run("again", acc=0.6)
+    assert "| 1/1 | 0.5000 |" in printed("status", tmp_path, "--markdown")
+    add_run("b", seed=1, acc=0.8)
+    (row,) = comparison(tmp_path)
+    assert (row["runs"], row["scored"], float(row["acc_mean"])) == ("2", "2", pytest.approx(0.65))
+
+
+@pytest.mark.parametrize("cause", ["snapshot", "method", "equipart", "resume", "images"])
+def test_other_code_or_images_get_a_row_of_their_own_in_every_format(cause, add_run, finished, tmp_path):
+    summary = read_summary(finished)
+    other = {
+        "snapshot": {},
+        "method": {"code": summary["code"] | {"method": "edited"}},
+        "equipart": {"code": summary["code"] | {"equipart": "upgraded"}},
+        "resume": {"changes": [{"step": 3, "key": "method.code", "was": "first", "now": summary["code"]["method"]}]},
+        "images": {"data": summary["data"] | {"fingerprint": "other"}},
+    }[cause]
+    for code, run_dir in {"one": add_run("a", acc=0.25), "two": add_run("b", seed=1, acc=0.75, **other)}.items():
+        if cause == "snapshot":
+            Job(read_config(run_dir), {}, [], code=code).save(run_dir)
+    best, worst = comparison(tmp_path)
+    title = "images" if cause == "images" else "code"
+    assert (best["acc_mean"], worst["acc_mean"]) == ("0.75", "0.25") and best[title] != worst[title]
+    for flags in ([], ["--markdown"], ["--latex"]):
+        assert printed("status", tmp_path, *flags).count(" 1/1 ") == 2
+
+
+def test_runs_are_sorted_by_ami(add_run, tmp_path):
+    add_run("a", tag="a", acc=0.9, ami=0.1)
+    add_run("b", tag="b", acc=0.1, ami=0.9)
+    assert printed("status", tmp_path, "--sort", "ami", "--csv").splitlines()[1].startswith("b,")
+
+
+def test_a_password_that_a_release_stored_is_not_shown(add_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("EQUIPART_CREDENTIALS", "")
+    for name in "ab":
+        run_dir = add_run(name, tag=f"https://ann:s3cr3t@{name}.invalid/set")
+    config = yaml.safe_load((run_dir / "config.yaml").read_text())
+    Job(config, {"tag": r"https\://ann\:s3cr3t@b.invalid/set"}, ["tag"]).save(run_dir)
+    for flags in ([], ["--csv"], ["--json"]):
+        output = printed("status", tmp_path, *flags)
+        assert "https://b.invalid/set" in output and "s3cr3t" not in output

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import sys
 from contextlib import suppress
 from importlib.machinery import all_suffixes
@@ -11,6 +10,7 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
@@ -22,7 +22,7 @@ from equipart.distributed import destroy_process_group, on_rank0
 from equipart.errors import InputError, one_line_errors
 from equipart.launch.sagemaker import copy_results, sagemaker_model_dir
 from equipart.training.config.compose import (
-    allow_stored_keys,
+    complete_overrides,
     compose_request,
     plain_errors,
     register_configs,
@@ -31,10 +31,13 @@ from equipart.training.config.compose import (
     typed_runs,
     with_any_encoder,
 )
-from equipart.training.config.request import CONFIG_DIR, search_path_override
+from equipart.training.config.overrides import as_typed, escape_interpolations, exact_path, typed_path
+from equipart.training.config.request import CONFIG_DIR, GROUPS, search_path_override
+from equipart.training.config.settings import COMPONENTS
 from equipart.training.config.yaml_files import redirect_search_path, use_file_source
 from equipart.training.loop import train
 from equipart.training.messages import run_dir_override
+from equipart_data.sources.credentials import hide_credentials
 
 _TORCHRUN_FLAG_PREFIXES = (
     "--nproc",
@@ -60,15 +63,20 @@ def main() -> None:
         _check_flags(sys.argv[1:])
         if sagemaker_model_dir():
             sys.argv[1:] = to_overrides(sys.argv[1:])
+        is_multirun = any(flag in sys.argv for flag in _MULTIRUN_FLAGS)
+        sys.argv[1:] = as_typed(sys.argv[1:], is_sweep=is_multirun)  # In place, since trackers store the arguments.
         if not any(map(_is_near_working_folder, typed_runs(sys.argv[1:]))):
             add_working_folder()  # for Hydra's plugins and callbacks
         flags, overrides = _parse_flags(sys.argv[1:])
         has_other_flags = any(override.startswith("-") for override in overrides)
         if flags.cfg == "job" and not has_other_flags:
-            _print_config(flags, overrides)
+            _print_config(flags, complete_overrides(overrides))
             return
         _keep_multirun_in_run_dir(sys.argv)
-        sys.argv[1:] = redirect_search_path(allow_stored_keys(sys.argv[1:]))
+        has_own_defaults = any(each.startswith(("--config-name", "--config-path", "-cn", "-cp")) for each in overrides)
+        sys.argv[1:] = redirect_search_path(complete_overrides(sys.argv[1:], has_own_defaults=has_own_defaults))
+        if is_multirun:
+            sys.argv[1:] = _allow_keys_of_swept_groups(sys.argv[1:])
         register_configs(sys.argv[1:])
         with use_file_source(flags.config_dir):
             with_any_encoder(run_job)
@@ -81,7 +89,7 @@ def run_job(config: DictConfig) -> float:
     job = HydraConfig.get()
     model_dir = sagemaker_model_dir()
     if config.run_dir is None and model_dir:
-        config.run_dir = str(model_dir)
+        config.run_dir = escape_interpolations(str(model_dir))
     if job.mode != RunMode.MULTIRUN:
         with one_line_errors(), plain_errors():  # Catch errors before Hydra does: it would print all the overrides.
             return _train(config, model_dir)
@@ -91,7 +99,7 @@ def run_job(config: DictConfig) -> float:
     if config.run_dir is None:
         config.run_dir = job.runtime.output_dir
     else:
-        config.run_dir = f"{config.run_dir}/{job.job.num}"
+        config.run_dir = escape_interpolations(f"{config.run_dir}/{job.job.num}")
     return _train(config, model_dir and model_dir / str(job.job.num))
 
 
@@ -139,7 +147,7 @@ def _print_config(flags: argparse.Namespace, overrides: list[str]) -> None:
 
 
 def _check_flags(arguments: list[str]) -> None:
-    for argument in arguments:
+    for argument in map(hide_credentials, arguments):
         if argument.replace("_", "-").startswith(_TORCHRUN_FLAG_PREFIXES):
             raise InputError(
                 f"{argument} is torchrun's flag: type it before train.py, as in torchrun {argument} ... train.py"
@@ -159,7 +167,16 @@ def _keep_multirun_in_run_dir(arguments: list[str]) -> None:
     """Set `hydra.sweep.dir` to `run_dir`, or Hydra writes its logs and an empty folder per job to `multirun/`."""
     if any(argument.startswith("hydra.sweep.dir=") for argument in arguments):
         return
-    for index, argument in enumerate(arguments):
-        if re.fullmatch(r"run_dir=(?!null$|~)[^,$(]+", argument):
-            arguments.insert(index, argument.replace("run_dir", "hydra.sweep.dir", 1))
-            return
+    if run_dir := typed_path(arguments, "run_dir"):
+        index = next(index for index, each in enumerate(arguments) if each.lstrip("+").startswith("run_dir="))
+        arguments.insert(index, f"hydra.sweep.dir={exact_path(run_dir)}")
+
+
+def _allow_keys_of_swept_groups(arguments: list[str]) -> list[str]:
+    """Hydra tries the overrides on the default of a swept group first. Each job checks these keys for itself."""
+    choices = OverridesParser.create().parse_overrides([each for each in arguments if each.split("=")[0] in GROUPS])
+    swept = {each.key_or_group for each in choices if each.is_sweep_override()}
+    if swept & {"data", "experiment", "preset"}:  # They choose other groups.
+        swept |= set(COMPONENTS)
+    prefixes = tuple(f"{group}." for group in swept.intersection(COMPONENTS))
+    return [f"++{argument}" if argument.startswith(prefixes) else argument for argument in arguments]

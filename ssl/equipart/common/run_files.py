@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from equipart.common.ownership import was_written
+from equipart.common.passwords import map_texts, without_stored_password
 from equipart.errors import InputError
 
 FORMAT_VERSION = 2  # of a folder's layout and its tensor files
@@ -32,7 +33,7 @@ def read_config(run_dir: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: {' '.join(str(error).split())}") from error
     if not isinstance(config, dict):
         raise InputError(f"{path} is damaged: it holds no settings")
-    return config
+    return dict(map_texts(without_stored_password, config))
 
 
 def read_summary(folder: Path, *, strict: bool = True) -> dict[str, Any]:
@@ -73,7 +74,7 @@ def read_record(path: Path) -> dict[str, Any]:
         raise UnusableRecord(f"{path} was not written by equipart")
     if record["version"] > FORMAT_VERSION:
         raise InputError(f"{path} has format version {record['version']}, from a newer equipart; upgrade to read it")
-    return record
+    return dict(map_texts(without_stored_password, record))
 
 
 def score(summary: dict[str, Any]) -> float | None:

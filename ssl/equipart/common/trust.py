@@ -31,7 +31,7 @@ def check_stored_target(name: object, base: type, folder: Path | None) -> None:
     if inspect.isclass(target):
         is_allowed = issubclass(target, base)
     else:
-        is_allowed = _is_written_for_equipart(target) and _may_return(target, base)
+        is_allowed = is_written_for_equipart(target) and _may_return(target, base)
     if not is_allowed:
         raise refusal(name, folder, f"is neither a {base.__name__} class nor a function of yours that returns one")
 
@@ -43,7 +43,7 @@ def check_nested_targets(arguments: Any, folder: Path | None) -> None:
             continue
         target = _import_stored(str(name), folder)
         is_module = inspect.isclass(target) and issubclass(target, nn.Module)
-        is_users = _is_written_for_equipart(target) and _package_of(target) not in OWN_PACKAGES
+        is_users = is_written_for_equipart(target) and _package_of(target) not in OWN_PACKAGES
         if not (is_module or is_users):
             raise refusal(name, folder, "is neither a Module class nor code of yours")
 
@@ -124,14 +124,18 @@ def _paths_to_import(parts: list[str]) -> Iterator[Path]:
         spec = PathFinder.find_spec(parts[depth], folders) if depth < len(parts) else None
 
 
-def _is_written_for_equipart(target: Any) -> bool:
+def is_written_for_equipart(target: Any) -> bool:
     """Whether `target` is in a file of the user's, or in an installed package that mentions equipart."""
     package = _package_of(target)
     if package in sys.stdlib_module_names or package not in sys.modules:
         return False
     module = sys.modules[package]
     files = [Path(path) for path in getattr(module, "__path__", [getattr(module, "__file__", "")])]
-    return any(not _INSTALL_FOLDERS & set(path.parts) or _mentions_equipart(path) for path in files)
+    return any(not is_installed(path) or _mentions_equipart(path) for path in files)
+
+
+def is_installed(path: Path) -> bool:
+    return bool(_INSTALL_FOLDERS & set(path.parts))
 
 
 @cache

@@ -11,6 +11,7 @@ import inspect
 import math
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from equipart.errors import InputError
@@ -81,7 +82,8 @@ def _validate(value: Any, hint: Any, key: str) -> Any:
             raise InputError(f"{key} is a group of settings, and cannot be {value!r}")
         return hint(**check_arguments(hint, value, f"{key}."))
     if not _is_valid(value, hint):
-        raise InputError(f"{key} must be {_describe(hint)}, not {value!r}")
+        advice = f"; to keep it as typed, quote it, as in \"{key}='...'\"" if _is_valid(str(value), hint) else ""
+        raise InputError(f"{key} must be {_describe(hint)}, not {value!r}{advice}")
     return value
 
 
@@ -95,9 +97,11 @@ def _is_valid(value: Any, hint: Any) -> bool:
     if origin is Literal:
         return value in args
     if origin in (list, Sequence):
-        return isinstance(value, list) and all(_is_valid(item, args[0]) for item in value)
+        return isinstance(value, list) and all(_is_valid(item, args[0]) for item in value if args)
     if hint is float:
         return type(value) in (int, float) and math.isfinite(value)
+    if hint is Path:  # As a number, 1.10 would have become another path.
+        return isinstance(value, str | Path)
     if hint in _TYPE_NAMES:
         return type(value) is hint
     return True
@@ -114,5 +118,5 @@ def _describe(hint: Any) -> str:
     if origin is Literal:
         return "one of " + ", ".join(map(str, args))
     if origin in (list, Sequence):
-        return f"a list, each item {_describe(args[0])}"
-    return _TYPE_NAMES.get(hint, str(hint))
+        return f"a list, each item {_describe(args[0])}" if args else "a list"
+    return "a path" if hint is Path else _TYPE_NAMES.get(hint, str(hint))

@@ -15,7 +15,9 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from equipart.clusters.in_memory import decoder_from
 from equipart.clusters.inputs import load_source
 from equipart.common.run_files import has_progress
-from equipart.training.config.compose import allow_stored_keys, compose_request, plain_errors, settings_for, typed_runs
+from equipart.training.config.compose import complete_overrides, compose_request, plain_errors, settings_for, typed_runs
+from equipart.training.config.overrides import as_typed, exact_path
+from equipart.training.config.restart import earlier_attempt
 from equipart.training.config.settings import Settings
 from equipart.training.loop import train_in_folder
 from equipart.training.train_result import TrainResult
@@ -25,6 +27,7 @@ from equipart_data.loading.images import DecodedArray
 from equipart_data.sources.python_data import as_source
 
 _PASSED_DATA = "equipart_data.passed_from_python"
+_FOLDER_DATA = "equipart_data.load_folder"
 
 
 def train(overrides: str | Sequence[str] | Mapping[str, Any] = (), data: Any = None) -> TrainResult:
@@ -48,7 +51,7 @@ def train(overrides: str | Sequence[str] | Mapping[str, Any] = (), data: Any = N
     arguments = _to_arguments(overrides)
     with _callers_state_kept():
         with plain_errors(arguments):
-            settings = _compose(arguments, data)
+            settings = _compose(as_typed(arguments), data)
         run_dir, summary = train_in_folder(settings)
         return TrainResult.open(run_dir, summary, load_source(settings.data), settings.train.device)
 
@@ -56,25 +59,31 @@ def train(overrides: str | Sequence[str] | Mapping[str, Any] = (), data: Any = N
 def _compose(arguments: list[str], data: Any) -> Settings:
     is_path = isinstance(data, str | os.PathLike)
     if is_path:
-        arguments = [*_with_data_choice(arguments, "folder"), f"++data.root={_to_text(data)}"]
+        arguments = [
+            *_with_data_choice(arguments, "folder", _FOLDER_DATA),
+            f"++data.root={exact_path(os.fspath(data))}",
+        ]
     if is_path or data is None:
-        return settings_for(compose_request(allow_stored_keys(arguments)))
+        return settings_for(compose_request(complete_overrides(arguments)))
 
-    request = compose_request(allow_stored_keys(_with_data_choice(arguments, "folder")))
+    request = compose_request(complete_overrides(_with_data_choice(arguments, "folder")))
     reading = decoder_options(request.config["data"])
     source = as_source(data, decoder_from(reading))
     is_array = isinstance(source.splits["train"].images, ArrayImages | DecodedArray)
     if is_array and not any(key.startswith("data.") for key in request.keys):
-        request = compose_request(allow_stored_keys(_with_data_choice(arguments, "arrays")))
+        request = compose_request(complete_overrides(_with_data_choice(arguments, "arrays")))
     request = replace(request, config=request.config | {"data": {"_target_": _PASSED_DATA, **reading}})
     return replace(settings_for(request), data=lambda: source)
 
 
-def _with_data_choice(arguments: list[str], choice: str) -> list[str]:
-    """Choose `data=`, which brings a preset, unless the user or a stored run has done so."""
+def _with_data_choice(arguments: list[str], choice: str, target: str = _PASSED_DATA) -> list[str]:
+    """Choose `data=`, which brings a preset, unless the user, a stored run or an attempt with this `target` has."""
     is_chosen = any(argument.lstrip("+").startswith(("data=", "experiment=")) for argument in arguments)
     if is_chosen or any(map(has_progress, typed_runs(arguments))):
         return arguments
+    for attempt in filter(None, map(earlier_attempt, typed_runs(arguments))):
+        if attempt.config["data"].get("_target_") == target and not attempt.has_failed:
+            return arguments
     return [f"data={choice}", *arguments]
 
 
@@ -88,8 +97,10 @@ def _to_arguments(overrides: str | Sequence[str] | Mapping[str, Any]) -> list[st
 
 def _to_text(value: Any) -> str:
     """`value` in Hydra's syntax."""
-    if isinstance(value, str | os.PathLike):
-        return QuotedString(os.fspath(value), Quote.single).with_quotes()
+    if isinstance(value, os.PathLike):
+        return exact_path(os.fspath(value))
+    if isinstance(value, str):
+        return QuotedString(value, Quote.single).with_quotes()
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_to_text, value))}]"
     return "null" if value is None else str(value)

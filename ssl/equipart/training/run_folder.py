@@ -1,5 +1,6 @@
 """A run's folder: choosing it, locking it, keeping its summary, and refusing to mix two runs in it."""
 
+import shlex
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -9,11 +10,13 @@ import yaml
 from equipart.common.console import say, warn
 from equipart.common.files import lock_folder
 from equipart.common.ownership import is_own, replace_json, replace_text
-from equipart.common.run_files import CONFIG_FILE, FORMAT_VERSION, SUMMARY_FILE, has_progress
+from equipart.common.run_files import CONFIG_FILE, FORMAT_VERSION, SUMMARY_FILE, has_checkpoint, has_progress
 from equipart.common.schema import mark_of
 from equipart.common.staging import complete_move
 from equipart.distributed import get_rank, on_rank0
 from equipart.errors import InputError, RankFailure, describe_error
+from equipart.training.code_version import code_hashes
+from equipart.training.config.restart import REQUEST_FILE, request_kept, restarted
 from equipart.training.config.resume import Differences, differences, resumed, retuned
 from equipart.training.config.settings import Settings
 from equipart.training.folder_checks import adopt_early_files, check_new_run, check_staging, has_whole_results
@@ -22,6 +25,7 @@ from equipart.training.resumed_images import resumed_source
 from equipart.training.stored_records import config_in_checkpoint, stored_config, stored_summary
 from equipart.training.unnamed_runs import unnamed_folder
 from equipart_data import Source
+from equipart_data.sources.credentials import hide_credentials
 
 _KEPT_ON_RESUME = ("loss", "skipped_steps", "unreadable", "initial", "health", "choices", "changes")  # of the summary
 _MAX_LISTED = 5
@@ -47,18 +51,26 @@ class RunFolder:
             self.path = on_rank0(self._create_and_lock)
             self.summary = on_rank0(self._read_summary)
             self._is_resumed = on_rank0(lambda: has_progress(self.path))
-            self.config, self._changes, self.is_finished = on_rank0(self._choose_config)
+            self._code = on_rank0(lambda: code_hashes(self._settings))
+            self._changes: Differences = {}
+            self.is_finished = False
+            if self._is_resumed:
+                self.config, self._changes, self.is_finished = on_rank0(self._choose_config)
+            else:
+                self.config, self._choices = on_rank0(self._choose_first_config)
         except BaseException:
             self._lock.close()
             raise
         return self
 
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        with self._lock:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: Any) -> None:
+        try:
             if isinstance(error, InputError | RankFailure):
                 self.fail(str(error))
             elif error is not None:
                 self.fail(describe_error(error))
+        finally:
+            self._lock.__exit__(kind, error, trace)
 
     def check_data(self, source: Source) -> Source:
         """Refuse a `source` with other images than the stored run's. Return it, with gaps for files that are gone."""
@@ -83,8 +95,8 @@ class RunFolder:
         kept = {}
         if self._is_resumed:
             kept = {key: self.summary[key] for key in _KEPT_ON_RESUME if key in self.summary}
-        elif self._settings.request.choices:
-            kept["choices"] = self._settings.request.choices
+        elif self._choices:
+            kept["choices"] = self._choices
         for key, (was, now) in self._changes.items():
             say(f"from step {step}, {key} is {now}; it was {was}")
             kept.setdefault("changes", []).append({"step": step, "key": key, "was": was, "now": now})
@@ -93,9 +105,10 @@ class RunFolder:
             on_rank0(lambda: adopt_early_files(self.path))
         restarts = self.summary.get("restarts", -1) + 1
         self.summary = {"version": FORMAT_VERSION, "status": "running"}
-        self.update(step=step, steps=steps, data=self._data, restarts=restarts, **kept)
+        self.update(step=step, steps=steps, data=self._data, code=self._code, restarts=restarts, **kept)
         self.config_text = yaml.safe_dump(config | {"run_dir": str(self.path)}, sort_keys=False, allow_unicode=True)
         on_rank0(lambda: replace_text(self.path / CONFIG_FILE, self.config_text))
+        on_rank0(lambda: (self.path / REQUEST_FILE).unlink(missing_ok=True))
         on_rank0(self._save_new_record)
         self._has_begun = True
 
@@ -121,7 +134,7 @@ class RunFolder:
     def fail(self, error: str) -> None:
         """Not collective. An attempt that has not begun, such as a refused one, leaves the folder as it was."""
         if self._has_begun and self.summary["status"] == "running":
-            self.summary |= {"status": "failed", "error": error}
+            self.summary |= {"status": "failed", "error": hide_credentials(error)}
             with suppress(OSError):  # The disk may be the trouble, and the first error is the one to report.
                 self.write_summary()
 
@@ -144,12 +157,19 @@ class RunFolder:
             self._new_record.save(self.path)
         self._new_record = None
 
+    def _choose_first_config(self) -> tuple[dict[str, Any], dict[str, str | None]]:
+        """The config to start from step 0 with, and its group choices."""
+        check_new_run(self.path, self.summary)
+        attempt = restarted(self.path, self._settings.request)
+        if attempt.config is self._settings.request.config:
+            attempt = attempt._replace(config=self._settings.config)  # It may have come from another folder's run.
+        else:
+            self._say_what_is_kept(attempt.config)
+        self._lock.enter_context(request_kept(self.path, attempt))
+        return attempt.config, attempt.choices
+
     def _choose_config(self) -> tuple[dict[str, Any], Differences, bool]:
         """The config to go on with, how it differs from the one that the run had, and `is_finished`."""
-        if not self._is_resumed:
-            check_new_run(self.path, self.summary)
-            return self._settings.config, {}, False
-
         request = self._settings.request
         stored, damage = stored_config(self.path)
         config = resumed(stored, self.summary.get("choices", {}), request)
@@ -159,19 +179,32 @@ class RunFolder:
         if edits:
             warn(f"{self.path / CONFIG_FILE} has been edited: {_list_changes(edits, '{} was {} and is now {}')}")
         if refused:
+            longer = ""
+            if "train.epochs" in refused and has_checkpoint(self.path):
+                longer = f". To train on from its networks, add {shlex.quote(f'init_from={self.path}')} to that"
             raise InputError(
                 f"{self.path} holds a run with other settings: {_list_changes(refused, '{} was {} and is now {}')}. "
-                "Repeat its settings to resume it, or use a new run_dir"
+                f"Repeat its settings to resume it, or use a new run_dir{longer}"
             )
 
         if damage:
             warn(f"{damage}; it is made again from the checkpoint")
+        changes |= self._changed_code()
         is_finished = self.summary.get("status") == "done" and not damage and has_whole_results(self.path)
         if is_finished and changes:
             warn(f"a finished run keeps its settings: {_list_changes(changes, '{} is {}, not {}')}")
-        if newer := retuned(stored, request):
-            say(f"the run keeps its stored settings: {_list_changes(newer, '{} is {}, where a new run would get {}')}")
+        self._say_what_is_kept(stored)
         return config, edits | changes, is_finished
+
+    def _say_what_is_kept(self, stored: dict[str, Any]) -> None:
+        if newer := retuned(stored, self._settings.request):
+            say(f"the run keeps its stored settings: {_list_changes(newer, '{} is {}, where a new run would get {}')}")
+
+    def _changed_code(self) -> Differences:
+        """The parts whose source has changed. Releases stored no hashes, and the rest of equipart keeps its results."""
+        stored = self.summary.get("code", {})
+        parts = sorted((stored.keys() & self._code.keys()) - {"equipart"})
+        return {f"{part}.code": (stored[part], self._code[part]) for part in parts if stored[part] != self._code[part]}
 
     def _edits(self, stored: dict[str, Any]) -> Differences:
         """What someone has changed in `config.yaml`."""

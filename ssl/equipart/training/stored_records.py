@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from equipart.common.ownership import is_own
+from equipart.common.passwords import map_texts, without_stored_password
 from equipart.common.run_files import CONFIG_FILE, SUMMARY_FILE, UnusableRecord, flatten, read_config, read_summary
 from equipart.errors import InputError
 from equipart.training.checkpoints import Checkpoints
@@ -49,7 +50,7 @@ def _lost_settings(config: dict[str, Any], copy: dict[str, Any]) -> list[str]:
 
 def config_in_checkpoint(run_dir: Path) -> dict[str, Any] | None:
     text = Checkpoints(run_dir).newest_header().get("config")
-    return yaml.safe_load(text) if text else None
+    return map_texts(without_stored_password, yaml.safe_load(text)) if text else None
 
 
 def stored_summary(run_dir: Path) -> Stored:
@@ -64,4 +65,4 @@ def stored_summary(run_dir: Path) -> Stored:
         if not checkpoints.steps():
             raise
         damage = str(error)
-    return Stored(checkpoints.newest_header().get("summary") or {}, damage)
+    return Stored(map_texts(without_stored_password, checkpoints.newest_header().get("summary") or {}), damage)

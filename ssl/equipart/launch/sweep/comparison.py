@@ -3,10 +3,11 @@
 import itertools
 import json
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from equipart.common.run_files import score
+from equipart.common.run_files import flatten, score
 from equipart.common.schema import defining_settings
 from equipart.errors import InputError
 from equipart.launch.sweep.status import SCORES, RunState
@@ -16,11 +17,11 @@ METRICS = (*SCORES, "rank", "agreement")  # The last two need no labels.
 
 @dataclass(frozen=True)
 class Group:
-    """Runs that differ only in their seed."""
+    """Runs of the same code and images that differ only in their seed."""
 
     settings: dict[str, str]  # enough to distinguish it from the other groups
     other_settings: dict[str, str]  # all remaining settings in which the groups differ
-    runs: int
+    runs: int  # Runs of one seed count as one, here and below.
     scored: int
     collapsed: int
     metrics: dict[str, tuple[float, float | None]]  # mean and sample standard deviation over the scored runs
@@ -35,15 +36,14 @@ def get_metrics(summary: dict[str, Any]) -> dict[str, float]:
 
 def compare(states: list[RunState], sort: str | None = None) -> list[Group]:
     """Best first by `ranking_metric`. Groups with a collapsed run come last."""
-    by_settings: dict[str, list[RunState]] = {}
-    for state in states:
-        if state.config:
-            key = json.dumps(_settings_without_seed(state), sort_keys=True, default=str)
-            by_settings.setdefault(key, []).append(state)
-    members = list(by_settings.values())
+    members = []
+    for alike in _group_by(_settings_and_code, [state for state in states if state.config]):
+        # A path may have held other images for each run. One that has not begun goes with the first that has.
+        first = next(filter(None, map(_images, alike)), "")
+        members += _group_by(lambda state: _images(state) or first, alike)  # noqa: B023 (called at once)
     if not members:
         return []
-    labels = _distinguishing_settings([runs[0] for runs in members])
+    labels = _distinguishing_settings([max(runs, key=_images) for runs in members])
     others = _other_differences(members, shown=set(labels[0]))
     groups = [_aggregate(*each) for each in zip(labels, others, members, strict=True)]
     metric = ranking_metric(groups, sort)
@@ -66,20 +66,39 @@ def ranking_metric(groups: list[Group], sort: str | None) -> str:
 
 
 def _aggregate(settings: dict[str, str], other_settings: dict[str, str], runs: list[RunState]) -> Group:
-    summaries = [run.summary for run in runs if run.status in ("done", "stopped") and score(run.summary) is not None]
+    ended = [run for run in runs if run.status in ("done", "stopped") and score(run.summary) is not None]
     # A run stopped by train.max_steps has scores too. Do not average them with those of longer runs.
-    last_step = max((summary.get("step", 0) for summary in summaries), default=0)
-    summaries = [summary for summary in summaries if summary.get("step", 0) == last_step]
-    scored = [get_metrics(summary) for summary in summaries]
-    split = " and ".join(sorted({str(summary["split"]) for summary in summaries if "split" in summary}))
+    last_step = max((run.summary.get("step", 0) for run in ended), default=0)
+    ended = [run for run in ended if run.summary.get("step", 0) == last_step]
+    scored = [[get_metrics(run.summary) for run in repeats] for repeats in _group_by(_seed, ended)]
+    split = " and ".join(sorted({str(run.summary["split"]) for run in ended if "split" in run.summary}))
     metrics = {}
     for name in METRICS:
-        values = [run[name] for run in scored if name in run]
-        if values:
+        by_seed = [[run[name] for run in repeats if name in run] for repeats in scored]
+        if values := [statistics.fmean(repeats) for repeats in by_seed if repeats]:
             std = statistics.stdev(values) if len(values) > 1 else None
             metrics[name] = (statistics.fmean(values), std)
-    verdicts = [run.summary.get("health", {}).get("verdict") for run in runs]
-    return Group(settings, other_settings, len(runs), len(scored), verdicts.count("collapsed"), metrics, split)
+    collapsed = {_seed(run) for run in runs if run.summary.get("health", {}).get("verdict") == "collapsed"}
+    return Group(settings, other_settings, len(set(map(_seed, runs))), len(scored), len(collapsed), metrics, split)
+
+
+def _group_by(key: Callable[[RunState], str], states: list[RunState]) -> list[list[RunState]]:
+    groups: dict[str, list[RunState]] = {}
+    for state in states:
+        groups.setdefault(key(state), []).append(state)
+    return list(groups.values())
+
+
+def _seed(state: RunState) -> str:
+    return str(state.config.get("seed", 0))
+
+
+def _images(state: RunState) -> str:
+    return str(state.summary.get("data", {}).get("fingerprint", ""))[:10]
+
+
+def _settings_and_code(state: RunState) -> str:
+    return json.dumps([_settings_without_seed(state), state.code], sort_keys=True, default=str)
 
 
 def _settings_without_seed(state: RunState) -> dict[str, Any]:
@@ -99,17 +118,31 @@ def _distinguishing_settings(states: list[RunState]) -> list[dict[str, str]]:
             overrides = {key.lstrip("+"): text for key, text in state.job.overrides.items()}
         settings = _format_values(_settings_without_seed(state))
         candidates += list(settings)
-        rows.append(overrides | settings)
+        rows.append(overrides | settings | {"code": state.code or "unknown", "images": _images(state)})
 
     def count_distinct(keys: list[str]) -> int:
         return len({tuple(map(row.get, keys)) for row in rows})
 
     keys = list(dict.fromkeys(swept))
     choices_first = sorted(dict.fromkeys(candidates), key=lambda key: not key.endswith(("._target_", ".name")))
-    for key in choices_first:
+    for key in [*choices_first, "code", "images"]:
         if count_distinct([*keys, key]) > count_distinct(keys):
             keys.append(key)
+    if "code" not in keys and _used_several_versions(states):
+        keys.append("code")
     return _select_columns(rows, keys)
+
+
+def _used_several_versions(states: list[RunState]) -> bool:
+    """Whether the code differs by more than that each run has its own method."""
+    snapshots = {state.code for state in states if state.job}
+    sources: dict[tuple[str, str], set[str]] = {}
+    for state in states:
+        for part, digest in state.summary.get("code", {}).items():
+            target = flatten(state.config).get(f"{part}._target_")
+            sources.setdefault((part, str(target)), set()).add(str(digest))
+    has_changed = any(state.code_changes for state in states)
+    return has_changed or any(len(versions) > 1 for versions in [snapshots, *sources.values()])
 
 
 def _other_differences(groups: list[list[RunState]], shown: set[str]) -> list[dict[str, str]]:

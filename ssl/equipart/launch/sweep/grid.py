@@ -17,6 +17,7 @@ from equipart.common.validation import check_arguments, check_limit
 from equipart.errors import InputError
 from equipart.launch.sweep.slurm import Profile
 from equipart.training.config.compose import plain_errors
+from equipart.training.config.overrides import as_typed
 from equipart.training.config.request import CONFIG_DIR, search_path_override
 from equipart.training.config.yaml_files import read_yaml
 
@@ -44,7 +45,11 @@ def expand(arguments: Sequence[str], *, samples: int | None = None, config_dir: 
         folders.append(config_dir)
         search_path.append(search_path_override(config_dir))
     with plain_errors():
-        parsed = OverridesParser.create().parse_overrides(list(arguments))
+        # A profile's shell lines cannot do without a password, so `Profile` refuses one.
+        typed = [
+            each if each.lstrip("+").startswith("slurm.") else as_typed([each], is_sweep=True)[0] for each in arguments
+        ]
+        parsed = OverridesParser.create().parse_overrides(typed)
         slurm_overrides = [override for override in parsed if override.key_or_group.partition(".")[0] == "slurm"]
         profile = _build_profile(slurm_overrides, folders)
         axes = {each.get_key_element(): _parse_axis(each, folders) for each in parsed if each not in slurm_overrides}

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from equipart.common.ownership import adopt, replace_text
+from equipart.common.passwords import without_stored_password
 from equipart.common.run_files import FORMAT_VERSION, UnusableRecord, read_record
 from equipart.common.schema import SECTIONS, defining_settings
 from equipart.common.validation import check_arguments
@@ -53,6 +54,9 @@ class Job:
             raise UnusableRecord(f"{run_dir / JOB_FILE} is damaged: it has no {error}") from error
         except InputError as error:
             raise UnusableRecord(f"{run_dir / JOB_FILE} is damaged: {error}") from error
+        for key, value in job.overrides.items():
+            if "\\://" in value:  # Releases stored URLs in Hydra's grammar, with their passwords.
+                job.overrides[key] = without_stored_password(value.replace("\\:", ":"))
         return job
 
     def _check(self) -> None:
@@ -96,7 +100,7 @@ class Job:
         parts = []
         for key in self.swept:
             name = key.rpartition(".")[2]
-            value = self.overrides[key].rstrip("/").rpartition("/")[2]  # of a path, the last component
+            value = self.overrides[key].strip("'").rstrip("/").rpartition("/")[2]  # of a path, the last component
             parts.append(re.sub(r"[^A-Za-z0-9.]+", "-", f"{name}-{value}").strip("-."))
         label = "_".join(parts)[:_MAX_LABEL_LENGTH] or "run"
         return f"{label}_{self.fingerprint}"

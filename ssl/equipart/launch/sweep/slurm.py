@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from equipart.common.passwords import refuse_password
 from equipart.common.validation import Count, Natural, Positive
 from equipart.errors import InputError
 from equipart.launch.sweep.jobs import Job, mark_attempt
@@ -56,6 +57,8 @@ class Profile:
             raise InputError(
                 f"slurm.sbatch must hold flags and their values, as in {{exclude: node7}}, not {self.sbatch!r}"
             )
+        for text in (*self.setup, *self.flags.values()):
+            refuse_password("the SLURM profile", str(text), "export it before equipart sweep, and the jobs inherit it")
         for flag, value in self.flags.items():
             if flag in _RESERVED_FLAGS:
                 raise InputError(f"slurm.sbatch cannot set {flag}, which follows from the profile's other keys")
@@ -127,7 +130,11 @@ def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile)
     import submitit  # Imported lazily: it loads NumPy, which would slow down `equipart status`.
 
     from equipart.launch.sweep.worker import work
+    from equipart_data.sources.credentials import VARIABLE as CREDENTIALS
 
+    exported = str(profile.flags.get("export", os.environ.get("SBATCH_EXPORT", "ALL"))).split(",")
+    if CREDENTIALS in os.environ and not {"ALL", CREDENTIALS} & set(exported):
+        raise InputError(f"a URL's password reaches the jobs only in {CREDENTIALS}: add that name to sbatch's export")
     name = re.sub(r"[^\w.-]+", "_", sweep_dir.name, flags=re.ASCII)
     # -P keeps the working directory off sys.path, so that jobs import the snapshot of the user's modules.
     executor = submitit.SlurmExecutor(_new_submission_folder(sweep_dir), python=f"{shlex.quote(sys.executable)} -P")

@@ -104,7 +104,8 @@ def _list_targets(jobs: list[Job]) -> list[str]:
 
 def _check_folder(folder: Path) -> Path:
     if re.match(r"[+~]*[\w.]+=", str(folder)) and not folder.exists():
-        raise InputError(f"the sweep's folder comes first, as in equipart sweep sweeps/first {folder}")
+        key = str(folder).partition("=")[0]  # The value may hold a password.
+        raise InputError(f"the sweep's folder comes first, as in equipart sweep sweeps/first {key}=...")
     path = folder.expanduser().absolute()
     if unusable := re.search(r"[%:\\\n]", str(path)):  # Special in SLURM's log file patterns or in PYTHONPATH.
         raise InputError(f"a sweep's path cannot contain {unusable[0]!r}, and {path} does")

@@ -1,5 +1,7 @@
 """The state of every run under a folder, from their files and SLURM's queue."""
 
+import hashlib
+import json
 import math
 import os
 import sys
@@ -16,7 +18,7 @@ from equipart.launch.sweep.failures import first_error
 from equipart.launch.sweep.jobs import JOB_FILE, Job
 
 LIVE = ("queued", "running")
-SCORES = ("acc", "nmi", "ari", "knn", "linear")
+SCORES = ("acc", "nmi", "ami", "ari", "knn", "linear")
 
 # The fields of a summary that are shown or compared. Any may be absent.
 _NUMBER = (int, float)
@@ -24,7 +26,8 @@ _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(["status", "error", "stopped_by", "verdict"], str),
     **dict.fromkeys(["step", "steps", "restarts"], int),
     **dict.fromkeys([*SCORES, "rank", "agreement"], _NUMBER),
-    "health": dict,
+    **dict.fromkeys(["health", "code", "data"], dict),
+    "changes": list,
 }
 
 
@@ -37,6 +40,23 @@ class RunState:
     config: dict[str, Any] = field(default_factory=dict)
     job: Job | None = None
     resolved: dict[str, Any] = field(default_factory=dict)  # a sweep run's config, after fitting to the data
+
+    @property
+    def code(self) -> str:
+        """Names the version of the code: a sweep's snapshot, or what the run hashed. Empty if it is not known."""
+        hashes = self.summary.get("code")
+        version = ""
+        if self.job:
+            version = self.job.code
+        elif hashes:
+            version = hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()[:10]
+        return ", ".join([version, *self.code_changes])
+
+    @property
+    def code_changes(self) -> list[str]:
+        changes = [each for each in self.summary.get("changes", []) if isinstance(each, dict)]
+        changes = [each for each in changes if str(each.get("key")).endswith(".code")]
+        return [f"{each['key']} {each.get('was')} until step {each.get('step')}" for each in changes]
 
 
 def find_runs(folder: Path) -> list[Path]:

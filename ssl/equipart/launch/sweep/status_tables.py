@@ -41,6 +41,7 @@ def print_json(states: list[RunState], sort: str | None = None) -> None:
             "health": state.summary.get("health", {}).get("verdict"),
             **get_metrics(state.summary),
             "split": state.summary.get("split"),
+            "code": state.code or None,
             "overrides": state.job.overrides if state.job else None,
             "slurm_job": state.job.slurm_job if state.job else None,
         }

@@ -7,14 +7,16 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
+from equipart.common.passwords import map_texts
 from equipart.common.schema import OptimSettings
-from equipart.common.targets import resolve_target
+from equipart.common.targets import OWN_PACKAGES, resolve_target, top_level
 from equipart.common.validation import check_arguments, unknown_key
 from equipart.errors import InputError
 from equipart.models import build_encoder
 from equipart.models.backbones import check_name, own_constructor
 from equipart.training.config.resume import state_roles
 from equipart_data import Crop, DataError
+from equipart_data.sources.credentials import with_credentials
 
 
 class Bound(partial[Any]):
@@ -27,6 +29,12 @@ class Bound(partial[Any]):
         bound = cls(target, **arguments)
         bound.node = node
         return bound
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        """A user's own code gets its URLs as they were typed, with the passwords that the settings leave out."""
+        is_own = top_level(str(getattr(self.func, "__module__", None))) in OWN_PACKAGES
+        bound = self.keywords if is_own else map_texts(with_credentials, self.keywords)
+        return self.func(*arguments, **(bound | keywords))
 
 
 def bind_target(node: dict[str, Any], key: str, supplied: Sequence[str] = ()) -> Bound:

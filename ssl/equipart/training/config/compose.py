@@ -12,14 +12,14 @@ import hydra
 import torchvision
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from equipart.common.run_files import flatten, has_progress
+from equipart.common.passwords import map_texts
+from equipart.common.run_files import flatten, has_progress, put
 from equipart.common.schema import FitSettings
 from equipart.common.validation import check_arguments, unknown_key
 from equipart.errors import InputError
@@ -33,8 +33,10 @@ from equipart.training.config.components import (
 )
 from equipart.training.config.inherit import inherited
 from equipart.training.config.limits import check_limits
-from equipart.training.config.recipe import apply_recipe
+from equipart.training.config.overrides import PATH_KEYS, as_typed, typed_path
+from equipart.training.config.recipe import apply_recipe, check_weights_to_keep
 from equipart.training.config.request import CONFIG_DIR, GROUPS, Request, Sources
+from equipart.training.config.restart import earlier_attempt, restarted
 from equipart.training.config.resume import completed, resumed, state_roles
 from equipart.training.config.settings import COMPONENTS, Settings
 from equipart.training.config.stored_names import check_stored_config
@@ -43,10 +45,11 @@ from equipart.training.config.yaml_files import redirect_search_path, use_file_s
 from equipart.training.optim.custom import bind_optimizer
 from equipart.training.stored_records import stored_config, stored_summary
 from equipart_data import Crop
+from equipart_data.sources.credentials import hide_credentials, without_credentials
 from equipart_data.sources.shards.storage import absolute, is_pattern, is_url
 
 _NO_PACKAGE_MESSAGE = "an experiment's file must begin with the line `# @package _global_`"
-_PATH_KEYS = (("data", "root"), ("data", "image_root"), ("encoder", "weights"))
+_INPUT_KEYS = (("data", "root"), ("data", "image_root"), ("encoder", "weights"))
 
 Result = TypeVar("Result")
 
@@ -66,7 +69,7 @@ def compose_settings(overrides: Sequence[str] = ()) -> Settings:
         InputError: A key, a value or a YAML file is invalid. The message is one line that names it.
     """
     with plain_errors(overrides):
-        return settings_for(compose_request(allow_stored_keys(overrides)))
+        return settings_for(compose_request(complete_overrides(as_typed(overrides))))
 
 
 def compose_request(overrides: Sequence[str]) -> Request:
@@ -113,17 +116,37 @@ def _register_encoder(name: str) -> bool:
 
 def typed_runs(arguments: Sequence[str]) -> list[Path]:
     """The folders given as `run_dir` and `init_from`."""
-    overrides = [argument for argument in arguments if argument.lstrip("+").startswith(("run_dir=", "init_from="))]
-    values = {each.key_or_group: each.value() for each in OverridesParser.create().parse_overrides(overrides)}
-    return [Path(str(value)).expanduser() for value in values.values()]
+    return [path for key in ("run_dir", "init_from") if (path := typed_path(arguments, key))]
 
 
-def allow_stored_keys(arguments: Sequence[str]) -> list[str]:
-    """Prefix `++` to overrides of the keys that a run stored, such as `data.root`, which the defaults may lack."""
+def _typed_configs(arguments: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """The configs that are stored in the `typed_runs`."""
+    for run_dir in typed_runs(arguments):
+        if has_progress(run_dir):
+            yield stored_config(run_dir).content
+        elif attempt := earlier_attempt(run_dir):
+            yield attempt.config
+
+
+def _names_data(arguments: Sequence[str]) -> bool:
+    return any(argument.lstrip("+").startswith(("data=", "experiment=", "data._target_=")) for argument in arguments)
+
+
+def complete_overrides(arguments: Sequence[str], *, has_own_defaults: bool = False) -> list[str]:
+    """Allow the keys that the defaults lack: those that a run stored, and `data.root`, which alone means a folder.
+
+    `arguments` are from `as_typed`.
+    """
     keys: set[str] = set()
-    for run_dir in filter(has_progress, typed_runs(arguments)):
-        keys |= flatten(completed(stored_config(run_dir).content)).keys() - {"run_dir", "init_from"}
-    return [f"++{argument}" if argument.partition("=")[0] in keys else argument for argument in arguments]
+    for config in _typed_configs(arguments):
+        keys |= flatten(completed(config)).keys() - {"run_dir", "init_from"}
+    completed_arguments = []
+    for argument in arguments:
+        key = argument.partition("=")[0]
+        if key == "data.root" and not (keys or has_own_defaults or _names_data(arguments)):
+            completed_arguments.append("data=folder")
+        completed_arguments.append(f"++{argument}" if key in keys else argument)
+    return completed_arguments
 
 
 @contextmanager
@@ -139,7 +162,9 @@ def plain_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         raise InputError(f"{group}={option} is not one of: {', '.join(error.options or [])}") from error
     except OverrideParseException as error:
-        raise InputError(f"cannot read {error.override}: quote unusual values, as in \"key='a, b'\"") from error
+        raise InputError(
+            f"cannot read {hide_credentials(error.override)}: quote unusual values, as in \"key='a, b'\""
+        ) from None
     except HydraException as error:
         if re.match(r"In 'experiment/.*': Could not override '\w+@experiment\.", str(error)):
             raise InputError(_NO_PACKAGE_MESSAGE) from error
@@ -174,17 +199,22 @@ def settings_for(request: Request) -> Settings:
         run_dir = Path(config["run_dir"])
         choices = stored_summary(run_dir).content.get("choices", {})
         config = resumed(stored_config(run_dir).content, choices, request)
+    elif config.get("run_dir") is not None:
+        config = restarted(Path(config["run_dir"]), request).config
     for key, value in flatten(config).items():
         if value == "???":
             raise InputError(f"{key} needs a value: add {key}=...")
-    for group, key in _PATH_KEYS:
+    for group, key in _INPUT_KEYS:
         path = config[group].get(key)
         is_in_checkpoint = key == "weights" and (is_resumed or config.get("init_from"))
         if path is None or is_in_checkpoint or config[group].get("download"):
             continue
         if not (Path(path).exists() or is_url(path) or is_pattern(path)):
             raise InputError(f"{group}.{key}: {path} does not exist")
-    return _build(config, request)
+    settings = _build(config, request)
+    if config is request.config:
+        check_weights_to_keep(request)
+    return settings
 
 
 def with_config(settings: Settings, config: dict[str, Any]) -> Settings:
@@ -251,6 +281,7 @@ def _preserve_host_hydra() -> Iterator[None]:
 def _known_keys(overrides: Sequence[str]) -> list[str]:
     """The valid keys, given the group choices in `overrides`."""
     try:
+        overrides = complete_overrides(as_typed(overrides))
         config = _compose([choice for choice in overrides if choice.partition("=")[0] in GROUPS])
     except HydraException:  # A list of values to sweep, or an option from the user's --config-dir.
         config = _compose([])
@@ -267,15 +298,23 @@ def _to_dict(config: DictConfig, *, resolve: bool = True) -> dict[str, Any]:
 
 
 def _normalize(config: dict[str, Any]) -> dict[str, Any]:
-    """Fill in each view's role. Make paths absolute, so that the run can be evaluated from any folder."""
+    """Fill in each view's role, and take out passwords. Make paths absolute, so that they hold in any folder."""
+    config = map_texts(without_credentials, config)
     for group in ("augment", "logger"):
         config.setdefault(group, {"_target_": None})
     for group in ("views", *COMPONENTS):
         if not isinstance(config.get(group), dict):
             raise InputError(f"{group} is a group of settings, and cannot be {config.get(group)!r}")
     state_roles(config["views"])
-    paths = [(config[group], key) for group, key in _PATH_KEYS]
-    for node, key in [(config, "run_dir"), (config, "init_from"), *paths]:
-        if node.get(key) not in (None, "???"):
-            node[key] = absolute(str(node[key]))
+    values = flatten(config)
+    for key in PATH_KEYS:
+        path = values.get(key)
+        if path in (None, "???") or (key == "data.cache" and isinstance(path, bool)):
+            continue
+        if path == "":
+            raise InputError(f"{key} is empty: give a path")
+        if not isinstance(path, str):  # YAML has read 1.10 as 1.1, and 010 as 8.
+            raise InputError(f"{key} must be a path, and was read as {path!r}: quote it, as in '...'")
+        if key != "eval.frozen_encoder" or Path(path).expanduser().exists():  # Otherwise it is a published one.
+            put(config, key, absolute(path))
     return config

@@ -10,10 +10,20 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from equipart.common.run_files import flatten
-from equipart.training.config.request import Sources, shipped_values
+from equipart.errors import InputError
+from equipart.training.config.request import Request, Sources, shipped_values
 
 _FINETUNE = "finetune"  # the preset, and the views, for a pretrained encoder
 _TRANSFORMER = re.compile(r"vit|deit|beit|swin|dino|eva0?2?_|cait|xcit", re.IGNORECASE)
+# With no other keys, an encoder has the shapes of its published weights.
+_PUBLISHED_ENCODER_KEYS = {"name", "pretrained", "weights", "small_stem", "drop_path_rate", "pixel_mean", "pixel_std"}
+# The keys that keep an encoder near its first weights, each with the value that does not.
+_KEEPING_KEYS = {
+    "optim.frozen_fraction": 0,
+    "optim.frozen_batch_norm": False,
+    "optim.encoder_lr_factor": 1,
+    "method.head_warmup_epochs": 0,
+}
 # The keys that each rule under `fit` may change.
 _KEYS_BY_FIT_RULE = {
     "view_size": r"views\.\w+\.(size|blur_sigma)",
@@ -34,6 +44,8 @@ def is_pretrained(encoder: dict[str, Any]) -> bool:
 
 def apply_recipe(config: DictConfig, sources: Sources) -> None:
     """Update `config` in place. Removes `by_method`, and adds `fit.keys`: the keys still to be fitted to the data."""
+    if _takes_published_weights(config, sources):
+        config.encoder.pretrained = True
     plain: Any = OmegaConf.to_container(config)
     composed = flatten(plain)
     encoder = plain["encoder"] if isinstance(plain.get("encoder"), dict) else {}
@@ -56,6 +68,34 @@ def apply_recipe(config: DictConfig, sources: Sources) -> None:
         config.pop("fit", None)
         if rules:
             config.fit = rules | {"keys": [key for key in unpinned if re.fullmatch(fit_pattern, key)]}
+
+
+def check_weights_to_keep(request: Request) -> None:
+    """Refuse a new run whose recipe would freeze or slow an encoder that has random weights."""
+    config = request.config
+    values = flatten(config)
+    keeping = [key for key, neutral in _KEEPING_KEYS.items() if values.get(key, neutral) != neutral]
+    is_meant = set(keeping) <= request.keys or "optim.frozen_fraction" in request.keys.intersection(keeping)
+    if is_meant or is_pretrained(config["encoder"]) or config.get("init_from"):
+        return
+    encoder = config["encoder"]
+    own = ", or if the class loads its own, type optim.frozen_fraction=0.5" if "_target_" in encoder else ""
+    raise InputError(
+        f"this recipe fine-tunes, and the encoder {encoder.get('_target_') or encoder.get('name')} has random weights: "
+        f"add encoder.weights=PATH, or choose a published encoder such as encoder=resnet50{own}. "
+        "To train it from scratch, type data= in place of the experiment or preset"
+    )
+
+
+def _takes_published_weights(config: DictConfig, sources: Sources) -> bool:
+    """Whether fine-tuning was chosen, with an encoder that has published weights and was told nothing about them."""
+    plain: Any = OmegaConf.to_container(config)
+    encoder = plain.get("encoder")
+    if not isinstance(encoder, dict) or "pretrained" not in encoder or not encoder.keys() <= _PUBLISHED_ENCODER_KEYS:
+        return False
+    is_chosen = any(file.group in ("experiment", "preset") and file.name == _FINETUNE for file in sources.files)
+    is_told = "encoder.pretrained" in sources.asked_keys or encoder.get("weights") or plain.get("init_from")
+    return is_chosen and not is_told
 
 
 def _pinned_keys(sources: Sources) -> set[str]:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, OmegaConf
 
 from equipart.common.run_files import flatten
+from equipart.training.config.overrides import exact_path
 from equipart.training.config.yaml_files import SCHEME, read_yaml
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -59,7 +59,8 @@ class Sources:
         choices = {group: hydra.runtime.choices.get(group) for group in (*GROUPS, "tuned")}
         keys: set[str] = set()
         groups: set[str] = set()
-        for override in OverridesParser.create().parse_overrides(list(hydra.overrides.task)):
+        typed: Any = OmegaConf.to_container(hydra.overrides.task)
+        for override in OverridesParser.create().parse_overrides(typed):
             key = override.key_or_group
             value = override.value()
             if isinstance(value, dict):
@@ -107,8 +108,7 @@ class Sources:
 
 def search_path_override(folder: Path) -> str:
     """The override that adds `folder` to Hydra's search path, as `--config-dir` does."""
-    url = QuotedString(f"file://{folder.absolute()}", Quote.single).with_quotes()
-    return f"hydra.searchpath=[{url}]"
+    return f"hydra.searchpath=[{exact_path(f'file://{folder.absolute()}')}]"
 
 
 def shipped_values(group: str, name: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 
 from hydra.core.config_search_path import ConfigSearchPath
@@ -21,7 +22,9 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from yaml import YAMLError
 from yaml.reader import Reader, ReaderError
 
+from equipart.common.passwords import map_texts
 from equipart.errors import InputError
+from equipart.training.config.overrides import without_typed_password
 
 SCHEME = "equipart"
 
@@ -53,6 +56,15 @@ def _read_package(content: bytes) -> str | None:
     return None
 
 
+def _remove_passwords(config: DictConfig | ListConfig, prefix: str) -> None:
+    """Hydra writes the config of a multirun to files of its own. Changes `config`."""
+    content = OmegaConf.to_container(config)
+    for key, node in content.items() if isinstance(content, dict) else ():
+        name = "hydra.*" if key == "hydra" else f"{prefix}{key!s}"
+        if (public := map_texts(partial(without_typed_password, name), node)) != node:
+            config[key] = public  # type: ignore[index]
+
+
 class FileConfigSource(ConfigSource):
     """The YAML files under the folder `equipart://FOLDER`."""
 
@@ -62,6 +74,7 @@ class FileConfigSource(ConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         config, package = read_yaml(self._file(config_path))
+        _remove_passwords(config, "hydra/" if config_path.startswith("hydra/") else "")
         search_path = OmegaConf.select(config, "hydra.searchpath") if isinstance(config, DictConfig) else None
         if isinstance(search_path, ListConfig):  # The primary config of `--config-name` may have one.
             OmegaConf.update(config, "hydra.searchpath", [_redirect(str(entry)) for entry in search_path])

@@ -20,6 +20,7 @@ from equipart.distributed import on_rank0
 from equipart.errors import InputError, describe_error
 from equipart.training.run_folder import RunFolder
 from equipart.training.trackers.tracker import Tracker
+from equipart_data.sources.credentials import hide_credentials
 
 IDS_FILE = "logger_ids.json"
 _MAX_WAITING_CALLS = 10_000
@@ -103,7 +104,9 @@ class _BackgroundTracker(Tracker):
             run_id = self._tracker.start(run_dir, config, _read_ids(run_dir).get(self._name))
         except Exception as error:
             self._is_abandoned = True
-            warn(f"{self._name} did not start, and training goes on without it: {describe_error(error)}")
+            self._warn_once(
+                type(error), f"{self._name} did not start, and training goes on without it: {describe_error(error)}"
+            )
             return
         if run_id is not None:
             self._call(partial(_store_id, run_dir, self._name, str(run_id)))
@@ -122,7 +125,7 @@ class _BackgroundTracker(Tracker):
         """By kind, as a service's messages often differ in a time or a request's id."""
         if kind not in self._reported:
             self._reported.add(kind)
-            warn(message)
+            warn(hide_credentials(message))  # A client's error may quote its server's URL.
 
 
 def _read_ids(run_dir: Path) -> dict[str, str]:

@@ -1,0 +1,101 @@
+"""Rewrites overrides before Hydra reads them, so that a path means what was typed and no password reaches Hydra.
+
+Hydra would read `1.10` as the number 1.1, and `a{0..9}` or `größe` not at all.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from equipart.common.passwords import refuse_password
+from equipart.common.schema import SECTIONS
+from equipart_data.sources.credentials import hide_credentials, without_credentials
+
+PATH_KEYS = (
+    *("run_dir", "init_from", "data.root", "data.image_root", "data.cache", "encoder.weights"),
+    "eval.frozen_encoder",
+)
+
+_HYDRA_PATH_KEYS = ("hydra.sweep.dir", "hydra.run.dir")
+_TOP_LEVEL = ("run_dir", "init_from", "seed", "clusters", "data", "views", "encoder", "method", "augment", "logger")
+# What follows `${` in an interpolation: a setting, or a resolver such as `oc.env:`.
+_REFERENCE = re.compile(rf"\s*(\.|[\w.]+:|({'|'.join([*_TOP_LEVEL, *SECTIONS, 'hydra'])})\s*[.}}\[])")
+_OPENING = re.compile(r"(\\*)\$\{")
+_QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+_SWEPT_VALUE = re.compile(rf"\s*({_QUOTED})\s*(?:,|$)|((?:\\.|\{{[^{{}}]*\}}|[^,])+)")
+_HYDRA_ESCAPE = re.compile(r"\\([\\()\[\]{}:=, \t])")
+
+
+def as_typed(arguments: Sequence[str], *, is_sweep: bool = False) -> list[str]:
+    """`arguments` in Hydra's grammar. In a sweep, commas separate paths. Applying it twice changes nothing."""
+    rewritten = []
+    for argument in arguments:
+        key, has_value, value = argument.partition("=")
+        name = key.lstrip("+")
+        value = without_typed_password(name, value)
+        is_switch = name == "data.cache" and value.lower() in ("true", "false")  # of a user's own function
+        if has_value and name in PATH_KEYS + _HYDRA_PATH_KEYS and not is_switch:
+            value = _swept_paths(value) if is_sweep else _typed_path(value)
+        rewritten.append(hide_credentials(key) + has_value + value)
+    return rewritten
+
+
+def without_typed_password(key: str, text: str) -> str:
+    """For the value of `key` in an override or a YAML file."""
+    if key.startswith(("hydra.", "hydra/")):
+        return refuse_password(key, text, "put the URL in an environment variable, and type ${oc.env:NAME} for it")
+    if hide_credentials(text).count("${") < text.count("${"):
+        return text  # It is taken out once the interpolation has been resolved.
+    return without_credentials(text)
+
+
+def exact_path(path: str | Path) -> str:
+    """The value of an override that gives `path`, whatever it holds."""
+    return _quote(escape_interpolations(without_credentials(str(path))))
+
+
+def escape_interpolations(text: str) -> str:
+    """The value in a config that resolves to `text`."""
+    return _OPENING.sub(r"\1\1\\${", text)
+
+
+def typed_path(arguments: Sequence[str], key: str) -> Path | None:
+    """The path that `arguments`, from `as_typed`, give as `key`. None if there are several, or Hydra computes it."""
+    values = [argument for argument in arguments if argument.lstrip("+").startswith(f"{key}=")]
+    path = OverridesParser.create().parse_overrides(values[-1:])[0].value() if values else None
+    if not isinstance(path, str) or not path or any(len(match[1]) % 2 == 0 for match in _OPENING.finditer(path)):
+        return None
+    return Path(_OPENING.sub(lambda match: match[1][: len(match[1]) // 2] + "${", path)).expanduser()
+
+
+def _swept_paths(value: str) -> str:
+    if re.fullmatch(r"range\([-\d, ]+\)", value):
+        paths = OverridesParser.create().parse_override(f"key={value}").sweep_string_iterator()
+    else:
+        listed = re.sub(r"^choice\((.*)\)$", r"\1", value)
+        paths = (quoted or plain.strip() for quoted, plain in _SWEPT_VALUE.findall(listed))
+    return ",".join(map(_typed_path, paths))
+
+
+def _typed_path(value: str) -> str:
+    if value.lower() == "null":
+        return value
+    if re.fullmatch(_QUOTED, value):
+        path = str(OverridesParser.create().parse_override(f"key={value}").value())
+    else:
+        path = _HYDRA_ESCAPE.sub(r"\1", value)
+    path = _OPENING.sub(lambda match: match[0] if match[1] or _REFERENCE.match(path, match.end()) else r"\${", path)
+    if re.fullmatch(r"[\w./-]+", path, re.ASCII):
+        with suppress(HydraException):
+            if OverridesParser.create().parse_override(f"key={path}").value() == path:
+                return path  # A sweep shows it in its runs' names.
+    return _quote(path)
+
+
+def _quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
