@@ -3,17 +3,20 @@ import os
 import runpy
 import shutil
 import sys
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from cluster_cases import assigned, files_limited_to, pattern, table
-from PIL import Image
+from PIL import Image, ImageCms
 
 from equipart.clusters import ClusterModel, cluster, export
+from equipart.common.trust import TRUST_VARIABLE
 from equipart.errors import InputError
 from equipart.models import build_encoder
-from equipart_data import ImageBatch
+from equipart_data import ImageBatch, load_folder
 
 SMALL_VIT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 64, "patch_size": 16}
 FAMILIES = {
@@ -27,16 +30,34 @@ FAMILIES = {
 }
 
 
+def assert_no_local_path(out, tmp_path):
+    """Neither of the user's files, nor of the installed code."""
+    contents = [path.read_bytes() for path in out.rglob("*") if path.is_file()]
+    for path in out.rglob("*.pt2"):
+        with zipfile.ZipFile(path) as archive:
+            contents += map(archive.read, archive.namelist())
+    for text in (tmp_path.name, sys.prefix + "/", str(Path(__file__).parents[2]) + "/", "site-packages", '.py"'):
+        assert not any(text.encode() in content for content in contents), text
+
+
+def exported(encoder, folder, **options):
+    ClusterModel(encoder.eval(), None, torch.eye(encoder.dim)[:2], **options).save(folder)
+    return export(folder)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "crop"), [*((name, None) for name in FAMILIES), ("timm:test_resnet", 0.8), ("hf:resnet", 0.8)]
+)
 @torch.no_grad()
-def test_an_exported_encoder_gives_the_same_features_without_equipart(name, monkeypatch, tmp_path):
+def test_an_exported_encoder_gives_the_same_features_without_equipart(name, crop, monkeypatch, tmp_path):
     library = {"timm": "timm", "hf": "transformers"}.get(name.partition(":")[0], "torchvision")
     library = pytest.importorskip(library)
-    encoder = build_encoder(name, size=32, **FAMILIES[name]).eval()
+    encoder = build_encoder(name, size=32, crop_fraction=crop, **FAMILIES[name]).eval()
     ClusterModel(encoder, None, torch.eye(encoder.dim)[:2]).save(tmp_path)
     out = export(tmp_path)
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
+    assert_no_local_path(out, tmp_path)
     pictures = [Image.fromarray(pattern(kind, 0)).resize((60, 40)) for kind in range(3)]
     images = encoder.preprocessing(ImageBatch.of([np.asarray(picture) for picture in pictures]))
     expected = encoder(images)
@@ -46,7 +67,8 @@ def test_an_exported_encoder_gives_the_same_features_without_equipart(name, monk
     encode, transform = runpy.run_path(out / "load.py")["load"]()
     torch.testing.assert_close(encode(images), expected, atol=1e-5, rtol=1e-4)
     torch.testing.assert_close(encode(images[:1]), expected[:1], atol=1e-5, rtol=1e-4)
-    prepared = [torch.stack([transform(picture) for picture in pictures])]
+    torch.testing.assert_close(torch.stack([transform(picture) for picture in pictures]), images, atol=1e-4, rtol=0)
+    prepared = []
     if name.startswith("hf:"):
         prepared.append(library.AutoImageProcessor.from_pretrained(out)(pictures, return_tensors="pt").pixel_values)
     elif name.startswith("timm:"):
@@ -56,6 +78,106 @@ def test_an_exported_encoder_gives_the_same_features_without_equipart(name, monk
         prepared.append(torch.stack([transform(picture) for picture in pictures]))
     for theirs in prepared:
         assert (theirs - images).abs().mean() < 0.01  # They round to 8 bits after resizing.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reading", [{}, {"channels": 1}, {"background": "#204060"}], ids=str)
+def test_the_exported_transform_gives_the_pixels_that_predict_sees(reading, tmp_path):
+    photos = tmp_path / "photos"
+    photos.mkdir()
+    picture = Image.fromarray(np.hstack([pattern(0, 0), pattern(1, 0)]))
+    alpha = picture.getchannel("R")
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    picture.save(photos / "turned.jpg", exif=turned)
+    picture.convert("CMYK").save(photos / "cmyk.jpg")
+    picture.convert("L").save(photos / "grey.png")
+    picture.quantize(8).save(photos / "palette.png", transparency=1)
+    Image.merge("RGBA", [*picture.split(), alpha]).save(photos / "transparent.png")
+    Image.merge("RGBA", [*Image.new("RGB", picture.size, "white").split(), alpha]).save(photos / "icon.png")
+    Image.fromarray(np.asarray(alpha).astype(np.uint16) * 9).save(photos / "deep.png")
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    picture.save(
+        photos / "profile.png", icc_profile=swapped.replace(*(n.encode("utf-16-be") for n in ("sRGB", "sBGR")))
+    )
+    images = load_folder(photos, **reading).splits["train"].images
+    encoder = build_encoder("tiny", size=24, channels=images.channels, **FAMILIES["tiny"])
+    out = exported(encoder, tmp_path, reading=images.decoder.options())
+    _, transform = runpy.run_path(out / "load.py")["load"]()
+    assert len(images) == 8
+    for index in range(len(images)):
+        (expected,) = encoder.preprocessing(ImageBatch.of([images.read(index)]))
+        with Image.open(images.path(index)) as file:
+            assert (transform(file) - expected).abs().max() < 0.02, images.path(index).name  # an 8-bit level
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["encoder", "onnx"])
+def test_no_export_names_the_folders_of_weights_data_or_code(format, photos, encoder, tmp_path):
+    pytest.importorskip("transformers")
+    pytest.importorskip("onnxscript")
+    from published import publish_dinov2
+
+    cluster(photos, 3, tmp_path / "out", encoder=[publish_dinov2(tmp_path / "dino"), encoder])
+    assert_no_local_path(export(tmp_path / "out", format=format), tmp_path)
+
+
+@pytest.mark.slow
+def test_timms_own_options_leave_no_path_and_no_need_of_their_file(monkeypatch, tmp_path):
+    monkeypatch.setenv(TRUST_VARIABLE, "checkpoint_path,pretrained_cfg_overlay")
+    timm = pytest.importorskip("timm")
+    weights = tmp_path / "first.pth"
+    torch.save(timm.create_model("test_resnet", num_classes=0).state_dict(), weights)
+    options = {"checkpoint_path": str(weights), "pretrained_cfg_overlay": {"file": str(weights)}}
+    out = exported(build_encoder("timm:test_resnet", size=32, **options), tmp_path)
+    assert_no_local_path(out, tmp_path)
+    weights.unlink()
+    encode, _ = runpy.run_path(out / "load.py")["load"]()
+    assert encode(torch.zeros(1, 3, 32, 32)).shape == (1, 96)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_only_published_weights_are_exported_with_their_tag_and_licence(pretrained, monkeypatch, tmp_path):
+    timm = pytest.importorskip("timm")
+    monkeypatch.setattr(timm.models._builder, "load_pretrained", lambda *_, **__: None)
+    name = "timm:vit_small_patch16_224"
+    out = exported(build_encoder(name, size=32, depth=1, pretrained=pretrained), tmp_path)
+    config = json.loads((out / "config.json").read_text())["pretrained_cfg"]
+    credits = ("augreg_in21k_ft_in1k", "apache-2.0") if pretrained else (None, None)
+    assert (config.get("tag"), config.get("license")) == credits
+    origin = f"published for {name}" if pretrained else "random"
+    assert origin in config["description"]
+    assert json.loads((out / "encoder.json").read_text())["initial_weights"] == origin
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["timm:test_resnet", "timm:test_vit"])
+@torch.no_grad()
+def test_an_exported_timm_model_loads_in_transformers(name, tmp_path):
+    pytest.importorskip("timm")
+    transformers = pytest.importorskip("transformers")
+    encoder = build_encoder(name, size=32)
+    out = exported(encoder, tmp_path)
+    strip = np.hstack([pattern(kind, 0) for kind in range(3)])
+    images = encoder.preprocessing(ImageBatch.of([strip]))
+    torch.testing.assert_close(transformers.AutoModel.from_pretrained(out)(images).pooler_output, encoder(images))
+    theirs = transformers.AutoImageProcessor.from_pretrained(out)(Image.fromarray(strip)).pixel_values
+    assert (theirs - images).abs().mean() < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"size": 32}, "conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False) and maxpool = nn.Identity()"),
+        ({"size": 72, "channels": 5}, "5 input channels"),
+    ],
+)
+def test_layers_that_torchvision_would_build_otherwise_are_said(options, said, tmp_path, capsys):
+    exported(build_encoder("resnet18", **options), tmp_path)
+    assert said in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["tiny", "hf:dinov2"])

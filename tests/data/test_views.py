@@ -265,6 +265,22 @@ def test_preprocessing_matches_torchvision(shape, interpolation):
     torch.testing.assert_close(ours.double(), theirs, atol=1.2 / 255, rtol=0)  # Pillow rounds after each axis.
 
 
+@pytest.mark.parametrize("shape", [(20, 100), (101, 17)])
+def test_preprocessing_and_a_plain_view_are_the_whole_image(shape):
+    image = noise(*shape)
+    theirs = planes(Image.fromarray(image).resize((12, 12), Image.Resampling.BILINEAR))
+    ours = Preprocessing(12, [0] * 3, [1] * 3)(ImageBatch.of([image]), dtype=torch.float64)[0]
+    torch.testing.assert_close(ours, theirs, atol=1.2 / 255, rtol=0)
+    torch.testing.assert_close(raw_views(Crop(12), [image])[0, 0], ours)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_views_reach_both_ends_of_a_strip(axis):
+    ramp = np.tile(np.arange(250, dtype=np.uint8)[:, None, None], (1, 25, 1)).swapaxes(0, axis)
+    views = 255 * raw_views(Crop(8, 40, scale=[0.4, 1], flip=0.5), [ramp]).flatten(1)
+    assert (views.amin(1) < 50).sum() > 10 and (views.amax(1) > 200).sum() > 10
+
+
 def test_preprocessing_survives_json():
     preprocessing = Preprocessing(224, list(MEAN), STD, 224 / 232, "bicubic")
     assert Preprocessing(**json.loads(json.dumps(dataclasses.asdict(preprocessing)))) == preprocessing

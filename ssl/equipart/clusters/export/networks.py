@@ -4,10 +4,11 @@ import importlib.util
 import io
 import json
 import logging
+import re
 import shutil
 import warnings
 from dataclasses import asdict
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -17,23 +18,29 @@ from torch import Tensor, nn
 
 from equipart.clusters.model import ClusterModel
 from equipart.clusters.names import Names
+from equipart.common.console import say
 from equipart.common.files import share_like_folder, write_json
 from equipart.errors import InputError
 from equipart.models import Encoder
 from equipart.models.backbones import TIMM_ANY_SIZE
-from equipart.models.joined import Joined
+from equipart.models.joined import Joined, joined_name
 
 FORMAT_VERSION = 1  # of encoder.json and of the ONNX metadata
+_HUB_NAME = re.compile(r"\w[\w.@-]*(/\w[\w.@-]*)?")
+_TIMM_LOCATIONS = ("checkpoint_path", "cache_dir", "file", "url")  # options that say where the first weights lay
+_TIMM_CREDITS = ("tag", "license", "origin_url", "paper_name", "paper_ids", "notes")
 
 
 def write_encoder(encoder: Encoder, reading: dict[str, Any], folder: Path) -> None:
     """Each of several joined encoders is exported into a subfolder, named by its number."""
     if isinstance(encoder.backbone, Joined):
+        names = []
         for number, part in enumerate(encoder.backbone.parts):
             assert isinstance(part, Encoder)
             (folder / str(number)).mkdir()
             write_encoder(part, reading, folder / str(number))
-        description = {"library": "joined", "name": encoder.name, "options": {"widths": encoder.backbone.widths}}
+            names.append(_public_name(part))
+        description = {"library": "joined", "name": joined_name(names), "options": {"widths": encoder.backbone.widths}}
     else:
         description = _write_network(encoder, folder)
     description |= {"preprocessing": asdict(encoder.preprocessing), "reading": reading}
@@ -43,12 +50,13 @@ def write_encoder(encoder: Encoder, reading: dict[str, Any], folder: Path) -> No
 
 def _write_network(encoder: Encoder, folder: Path) -> dict[str, Any]:
     """Return what `load.py` needs to know of it."""
-    prefix, _, name = encoder.name.rpartition(":")
+    prefix, _, name = _public_name(encoder).partition(":") if ":" in encoder.name else ("", "", encoder.name)
     if prefix == "hf":
         library = "transformers"
         options = _write_for_transformers(encoder, folder)
     elif prefix == "timm":
         library = "timm"
+        name = encoder.options.get("architecture", name)
         options = _write_for_timm(encoder, folder)
     elif prefix or name == "tiny":  # No library has these, so the graph travels with the weights.
         library = "torch"
@@ -57,6 +65,7 @@ def _write_network(encoder: Encoder, folder: Path) -> dict[str, Any]:
     else:
         library = "torchvision"
         options = encoder.options
+        _announce_changed_layers(name, options)
 
     weights_file = folder / "model.safetensors"
     if library != "transformers" and not weights_file.exists():
@@ -64,12 +73,35 @@ def _write_network(encoder: Encoder, folder: Path) -> dict[str, Any]:
         weights_file.write_bytes(save(weights))
     for path in folder.glob("*.safetensors"):
         share_like_folder(path)
-    return {"library": library, "name": name, "options": options}
+    return {"library": library, "name": name, "options": options, "initial_weights": _public_origin(encoder)}
+
+
+def _public_name(encoder: Encoder) -> str:
+    """An export is made to be handed on, so of a model's local folder it gives only the last part."""
+    library, colon, location = encoder.name.rpartition(":")
+    return library + colon + (location if _HUB_NAME.fullmatch(location) else PurePath(location).name)
+
+
+def _public_origin(encoder: Encoder) -> str:
+    return encoder.origin.replace(encoder.name, _public_name(encoder))
+
+
+def _announce_changed_layers(name: str, options: dict[str, Any]) -> None:
+    """torchvision's constructors have no argument for these changes."""
+    channels = options.get("in_chans", 3)
+    if options.get("small_stem"):
+        change = f"set conv1 = nn.Conv2d({channels}, 64, 3, padding=1, bias=False) and maxpool = nn.Identity()"
+        say(f"this {name} has the small stem. To load its weights in torchvision, {change}, as load.py does")
+    elif "in_chans" in options:
+        change = f"give the first convolution {channels} input channels"
+        say(f"this {name} is not for RGB. To load its weights in torchvision, {change}, as load.py does")
 
 
 def write_onnx(model: ClusterModel, encoder: Encoder, names: Names, folder: Path) -> None:
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise InputError("--format onnx needs the extra 'onnx'. Install it with: pip install onnx onnxscript")
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # The exporter warns about torch's own code.
@@ -84,6 +116,7 @@ def write_onnx(model: ClusterModel, encoder: Encoder, names: Names, folder: Path
             verbose=False,
         )
     assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # Each node has a stack trace, with this machine's paths.
     program.model.metadata_props["version"] = str(FORMAT_VERSION)
     program.model.metadata_props["preprocessing"] = json.dumps(asdict(encoder.preprocessing))
     program.model.metadata_props["reading"] = json.dumps(model.reading)
@@ -133,12 +166,19 @@ def _write_for_timm(encoder: Encoder, folder: Path) -> dict[str, Any]:
     import timm
 
     backbone: Any = encoder.backbone
-    options = encoder.options
+    options = _without_locations({key: value for key, value in encoder.options.items() if key != "architecture"})
     if getattr(backbone, "dynamic_img_size", False):
         options = TIMM_ANY_SIZE | options
     preprocessing = encoder.preprocessing
-    config = {key: value for key, value in backbone.pretrained_cfg.items() if not key.startswith("test_")}
+    # timm credits a network to the weights that go by its name, whether or not it has loaded them.
+    is_credited = encoder.origin == f"published for {encoder.name}" and "architecture" not in encoder.options
+    config = {
+        key: value
+        for key, value in backbone.pretrained_cfg.items()
+        if not key.startswith("test_") and (is_credited or key not in _TIMM_CREDITS)
+    }
     backbone.pretrained_cfg = config | {
+        "description": f"Exported by equipart. Initial weights: {_public_origin(encoder)}.",
         "mean": preprocessing.mean,
         "std": preprocessing.std,
         "interpolation": preprocessing.interpolation,
@@ -147,12 +187,23 @@ def _write_for_timm(encoder: Encoder, folder: Path) -> dict[str, Any]:
         "crop_mode": "center" if preprocessing.crop_fraction else "squash",
     }
     timm.models.save_for_hf(backbone, str(folder), model_args=options, safe_serialization=True)
+    written = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    written.get("model_args", {}).pop("num_classes", None)  # transformers passes its own, and timm reads the root's.
+    write_json(folder / "config.json", written)
     return options
+
+
+def _without_locations(options: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in options.items() if key not in _TIMM_LOCATIONS}
+    return {key: _without_locations(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _write_graph(encoder: Encoder, folder: Path) -> None:
     any_batch_size = ({0: torch.export.Dim.AUTO},)
     program = torch.export.export(encoder.backbone, (_example_images(encoder),), dynamic_shapes=any_batch_size)
+    for module in program.graph_module.modules():  # Branches and loops have graphs of their own.
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # It holds this machine's paths.
     archive = io.BytesIO()  # torch's own writer does not say that a disk is full.
     torch.export.save(program, archive)
     (folder / "model.pt2").write_bytes(archive.getvalue())

@@ -8,6 +8,8 @@ features = encode(transform(Image.open("photo.jpg"))[None])  # [1, D]
 Images with bands or with more than 8 bits are given as arrays [H, W, C] of the file's values, as from tifffile.
 """
 
+import contextlib
+import io
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 import torchvision
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -139,12 +141,28 @@ def _transform(
         if isinstance(picture, Image.Image):
             picture = ImageOps.exif_transpose(picture)
             if "bands" not in reading and not picture.mode.startswith(("I", "F")):
-                picture = picture.convert("RGB" if len(mean) == 3 else "L")
-                return normalize(transforms.ToTensor()(crop(picture)))
-        pixels = crop(_scaled_bands(np.atleast_3d(np.asarray(picture)), reading))
+                picture = _as_shown(picture, reading)
+        pixels = crop(_scaled_bands(np.atleast_3d(np.asarray(picture)), reading)).clamp(0, 1)
+        if len(mean) < len(pixels):
+            pixels = transforms.Grayscale()(pixels)
         return normalize(pixels.expand(len(mean), -1, -1))
 
     return transform
+
+
+def _as_shown(picture: Image.Image, reading: dict[str, Any]) -> Image.Image:
+    """Opaque, and in sRGB or grey."""
+    profile = picture.info.get("icc_profile")
+    if picture.has_transparency_data:
+        background = Image.new("RGBA", picture.size, reading.get("background", "white"))
+        picture = Image.alpha_composite(background, picture.convert("RGBA"))
+    if picture.mode != "CMYK":
+        picture = picture.convert("RGB")
+    if profile:
+        with contextlib.suppress(ImageCms.PyCMSError):  # A damaged profile, or one for grey, is ignored.
+            srgb = ImageCms.createProfile("sRGB")
+            picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), srgb, outputMode="RGB") or picture
+    return picture.convert("L" if reading.get("channels") == 1 else "RGB")
 
 
 def _scaled_bands(values: np.ndarray, reading: dict[str, Any]) -> Tensor:
@@ -163,6 +181,6 @@ def _scaled_bands(values: np.ndarray, reading: dict[str, Any]) -> Tensor:
     if not isinstance(ranges, list):
         raise ValueError(f"no range is stored for {kind} images; scale them to uint8")
     black, white = np.array(ranges, np.float64).T
-    scaled = np.nan_to_num((values - black) / (white - black)).clip(0, 1)
+    scaled = np.rint(255 * np.nan_to_num((values - black) / (white - black)).clip(0, 1)) / 255
     bands = reading.get("bands", [0, 1, 2] if values.shape[2] >= 3 else [0])
     return torch.from_numpy(scaled[..., bands]).permute(2, 0, 1).float()
