@@ -13,7 +13,6 @@ from cluster_cases import assigned, files_limited_to, pattern, table
 from PIL import Image, ImageCms
 
 from equipart.clusters import ClusterModel, cluster, export
-from equipart.common.trust import TRUST_VARIABLE
 from equipart.errors import InputError
 from equipart.models import build_encoder
 from equipart_data import ImageBatch, load_folder
@@ -124,13 +123,13 @@ def test_no_export_names_the_folders_of_weights_data_or_code(format, photos, enc
 
 
 @pytest.mark.slow
-def test_timms_own_options_leave_no_path_and_no_need_of_their_file(monkeypatch, tmp_path):
-    monkeypatch.setenv(TRUST_VARIABLE, "checkpoint_path,pretrained_cfg_overlay")
+def test_timms_own_options_leave_no_path_and_no_need_of_their_file(tmp_path):
     timm = pytest.importorskip("timm")
     weights = tmp_path / "first.pth"
     torch.save(timm.create_model("test_resnet", num_classes=0).state_dict(), weights)
     options = {"checkpoint_path": str(weights), "pretrained_cfg_overlay": {"file": str(weights)}}
-    out = exported(build_encoder("timm:test_resnet", size=32, **options), tmp_path)
+    (tmp_path / "out").mkdir()
+    out = exported(build_encoder("timm:test_resnet", size=32, **options), tmp_path / "out")
     assert_no_local_path(out, tmp_path)
     weights.unlink()
     encode, _ = runpy.run_path(out / "load.py")["load"]()
