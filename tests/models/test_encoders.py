@@ -110,7 +110,7 @@ def test_weights_in_any_usual_layout_give_the_same_features(resnet, tmp_path, la
     ("change", "message"),
     [
         (lambda state: {}, "conv1.weight is missing"),
-        (lambda state: state | {"conv1.weight": torch.ones(64, 3, 3, 3)}, r"conv1.weight has shape \[64, 3, 3, 3\]"),
+        (lambda state: state | {"conv1.weight": torch.ones(64, 3, 5, 5)}, r"conv1.weight has shape \[64, 3, 5, 5\]"),
         (lambda state: state | {"layer1.2.conv1.weight": torch.ones(1)}, "layer1.2.conv1.weight has no place"),
         (lambda state: torch.nn.Linear(1, 1), "cannot read .* as plain tensors"),
     ],

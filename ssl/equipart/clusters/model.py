@@ -13,9 +13,10 @@ from equipart.clusters.outliers import OutlierModel
 from equipart.clusters.points import PointCentres
 from equipart.common.run_files import MODEL_FILE
 from equipart.common.staging import settle
-from equipart.common.tensor_file import load_tensors, save_tensors, under_prefix, with_prefix
+from equipart.common.tensor_file import is_others_file, load_tensors, save_tensors, under_prefix, with_prefix
 from equipart.errors import InputError
 from equipart.models import Encoder, Head
+from equipart.models.encoder import not_an_encoder
 from equipart.models.first_layer import RGB_OR_GREY
 from equipart_data import Images
 from equipart_data.loading.images import DecodedImages
@@ -103,8 +104,9 @@ class ClusterModel(nn.Module):
         if self.points is not None:
             tensors |= with_prefix("points.", self.points.state_dict())
         if self.outliers is not None:
-            tensors["outlier_means"] = self.outliers.means
-            header["outlier_threshold"] = self.outliers.threshold
+            own_tensors, own_header = self.outliers.stored()
+            tensors |= own_tensors
+            header |= own_header
         if self.encoder is not None:
             tensors |= with_prefix("encoder.", self.encoder.saved_weights())
             header |= self.encoder.describe()
@@ -122,6 +124,8 @@ class ClusterModel(nn.Module):
         settle(folder)
         if not (folder / MODEL_FILE).is_file():
             raise InputError(f"{folder} is not a finished run or the output of `cluster`: it has no {MODEL_FILE}")
+        if is_others_file(folder / MODEL_FILE):  # an export, or a hub's model
+            raise not_an_encoder(folder)
         tensors, header = load_tensors(folder / MODEL_FILE, "cluster model")
 
         encoder = None
@@ -146,8 +150,7 @@ class ClusterModel(nn.Module):
             blend=parts.get("blend"),
         )
         model.fitted = header.get("fitted", {})
-        if "outlier_means" in tensors:
-            model.outliers = OutlierModel(tensors["outlier_means"], header["outlier_threshold"])
+        model.outliers = OutlierModel.restore(tensors, header)
         return model.eval()
 
 

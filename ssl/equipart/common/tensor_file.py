@@ -71,6 +71,15 @@ def stored_kind(path: Path) -> str | None:
         return None
 
 
+def is_others_file(path: Path) -> bool:
+    """Whether it exists, and is neither from `save_tensors` nor what is left of such a file."""
+    try:
+        with safe_open(path, "pt") as file:
+            return not {"kind", "checksum"} & (file.metadata() or {}).keys()
+    except (SafetensorError, OSError):
+        return path.is_file() and path.suffix != ".safetensors"
+
+
 def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {prefix + name: tensor for name, tensor in tensors.items()}
 

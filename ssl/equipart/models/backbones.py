@@ -3,17 +3,21 @@
 import importlib
 import inspect
 import logging
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
 import torchvision
-from torch import nn
+from torch import Tensor, nn
 
 from equipart.common.targets import resolve_target
 from equipart.errors import InputError, is_out_of_memory
 from equipart.models.first_layer import fit_first_layer, set_input_channels
 from equipart.models.pooling import pooling_option
+from equipart.models.processors import read_processor
+from equipart.models.saved_names import quiet_loading
 from equipart.models.tiny import TinyNet
 
 IMAGENET_COLOURS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -27,6 +31,7 @@ class Backbone:
     module: nn.Module
     options: dict[str, Any]  # enough to rebuild the module offline
     preprocessing: dict[str, Any] = field(default_factory=dict)  # what its weights expect, as far as it is known
+    is_bgr: bool = False  # whether its published weights take the colours in reverse
 
 
 def check_name(name: str) -> None:
@@ -54,7 +59,7 @@ def make_backbone(name: str, options: dict[str, Any], *, pretrained: bool) -> Ba
     library, _, model = name.partition(":")
     if pretrained and library in ("tiny", "class"):
         raise InputError(f"the encoder {name} has no published weights; give a file as encoder.weights")
-    try:
+    with _explained(name):
         if library == "tiny":
             channels = options["channels"]
             return Backbone(TinyNet(**options), options, {"mean": (0.5,) * channels, "std": (0.25,) * channels})
@@ -62,6 +67,17 @@ def make_backbone(name: str, options: dict[str, Any], *, pretrained: bool) -> Ba
             return _make_user_class(model, options)
         make = {"timm": _make_timm, "hf": _make_transformers}.get(library, _make_torchvision)
         return make(model or name, options, pretrained)
+
+
+def is_needed(name: str, tensor: Tensor) -> bool:
+    """Whether features depend on it. Counts and tables of indices are not learned, and `pool` skips a dense pooler."""
+    return tensor.is_floating_point() and not name.endswith(("mask_token", "pooler.dense.weight", "pooler.dense.bias"))
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         if is_out_of_memory(error):
             raise
@@ -130,21 +146,57 @@ def _remove_auxiliary_classifiers(model: Any) -> None:
 
 def _make_timm(name: str, options: dict[str, Any], pretrained: bool) -> Backbone:
     timm = _import_extra("timm")
+    arguments = dict(options)
+    name = arguments.pop("architecture", name)
     try:  # Transformers need these to take any crop size; convolutional networks reject them.
-        model = timm.create_model(name, pretrained, num_classes=0, **(TIMM_ANY_SIZE | options))
+        model = timm.create_model(name, pretrained, num_classes=0, **(TIMM_ANY_SIZE | arguments))
     except TypeError:
-        model = timm.create_model(name, pretrained, num_classes=0, **options)
+        model = timm.create_model(name, pretrained, num_classes=0, **arguments)
+    if ":" in name:  # hf-hub: or local-dir:, neither of which need be there when the encoder is restored
+        architecture, _, own = _read_timm_config(name)
+        options = {"architecture": architecture} | own | options
     expected = timm.data.resolve_model_data_config(model)
     preprocessing = {key: expected[key] for key in ("mean", "std", "interpolation")}
     geometry = {"size": expected["input_size"][-1], "crop_fraction": min(expected["crop_pct"], 1.0)}
     return Backbone(model, options, preprocessing | geometry)
 
 
+def _read_timm_config(name: str) -> tuple[str, str, dict[str, Any]]:
+    """The architecture in timm's registry, the tag of the weights, and the options that a repository gives it."""
+    models = _import_extra("timm").models
+    source, location = models.parse_model_name(name)
+    if source not in ("hf-hub", "local-dir"):
+        return *models.split_model_name_tag(location), {}
+    read = models.load_model_config_from_hf if source == "hf-hub" else models._hub.load_model_config_from_path
+    config, architecture, options = read(location)
+    channels, *size = config.get("input_size", (3,))
+    implied = {"img_size": size} if config.get("fixed_input_size") and size else {}
+    implied |= {"in_chans": channels} if channels != 3 else {}
+    return architecture, config.get("tag") or "", implied | {k: v for k, v in options.items() if k != "num_classes"}
+
+
+def upstream_options(name: str) -> dict[str, Any]:
+    """The options that make a new encoder compute what its authors' code does, where timm's defaults differ."""
+    library, _, model = name.partition(":")
+    if library != "timm" or not model:
+        return {}
+    with _explained(name):
+        architecture, tag, own = _read_timm_config(model)
+        models = _import_extra("timm").models
+        tagged = f"{architecture}.{tag}"
+        published = models.get_pretrained_cfg(tagged if tagged in models.list_pretrained() else architecture)
+    options = {}
+    if architecture.startswith("vit_") and "_dinov3" in architecture:
+        options["global_pool"] = "token"
+    if "QuickGELU" in str(getattr(published, "notes", "")):  # OpenAI's CLIP, and others that took its code
+        options["act_layer"] = "quick_gelu"
+    return {key: value for key, value in options.items() if key not in own}
+
+
 def _make_transformers(name: str, options: dict[str, Any], pretrained: bool) -> Backbone:
     if "in_chans" in options:
         return _make_transformers_for_bands(name, options, pretrained)
     transformers = _import_extra("hf")
-    transformers.logging.disable_progress_bar()
     # Left unsaid, transformers would offer to run the code that a model's config names.
     code = {"trust_remote_code": options.get("trust_remote_code", False)}
     options = dict(options)
@@ -160,12 +212,29 @@ def _make_transformers(name: str, options: dict[str, Any], pretrained: bool) -> 
     if is_text_only or hasattr(config, "text_config"):
         raise ValueError("it reads text; timm:NAME has the image halves of CLIP and SigLIP")
     if pretrained:
-        model = transformers.AutoModel.from_pretrained(name, config=config, **code)
+        with quiet_loading():
+            model, report = transformers.AutoModel.from_pretrained(
+                name, config=config, output_loading_info=True, **code
+            )
+        _check_loaded(model, sorted(report["missing_keys"]), name)
     else:
         model = transformers.AutoModel.from_config(config, **code)
-    processor = transformers.AutoImageProcessor.from_pretrained(name, **code).to_dict()
+    processor = transformers.AutoImageProcessor.from_pretrained(name, **code)
     stored = {"config": config.to_dict()} | pooling_option(model, pooling)
-    return Backbone(model.float(), stored, _read_preprocessing(processor))
+    return Backbone(model.float(), stored, *read_processor(processor, getattr(config, "num_channels", 3)))
+
+
+def _check_loaded(model: nn.Module, missing: list[str], name: str) -> None:
+    """transformers draws the tensors that its file lacks at random, and goes on."""
+    state = model.state_dict()
+    if needed := [each for each in missing if is_needed(each, state[each])]:
+        raise ValueError(
+            f"its weights lack {needed[0]} and {len(needed) - 1} other tensors, which would stay random. If the file "
+            f"has them under a prefix, give it as encoder.weights, or to build_encoder('hf:{name}', weights=FILE)"
+        )
+    for each in missing:
+        if state[each].is_floating_point():
+            state[each].zero_()  # Otherwise no two builds would be the same encoder.
 
 
 def _show_all_patches(config: Any, pooling: str) -> None:
@@ -183,19 +252,7 @@ def _make_transformers_for_bands(name: str, options: dict[str, Any], pretrained:
     module = _make_transformers(name, options | stored, pretrained=False).module
     if pretrained:
         module.load_state_dict(fit_first_layer(for_rgb.module.state_dict(), module))
-    return Backbone(module, stored, for_rgb.preprocessing)
-
-
-def _read_preprocessing(processor: dict[str, Any]) -> dict[str, Any]:
-    resized = processor["size"].get("shortest_edge") or processor["size"]["height"]
-    size = processor["crop_size"]["height"] if processor.get("do_center_crop") else resized
-    return {
-        "mean": tuple(processor["image_mean"]),
-        "std": tuple(processor["image_std"]),
-        "size": size,
-        "crop_fraction": processor.get("crop_pct") or min(size / resized, 1.0),
-        "interpolation": "bicubic" if processor.get("resample") == 3 else "bilinear",
-    }
+    return replace(for_rgb, module=module, options=stored)
 
 
 def _import_user_class(path: str) -> type[nn.Module]:

@@ -8,15 +8,21 @@ from torch import Tensor
 
 from equipart.models.backbones import AUXILIARY_CLASSIFIERS, IMAGENET_COLOURS, INCEPTIONS
 
-# DINO, MAE and MoCo release weights for these, all with ImageNet's statistics. timm's default weights have 0.5.
-SELF_SUPERVISED_VITS = re.compile(r"timm:vit_(small|base|large)_patch(8|16)_224")
+# DINO, MAE and MoCo train these with ImageNet's statistics. timm's default weights have 0.5.
+SELF_SUPERVISED_VITS = re.compile(r"timm:vit_[a-z0-9]+_patch\d+_\d+")
+_TIMM_FEATURE_OPTIONS = ("num_heads", "global_pool", "act_layer")  # No tensor's shape shows them.
 
 
 def feature_options(name: str, description: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Arguments of `build_encoder` for a run's stored encoder. Checkpoints of format 1 may have no `description`."""
+    """Arguments of `build_encoder` for a run's stored encoder. Checkpoints of format 1 may have no `description`.
+
+    None stands for the library's default.
+    """
     options = description["architecture"]["options"] if description else {}
     if name.startswith("hf:"):
         return {"pooling": options.get("pooling", "tokens")}
+    if name.startswith("timm:"):
+        return {key: options.get(key) for key in _TIMM_FEATURE_OPTIONS}
     return {key: options[key] for key in ("transform_input",) if name in INCEPTIONS and key in options}
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from equipart.common.run_files import SUMMARY_FILE
-from equipart.common.tensor_file import load_tensors, save_tensors, under_prefix
+from equipart.common.tensor_file import is_others_file, load_tensors, save_tensors, under_prefix
 from equipart.errors import InputError, is_out_of_memory
 from equipart.models.backbones import INCEPTIONS, make_backbone
 from equipart.models.blocks import block_depths
@@ -165,7 +165,7 @@ class Encoder(nn.Module):
                 parameter.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
-        """Set the mode. Parts that came frozen stay in evaluation mode, as batch norm does with `has_frozen_statistics`.
+        """Set the mode. Parts that came frozen stay in evaluation mode, like batch norm with `has_frozen_statistics`.
 
         Args:
             mode: True for training, False for evaluation.
@@ -306,10 +306,21 @@ def load_encoder(path: str | Path) -> Encoder:
     """
     path = Path(path)
     file = path / ENCODER_FILE if path.is_dir() else path
+    if is_others_file(file):
+        raise not_an_encoder(file)
     weights, description = load_tensors(file, "encoder")
     # A lone file in the working folder, or above it, lies among the user's own modules.
     is_among_own_files = Path.cwd().is_relative_to(file.parent.resolve()) and not _is_in_run(file)
     return Encoder.restore(description, weights, folder=None if is_among_own_files else file.parent)
+
+
+def not_an_encoder(path: Path) -> InputError:
+    build = f"build_encoder('NAME', weights={str(path)!r})"
+    return InputError(
+        f"{path} is not an encoder that equipart saved, and a state dict does not say which network it is for. "
+        f"Make one with python -c \"from equipart.models import *; save_encoder({build}, 'encoder.safetensors')\", "
+        "where NAME is such as resnet50, timm:vit_small_patch16_224 or hf:facebook/dinov2-small"
+    )
 
 
 def _is_in_run(file: Path) -> bool:

@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from equipart.common.tensor_file import load_tensors, stored_kind
 from equipart.common.validation import Positive
 from equipart.errors import InputError
-from equipart.models.backbones import IMAGENET_COLOURS, make_backbone
+from equipart.models.backbones import IMAGENET_COLOURS, Backbone, make_backbone, upstream_options
 from equipart.models.earlier_encoders import SELF_SUPERVISED_VITS, feature_options
-from equipart.models.encoder import ENCODER_FILE, Encoder
-from equipart.models.first_layer import RGB_OR_GREY
-from equipart.models.weights import load_weights
+from equipart.models.encoder import Encoder
+from equipart.models.first_layer import RGB_OR_GREY, reverse_colours
+from equipart.models.joined import is_joined
+from equipart.models.weight_files import WeightFile, describe_weights
+from equipart.models.weights import find_network
 from equipart_data import Preprocessing
 
+_RESNETS = ("resnet", "resnext", "wide_resnet")
 _MAX_SMALL_STEM_SIZE = 64  # Up to this side, an untrained ResNet gets the small stem by default.
 
 
@@ -24,6 +27,7 @@ def build_encoder(
     channels: int = 3,
     pretrained: bool = False,
     weights: str | Path | None = None,
+    weights_prefix: str | None = None,
     small_stem: bool | None = None,
     pixel_mean: Sequence[float] | None = None,
     pixel_std: Sequence[Positive] | None = None,
@@ -38,9 +42,11 @@ def build_encoder(
         channels: the images' number of bands. For any but 1 and 3, the first layer is made for them, and pretrained
             filters are spread over them.
         pretrained: download the published weights, unless `weights` is given.
-        weights: a weights file, or a run folder.
+        weights: a file of weights, or the folder of a run or an export. Options that its shapes show are inferred.
+        weights_prefix: of several networks in `weights`, the one whose keys start so, such as `student.backbone`.
+            By default it is the teacher, or else the query encoder.
         small_stem: give a ResNet a 3 x 3 first layer without pooling. By default it gets one if it is untrained and
-            `size` is at most 64, or if `weights` were saved with one.
+            `size` is at most 64, or if `weights` have one.
         pixel_mean: what is subtracted from each channel, from 0 to 1; by default, what the weights expect.
         pixel_std: what each channel is then divided by.
         crop_fraction: embed a centre crop, this part of the shorter side, in place of the whole image.
@@ -49,30 +55,40 @@ def build_encoder(
     Returns:
         The encoder, in training mode.
     """
-    path = _weights_file(weights)
-    stored = _read_description(path)
-    if stored and stored["architecture"]["name"] == name and small_stem is None:
-        small_stem = stored["architecture"]["options"].get("small_stem")
-    elif small_stem is None and name.startswith(("resnet", "resnext", "wide_resnet")):
-        small_stem = size is not None and size <= _MAX_SMALL_STEM_SIZE and not pretrained and path is None
-    if small_stem:
-        options["small_stem"] = True
-    if stored and stored["architecture"]["name"] == name:
+    file = None if weights is None else WeightFile.read(weights)
+    stored = _own_part(file.description, name) if file else {}
+    if small_stem is None and not pretrained and file is None and name.startswith(_RESNETS):
+        small_stem = size is not None and size <= _MAX_SMALL_STEM_SIZE
+    if small_stem is not None:
+        options["small_stem"] = small_stem
+    if stored and _family(stored["architecture"]["name"]) == _family(name):
         options = feature_options(name, stored) | options
-    elif name.startswith("hf:"):
-        options.setdefault("pooling", "pooler")
+    options = ({"pooling": "pooler"} if name.startswith("hf:") else upstream_options(name)) | options
     if name == "tiny":
         options["channels"] = channels
     elif channels not in RGB_OR_GREY:
         options["in_chans"] = channels
 
-    backbone = make_backbone(name, options, pretrained=pretrained and path is None)
+    backbone = _make(name, options, pretrained=pretrained and file is None)
     expected: dict[str, Any] = IMAGENET_COLOURS | {"size": 224, "crop_fraction": 0.875} | backbone.preprocessing
-    if SELF_SUPERVISED_VITS.fullmatch(name) and (path is not None or not pretrained):
+    if SELF_SUPERVISED_VITS.fullmatch(name) and (file is not None or not pretrained):
         expected |= IMAGENET_COLOURS
-    if path is not None:
-        expected |= load_weights(backbone.module, path) | stored.get("preprocessing", {})
-    has_own_normalisation = pretrained or path is not None
+    origin = f"published for {name}" if pretrained else "random"
+    if file is not None:
+        network = find_network(file, backbone.module, weights_prefix)
+        inferred = {key: value for key, value in network.other_options().items() if key not in options}
+        if inferred:
+            backbone = _make(name, options | inferred, pretrained=False)
+            network = find_network(file, backbone.module, weights_prefix)
+        network.load()
+        expected["size"] = inferred.get("img_size") or inferred.get("image_size") or expected["size"]
+        expected |= network.normalisation() | stored.get("preprocessing", {})
+        if network.is_for_grey:  # Each channel goes through the same filters, so each must be normalised alike.
+            expected |= {key: (round(fmean(expected[key]), 6),) * 3 for key in ("mean", "std")}
+        origin = f"{network.role} in {file.label}" + "".join(f", {key}={value}" for key, value in inferred.items())
+    has_own_normalisation = pretrained or file is not None
+    if backbone.is_bgr and has_own_normalisation and not stored:
+        reverse_colours(backbone.module)
     if channels not in RGB_OR_GREY and len(expected["mean"]) != channels:
         expected |= {"mean": (0.5,) * channels, "std": (0.25,) * channels}
         has_own_normalisation = False
@@ -88,26 +104,33 @@ def build_encoder(
     encoder = Encoder(backbone.module, name, backbone.options, Preprocessing(**expected | geometry))
     encoder.published_crop = expected["crop_fraction"]
     encoder.has_own_normalisation = has_own_normalisation
-    encoder.origin = path.name if path else f"published for {name}" if pretrained else "random"
+    encoder.origin = origin
     return encoder
 
 
 def trained_size(weights: str | Path | None) -> int | None:
     """The side of the images that a run's encoder was trained on; None for third-party weights."""
-    size: int | None = _read_description(_weights_file(weights)).get("preprocessing", {}).get("size")
+    size: int | None = describe_weights(weights).get("preprocessing", {}).get("size") if weights else None
     return size
 
 
-def _weights_file(weights: str | Path | None) -> Path | None:
-    if weights is None:
-        return None
-    path = Path(weights).expanduser()
-    return path / ENCODER_FILE if path.is_dir() else path
+def _make(name: str, options: dict[str, Any], *, pretrained: bool) -> Backbone:
+    """Without the options that only ask for the library's default, so that they are not stored."""
+    is_timm = name.startswith("timm:")
+    kept = {key: value for key, value in options.items() if not (is_timm and value is None)}
+    if not kept.get("small_stem"):
+        kept.pop("small_stem", None)
+    return make_backbone(name, kept, pretrained=pretrained)
 
 
-def _read_description(path: Path | None) -> dict[str, Any]:
-    """The description in a file from `save_encoder`; empty for any other file."""
-    if path is None or stored_kind(path) != "encoder":
-        return {}
-    _, description = load_tensors(path, "encoder")
-    return description
+def _own_part(description: dict[str, Any], name: str) -> dict[str, Any]:
+    """Of joined encoders, each has its own options and normalisation."""
+    if not description or not is_joined(description["architecture"]["name"]):
+        return description
+    parts = (_own_part(part, name) for part in description["architecture"]["options"]["parts"])
+    return next((part for part in parts if part and _family(part["architecture"]["name"]) == _family(name)), {})
+
+
+def _family(name: str) -> str:
+    """`name` without the tag of timm's weights. A stored `hf:` encoder may come from any folder."""
+    return "hf:" if name.startswith("hf:") else name.partition(".")[0] if name.startswith("timm:") else name

@@ -26,15 +26,22 @@ def set_input_channels(module: nn.Module, channels: int, *, keep_filters: bool) 
 
 
 def fit_first_layer(state: Mapping[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
-    """`state`, with its first filters spread over the bands of `module` if they are for RGB or grey and it is not."""
+    """`state`, with its first filters spread over the bands of `module` if they are for RGB or grey."""
     state = dict(state)
     if not any(isinstance(layer, nn.Conv2d) for layer in module.modules()):
         return state
     name, layer = first_convolution(module)
     weight = state.get(f"{name}.weight", layer.weight)
-    if weight.ndim == 4 and weight.shape[1] in RGB_OR_GREY and layer.in_channels not in RGB_OR_GREY:
+    is_for_other_bands = weight.ndim == 4 and weight.shape[1] in RGB_OR_GREY and weight.shape[1] != layer.in_channels
+    if is_for_other_bands and layer.groups == 1 and layer.in_channels > 1:
         state[f"{name}.weight"] = spread_filters(weight, layer.in_channels)
     return state
+
+
+def reverse_colours(module: nn.Module) -> None:
+    """Make a network for BGR one for RGB, so that nothing that feeds, stores or exports it need know."""
+    _, layer = first_convolution(module)
+    layer.weight.data = layer.weight.data.flip(1)
 
 
 def spread_filters(weight: Tensor, channels: int) -> Tensor:

@@ -8,6 +8,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -60,6 +61,19 @@ def own_settings(config: Any) -> dict[str, Any]:
     own, defaults = json.loads(json.dumps([config.to_dict(), type(config)().to_dict()], default=str))
     changed = {key: own[key] for key in defaults if own.get(key, defaults[key]) != defaults[key]}
     return {key: value for key, value in changed.items() if not _BOOKKEEPING.fullmatch(key)}
+
+
+@contextmanager
+def quiet_loading() -> Iterator[None]:
+    """For a caller of `from_pretrained` that judges the missing tensors itself."""
+    logging = sys.modules["transformers"].logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _convert(
@@ -119,21 +133,14 @@ def _as_loaded(model: Any, state: State) -> State:
 
 
 def _through_library(model: Any, state: State) -> State:
-    logging = sys.modules["transformers"].logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # It would list the tensors that it was not given.
-    logging.disable_progress_bar()
-    try:
-        with torch.random.fork_rng(devices=[]):  # And it draws them.
-            loaded, report = _library_class(model).from_pretrained(
-                None,
-                config=copy.deepcopy(model.config),
-                state_dict=dict(state),
-                dtype=next(iter(state.values())).dtype,
-                output_loading_info=True,
-            )
-    finally:
-        logging.set_verbosity(verbosity)
+    with quiet_loading(), torch.random.fork_rng(devices=[]):  # It draws the tensors that it is not given.
+        loaded, report = _library_class(model).from_pretrained(
+            None,
+            config=copy.deepcopy(model.config),
+            state_dict=dict(state),
+            dtype=next(iter(state.values())).dtype,
+            output_loading_info=True,
+        )
     return {name: tensor for name, tensor in loaded.state_dict().items() if name not in report["missing_keys"]}
 
 

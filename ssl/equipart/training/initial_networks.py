@@ -18,7 +18,8 @@ def load_initial(run_dir: Path) -> Checkpoint:
         if checkpoint is None:
             raise InputError(f"init_from: {run_dir} has no checkpoint")
         state = {name: tensor for name, tensor in checkpoint.state.items() if name.startswith("method.")}
-        return Checkpoint(checkpoint.step, state, checkpoint.encoder)
+        origin = {"origin": f"the run {run_dir.absolute().name}"}
+        return Checkpoint(checkpoint.step, state, checkpoint.encoder and checkpoint.encoder | origin)
 
     return on_rank0(load)
 
