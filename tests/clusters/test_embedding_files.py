@@ -118,6 +118,38 @@ def test_a_bad_file_says_why(tmp_path, name):
         read_embeddings(tmp_path / name)
 
 
+def test_no_row_vanishes_for_its_name(tmp_path):
+    names = ["total eclipse.jpg", "Total-1", "sum of parts", "#1 fan.jpg", *NAMES[4:]]
+    rows = [[name, *vector] for name, vector in zip(names, MATRIX.tolist(), strict=True)]
+    header = ["id", *(f"emb{number}" for number in range(10))]
+    write_csv(tmp_path / "a.csv", [header, *rows, ["# 2 fans"], ["no vector.jpg"], ["Total", *MATRIX.sum(0)]])
+    cluster(tmp_path / "a.csv", 2, tmp_path / "out", device="cpu")
+    assert [row[0] for row in read_rows(tmp_path / "out/clusters.csv")] == names
+    assert {row[0] for row in read_rows(tmp_path / "out/skipped.csv")} == {"# 2 fans", "no vector.jpg", "Total"}
+
+    write_csv(tmp_path / "bare.csv", [["whole.png", *[0, 5] * 5], *rows])
+    assert open_inputs(tmp_path / "bare.csv", {}).ids == ["whole.png", *names]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+@pytest.mark.parametrize(
+    ("prefix", "count", "are_vectors"),
+    [("rating_", 3, False), ("prob", 10, False), ("x", 3, False), ("emb", 3, True), ("", 10, True), ("net_", 64, True)],
+)
+def test_numbers_beside_images_that_exist_are_vectors_only_if_that_shows(tmp_path, suffix, prefix, count, are_vectors):
+    columns = {"path": NAMES} | {f"{prefix}{n + 1}": MATRIX[:, n % 10].tolist() for n in range(count)}
+    table = tmp_path / f"table{suffix}"
+    if suffix == ".csv":
+        write_csv(table, [list(columns), *zip(*columns.values(), strict=True)])
+    else:
+        pq.write_table(pa.table(columns), table)
+    assert open_inputs(table, {}).matrix.shape == (8, count)
+    for name in NAMES:
+        Image.new("RGB", (8, 8)).save(tmp_path / name)
+    inputs = open_inputs(table, {})
+    assert (inputs.matrix is not None, list(inputs.ids)) == (are_vectors, NAMES)
+
+
 def read_rows(path):
     with path.open(encoding="utf-8-sig") as file:
         return list(csv.reader(file))[1:]

@@ -15,7 +15,7 @@ import pytest
 from data_samples import contents
 
 from equipart_data import Blocks, DataError, Loader, epoch_batches, open_source
-from equipart_data.sources.shards import indexing, parquet_shards, shard_formats, shard_images, storage
+from equipart_data.sources.shards import indexing, parquet_shards, shard_formats, shard_images, storage, tar_shards
 from shard_samples import (
     CLASSES,
     encoded,
@@ -158,7 +158,7 @@ def test_odd_members_of_a_tar_file(tmp_path):
 
     source = open_source(path)
     assert contents(source)["train"] == {
-        **{"a.v1.png": "3", "b.png": "1", "c.img": None, "no_suffix": None, "b.png#4": "1"},
+        **{"a.v1.png": "3", "b.png": "1", "c.img": None, "no_suffix": None, "b.png#4": None},
         **dict.fromkeys([r"caf\xe9.png", "joined.png", "hard.png"]),
     }
     assert seeds_of(source) == [0, 0, 0, 0, 1, 0, 2, 0]
@@ -347,7 +347,7 @@ def test_the_image_cache_serves_shards(tmp_path):
 
 
 def test_what_cannot_be_read_in_place_says_what_to_do(tmp_path, monkeypatch):
-    monkeypatch.setattr(shard_formats, "_MAX_COMPRESSED_BYTES", 100)
+    monkeypatch.setattr(tar_shards, "_MAX_UNPACKED_BYTES", 100)
     with pytest.raises(DataError, match="Decompress it"):
         open_source(write_tar(tmp_path / "a.tgz", {"a.png": IMAGE}, "w:gz"))
     write_parquet(tmp_path / "set", ROWS, 24)

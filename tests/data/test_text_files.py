@@ -13,6 +13,51 @@ def test_short_texts_are_decoded_exactly(tmp_path, text, encoding):
     assert read_text(tmp_path / "a.txt") == text
 
 
+NAMES = {
+    "cp1251": [["кошки"], ["Горы", "люди"], ["їжа"], ["лес", "ёж", "розы", "чёрные кошки", "фото с iPhone"]],  # noqa: RUF001
+    "cp932": [["猫"], ["風景", "自動車"], ["ねこ", "イヌ"], ["ひまわり", "いぬ", "バラ", "鳥", "犬", "Tシャツ"]],
+    "cp1252": [["œufs"], ["São"], ["Öl", "Bäume"], ["€5", "été"], ["château", "île", "maçã", "Größe", "niños"]],
+}
+
+
+@pytest.mark.parametrize(("code_page", "names"), [(page, names) for page in NAMES for names in NAMES[page]])
+def test_a_few_names_are_read_as_excel_saved_them(tmp_path, code_page, names):
+    rows = [(str(number), name) for number, name in enumerate(names)]
+    for encoding in (code_page, "utf-8", "utf-8-sig", "utf-16"):
+        text = "".join(f"{number};{name}\r\n" for number, name in [("cluster", "name"), *rows])
+        (tmp_path / "names.csv").write_bytes(text.encode(encoding))
+        assert read_table(tmp_path / "names.csv", ["cluster", "name"]) == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("cluster,name\n0,cats, black\n1,cats, white", "line 2: there are more cells than titles, so 'black'"),
+        ("Names\ncluster;name;\n0;dogs;\n1;cats;white", "line 4: there are more cells"),
+        ('cluster,name\n0,dogs\n1,"cats\n2,birds', "line 3: a quote is left open"),
+        ('cluster,name\n0,"cats\n1,"dogs"\n2,birds', "line 2: a quote is left open"),
+        ('cluster,name\n0,"cats\n1,nails of 2"\n2,birds', "line 2: a quote is left open"),
+        ('cluster,name,note\n0,"cats\n1,nails of 2",x', "line 2: a quote is left open"),
+        ('cluster,name\n0,"big" cats', "line 2: .* text follows it"),
+        ("cluster,name\n0,cats\n1;dogs", "line 3: '1;dogs' is one cell"),
+        ("cluster,name,name\n0,cats,dogs", "line 1: .* one column named name"),
+    ],
+)
+def test_no_cell_or_row_is_dropped(tmp_path, text, message):
+    (tmp_path / "names.csv").write_text(text)
+    with pytest.raises(DataError, match=message):
+        read_table(tmp_path / "names.csv", ["cluster", "name"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['cluster,name,\n0,"cats, black",\n1\n', 'cluster, name\n0, "cats, black"\n1,', "cluster;name\n0;cats, black\n1;"],
+)
+def test_a_name_may_hold_a_comma(tmp_path, text):
+    (tmp_path / "names.csv").write_text(text)
+    assert read_table(tmp_path / "names.csv", ["cluster", "name"]) == [("0", "cats, black"), ("1", "")]
+
+
 @pytest.mark.parametrize(
     "text",
     [

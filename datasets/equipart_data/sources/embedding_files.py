@@ -4,7 +4,7 @@ import pickle
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,11 @@ from equipart_data.loading.calibration import calibrate
 from equipart_data.loading.decoding import Decoder
 from equipart_data.loading.images import FileImages
 from equipart_data.sources.arrays import IMAGE_KEYS
-from equipart_data.sources.embedding_tables import VECTOR_TITLES, read_parquet_columns, read_text_columns
-from equipart_data.sources.file_finder import finders
+from equipart_data.sources.embedding_tables import VECTOR_TITLES, Columns, read_parquet_columns, read_text_columns
+from equipart_data.sources.file_finder import PathFinder, finders
 from equipart_data.sources.scan import KNOWN_SUFFIXES
 from equipart_data.sources.tables import LABEL_TITLES, PATH_TITLES, as_cell, find_title
+from equipart_data.sources.unpacking import check_zipped_arrays
 
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (*_TEXT_SUFFIXES, ".parquet")
@@ -31,6 +32,8 @@ class Embeddings:
     matrix: np.ndarray  # [N, D]
     names: list[str] | None = None
     labels: list[str] | None = None  # as written
+    doubtful_title: str | None = None  # of a table's first column of numbers, if they may be ratings or the like
+    skipped: list[tuple[str, str]] = field(default_factory=list)  # (id, reason)
 
 
 def read_embeddings(path: Path) -> Embeddings | None:
@@ -38,29 +41,41 @@ def read_embeddings(path: Path) -> Embeddings | None:
     if not path.is_file():
         return None
     suffix = path.suffix.lower()
-    columns: dict[str, Any] | None = None
-    if suffix in (".npy", ".npz"):
-        columns = _numpy_columns(path)
-    elif suffix in (".pt", ".pth"):
-        columns = _torch_columns(path)
+    columns = None
+    if suffix in (".npy", ".npz", ".pt", ".pth"):
+        check_zipped_arrays(path)
+        values = _numpy_columns(path) if suffix in (".npy", ".npz") else _torch_columns(path)
+        columns = None if values is None else Columns(values)
     elif suffix == ".parquet":
         columns = read_parquet_columns(path)
     elif suffix in _TEXT_SUFFIXES:
         columns = read_text_columns(path)
-    return None if columns is None else _from_columns(path, columns)
+    if columns is None:
+        return None
+    return replace(_from_columns(path, columns.values), doubtful_title=columns.doubtful_title, skipped=columns.skipped)
+
+
+def names_images(path: Path, names: list[str], image_root: Path | None) -> bool:
+    """Whether any of a sample of the `names` in `path` is found as a file."""
+    return _finder_of(path, names, image_root) is not None
 
 
 def find_pictures(path: Path, names: list[str], image_root: Path | None, decoder: Decoder) -> FileImages | None:
     """The files that the embeddings in `path` name, or None if a sample of them is not found."""
-    for finder in finders(path, image_root, None):
-        if any(map(finder.matches, names[:: len(names) // _SAMPLE_NAMES + 1])):
-            matches = map(finder.matches, names)
-            # A name that means several files gets no picture, like one that means none.
-            files = [found[0] if len(found) == 1 else name for name, found in zip(names, matches, strict=True)]
-            images = FileImages(finder.folder, files, decoder=decoder)
-            images.set_decoder(calibrate(images)[0])
-            return images
-    return None
+    finder = _finder_of(path, names, image_root)
+    if finder is None:
+        return None
+    matches = map(finder.matches, names)
+    # A name that means several files gets no picture, like one that means none.
+    files = [found[0] if len(found) == 1 else name for name, found in zip(names, matches, strict=True)]
+    images = FileImages(finder.folder, files, decoder=decoder)
+    images.set_decoder(calibrate(images)[0])
+    return images
+
+
+def _finder_of(path: Path, names: list[str], image_root: Path | None) -> PathFinder | None:
+    sample = names[:: len(names) // _SAMPLE_NAMES + 1]
+    return next((finder for finder in finders(path, image_root, None) if any(map(finder.matches, sample))), None)
 
 
 def _from_columns(path: Path, columns: dict[str, Any]) -> Embeddings:
@@ -77,7 +92,7 @@ def _from_columns(path: Path, columns: dict[str, Any]) -> Embeddings:
     others = {key: values for key, values in columns.items() if key not in matrices and _is_column(values)}
     cells = {key: _as_cells(values) for key, values in others.items()}
     label_title = find_title(cells, (*LABEL_TITLES, "targets", "y"))
-    with_suffix = [key for key, values in cells.items() if values and values[0].lower().endswith(KNOWN_SUFFIXES)]
+    with_suffix = [key for key, values in cells.items() if _has_image_names(values)]
     texts = [key for key, values in cells.items() if key != label_title and _are_names(values, len(matrix))]
     name_title = find_title(with_suffix or cells, PATH_TITLES) or next(iter(with_suffix + texts), None)
     for key in (name_title, label_title):
@@ -93,6 +108,10 @@ def _is_matrix(values: Any) -> bool:
 
 def _is_column(values: Any) -> bool:
     return isinstance(values, list) or (isinstance(values, np.ndarray) and values.ndim in (1, 2))
+
+
+def _has_image_names(cells: list[str]) -> bool:
+    return any(cell.lower().endswith(KNOWN_SUFFIXES) for cell in cells[:_SAMPLE_NAMES])
 
 
 def _are_names(cells: list[str], count: int) -> bool:

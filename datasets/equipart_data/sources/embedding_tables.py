@@ -4,14 +4,16 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from equipart_data.errors import DataError, describe
-from equipart_data.sources.tables import cell_at, csv_rows, find_title, import_parquet, json_records
+from equipart_data.sources.tables import TOTAL, cell_at, csv_rows, find_title, import_parquet, json_records
 from equipart_data.sources.text_files import SEPARATORS, read_text
+from equipart_data.sources.unpacking import check_parquet_columns, growth, too_large_parquet, unpack_limit
 
 VECTOR_TITLES = (
     *("embeddings", "embedding", "imageembeddings", "imageembedding", "emb", "embs", "embed", "embeds"),
@@ -20,6 +22,9 @@ VECTOR_TITLES = (
 
 _SAMPLE_ROWS = 50
 _MIN_UNTITLED_DIMENSIONS = 8  # With fewer, a table without a telling title may hold boxes or sizes.
+_MIN_SURE_DIMENSIONS = 64  # With fewer, it may hold ratings or measurements.
+_PROJECTION_TITLES = ("pc", "pca", "umap", "tsne", "latent", "clip", "dino")
+_BARE_TITLES = ("", "d", "e", "f", "v", "x")  # as in 0, 1, 2 or f0, f1, f2
 _NUMBERED = re.compile(r"(.*?)[\W_]*(\d+)\W*")
 _NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 _NOT_A_VALUE = ("", "na", "n/a", "#n/a", "null", "none", "-")
@@ -27,14 +32,21 @@ _NOT_A_VALUE = ("", "na", "n/a", "#n/a", "null", "none", "-")
 Row = tuple[int, list[str]]  # (line number, cells)
 
 
-def read_parquet_columns(path: Path) -> dict[str, Any] | None:
-    """The matrix under "embeddings", and the columns of single values. None without vectors, or with images."""
+@dataclass(frozen=True)
+class Columns:
+    values: dict[str, Any]  # a table's matrix is under "embeddings"
+    doubtful_title: str | None = None  # of the matrix's first column, if nothing says that it holds embeddings
+    skipped: list[tuple[str, str]] = field(default_factory=list)
+
+
+def read_parquet_columns(path: Path) -> Columns | None:
+    """The matrix, and the columns of single values. None without vectors, or with images."""
     parquet = import_parquet()
     try:
         file = parquet.ParquetFile(path)
     except (OSError, ValueError):  # It is reported as a damaged shard.
         return None
-    types = {field.name: str(field.type) for field in file.schema_arrow}
+    types = {each.name: str(each.type) for each in file.schema_arrow}
     lists = [
         name
         for name, kind in types.items()
@@ -47,7 +59,9 @@ def read_parquet_columns(path: Path) -> dict[str, Any] | None:
     if any("binary" in kind for kind in types.values()) or not (titled or numbered or len(untitled) == 1):
         return None
     try:
-        single = [field.name for field in file.schema_arrow if not field.type.num_fields and field.name not in numbered]
+        single = [each.name for each in file.schema_arrow if not each.type.num_fields and each.name not in numbered]
+        vector_columns = [titled] if titled else numbered or untitled
+        check_parquet_columns(parquet, path, path.stat().st_size, str(path), [*single, *vector_columns])
         columns: dict[str, Any] = file.read(single).to_pydict()
         if numbered and not titled:
             matrix = np.stack([column.to_numpy() for column in file.read(numbered).columns], axis=1)
@@ -59,11 +73,11 @@ def read_parquet_columns(path: Path) -> dict[str, Any] | None:
         raise DataError(f"{path} cannot be read: {describe(error)}") from None
     if not titled and not numbered and matrix.shape[1] < _MIN_UNTITLED_DIMENSIONS:
         return None
-    return columns | {"embeddings": matrix}
+    return Columns(columns | {"embeddings": matrix}, _if_doubtful(vector_columns[0], matrix))
 
 
-def read_text_columns(path: Path) -> dict[str, Any] | None:
-    """The matrix under "embeddings", and the other columns. None without vectors."""
+def read_text_columns(path: Path) -> Columns | None:
+    """The matrix, and the other columns. None without vectors."""
     try:
         text = read_text(path)
     except DataError:  # It is reported as a list that cannot be read.
@@ -79,6 +93,13 @@ def read_text_columns(path: Path) -> dict[str, Any] | None:
     return None
 
 
+def _if_doubtful(title: str, matrix: np.ndarray) -> str | None:
+    """`title`, unless it or the size of `matrix` [N, D] shows that these are embeddings."""
+    prefix = _prefix(title).lower()
+    least = _MIN_UNTITLED_DIMENSIONS if prefix in _BARE_TITLES else _MIN_SURE_DIMENSIONS
+    return None if find_title([prefix], (*VECTOR_TITLES, *_PROJECTION_TITLES)) or matrix.shape[1] >= least else title
+
+
 def _stack_lists(path: Path, file: Any, column: str) -> np.ndarray:
     """[N, D], with NaN for a row that has no list."""
     matrix = np.empty((file.metadata.num_rows, 0), np.float32)
@@ -87,6 +108,9 @@ def _stack_lists(path: Path, file: Any, column: str) -> np.ndarray:
         lists = batch.column(0)
         lengths = lists.value_lengths().fill_null(0).to_numpy()
         if not matrix.size and lengths.any():
+            size = path.stat().st_size
+            if (num_bytes := 4 * len(matrix) * int(lengths.max())) > unpack_limit(size):  # Most rows may be empty.
+                raise too_large_parquet(str(path), growth(size, num_bytes))
             matrix = np.full((len(matrix), lengths[lengths > 0][0]), np.nan, np.float32)
         if (wrong := np.flatnonzero((lengths > 0) & (lengths != matrix.shape[1]))).size:
             raise _wrong_length(f"{path}, row {start + wrong[0]}", lengths[wrong[0]], matrix.shape[1])
@@ -97,7 +121,7 @@ def _stack_lists(path: Path, file: Any, column: str) -> np.ndarray:
     return matrix
 
 
-def _json_columns(path: Path, text: str) -> dict[str, Any] | None:
+def _json_columns(path: Path, text: str) -> Columns | None:
     records = json_records(text, str(path))
     keys = list(dict.fromkeys(key for _, record in records for key in record))
     title = find_title(keys, VECTOR_TITLES)
@@ -105,10 +129,10 @@ def _json_columns(path: Path, text: str) -> dict[str, Any] | None:
         return None
     vectors = [(line, re.findall(r"[^\s,\[\]]+", str(record.get(title) or ""))) for line, record in records]
     columns = {key: [record.get(key) for _, record in records] for key in keys if key != title}
-    return columns | {"embeddings": _stack(path, iter(vectors))}
+    return Columns(columns | {"embeddings": _stack(path, iter(vectors))})
 
 
-def _csv_columns(path: Path, rows: Iterator[Row]) -> dict[str, Any] | None:
+def _csv_columns(path: Path, rows: Iterator[Row]) -> Columns | None:
     sample = list(itertools.islice(rows, _SAMPLE_ROWS))
     layout = _find_vector_columns([cells for _, cells in sample])
     if layout is None:
@@ -116,12 +140,15 @@ def _csv_columns(path: Path, rows: Iterator[Row]) -> dict[str, Any] | None:
     first_row, titles, vector_columns = layout
     other_columns = sorted(set(range(len(titles))) - set(vector_columns))
     others: dict[int, list[str]] = {column: [] for column in other_columns}
+    skipped = []
 
     def vectors() -> Iterator[Row]:
         for line, cells in itertools.chain(sample[first_row:], rows):
             values = [cell_at(cells, column) for column in vector_columns]
-            is_note = not any(values) and (cells[0].startswith("#") or len(cells) == 1) and " " in cells[0]
-            if cells == titles or is_note or re.match(r"(sub|grand )?total\b|sum$", cells[0], re.IGNORECASE):
+            if cells == titles:
+                continue
+            if TOTAL.fullmatch(cells[0]) or (cells[0].startswith("# ") and not any(values)):
+                skipped.append((cells[0], f"line {line} is a total or a comment"))
                 continue
             if any(cells[len(titles) :]):
                 raise DataError(f"{path}, line {line}: {len(cells)} cells, where the other rows have {len(titles)}")
@@ -130,7 +157,8 @@ def _csv_columns(path: Path, rows: Iterator[Row]) -> dict[str, Any] | None:
             yield line, _list_items(values[0]) if len(values) == 1 else values
 
     matrix = _stack(path, vectors())
-    return {titles[column] or f"column {column}": cells for column, cells in others.items()} | {"embeddings": matrix}
+    columns: dict[str, Any] = {titles[column] or f"column {column}": cells for column, cells in others.items()}
+    return Columns(columns | {"embeddings": matrix}, _if_doubtful(titles[vector_columns[0]], matrix), skipped)
 
 
 def _find_vector_columns(sample: list[list[str]]) -> tuple[int, list[str], list[int]] | None:
@@ -152,10 +180,16 @@ def _find_vector_columns(sample: list[list[str]]) -> tuple[int, list[str], list[
         return None
     columns = list(range(fractions[0], fractions[-1] + 1))
     first_row = next(row for row, cells in enumerate(sample) if any(map(_is_fraction, cells[columns[0] :])))
+    while first_row and len(sample[first_row - 1]) == width and _are_values(sample[first_row - 1], columns):
+        first_row -= 1  # A vector may hold no fraction.
     above = sample[first_row - 1] if first_row else []
     if len(above) == width and any(not _NUMBER.fullmatch(above[column]) for column in columns):
         return None  # Columns with names of their own are measurements about the images.
     return first_row, [""] * width, columns
+
+
+def _are_values(cells: list[str], columns: list[int]) -> bool:
+    return all(_NUMBER.fullmatch(cells[column]) or cells[column].lower() in _NOT_A_VALUE for column in columns)
 
 
 def _numbered_columns(titles: Sequence[str]) -> list[int]:

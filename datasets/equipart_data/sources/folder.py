@@ -13,10 +13,12 @@ from equipart_data.sources.layout import infer_layout
 from equipart_data.sources.metadata import with_metadata
 from equipart_data.sources.path_list import read_path_list
 from equipart_data.sources.reading import cache_folder, prepare_reading
-from equipart_data.sources.scan import KNOWN_SUFFIXES, Progress, holds_image, scan
+from equipart_data.sources.scan import KNOWN_SUFFIXES, Progress, holds_image, parse_suffixes, scan
+from equipart_data.sources.shards.listing import Wanted
 from equipart_data.sources.shards.parquet_shards import is_plain_table
 from equipart_data.sources.shards.shard_formats import is_parquet, is_shard
-from equipart_data.sources.shards.shard_source import find_shards, load_shards, shards_in_folder
+from equipart_data.sources.shards.shard_set import find_shards
+from equipart_data.sources.shards.shard_source import load_shards, shards_in_folder
 from equipart_data.sources.shards.storage import is_pattern, locate
 from equipart_data.sources.source import FoundFiles, Source, build_source, no_images
 
@@ -25,6 +27,7 @@ def load_folder(
     root: str | Path,
     *,
     image_root: str | Path | None = None,
+    image_column: str | None = None,
     labels: bool | None = None,
     channels: int = 3,
     background: str = "white",
@@ -34,6 +37,7 @@ def load_folder(
     max_pixels: int = MAX_PIXELS,
     cache: str | Path | None = None,
     cache_side: int = 384,
+    fresh: bool = False,
     progress: Progress | None = None,
 ) -> Source:
     """Finds image files and their labels, and looks at a sample of the training images.
@@ -42,6 +46,7 @@ def load_folder(
         root: a folder, one image file, or a table of paths or ids; or zip, tar or Parquet shards: one, a folder, a
             pattern such as `train-{000..099}.tar`, or a URL such as `s3://bucket/folder`.
         image_root: the folder in which to look for a table's files. By default, the table's own.
+        image_column: of several columns or WebDataset fields of images, the one to use. By default, `image`.
         labels: whether the top folders are classes. By default they are if the images lie directly in them.
             True also takes a table's only other column as its labels, and False ignores all labels.
         channels: 3 for colour, 1 for grey.
@@ -54,6 +59,7 @@ def load_folder(
         max_pixels: larger images are refused before they are decoded.
         cache: a folder outside the source in which to keep decoded images.
         cache_side: with a cache, images are downscaled so that their longer side is at most this.
+        fresh: list the shards again, whatever index is stored.
         progress: called periodically with the number of images found so far.
 
     Returns:
@@ -68,7 +74,9 @@ def load_folder(
     if image_root is not None and not is_table:
         raise DataError(f"--root or data.image_root is for a table of images, and {location} is not one")
 
-    read_shards = partial(load_shards, decoder=decoder, labels=labels, suffixes=suffixes, progress=progress)
+    image_column = None if image_column is None else str(image_column)
+    wanted = Wanted(None if suffixes is None else parse_suffixes(suffixes), image_column)
+    read_shards = partial(load_shards, decoder=decoder, labels=labels, wanted=wanted, fresh=fresh, progress=progress)
     if not is_local or (is_shard(path.name) and path.is_file() and not is_table):
         shards = find_shards(location)
         return prepare_reading(read_shards(shards), shards.location, cache, cache_side)
@@ -77,11 +85,10 @@ def load_folder(
         # A run that has stored its suffixes goes on with the files that it had.
         if not (names and suffixes) and (source := shards_in_folder(path, names, skipped, read_shards)):
             return prepare_reading(source, str(path.resolve()), cache, cache_side)
-        found = FoundFiles(path, infer_layout(names, labels), skipped)
-        if labels is not False:
-            found = with_metadata(found)
+        found = with_metadata(FoundFiles(path, infer_layout(names, labels), skipped))
     elif is_table:
-        found = read_path_list(path, Path(image_root).expanduser() if image_root else None, labels, progress)
+        folder = Path(image_root).expanduser() if image_root else None
+        found = read_path_list(path, folder, image_column, labels, progress)
     elif path.exists():
         found = FoundFiles(path.parent, {"train": {path.name: None}}, [])
     else:

@@ -1,12 +1,14 @@
 """Infers splits and classes from the paths of image files."""
 
+import re
 from collections.abc import Mapping
 
 from equipart_data.loading.images import printable
-from equipart_data.sources.source import LabelsBySplit, split_name
+from equipart_data.sources.source import LabelsBySplit, split_in_name, split_name
+from equipart_data.sources.split_names import paired_splits, unclear_train
 
 _UNLABELLED_FOLDERS = ("unlabeled", "unlabelled")
-_SPLIT_PREFIXES = ("train", "test", "val", "unlabel")
+_NEARLY_A_SPLIT = re.compile(r"(train|test|val(id(ation)?)?|trainval)(set|data)?[\W\d_]*|unlabel.*", re.IGNORECASE)
 # Folders are classes if this fraction of the images lies directly in them, which allows for a few stray files.
 _MIN_FRACTION_IN_CLASS_FOLDERS = 0.9
 
@@ -17,7 +19,8 @@ def infer_layout(names: list[str], labels: bool | None, counts: Mapping[str, int
     `counts` says for how many images each name stands, if not for one.
     """
     top_folders = {name.partition("/")[0] for name in names if "/" in name}
-    if not _has_splits(names, top_folders):
+    roles = _folder_splits(names, top_folders, labels)
+    if roles is None:
         folders = _folders_at(names, depth=0)
         # Without a train folder, "test" and "val" are neither splits nor classes.
         only_split_names = all(map(split_name, top_folders))
@@ -27,7 +30,7 @@ def infer_layout(names: list[str], labels: bool | None, counts: Mapping[str, int
     groups: dict[str, list[str]] = {}
     for name in names:
         top = name.partition("/")[0]
-        group = split_name(top) or "other"
+        group = roles.get(top, "other")
         if top.lower() in _UNLABELLED_FOLDERS:
             group = "unlabelled"
         groups.setdefault(group, []).append(name)
@@ -47,15 +50,23 @@ def infer_layout(names: list[str], labels: bool | None, counts: Mapping[str, int
     return splits
 
 
-def _has_splits(names: list[str], top_folders: set[str]) -> bool:
-    """Whether a folder named "train" is a split, rather than a class beside "bus" and "car"."""
+def _folder_splits(names: list[str], top_folders: set[str], labels: bool | None) -> dict[str, str] | None:
+    """The split of each top folder, unless they are none: "train" may be a class beside "bus" and "car"."""
     train_folders = {top for top in top_folders if split_name(top) == "train"}
     if not train_folders:
-        return False
-    others = top_folders - train_folders
-    if not others or any(top.lower().startswith(_SPLIT_PREFIXES) for top in others):
-        return True
-    return any(name.count("/") > 1 for name in names if name.partition("/")[0] in train_folders)
+        return paired_splits(top_folders)
+    splits = {top: split_name(top) or "other" for top in top_folders}
+    others = sorted(top_folders - train_folders)
+    if any(split_name(top) or _NEARLY_A_SPLIT.fullmatch(top) for top in others):
+        return splits
+    if any(name.count("/") > 1 for name in names if name.partition("/")[0] in train_folders):
+        return splits
+    unnamed = [top for top in others if not split_in_name(top)]
+    if not unnamed:
+        return splits
+    if not labels and any(split_in_name(top) in ("test", "val") for top in others):
+        raise unclear_train(min(train_folders), unnamed[0], "name the folder of test images test")
+    return None
 
 
 def _folders_at(names: list[str], depth: int) -> dict[str, str | None]:

@@ -12,11 +12,13 @@ from pathlib import Path
 
 from equipart_data.errors import DataError
 from equipart_data.sources.file_finder import ROOT_HINT, PathFinder, finders
+from equipart_data.sources.image_columns import choose_column
 from equipart_data.sources.scan import KNOWN_SUFFIXES, Progress
 from equipart_data.sources.tables import (
     LABEL_TITLES,
     PATH_TITLES,
     RECORD_SUFFIXES,
+    TOTAL,
     Table,
     cell_at,
     csv_rows,
@@ -34,7 +36,7 @@ _PATH_SPACE_LABEL = re.compile(rf"(.*?(?:{_SUFFIX_PATTERN}))\"?\s+(.*)", re.IGNO
 _ID_SPACE_LABEL = re.compile(r"(\S+)\s+(\S+)")
 # The whole line comes first, so that it wins a tie and a comma may be part of a name.
 _SPLITTERS: list[str | re.Pattern[str]] = [_WHOLE_LINE, *SEPARATORS, _PATH_SPACE_LABEL, _ID_SPACE_LABEL]
-_NOT_A_NAME = re.compile(r"#.*|sep=.?|(sub|grand )?(total|sum)\b.*|\W*", re.IGNORECASE | re.DOTALL)
+_NOT_A_NAME = re.compile(rf"# .*|sep=.?|{TOTAL.pattern}|\W*", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -47,18 +49,17 @@ class ListTable:
     label_column: int | None
     split_column: int | None
     finder: PathFinder
-    has_bare_names: bool  # Some files are listed without a suffix.
 
     def names_a_file(self, cell: str) -> bool:
         """Whether a cell for which no file exists is a missing file, and not a comment, a total or a header."""
         if _looks_like_image(cell):
             return True
-        if _NOT_A_NAME.fullmatch(cell) or normalise_title(cell) == cell_at(self.header, self.path_column):
-            return False
-        return self.has_bare_names or len(cell.split()) == 1
+        return not _NOT_A_NAME.fullmatch(cell) and normalise_title(cell) != cell_at(self.header, self.path_column)
 
 
-def read_list_table(path: Path, image_root: Path | None, labels: bool | None, progress: Progress | None) -> ListTable:
+def read_list_table(
+    path: Path, image_root: Path | None, image_column: str | None, labels: bool | None, progress: Progress | None
+) -> ListTable:
     """With `labels`, a table's only other column holds the labels, whatever its title."""
     is_records = path.name.lower().endswith(RECORD_SUFFIXES)
     text = "" if is_records else read_text(path, expected=_EXPECTED)
@@ -66,12 +67,14 @@ def read_list_table(path: Path, image_root: Path | None, labels: bool | None, pr
     for finder in finders(path, image_root, progress):
         if not is_records:
             table = _split_text(path, text, finder)
-        column = _find_path_column(table, finder)
+        columns = _path_columns(table, finder)
+        column = max(columns, key=lambda column: column.score)
         if column.existing:
             break
     if not column.existing and not column.with_suffix:
         raise DataError(f"{path} lists no image files in {finder.folder}; if it holds their ids, {ROOT_HINT}")
 
+    column = _choose_among_rivals(path, table, column, columns, image_column)
     has_bare_names = not column.existing <= column.with_suffix
     first_row = min(column.existing | column.with_suffix)
     if has_bare_names:
@@ -80,7 +83,7 @@ def read_list_table(path: Path, image_root: Path | None, labels: bool | None, pr
     rows = table[first_row:]
     split_column = header.index("split") if "split" in header else None
     label_column = _find_label_column(path, header, rows, column.number, split_column, labels)
-    return ListTable(rows, header, column.number, label_column, split_column, finder, has_bare_names)
+    return ListTable(rows, header, column.number, label_column, split_column, finder)
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ class _Column:
     number: int
     existing: set[int]  # the sampled rows whose file exists
     with_suffix: set[int]
+    files: set[str]
     score: tuple[int, ...]
 
 
@@ -145,19 +149,40 @@ def _split_rows(text: str, splitter: str | re.Pattern[str]) -> Table:
     return table
 
 
-def _find_path_column(table: Table, finder: PathFinder) -> _Column:
+def _path_columns(table: Table, finder: PathFinder) -> list[_Column]:
     sample = [cells for _, cells in table[:_SAMPLE_ROWS]]
     columns = []
     for number in range(max([1, *map(len, sample)])):
         cells = [cell_at(row, number) for row in sample]
-        existing = {index for index, cell in enumerate(cells) if finder.matches(cell)}
+        matches = list(map(finder.matches, cells))
+        existing = {index for index, names in enumerate(matches) if names}
         with_suffix = {index for index, cell in enumerate(cells) if _looks_like_image(cell)}
         # Where files are named by numbers, labels and row numbers name files too. Then the title decides.
         has_title = not with_suffix and any(normalise_title(cell) in PATH_TITLES for cell in cells)
         num_files = len({cells[index] for index in existing})
         score = (bool(existing), bool(with_suffix), has_title, num_files, len(with_suffix))
-        columns.append(_Column(number, existing, with_suffix, score))
-    return max(columns, key=lambda column: column.score)
+        columns.append(_Column(number, existing, with_suffix, {name for names in matches for name in names}, score))
+    return columns
+
+
+def _choose_among_rivals(
+    path: Path, table: Table, best: _Column, columns: list[_Column], wanted: str | None
+) -> _Column:
+    """Another column may name other images, such as masks. Only the titles can then tell."""
+    rivals = [
+        column for column in columns if column.existing & column.with_suffix and column.files.isdisjoint(best.files)
+    ]
+    if not rivals and wanted is None:
+        return best
+    candidates = [column for column in columns if column.existing] if wanted else [best, *rivals]
+    first_row = min((row for column in [best, *rivals] for row in column.existing | column.with_suffix), default=0)
+    above = [
+        cells for _, cells in table[:first_row] if all(cell_at(cells, column.number) for column in [best, *rivals])
+    ]
+    if not above:
+        raise DataError(f"{path} does not say which column names the images; add a header that titles it image")
+    titles = {cell_at(above[-1], column.number): column for column in candidates}
+    return titles[choose_column(str(path), sorted(titles), wanted, PATH_TITLES)]
 
 
 def _first_id_row(rows_above: Table, path_column: int) -> int:

@@ -3,16 +3,17 @@
 import csv
 import posixpath
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from equipart_data.errors import DataError
 from equipart_data.loading.images import printable
 from equipart_data.sources.class_names import ClassNames
-from equipart_data.sources.source import FoundFiles
-from equipart_data.sources.tables import LABEL_TITLES, Table, cell_at, csv_rows, find_title, record_rows
-from equipart_data.sources.text_files import SEPARATORS, decode_text, read_bytes
+from equipart_data.sources.source import FoundFiles, LabelsBySplit, row_splits
+from equipart_data.sources.tables import LABEL_TITLES, cell_at, csv_rows, find_title, record_rows
+from equipart_data.sources.text_files import SEPARATORS, check_width, decode_text, read_bytes
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
@@ -20,27 +21,46 @@ _NAME_TITLES = ("filename", "imagefilename")
 _MAX_DEPTH = 2  # as in data/train/metadata.csv
 
 
-def metadata_cells(content: bytes, name: str) -> dict[str, str]:
-    """The label cell of each image in the metadata file `name`, by `metadata_key`. Paths start where `name` does.
+class Cells(NamedTuple):
+    """What a table says of an image, as it is written."""
+
+    label: str = ""
+    split: str = ""
+
+
+NO_CELLS = Cells()
+
+
+def metadata_cells(content: bytes, name: str) -> dict[str, Cells]:
+    """The cells of each image in the metadata file `name`, by `metadata_key`. Paths start where `name` does.
 
     Empty for a table without the column `file_name`, which is about something else.
     """
-    for table in _candidate_tables(content, name):
-        for position, (_, titles) in enumerate(table):
-            name_title = find_title(titles, _NAME_TITLES)
-            if name_title is None:
-                continue
-            label_title = find_title(titles, LABEL_TITLES)
-            name_column = titles.index(name_title)
-            label_column = titles.index(label_title) if label_title else None
-            cells = {}
-            for _, row in table[position + 1 :]:
-                listed = cell_at(row, name_column).replace("\\", "/")
-                if posixpath.splitext(listed)[1]:  # Other rows are totals or repeated headers.
-                    path = posixpath.normpath(posixpath.join(posixpath.dirname(name), listed))
-                    cells[metadata_key(path)] = cell_at(row, label_column)
-            return cells
+    try:
+        for rows in _candidate_tables(content, name):
+            for _, titles in rows:
+                if find_title(titles, _NAME_TITLES):
+                    return _cells_below(titles, rows, name)
+    except csv.Error as error:
+        raise DataError(f"{name} cannot be read as a table; is a quote left open? ({error})") from None
     return {}
+
+
+def _cells_below(titles: list[str], rows: Iterator[tuple[int, list[str]]], name: str) -> dict[str, Cells]:
+    found = (find_title(titles, wanted) for wanted in (_NAME_TITLES, LABEL_TITLES, ["split"]))
+    name_column, label_column, split_column = (titles.index(title) if title else None for title in found)
+    cells = {}
+    for line, row in rows:
+        listed = cell_at(row, name_column).replace("\\", "/")
+        label = cell_at(row, label_column)
+        if label_column is not None or split_column is not None:
+            check_width(f"{name}, line {line}", row, titles)
+        if "\n" in label and name.lower().endswith(".csv"):
+            raise DataError(f"{name}, line {line}: a quote is left open, and takes in the rows below it")
+        if listed and row != titles:
+            path = posixpath.normpath(posixpath.join(posixpath.dirname(name), listed))
+            cells[metadata_key(path)] = Cells(label, cell_at(row, split_column))
+    return cells
 
 
 def metadata_key(name: str) -> str:
@@ -48,9 +68,9 @@ def metadata_key(name: str) -> str:
 
 
 def with_metadata(found: FoundFiles) -> FoundFiles:
-    """A folder's files, with the labels of its metadata files in place of those that its subfolders gave."""
+    """A folder's files, with the labels and splits of its metadata files in place of those of its subfolders."""
     names = [name for labels in found.labels.values() for name in labels]
-    cells: dict[str, str] = {}
+    cells: dict[str, Cells] = {}
     notes = []
     for name in _metadata_files(found.folder, names):
         try:
@@ -60,14 +80,18 @@ def with_metadata(found: FoundFiles) -> FoundFiles:
     if not cells:
         return replace(found, notes=notes)
 
-    labels = found.labels
-    if any(cells.values()):
-        class_names = ClassNames()
-        labels = {}
-        for split, members in found.labels.items():
-            labels[split] = {name: class_names[cells.get(metadata_key(name), "")] for name in members}
+    has_labels = any(each.label for each in cells.values())
+    class_names = ClassNames()
+    by_cell = row_splits({cells.get(metadata_key(name), NO_CELLS).split for name in found.labels.get("train", {})})
+    labels: LabelsBySplit = {}
+    for split, members in found.labels.items():
+        for name, class_name in members.items():
+            own = cells.get(metadata_key(name), NO_CELLS)
+            own_split = by_cell[own.split] if split == "train" else split
+            labels.setdefault(own_split, {})[name] = class_names[own.label] if has_labels else class_name
     known = {metadata_key(name) for name in [*names, *dict(found.skipped)]}
-    missing = [name for name in cells if name not in known and not (found.folder / name).exists()]
+    absent = [name for name in cells if name not in known and posixpath.splitext(name)[1]]  # Others are totals.
+    missing = [name for name in absent if not (found.folder / name).exists()]
     skipped = found.skipped + [(printable(name), "file not found") for name in missing]
     return FoundFiles(found.folder, labels, skipped, notes)
 
@@ -81,16 +105,13 @@ def _metadata_files(root: Path, image_names: list[str]) -> list[str]:
     return [name for name in candidates if (root / name).is_file()]
 
 
-def _candidate_tables(content: bytes, name: str) -> Iterable[Table]:
+def _candidate_tables(content: bytes, name: str) -> list[Iterator[tuple[int, list[str]]]]:
     if not name.lower().endswith(".csv"):
-        return [record_rows(content, name)]
+        return [iter(record_rows(content, name))]
     text = decode_text(content, name)
     header_lines = text.split("\n", 20)[:20]
-    try:
-        return [
-            list(csv_rows(text, separator))
-            for separator in SEPARATORS
-            if any(find_title(line.split(separator), _NAME_TITLES) for line in header_lines)
-        ]
-    except csv.Error as error:
-        raise DataError(f"{name} cannot be read as a table; is a quote left open? ({error})") from None
+    return [
+        csv_rows(text, separator)
+        for separator in SEPARATORS
+        if any(find_title(line.split(separator), _NAME_TITLES) for line in header_lines)
+    ]

@@ -12,6 +12,7 @@ from equipart_data.sources.list_table import read_list_table
 from equipart_data.sources.scan import PROGRESS_INTERVAL, Progress
 from equipart_data.sources.source import FoundFiles, LabelsBySplit, split_name
 from equipart_data.sources.tables import cell_at
+from equipart_data.sources.text_files import check_width
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,11 @@ class _Entry:
     class_name: str | None
 
 
-def read_path_list(path: Path, image_root: Path | None, labels: bool | None, progress: Progress | None) -> FoundFiles:
+def read_path_list(
+    path: Path, image_root: Path | None, image_column: str | None, labels: bool | None, progress: Progress | None
+) -> FoundFiles:
     """Relative paths start from `image_root`, or else from the list's folder. A file listed twice counts once."""
-    table = read_list_table(path, image_root, labels, progress)
+    table = read_list_table(path, image_root, image_column, labels, progress)
     folder = table.finder.folder
     entries: dict[str, _Entry] = {}  # by file name
     skipped: dict[str, str] = {}
@@ -40,6 +43,8 @@ def read_path_list(path: Path, image_root: Path | None, labels: bool | None, pro
                 skipped[printable(listed)] = "file not found"
             continue
 
+        if table.label_column is not None and sum(map(bool, table.header)) > 1:
+            check_width(f"{path}, line {line}", cells, table.header)
         split_cell = cell_at(cells, table.split_column)
         split = split_name(fold_case(split_cell)) if split_cell else "train"
         if split is None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from equipart_data.errors import DataError
 from equipart_data.loading.formats.opening import SIGNATURE_BYTES, has_image_signature
 from equipart_data.loading.images import printable
+from equipart_data.sources.image_columns import holds_image_column
 
 # Runs that stored no `data.suffixes` were trained on these files alone.
 BASIC_SUFFIXES = (
@@ -27,11 +28,20 @@ _UNSUPPORTED_SUFFIXES = (
 )
 KNOWN_SUFFIXES = IMAGE_SUFFIXES + _UNSUPPORTED_SUFFIXES
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+# Files that may hold many images and are not read, with what to do.
+_CONTAINERS = {
+    ".arrow": "Arrow files are not read; write Parquet, with datasets.load_from_disk(FOLDER).to_parquet(FILE)",
+    **dict.fromkeys((".7z", ".rar", ".tar.zst", ".tar.lz4"), "such an archive is not read; unpack it"),
+    **dict.fromkeys((".tfrecord", ".tfrecords", ".mdb", ".lance"), "this format is not read; write tar or Parquet"),
+}
+_LISTED_SUFFIXES = (*KNOWN_SUFFIXES, *ARCHIVE_SUFFIXES, *_CONTAINERS)
 # Data sets keep one of these beside each image, so opening them would slow the scan.
 _SIDECAR_SUFFIXES = (".txt", ".json", ".xml", ".xmp", ".csv", ".cls", ".npy", ".npz", ".mat", ".pt", ".tfw", ".prj")
 _SUFFIX = re.compile(r"\.[a-z][a-z0-9]{0,9}$")  # not the end of a DICOM's number, or of photo.jpg?width=200
-# Folders that archivers, network drives and Windows create. Hidden folders are ignored too.
-_IGNORED_NAMES = frozenset(["__MACOSX", "@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information"])
+# Folders in which programs keep copies of files.
+_IGNORED_NAMES = frozenset(
+    ["__MACOSX", "@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information", ".git", ".ipynb_checkpoints"]
+)
 PROGRESS_INTERVAL = 1000  # images
 
 Progress = Callable[[int], None]
@@ -72,8 +82,9 @@ def scan(
             name = prefix + entry.name
             if _false_on_error(entry.is_dir):
                 if entry.name.startswith("."):
-                    continue
-                if not entry.is_symlink():
+                    if _has_image_names(entry.path):
+                        skipped.append((printable(name + "/"), "hidden folder"))
+                elif not entry.is_symlink():
                     folders.append(name + "/")
                 elif not root.resolve().is_relative_to(Path(entry.path).resolve()):  # A link to an ancestor is a loop.
                     links.append(name + "/")
@@ -84,6 +95,10 @@ def scan(
                 names.append(name)
                 if progress and len(names) % PROGRESS_INTERVAL == 0:
                     progress(len(names))
+            elif entry.is_symlink() and not _false_on_error(entry.is_file) and not name.endswith(_SIDECAR_SUFFIXES):
+                skipped.append((printable(name), "broken link"))  # It may have led to a folder.
+            elif name.lower().endswith(".parquet") and holds_image_column(Path(entry.path)):
+                skipped.append((printable(name), "a Parquet file among image files; name it as the source to read it"))
     if progress:
         progress(len(names))
     return sorted(names), sorted(skipped)
@@ -108,14 +123,18 @@ def parse_suffixes(suffixes: Sequence[str]) -> tuple[str, ...]:
 
 
 def is_litter(path: str) -> bool:
-    """Whether `scan` would pass over a file at this relative path."""
+    """Whether `scan` would pass over a file at this relative path without listing it."""
     *folders, name = path.split("/")
-    return name.startswith("._") or any(folder.startswith(".") or folder in _IGNORED_NAMES for folder in folders)
+    return name.startswith("._") or not _IGNORED_NAMES.isdisjoint(folders)
+
+
+def in_hidden_folder(path: str) -> bool:
+    return any(folder.startswith(".") and folder != ".." for folder in path.split("/")[:-1])
 
 
 def looks_like_image(name: str, wanted: tuple[str, ...] | None, has_signature: Callable[[], bool]) -> bool:
     """Whether a file is to be used, or else listed as skipped. `name` is in lower case."""
-    if name.endswith(KNOWN_SUFFIXES) or name.endswith(ARCHIVE_SUFFIXES) or (wanted and name.endswith(wanted)):
+    if name.endswith(_LISTED_SUFFIXES) or (wanted and name.endswith(wanted)):
         return True
     return not name.endswith(_SIDECAR_SUFFIXES) and has_signature()
 
@@ -129,11 +148,17 @@ def why_unused(name: str, wanted: tuple[str, ...] | None) -> str | None:
             return f"{Path(name.removesuffix('.gz')).suffix} files are not supported"
         if name.endswith(ARCHIVE_SUFFIXES):
             return "an archive among image files; name it as the source to read it"
+        if remedy := next((remedy for suffix, remedy in _CONTAINERS.items() if name.endswith(suffix)), None):
+            return remedy
         if wanted:
             return "its suffix is not among data.suffixes"
         if _SUFFIX.search(name):  # such as a backup, a partial download, or a raster's overviews
             return f"holds an image, but {Path(name).suffix} is not an image's suffix"
     return None
+
+
+def _has_image_names(folder: str) -> bool:
+    return any(name.lower().endswith(_LISTED_SUFFIXES) for _, _, names in os.walk(folder) for name in names)
 
 
 def _why_not_a_file(entry: os.DirEntry[str]) -> str | None:

@@ -1,7 +1,7 @@
 """A data set: its splits, their labels and the skipped images."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +13,8 @@ from equipart_data.loading.images import Images
 LabelsBySplit = dict[str, dict[str, str | None]]  # split -> file name -> class name
 
 _MAX_CLASSES = 10**7
-_SPLIT_NAMES = {
+UNLABELLED = re.compile("unlabell?ed|unsupervised", re.IGNORECASE)
+_SPLIT_NAMES = {  # as in Hugging Face's `datasets`
     "train": "train",
     "training": "train",
     "test": "test",
@@ -21,6 +22,9 @@ _SPLIT_NAMES = {
     "val": "val",
     "valid": "val",
     "validation": "val",
+    "dev": "val",
+    "eval": "test",
+    "evaluation": "test",
 }
 
 
@@ -102,6 +106,18 @@ def split_in_name(path: str) -> str | None:
     """The split that the last such word of a path stands for, as in `data/train-00001.parquet` or `test_images`."""
     splits = [split for word in re.findall("[A-Za-z]+", path) if (split := split_name(word))]
     return splits[-1] if splits else None
+
+
+def row_splits(cells: Collection[str]) -> dict[str, str]:
+    """The split that each cell of a `split` column stands for. An unknown word names a split of its own.
+
+    As in a folder, all images are training images if none would be otherwise.
+    """
+    splits = {
+        cell: "train" if not cell or UNLABELLED.fullmatch(cell) else split_name(cell) or split_in_name(cell) or cell
+        for cell in cells
+    }
+    return splits if "train" in splits.values() else dict.fromkeys(cells, "train")
 
 
 def order_splits(splits: Mapping[str, Split]) -> dict[str, Split]:

@@ -9,10 +9,12 @@ from typing import Any
 
 from equipart_data.errors import DataError, describe, import_extra
 from equipart_data.sources.text_files import decode_text
+from equipart_data.sources.unpacking import check_parquet_columns
 
 Table = list[tuple[int, list[str]]]  # (line number, cells) of each non-empty row
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+TOTAL = re.compile(r"(?:(?:sub|grand )?total|sum):?", re.IGNORECASE)  # all that the first cell of such a row holds
 # Titles are in lower case, without spaces or punctuation, and in order of preference.
 PATH_TITLES = (
     *("path", "paths", "filepath", "filepaths", "imagepath", "imagepaths", "imgpath", "file", "files"),
@@ -107,6 +109,9 @@ def _parquet_records(content: bytes, name: str) -> list[tuple[int, dict[str, Any
     try:
         file = parquet.ParquetFile(io.BytesIO(content))
         flat_columns = [field.name for field in file.schema_arrow if not field.type.num_fields]
+        check_parquet_columns(parquet, io.BytesIO(content), len(content), name, flat_columns)
         return list(enumerate(file.read(flat_columns).to_pylist(), 1))
+    except DataError:
+        raise
     except Exception as error:  # pyarrow raises many exception types for damaged files.
         raise DataError(f"{name} cannot be read as Parquet: {describe(error)}") from None

@@ -6,14 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from equipart_data.errors import DataError
+from equipart_data.sources.refusal import RefusalError
 
 ALWAYS_ALLOWED_BYTES = 2**28
 _MAX_RATIO = 20  # Images' files hardly shrink, and raw pixels or numbers to about a fifth.
 _ALWAYS_ALLOWED_ROWS = 2**20
-
-
-class TooLargeError(DataError):
-    """A file unpacks to more than `unpack_limit`."""
 
 
 def unpack_limit(packed_bytes: int) -> int:
@@ -36,7 +33,7 @@ def check_zipped_arrays(path: Path) -> None:
     unpacked = sum(entry.file_size for entry in entries)
     remedy = "If that is meant, save it without compression, as np.save and torch.save do"
     if unpacked > unpack_limit(packed):
-        raise TooLargeError(f"{path} {growth(packed, unpacked)}, too much to hold in memory. {remedy}")
+        raise RefusalError(f"{path} {growth(packed, unpacked)}, too much to hold in memory. {remedy}")
     # zipfile unpacks the other methods without a bound, whatever size is declared.
     if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
         raise DataError(f"{path} is compressed in a way that NumPy and torch do not write. {remedy}")
@@ -65,8 +62,8 @@ def check_parquet_columns(parquet: Any, file: Any, size: int, name: str, columns
         raise too_large_parquet(name, growth(size, unpacked))
 
 
-def too_large_parquet(name: str, how: str) -> TooLargeError:
-    return TooLargeError(
+def too_large_parquet(name: str, how: str) -> RefusalError:
+    return RefusalError(
         f"{name} {how}, too much to hold in memory. "
         "If that is meant, write it with compression='none', use_dictionary=False"
     )

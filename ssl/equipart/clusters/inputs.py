@@ -1,5 +1,6 @@
 """What is to be clustered: the images of all splits end to end, or the rows of a file of embeddings."""
 
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,14 +10,20 @@ import numpy as np
 
 from equipart.clusters.in_memory import InMemory, decoder_from
 from equipart.common.console import ProgressDisplay, say
-from equipart.distributed import broadcast_object, generalized_all_gather, on_rank0
+from equipart.distributed import broadcast_object, generalized_all_gather, get_world_size, on_rank0
 from equipart.errors import InputError
 from equipart_data import DataError, FileImages, Images, Source, open_source
-from equipart_data.loading.fetching import FetchedImages
 from equipart_data.loading.ids import ChainedIds
 from equipart_data.loading.images import printable
 from equipart_data.sources.class_names import number_labels
-from equipart_data.sources.embedding_files import TABLE_SUFFIXES, Embeddings, find_pictures, read_embeddings
+from equipart_data.sources.embedding_files import (
+    TABLE_SUFFIXES,
+    Embeddings,
+    find_pictures,
+    names_images,
+    read_embeddings,
+)
+from equipart_data.sources.shards.shard_images import ShardImages
 
 Failures = list[tuple[int, str]]  # (row, reason)
 BAD_EMBEDDING = "its embedding"  # begins the reason of a row that was read, but whose features are of no use
@@ -100,23 +107,19 @@ def open_inputs(path: str | Path | InMemory, options: Mapping[str, Any], *, tabl
             return _from_embeddings(Path(str(path)), Embeddings(path.matrix), options)
         return Inputs.from_source(load_source(lambda: path.open_images(options)))
     if isinstance(path, Path):
-        is_table = path.suffix.lower() in TABLE_SUFFIXES
         try:
             embeddings = read_embeddings(path)
+            if embeddings is not None and not _lists_images(path, embeddings, options, table_dim):
+                return _from_embeddings(path, embeddings, options)
         except DataError as error:
             raise InputError(str(error)) from None
-        if embeddings is not None:
-            is_list = is_table and embeddings.names is not None and table_dim not in (None, embeddings.matrix.shape[1])
-            if not is_list:
-                return _from_embeddings(path, embeddings, options)
-            say(f"the vectors in {path} are left out, and the images that it names are embedded")
     with ProgressDisplay("looking for images:") as progress:
         source = load_source(lambda: open_source(path, **options, progress=progress.update))
     return Inputs.from_source(source)
 
 
 def load_source(load: Callable[[], Source]) -> Source:
-    """Rank 0 loads first, to scan, index or download. The others are sent its list of files, or load after it."""
+    """Rank 0 loads first, to scan, index or download. The others are sent its files or shards, or load after it."""
     source: Source | None = None
 
     def load_first() -> bool:
@@ -126,14 +129,11 @@ def load_source(load: Callable[[], Source]) -> Source:
             raise InputError(f"data._target_ must return an equipart_data.Source, not a {type(source).__name__}")
         for note in source.notes:
             say(note)
-        return isinstance(source.splits["train"].images, FileImages)
+        return isinstance(source.splits["train"].images, FileImages | ShardImages)
 
-    is_file_list = on_rank0(load_first)
-    received = broadcast_object(source) if is_file_list else None
-    source = source or received or load()
-    if isinstance(source.splits["train"].images, FetchedImages):
-        _check_same_images(source)
-    return source
+    if not on_rank0(load_first):
+        return source or load()
+    return source if source is not None and get_world_size() == 1 else _share(source)
 
 
 def check_mostly_readable(ids: Sequence[str], failures: Failures, tried: int) -> None:
@@ -150,6 +150,27 @@ def check_mostly_readable(ids: Sequence[str], failures: Failures, tried: int) ->
     )
 
 
+def _lists_images(path: Path, embeddings: Embeddings, options: Mapping[str, Any], table_dim: int | None) -> bool:
+    """Whether to embed the images that a table names, and leave out its numbers. Collective."""
+    names = embeddings.names
+    if path.suffix.lower() not in TABLE_SUFFIXES or names is None:
+        return False
+    if table_dim not in (None, embeddings.matrix.shape[1]):
+        say(f"the vectors in {path} are left out, and the images that it names are embedded")
+        return True
+    if embeddings.doubtful_title is None or not on_rank0(lambda: names_images(path, names, _image_root(options))):
+        return False
+    say(
+        f"the images that {path} names are embedded; if {embeddings.doubtful_title} and the like are embeddings, "
+        "title them embedding_0, embedding_1 and so on"
+    )
+    return True
+
+
+def _image_root(options: Mapping[str, Any]) -> Path | None:
+    return Path(options["image_root"]).expanduser() if options.get("image_root") else None
+
+
 def _from_embeddings(path: Path, embeddings: Embeddings, options: Mapping[str, Any]) -> Inputs:
     count = len(embeddings.matrix)
     names = embeddings.names or [""] * count
@@ -159,7 +180,7 @@ def _from_embeddings(path: Path, embeddings: Embeddings, options: Mapping[str, A
     if embeddings.labels is not None and options.get("labels") is not False:
         labels, classes = number_labels(embeddings.labels)
 
-    root = Path(options["image_root"]).expanduser() if options.get("image_root") else None
+    root = _image_root(options)
     pictures = None
     if embeddings.names is not None:
         decoder = decoder_from(options)
@@ -169,13 +190,28 @@ def _from_embeddings(path: Path, embeddings: Embeddings, options: Mapping[str, A
     elif root is not None:
         raise InputError(f"{path} has no file names, so there is nothing to look for in --root")
     images: dict[str, Images] = {} if pictures is None else {"train": pictures}
-    return Inputs(ids, {"train": range(count)}, labels, classes, images=images, matrix=embeddings.matrix)
+    return Inputs(ids, {"train": range(count)}, labels, classes, embeddings.skipped, images, embeddings.matrix)
 
 
-def _check_same_images(source: Source) -> None:
-    """Each rank has opened the shards itself. Collective."""
-    splits = {name: split.images.fingerprint() for name, split in source.splits.items()}
-    everyones = generalized_all_gather(splits)
-    for rank, theirs in enumerate(everyones):
-        if theirs != everyones[0]:
+def _share(source: Source | None) -> Source:
+    """Rank 0's `source`. The others load the index of its shards themselves, which may fail. Collective."""
+    packed = broadcast_object(None if source is None else pickle.dumps(source))
+    outcome: dict[str, str] | str
+    try:
+        source = source or pickle.loads(packed)
+        assert source is not None
+        outcome = {
+            name: each.images.fingerprint()
+            for name, each in source.splits.items()
+            if isinstance(each.images, ShardImages)
+        }
+    except DataError as error:
+        outcome = str(error)
+    outcomes = generalized_all_gather(outcome)
+    for rank, theirs in enumerate(outcomes):
+        if isinstance(theirs, str):
+            raise InputError(f"rank {rank}: {theirs}")
+        if theirs != outcomes[0]:
             raise InputError(f"rank {rank} finds other images in the shards than rank 0; do all see the same files?")
+    assert source is not None
+    return source

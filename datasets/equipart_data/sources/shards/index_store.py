@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 
 from equipart_data.sources.shards.listing import Listing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER_VARIABLE = "EQUIPART_INDEX_DIR"
 
 
@@ -28,20 +28,24 @@ def key_of(*values: object) -> str:
 class IndexStore:
     """The files for the shards below one folder. A `subject` has one file, which a new `version` replaces.
 
+    With `fresh`, it finds only what it has saved itself.
+
     Attributes:
         problem: why something could not be stored, or None.
     """
 
-    def __init__(self, source_folder: str) -> None:
+    def __init__(self, source_folder: str, *, fresh: bool = False) -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
         root = Path(os.environ.get(FOLDER_VARIABLE) or cache / "equipart/index").expanduser()
         self.folder = root / key_of(source_folder)
         self.problem: str | None = None
+        self._fresh = fresh
+        self._saved: Path | None = None
 
     def load_listing(self, subject: str, version: str) -> Listing | None:
         with suppress(OSError, EOFError, ValueError, zlib.error):
             stored_version, _, content = (self.folder / "shards" / subject).read_bytes().partition(b"\n")
-            if stored_version == version.encode():
+            if stored_version == version.encode() and not self._fresh:
                 return Listing.from_bytes(content)
         return None
 
@@ -52,6 +56,8 @@ class IndexStore:
     def load_index(self, subject: str, version: str) -> dict[str, np.ndarray] | None:
         """The arrays are memory-mapped, so the ranks of a node share them."""
         for path in self.folder.glob(f"{subject}.{version}.*"):
+            if self._fresh and path != self._saved:
+                continue
             with suppress(OSError, SafetensorError):
                 if path.name == _index_name(subject, version, path):
                     return {name: tensor.numpy() for name, tensor in safetensors.torch.load_file(path).items()}
@@ -59,13 +65,14 @@ class IndexStore:
         return None
 
     def save_index(self, subject: str, version: str, arrays: dict[str, np.ndarray]) -> None:
-        self._write(self.folder, partial(safetensors.numpy.save_file, arrays), partial(_index_name, subject, version))
+        write = partial(safetensors.numpy.save_file, arrays)
+        self._saved = self._write(self.folder, write, partial(_index_name, subject, version))
         for path in self.folder.glob(f"{subject}.*"):
-            if not path.name.startswith(f"{subject}.{version}."):
+            if path != self._saved:
                 with suppress(OSError):
                     path.unlink()
 
-    def _write(self, folder: Path, write: Callable[[Path], object], name: Callable[[Path], str]) -> None:
+    def _write(self, folder: Path, write: Callable[[Path], object], name: Callable[[Path], str]) -> Path | None:
         """Writes aside and renames. Checksums make up for the lack of a flush."""
         partial_file = folder / f"partial-{uuid.uuid4().hex}"
         try:
@@ -78,6 +85,9 @@ class IndexStore:
         except (OSError, SafetensorError) as error:
             reason = getattr(error, "strerror", None) or error
             self.problem = f"the index cannot be kept in {self.folder.parent} ({reason}); set {FOLDER_VARIABLE}"
+            return None
+        else:
+            return target
         finally:
             with suppress(OSError):
                 partial_file.unlink()

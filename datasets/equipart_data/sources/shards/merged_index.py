@@ -4,7 +4,7 @@ import hashlib
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,10 @@ from equipart_data.loading.image_blocks import BLOCK_IMAGES
 from equipart_data.loading.images import printable
 from equipart_data.sources.class_names import ClassNames
 from equipart_data.sources.shards.listing import Listing
-from equipart_data.sources.shards.shard_formats import is_parquet
+from equipart_data.sources.shards.shard_formats import is_parquet, tar_beside
 from equipart_data.sources.shards.shard_layout import place_folders
 from equipart_data.sources.shards.storage import StoredFile
-from equipart_data.sources.source import order_classes
+from equipart_data.sources.source import order_classes, row_splits
 
 _NO_BLOCK = -1
 
@@ -73,18 +73,28 @@ class _Part:
     folder_of: np.ndarray  # [N], into `folders`
     labels: list[str | None]
     label_of: np.ndarray  # [N], into `labels`
+    splits: list[str]  # as written in a column
+    split_of: np.ndarray  # [N], into `splits`
     num_bytes: int
 
 
 def merge_listings(
-    shards: Sequence[StoredFile], listings: Iterable[Listing], labels: bool | None, *, prefix_ids: bool
+    shards: Sequence[StoredFile],
+    listings: Iterable[Listing],
+    labels: bool | None,
+    declared: Mapping[str, str],
+    *,
+    prefix_ids: bool,
 ) -> SourceIndex:
-    """With `prefix_ids`, an id starts with its shard's name."""
+    """`declared` has the shards' splits if a card gives them. With `prefix_ids`, an id starts with its shard's name."""
+    shard_names = {shard.name for shard in shards}
     parts = []
     skipped = []
     named_classes: dict[str, None] = {}
     class_names = ClassNames()
     for number, (shard, listing) in enumerate(zip(shards, listings, strict=True)):
+        if listing.is_table and tar_beside(shard.name) in shard_names:
+            continue
         shard_name = printable(shard.name)
         prefix = f"{shard_name}/" if prefix_ids else ""
         skipped += [(prefix + name if name else shard_name, reason) for name, reason in listing.skipped]
@@ -93,16 +103,30 @@ def merge_listings(
         if listing.names:
             parts.append(_compact(number, listing, prefix, class_names, has_folders=not is_parquet(shard.name)))
 
-    places = place_folders({shards[part.number].name: part.folders for part in parts}, labels)
     has_written_labels = any(label is not None for part in parts for label in part.labels)
+    counts = {shards[part.number].name: part.folders for part in parts}
+    places = place_folders(counts, labels, declared, has_written_labels)
+    # A column can hold images out of training, but cannot bring in those of a test shard.
+    in_train = [
+        part for part in parts if any(split == "train" for split, _ in places[shards[part.number].name].values())
+    ]
+    by_cell = row_splits({cell for part in in_train for cell in part.splits})
     pieces: dict[str, list[tuple[_Part, np.ndarray, list[str | None], np.ndarray]]] = {}
     found_classes: set[str | None] = set()
     for part in parts:
         folder_splits, folder_classes = zip(*places[shards[part.number].name].values(), strict=True)
         names, name_of = (part.labels, part.label_of) if has_written_labels else (list(folder_classes), part.folder_of)
         found_classes.update(names)
-        for split in dict.fromkeys(folder_splits):
-            is_member = (np.array(folder_splits) == split)[part.folder_of]
+        pairs, pair_of = np.unique(
+            part.folder_of.astype(np.int64) * len(part.splits) + part.split_of, return_inverse=True
+        )
+        pair_splits = []
+        for folder, cell in (divmod(pair, len(part.splits)) for pair in pairs.tolist()):
+            pair_splits.append(
+                by_cell[part.splits[cell]] if folder_splits[folder] == "train" else folder_splits[folder]
+            )
+        for split in dict.fromkeys(pair_splits):
+            is_member = (np.array(pair_splits) == split)[pair_of]
             pieces.setdefault(split, []).append((part, is_member, names, name_of))
 
     found = [] if labels is False else [name for name in found_classes if name is not None]
@@ -114,6 +138,7 @@ def _compact(number: int, listing: Listing, prefix: str, class_names: ClassNames
     num_images = len(listing.names)
     folders = [name.rpartition("/")[0] for name in listing.names] if has_folders else [""] * num_images
     cells, label_of = _factorise(listing.labels)
+    splits, split_of = _factorise(listing.splits) if listing.splits else ([""], np.broadcast_to(0, num_images))
     blocks = np.broadcast_to(_NO_BLOCK, num_images)
     if listing.block_sizes:
         blocks = np.repeat(np.arange(len(listing.block_sizes), dtype=np.int32), listing.block_sizes)
@@ -126,6 +151,8 @@ def _compact(number: int, listing: Listing, prefix: str, class_names: ClassNames
         folder_of=_factorise(folders)[1],
         labels=[class_names[cell] for cell in cells],
         label_of=label_of,
+        splits=splits,
+        split_of=split_of,
         num_bytes=listing.num_bytes,
     )
 

@@ -1,53 +1,69 @@
 """Parquet files as Hugging Face's `datasets` writes them. An image's location is (row group, row in the group)."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from equipart_data.loading.image_blocks import Fetched
+from equipart_data.sources.image_columns import binary_columns, children, choose_column, features_of, image_columns
 from equipart_data.sources.shards.listing import WHOLE_SHARD, Listing, clean_name, damaged, is_damage, unique_names
 from equipart_data.sources.shards.storage import Storage, StoredFile
 from equipart_data.sources.tables import LABEL_TITLES, PATH_TITLES, as_cell, find_title, import_parquet
+from equipart_data.sources.unpacking import (
+    ALWAYS_ALLOWED_BYTES,
+    check_parquet_columns,
+    growth,
+    too_large_parquet,
+    unpack_limit,
+)
 
-_IMAGE_TITLES = ("image", "img", "jpg", "jpeg", "png", "webp", "imagebytes", "bytes", "content", "data")
-_BINARY_TYPES = ("binary", "large_binary", "binary_view")
-_BATCH_ROWS = 256  # An Arrow array holds at most 2 GiB.
+_BATCH_ROWS = 256
 
 
 def is_plain_table(path: Path) -> bool:
     """Whether a Parquet file is whole and holds no images. It may then list some."""
     parquet = import_parquet()
     try:
-        return not _image_columns(parquet.read_schema(path))
+        schema = parquet.read_schema(path)
     except (OSError, ValueError):
         return False
+    # Bytes under another title may be a hash beside a path.
+    has_paths = any("string" in str(field.type) and not field.type.num_fields for field in schema)
+    has_lists = any(schema.field(name).type.num_fields for name in binary_columns(schema))
+    return not image_columns(schema) and not has_lists and (has_paths or not binary_columns(schema))
 
 
-def list_parquet(storage: Storage, shard: StoredFile) -> Listing:
-    """Reads the columns of names and labels, and no image. Empty for a table without images."""
+def list_parquet(storage: Storage, shard: StoredFile, wanted: str | None) -> Listing:
+    """Reads the columns of names, labels and splits, and no image. `wanted` is the column of the images."""
     listing = Listing()
-    with _open(storage, shard) as file:
+    with storage.open(shard) as stream:
+        file = _parquet_file(stream)
         schema = file.schema_arrow
-        image_columns = _image_columns(schema)
-        if not image_columns:
-            return listing
-        image_column, *unused = image_columns
+        columns = _candidates(schema, wanted)
+        if not columns:
+            return Listing(skipped=[(WHOLE_SHARD, _why_no_images(schema))], is_table=not binary_columns(schema))
+        image_column = choose_column(storage.location(shard.name), columns, wanted)
+        unused = [name for name in columns if name != image_column]
         listing.skipped += [(WHOLE_SHARD, f"column {name} is not used, only {image_column}") for name in unused]
-        features = _features(schema)
-        others = [name for name in schema.names if name not in (image_column, *unused)]
-        label_column = _label_column(others, features)
-        listing.classes = list(map(str, features.get(label_column, {}).get("names", [])))
-        name_columns = [_path_column(schema, image_column), find_title(others, PATH_TITLES)]
+        features = features_of(schema)
+        others = [name for name in schema.names if name not in binary_columns(schema)]
+        split_column = find_title(others, ["split"])
+        label_column = _label_column([name for name in others if name != split_column], features)
+        listing.classes, split_names = (
+            list(map(str, features.get(column, {}).get("names", []))) for column in (label_column, split_column)
+        )
+        read = [_path_column(schema, image_column), find_title(others, PATH_TITLES), label_column, split_column]
+        check_parquet_columns(import_parquet(), stream, shard.size, storage.location(shard.name), [*filter(None, read)])
 
         first_row = 0
         for group in range(file.num_row_groups):
             metadata = file.metadata.row_group(group)
+            _check_size(storage, shard, _largest_chunk(file, group, image_column))
             rows = range(first_row, first_row + metadata.num_rows)
             first_row = rows.stop
             try:
-                paths, ids, labels = (_cells(file, group, column) for column in (*name_columns, label_column))
+                paths, ids, labels, splits = (_cells(file, group, column) for column in read)
                 names = [path or id_ or str(row) for path, id_, row in zip(paths, ids, rows, strict=True)]
             except Exception as error:
                 if not is_damage(error):
@@ -57,6 +73,8 @@ def list_parquet(storage: Storage, shard: StoredFile) -> Listing:
             listing.names += map(clean_name, names)
             listing.locations += [(group, row) for row in range(len(rows))]
             listing.labels += [_class_name(label, listing.classes) for label in labels]
+            if split_column:
+                listing.splits += [_class_name(split, split_names) for split in splits]
             listing.num_bytes += metadata.total_byte_size
             if rows:
                 listing.block_sizes.append(len(rows))
@@ -64,19 +82,26 @@ def list_parquet(storage: Storage, shard: StoredFile) -> Listing:
     return listing
 
 
-def read_parquet(storage: Storage, shard: StoredFile, locations: Sequence[Sequence[int]]) -> list[Fetched]:
-    with _open(storage, shard) as file:
-        groups = {group: read_row_group(storage, shard, file, group) for group in {group for group, _ in locations}}
+def read_parquet(
+    storage: Storage, shard: StoredFile, locations: Sequence[Sequence[int]], wanted: str | None
+) -> list[Fetched]:
+    with _open(storage, shard, wanted) as (file, column):
+        numbers = {group for group, _ in locations}
+        groups = {group: read_row_group(storage, shard, file, group, column) for group in numbers}
     return [groups[group][row] for group, row in locations]
 
 
-def read_row_group(storage: Storage, shard: StoredFile, file: Any, group: int) -> list[Fetched]:
-    column = _image_columns(file.schema_arrow)[0]
+def read_row_group(storage: Storage, shard: StoredFile, file: Any, group: int, column: str) -> list[Fetched]:
     num_rows = file.metadata.row_group(group).num_rows
+    # A value that is stored once may be repeated in every row, so its size shows only as the rows are read.
+    batch_rows = min(max(ALWAYS_ALLOWED_BYTES // (_largest_chunk(file, group, column) + 1), 1), _BATCH_ROWS)
     files: list[Fetched] = []
+    num_bytes = 0
     failure = "the shard is damaged (its row group ends early)"
     try:
-        for batch in file.iter_batches(_BATCH_ROWS, [group], [column], use_threads=False):
+        for batch in file.iter_batches(batch_rows, [group], [column], use_threads=False):
+            num_bytes += batch.nbytes
+            _check_size(storage, shard, num_bytes)
             files += [_image_file(storage, shard, value) for value in batch.column(0).to_pylist()]
     except Exception as error:
         if not is_damage(error):
@@ -85,42 +110,67 @@ def read_row_group(storage: Storage, shard: StoredFile, file: Any, group: int) -
     return files + [failure] * (num_rows - len(files))
 
 
+def named_files(storage: Storage, shard: StoredFile, wanted: str | None) -> dict[int, list[str]]:
+    """The paths in each row group that may have rows with only a path."""
+    with _open(storage, shard, wanted) as (file, column):
+        paths = {}
+        for group in range(file.num_row_groups):
+            statistics = [chunk.statistics for chunk in _chunks(file, group, f"{column}.bytes")]
+            if any(each is None or not each.has_null_count or each.null_count for each in statistics):
+                paths[group] = _cells(file, group, _path_column(file.schema_arrow, column))
+        return paths
+
+
+def named_file(storage: Storage, shard: StoredFile, path: str) -> Path:
+    return Path(storage.location(shard.name)).parent / path
+
+
 @contextmanager
-def _open(storage: Storage, shard: StoredFile) -> Iterator[Any]:
-    parquet = import_parquet()
-    with storage.open(shard) as file:
-        yield parquet.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+def _open(storage: Storage, shard: StoredFile, wanted: str | None) -> Iterator[tuple[Any, str]]:
+    """The file, and its column of images."""
+    with storage.open(shard) as stream:
+        file = _parquet_file(stream)
+        yield file, choose_column(shard.name, _candidates(file.schema_arrow, wanted), wanted)
 
 
-def _image_columns(schema: Any) -> list[str]:
-    """The columns that hold images' files, the likeliest first."""
-    features = _features(schema)
-    columns = []
-    for field in schema:
-        if features.get(field.name, {}).get("_type", "Image") not in ("Image", "Value"):  # Audio has bytes too.
-            continue
-        has_bytes = "bytes" in _children(field)
-        if has_bytes or (str(field.type) in _BINARY_TYPES and find_title([field.name], _IMAGE_TITLES)):
-            columns.append(field.name)
-    likeliest = find_title(columns, _IMAGE_TITLES)
-    return sorted(columns, key=lambda name: name != likeliest)
+def _parquet_file(stream: Any) -> Any:
+    return import_parquet().ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
 
 
-def _children(field: Any) -> list[str]:
-    return [field.type.field(number).name for number in range(field.type.num_fields)]
+def _candidates(schema: Any, wanted: str | None) -> list[str]:
+    """The columns of images. Plain bytes under any title count if they are asked for."""
+    columns = image_columns(schema)
+    if wanted not in columns and wanted in binary_columns(schema) and not schema.field(wanted).type.num_fields:
+        columns.append(wanted)
+    return columns
+
+
+def _why_no_images(schema: Any) -> str:
+    for name in binary_columns(schema):
+        if "list" in str(schema.field(name).type):
+            return f"column {name} holds lists; give each image a row of its own, as DataFrame.explode does"
+        if not schema.field(name).type.num_fields:
+            return f"if column {name} holds the images, add --image-column {name} or data.image_column={name}"
+    return f"none of its columns holds images ({', '.join(schema.names[:9])}); name it as the source if it lists them"
+
+
+def _chunks(file: Any, group: int, column: str) -> list[Any]:
+    metadata = file.metadata.row_group(group)
+    chunks = map(metadata.column, range(metadata.num_columns))
+    return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(f"{column}.")]
+
+
+def _largest_chunk(file: Any, group: int, column: str) -> int:
+    return max((int(chunk.total_uncompressed_size) for chunk in _chunks(file, group, column)), default=0)
+
+
+def _check_size(storage: Storage, shard: StoredFile, num_bytes: int) -> None:
+    if num_bytes > unpack_limit(shard.size):
+        raise too_large_parquet(storage.location(shard.name), growth(shard.size, num_bytes))
 
 
 def _path_column(schema: Any, image_column: str) -> str | None:
-    return f"{image_column}.path" if "path" in _children(schema.field(image_column)) else None
-
-
-def _features(schema: Any) -> dict[Any, dict[str, Any]]:
-    """What `datasets` has stored about each column."""
-    try:
-        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
-        return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
-    except (KeyError, TypeError, ValueError, AttributeError):
-        return {}
+    return f"{image_column}.path" if "path" in children(schema.field(image_column)) else None
 
 
 def _label_column(columns: list[str], features: dict[Any, dict[str, Any]]) -> str | None:
@@ -152,5 +202,5 @@ def _image_file(storage: Storage, shard: StoredFile, value: Any) -> Fetched:
         return "the row has no image"
     if storage.is_remote:
         return "the row has only the image's path"
-    file = Path(storage.location(shard.name)).parent / path
-    return Path(file) if file.is_file() else "the row has only the image's path, and there is no such file"
+    file = named_file(storage, shard, path)
+    return file if file.is_file() else "the row has only the image's path, and there is no such file"

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from equipart_data.errors import DataError, MissingExtraError, describe
+from equipart_data.errors import MissingExtraError, describe
 from equipart_data.loading.image_blocks import Fetched
+from equipart_data.sources.refusal import RefusalError
 from equipart_data.sources.scan import ARCHIVE_SUFFIXES, Progress
-from equipart_data.sources.shards.listing import WHOLE_SHARD, Listing, Members, damaged, is_damage
+from equipart_data.sources.shards.listing import WHOLE_SHARD, Listing, Members, Wanted, damaged, is_damage
 from equipart_data.sources.shards.parquet_shards import list_parquet, read_parquet
 from equipart_data.sources.shards.storage import Storage, StoredFile
 from equipart_data.sources.shards.tar_shards import list_tar, read_compressed_tar
 from equipart_data.sources.shards.zip_shards import list_zip, read_zip
 
 SHARD_SUFFIXES = (*ARCHIVE_SUFFIXES, ".parquet")
-_MAX_COMPRESSED_BYTES = 2**31
 
 
 def is_shard(name: str) -> bool:
@@ -23,22 +23,20 @@ def is_parquet(name: str) -> bool:
     return name.lower().endswith(".parquet")
 
 
-def check_readable_in_place(storage: Storage, shard: StoredFile) -> None:
-    is_compressed_tar = not shard.name.lower().endswith((".zip", ".tar", ".parquet"))
-    if is_compressed_tar and shard.size > _MAX_COMPRESSED_BYTES:
-        raise DataError(
-            f"{storage.location(shard.name)} is compressed as a whole, and too large to keep in memory. "
-            "Decompress it, as gunzip does: the .tar is then read in place"
-        )
+def tar_beside(name: str) -> str | None:
+    """The tar file that a Parquet file may describe, as img2dataset writes one beside each."""
+    return f"{name.rpartition('.')[0]}.tar" if is_parquet(name) else None
 
 
-def list_shard(storage: Storage, shard: StoredFile, suffixes: tuple[str, ...] | None, progress: Progress) -> Listing:
-    """Damage is reported in the listing. Raises if the shard cannot be reached."""
+def list_shard(storage: Storage, shard: StoredFile, wanted: Wanted, progress: Progress) -> Listing:
+    """Damage and refusals are reported in the listing. Raises if the shard cannot be reached."""
     try:
         if is_parquet(shard.name):
-            return list_parquet(storage, shard)
+            return list_parquet(storage, shard, wanted.image_column)
         list_archive = list_zip if shard.name.lower().endswith(".zip") else list_tar
-        return list_archive(storage, shard, Members(suffixes, progress))
+        return list_archive(storage, shard, Members(storage.location(shard.name), wanted, progress))
+    except RefusalError as error:
+        return Listing(refusal=str(error))
     except Exception as error:
         if not is_damage(error):
             raise
@@ -46,7 +44,7 @@ def list_shard(storage: Storage, shard: StoredFile, suffixes: tuple[str, ...] | 
 
 
 def read_shard(
-    storage: Storage, shard: StoredFile, locations: Sequence[Sequence[int]], *, is_packed: bool
+    storage: Storage, shard: StoredFile, locations: Sequence[Sequence[int]], wanted: Wanted, *, is_packed: bool
 ) -> list[Fetched]:
     """The files at the `locations` of the shard's listing. A failure costs these images alone."""
     name = shard.name.lower()
@@ -55,7 +53,7 @@ def read_shard(
             return read_zip(storage, shard, locations)
         pairs = [location[:2] for location in locations]
         if is_parquet(name):
-            return read_parquet(storage, shard, pairs)
+            return read_parquet(storage, shard, pairs, wanted.image_column)
         if is_packed:
             return read_compressed_tar(storage, shard, pairs)
         return list(storage.read_ranges(shard.name, pairs))

@@ -1,7 +1,7 @@
 """The images of one split of a set of shards."""
 
 import os
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,14 @@ from equipart_data.loading.fetching import FetchedImages, Fetcher, file_or_raise
 from equipart_data.loading.ids import PackedIds
 from equipart_data.loading.image_blocks import WINDOW_BLOCKS, WINDOW_BYTES, Blocks, Fetched
 from equipart_data.loading.images import printable
+from equipart_data.sources.shards.index_store import IndexStore
+from equipart_data.sources.shards.indexing import IndexRequest
 from equipart_data.sources.shards.merged_index import SplitIndex
-from equipart_data.sources.shards.shard_formats import read_shard, unreachable
-from equipart_data.sources.shards.storage import Storage, StoredFile, in_threads
-
-LOOSE_FILES = StoredFile("", 0, "")  # An object store's image files count as one shard. A location is (version, size).
+from equipart_data.sources.shards.parquet_shards import named_file, named_files
+from equipart_data.sources.shards.shard_formats import is_parquet, read_shard, unreachable
+from equipart_data.sources.shards.shard_set import LOOSE_FILES
+from equipart_data.sources.shards.storage import in_threads
+from equipart_data.sources.source import no_images
 
 _MIN_WINDOW_BLOCKS = 2
 _SAMPLE_BYTES = 2**28  # of blocks that are read whole to look at a few images
@@ -34,21 +37,36 @@ class Outline:
 
 
 class ShardImages(FetchedImages):
-    def __init__(self, storage: Storage, shards: Sequence[StoredFile], index: SplitIndex, decoder: Decoder) -> None:
+    """`index` is that of `split` in what `request` gives. A pickle leaves it out, and loads it again."""
+
+    def __init__(self, request: IndexRequest, split: str, index: SplitIndex, decoder: Decoder) -> None:
         super().__init__(decoder)
-        self.ids = PackedIds(index.id_text, index.id_starts)
-        self.num_bytes = int(index.num_bytes[0])
-        self.is_remote = storage.is_remote
-        self.is_packed = bool(index.shard_is_packed.any())
+        self._request = request
+        self._split = split
+        self._storage = request.found.storage
+        self.is_remote = self._storage.is_remote
         if self.is_remote:
             self.num_probes = 16
-        self._storage = storage
-        self._shards = [shards[number] for number in index.shard_numbers]
+        self._use(index)
+
+    def _use(self, index: SplitIndex) -> None:
+        self.ids = PackedIds(index.id_text, index.id_starts)
+        self.num_bytes = int(index.num_bytes[0])
+        self.is_packed = bool(index.shard_is_packed.any())
+        self._shards = [self._request.found.shards[number] for number in index.shard_numbers]
         self._index = index
         self._fetchers: dict[int, Fetcher] = {}  # by process, as a fork must not inherit a lock
+        self._named_files: dict[int, dict[int, list[str]]] = {}  # by shard and row group
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fetchers": {}}
+        return vars(self) | dict.fromkeys(["ids", "_index", "_fetchers", "_named_files"])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        index = self._request.load(IndexStore(self._storage.folder), lambda _: None)
+        if self._split not in index.splits:
+            raise no_images(self._request.found.location, index.skipped)
+        self._use(index.splits[self._split])
 
     def content(self, index: int) -> bytes | Path:
         """Returns the file of image `index`."""
@@ -74,11 +92,23 @@ class ShardImages(FetchedImages):
         return files
 
     def stamp(self, index: int) -> str:
-        """Returns the version of the image's shard, and the image's place in it."""
-        shard = self._shards[self._part_of(index)]
-        return (
-            f"{self._storage.location(shard.name)} {shard.size} {shard.version} {self._index.locations[index].tolist()}"
-        )
+        """Returns the version of the image's shard, its place in it, and the times of any file that it names."""
+        part = self._part_of(index)
+        shard = self._shards[part]
+        location = self._index.locations[index].tolist()
+        stamp = f"{self._storage.location(shard.name)} {shard.size} {shard.version} {location}"
+        if not is_parquet(shard.name):
+            return stamp
+        column = self._request.wanted.image_column
+        stamp += f" {column}"
+        with suppress(OSError, ValueError):  # Reading the image gives the reason.
+            if not self.is_remote and part not in self._named_files:
+                self._named_files[part] = {}  # A damaged shard is tried once.
+                self._named_files[part] = named_files(self._storage, shard, column)
+            if (paths := self._named_files.get(part, {}).get(location[0])) and paths[location[1]]:
+                status = named_file(self._storage, shard, paths[location[1]]).stat()
+                stamp += f" {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return stamp
 
     def fingerprint(self) -> str:
         """Returns a hash of the ids."""
@@ -118,7 +148,8 @@ class ShardImages(FetchedImages):
         if shard == LOOSE_FILES:
             return in_threads(self._read_loose, indices)
         locations = self._index.locations[indices].tolist()
-        return read_shard(self._storage, shard, locations, is_packed=self._index.shard_is_packed[part])
+        is_packed = self._index.shard_is_packed[part]
+        return read_shard(self._storage, shard, locations, self._request.wanted, is_packed=is_packed)
 
     def _read_loose(self, index: int) -> Fetched:
         try:

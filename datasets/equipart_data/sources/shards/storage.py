@@ -2,13 +2,15 @@
 
 import errno
 import glob
+import hashlib
 import io
+import math
 import os
 import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -24,8 +26,8 @@ T = TypeVar("T")
 RETRY_SECONDS = (0.25, 1, 4, 15)  # between tries
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_NUMBER_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
-_MAX_RANGE = 10**6
+_NUMBER_RANGE = re.compile(r"\{(\d{1,99})\.\.(\d{1,99})\}")
+_MAX_NAMES = 10**6  # that the ranges of a pattern stand for
 _PACKAGES = {"http": "aiohttp", "https": "aiohttp", "hf": "huggingface_hub", "sftp": "paramiko", "ssh": "paramiko"}
 _VERSION_KEYS = (
     "ETag",
@@ -41,6 +43,9 @@ _VERSION_KEYS = (
 )
 _LASTING_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
 _MAX_REQUESTS = 16  # at once, for each caller
+_MAX_QUEUED = 2**12
+_SAMPLE_PIECES = 5
+_PIECE_BYTES = 2**15
 _MAX_GAP_BYTES = {"disk": 2**13, "store": 2**18}  # Reading over such a gap is quicker than another request.
 
 
@@ -52,7 +57,7 @@ class StorageError(DataError):
 class StoredFile:
     name: str  # relative to the storage's folder
     size: int
-    version: str  # changes with the content
+    version: str  # its times or its ETag and, after `with_sample`, a hash of some of its bytes
 
 
 def is_url(location: object) -> bool:
@@ -77,14 +82,15 @@ def is_pattern(location: str) -> bool:
 
 def expand_ranges(pattern: str) -> list[str]:
     """`a-{08..10}.tar` gives a-08.tar, a-09.tar and a-10.tar."""
-    match = _NUMBER_RANGE.search(pattern)
-    if match is None:
-        return [pattern]
-    numbers = range(int(match[1]), int(match[2]) + 1)
-    if not 0 < numbers.stop - numbers.start <= _MAX_RANGE:
-        raise DataError(f"{match[0]} must be a rising range of at most {_MAX_RANGE:,} numbers")
-    endings = expand_ranges(pattern[match.end() :])
-    return [f"{pattern[: match.start()]}{number:0{len(match[1])}}{ending}" for number in numbers for ending in endings]
+    ranges = [(match[1], range(int(match[1]), int(match[2]) + 1)) for match in _NUMBER_RANGE.finditer(pattern)]
+    counts = [numbers.stop - numbers.start for _, numbers in ranges]
+    if min(counts, default=1) < 1 or math.prod(counts) > _MAX_NAMES:
+        raise DataError(f"the ranges in {pattern} must rise, and stand for at most {_MAX_NAMES:,} names; or type a *")
+    start, *texts = _NUMBER_RANGE.split(pattern)[::3]
+    names = [start]
+    for (first, numbers), text in zip(ranges, texts, strict=True):
+        names = [f"{name}{number:0{len(first)}}{text}" for name in names for number in numbers]
+    return names
 
 
 class Storage:
@@ -99,20 +105,37 @@ class Storage:
 
     def stat(self, name: str) -> StoredFile:
         if self.is_remote:
-            return _stored_file(name, self._call("info", name))
+            info = self._call("info", name)
+            if info["size"] is None:
+                raise StorageError(f"the server of {self.location(name)} does not tell the sizes of files")
+            return _stored_file(name, info)
         status = Path(self.location(name)).stat()
-        return StoredFile(name, status.st_size, str(status.st_mtime_ns))
+        # Unlike the modification time, the change time also reveals a copy that keeps the times.
+        return StoredFile(name, status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
 
-    def find(self, pattern: str = "**") -> list[StoredFile]:
-        """The files whose names match `pattern`."""
+    def with_sample(self, file: StoredFile) -> StoredFile:
+        """`file` with a version that also follows its bytes. Times can be set, and a web server's ETag is a time."""
+        last = max(file.size - _PIECE_BYTES, 0)
+        starts = {last * number // (_SAMPLE_PIECES - 1) for number in range(_SAMPLE_PIECES)}
+        try:
+            pieces = self.read_ranges(file.name, [(start, min(_PIECE_BYTES, file.size)) for start in sorted(starts)])
+        except OSError:  # Listing it gives the reason.
+            pieces = []
+        return replace(file, version=f"{file.version} {hashlib.sha256(b''.join(pieces)).hexdigest()[:16]}")
+
+    def find(self, pattern: str = "**") -> dict[str, StoredFile | None]:
+        """The files whose names match `pattern`, with None for those of which the listing gives only the name."""
         if not self.is_remote:
             names = glob.glob(pattern, root_dir=self.location(""), recursive=True)  # noqa: PTH207 (gives strings)
-            return [self.stat(name) for name in names if Path(self.location(name)).is_file()]
+            return dict.fromkeys(name for name in names if not Path(self.location(name)).is_dir())
         filesystem, prefix = _filesystem(with_credentials(self.location(""), signed=False))
         filesystem.invalidate_cache()
-        found = self._call("glob", pattern, detail=True)
-        files = {path: info for path, info in found.items() if info["type"] == "file"}
-        return [_stored_file(path.removeprefix(prefix).lstrip("/"), info) for path, info in files.items()]
+        files = {}
+        for path, info in self._call("glob", pattern, detail=True).items():
+            name = path.removeprefix(prefix).lstrip("/")
+            if info["type"] == "file":
+                files[name] = None if info["size"] is None else _stored_file(name, info)
+        return files
 
     def open(self, file: StoredFile, *, read_ahead: int = 2**16) -> BinaryIO:
         """`read_ahead` is the least number of bytes that are asked of an object store."""
@@ -157,7 +180,8 @@ def in_threads(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     if len(items) <= 1:
         return list(map(function, items))
     with ThreadPoolExecutor(_MAX_REQUESTS) as threads:
-        return list(threads.map(function, items))
+        starts = range(0, len(items), _MAX_QUEUED)
+        return [result for start in starts for result in threads.map(function, items[start : start + _MAX_QUEUED])]
 
 
 @dataclass
@@ -261,4 +285,4 @@ def _refusal(location: str) -> str:
 
 def _stored_file(name: str, info: dict[str, Any]) -> StoredFile:
     version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    return StoredFile(name, info["size"] or 0, version)
+    return StoredFile(name, info["size"], version)
