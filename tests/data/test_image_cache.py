@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from data_samples import save_scenes, scene
 
+import equipart.common.console  # noqa: F401  It prints the warnings.
 from equipart_data import DataError, Loader, load_folder
 from equipart_data.loading.decoding import Decoder
 
@@ -110,7 +111,7 @@ def test_files_that_were_away_while_it_filled_are_read_when_they_return(tmp_path
 
 
 @pytest.mark.parametrize("as_link", [False, True])
-def test_a_foreign_file_in_its_place_is_left_alone(tmp_path, expected, as_link):
+def test_a_foreign_file_in_its_place_is_left_alone(tmp_path, expected, as_link, capsys):
     path = open_images(tmp_path).cache.path
     path.unlink(missing_ok=True)
     foreign = tmp_path / "empty.txt" if as_link else path
@@ -120,7 +121,7 @@ def test_a_foreign_file_in_its_place_is_left_alone(tmp_path, expected, as_link):
         path.symlink_to(foreign)
     assert np.array_equal(read_all(tmp_path), expected)
     assert foreign.read_bytes() == content
-    assert "cannot be written" in open_images(tmp_path).cache.problem()
+    assert capsys.readouterr().err.count(f"warning: the cache {path} cannot be written") == 1
 
 
 def test_other_settings_get_another_file(tmp_path, expected):
@@ -129,12 +130,13 @@ def test_other_settings_get_another_file(tmp_path, expected):
     assert len(list((tmp_path / "cache").glob("images-v2-*.bin"))) == 3
 
 
-def test_a_full_disk_only_costs_speed(tmp_path, expected, monkeypatch):
+def test_a_full_disk_only_costs_speed(tmp_path, expected, monkeypatch, capsys):
     def no_room(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "pwrite", no_room)
     assert np.array_equal(read_all(tmp_path), expected)
+    assert capsys.readouterr().err.count("decoded every time: No space left on device") == 1
 
 
 def test_a_cache_inside_the_source_is_refused(tmp_path, expected):

@@ -151,7 +151,7 @@ def test_cluster_fits_a_published_encoder_to_the_bands_and_keeps_what_it_measure
     (ending,) = equipart("cluster", tiles, "--k", 3, "--out", out, "--encoder", published, "--bands", "4,3,2,1")
     assert "value range of uint16x5 images" in ending.output
     assert json.loads((out / "summary.json").read_text())["reading"]["bands"] == [4, 3, 2, 1]
-    write_tiles(tiles / "more", count=9, brightness=1.3)
+    write_tiles(tiles / "more", count=9, brightness=1.02)
     for encoder in (published, None):
         cluster(tiles, 3, out, encoder=encoder)
     printed = capsys.readouterr().out

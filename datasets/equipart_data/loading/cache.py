@@ -7,6 +7,7 @@ The file is sparse, so empty slots take no disk space.
 
 import contextlib
 import hashlib
+import logging
 import math
 import os
 import struct
@@ -41,14 +42,9 @@ class ImageCache:
         self.channels = channels
         max_entry_bytes = _HEADER.size + side * side * channels
         self._slot_bytes = math.ceil(max_entry_bytes / _PAGE_BYTES) * _PAGE_BYTES
-
-    def problem(self) -> str | None:
-        """Why nothing can be stored, or None."""
-        try:
-            with self._open_for_writing():
-                return None
-        except OSError as error:
-            return f"the cache {self.path} cannot be written, so images are decoded every time: {error.strerror}"
+        self._has_warned = False
+        with self._warning_of_failure(), self._open_for_writing():  # Now, so that not each worker warns.
+            pass
 
     def load(self, index: int, stamp: str) -> np.ndarray | None:
         """uint8 `[H, W, C]`, or None unless the slot holds a whole image that was stored with `stamp`."""
@@ -68,11 +64,22 @@ class ImageCache:
     def store(self, index: int, stamp: str, pixels: np.ndarray) -> None:
         """`stamp` is a text that changes with the image's file."""
         pixels = np.ascontiguousarray(pixels)
-        with contextlib.suppress(OSError), self._open_for_writing() as descriptor:  # A failure only costs speed.
+        with self._warning_of_failure(), self._open_for_writing() as descriptor:
             os.pwrite(descriptor, _pack_header(index, stamp, pixels) + pixels.tobytes(), self._start(index))
 
     def _start(self, index: int) -> int:
         return _PAGE_BYTES + index * self._slot_bytes
+
+    @contextlib.contextmanager
+    def _warning_of_failure(self) -> Iterator[None]:
+        """A failure only costs speed."""
+        try:
+            yield
+        except OSError as error:
+            if not self._has_warned:
+                message = "the cache %s cannot be written, so images are decoded every time: %s"
+                logging.getLogger("equipart").warning(message, self.path, error.strerror)
+            self._has_warned = True
 
     @contextlib.contextmanager
     def _open_for_writing(self) -> Iterator[int]:

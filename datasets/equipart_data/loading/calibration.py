@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -15,12 +15,23 @@ from equipart_data.loading.decoding import Decoder, Picture
 from equipart_data.loading.formats.bit_depth import is_deep_colour, is_deep_grey, load_raster
 from equipart_data.loading.formats.tiff import has_unread_pages, num_stored_bands
 from equipart_data.loading.images import DecodedImages
-from equipart_data.loading.levels import MeasuredRanges, is_measured, measure_ranges, sample_pixels
+from equipart_data.loading.levels import (
+    EARLIER,
+    MeasuredRanges,
+    is_measured,
+    measure_ranges,
+    sample_pixels,
+    stored_ranges,
+)
+from equipart_data.loading.range_fit import Misfits, Profile, still_fit, widen
 from equipart_data.loading.raster import Raster
+from equipart_data.loading.survey import survey, survey_order
 
 _SAMPLE_SIZE = 256
 _MIN_SAMPLE_SIZE = 8
 _MAX_DECODED_VALUES = 2**28  # Large images end the sample early. A time limit would make it differ between machines.
+_MAX_SURVEYED_VALUES = 2**30
+_MAX_SURVEYED_IMAGES = 20_000
 _MIN_PARTIAL_ALPHA = 0.9  # fraction of the pixels
 _BANDS_OPTION = "--bands {0} (data.bands={1})"
 
@@ -29,6 +40,7 @@ _BANDS_OPTION = "--bands {0} (data.bands={1})"
 class _Probe:
     """What one image of the sample has shown."""
 
+    index: int
     num_bands: int
     has_alpha: bool
     has_unread_pages: bool
@@ -37,28 +49,58 @@ class _Probe:
     samples: np.ndarray | None = None  # [N, C]
 
 
-def calibrate(images: DecodedImages) -> tuple[Decoder, list[str]]:
-    """Returns the images' decoder with "source" and "all" resolved, and lines for the user on how it reads them."""
+def calibrate(images: DecodedImages, *others: DecodedImages) -> tuple[Decoder, list[str]]:
+    """Returns the images' decoder with "source" and "all" resolved, and lines for the user on how it reads them.
+
+    The `others` are the source's further splits, none of whose images a measured range may clip.
+    """
     decoder = images.decoder
-    probes = _probe_sample(images)
+    earlier: Any = None
+    if isinstance(decoder.value_range, Mapping) and EARLIER in decoder.value_range:
+        earlier = decoder.value_range[EARLIER]
+        decoder = replace(decoder, value_range="source")
+    probes = _probe_sample(images, decoder)
     band_counts = Counter(probe.num_bands for probe in probes)
     if decoder.bands is not None:
         decoder = replace(decoder, bands=_resolve_bands(decoder, band_counts))
     notes = _band_notes(decoder, probes, band_counts)
     if any(probe.has_unread_pages for probe in probes):
         notes.append(_describe_stacks(decoder))
+
+    deep = [probe for probe in probes if probe.raster and probe.raster.is_deep]
+    profiles = [Profile.of(images.ids[p.index], p.raster, p.samples, decoder) for p in deep]  # type: ignore[arg-type]
     if is_measured(decoder.value_range):
-        known = decoder.value_range if isinstance(decoder.value_range, Mapping) else {}
-        ranges = {**_measure(probes), **known}
-        decoder = replace(decoder, value_range=ranges)
-        kinds = {probe.raster.kind for probe in probes if probe.raster}
-        notes += [_describe_ranges(kind, ranges[kind], kind in known) for kind in sorted(kinds & ranges.keys())]
-    return decoder, notes
+        stored: Any = decoder.value_range if isinstance(decoder.value_range, Mapping) else None
+        ranges = _measure([(probe.raster, probe.samples) for probe in deep], stored or {}, stored is not None)
+        if stored is None and deep:
+            profiles += _survey_the_rest([images, *others], decoder, probes)
+            ranges = _measure([(each.raster, each.quantiles) for each in profiles], ranges, False)
+            ranges = widen(ranges, profiles)
+        if earlier and still_fit(earlier, ranges, profiles):
+            ranges = stored = earlier
+        elif earlier:
+            notes.append("the stored value ranges do not fit these images, so they are measured again")
+        decoder = replace(decoder, value_range=ranges or "source")
+        kinds = sorted({each.raster.kind_among(ranges) for each in profiles})
+        notes += [_describe_ranges(kind, ranges[kind], kind in (stored or {})) for kind in kinds]
+    misfits = Misfits.among(profiles, decoder.value_range)
+    return decoder, notes + misfits.describe(f"of {len(profiles):,} checked images")
 
 
-def _probe_sample(images: DecodedImages) -> list[_Probe]:
+def _survey_the_rest(splits: list[DecodedImages], decoder: Decoder, probes: list[_Probe]) -> list[Profile]:
+    """The images that the sample has missed, as far as that takes seconds. A few bright ones are easily missed."""
+    largest = max(probe.num_decoded for probe in probes)
+    limit = min(_MAX_SURVEYED_IMAGES, _MAX_SURVEYED_VALUES // largest)
+    profiles: list[Profile] = []
+    for images in splits:
+        seen = {probe.index for probe in probes if images is splits[0]}
+        indices = [index for index in survey_order(images, limit) if index not in seen]
+        profiles += survey(images, sorted(indices), decoder)
+    return profiles
+
+
+def _probe_sample(images: DecodedImages, decoder: Decoder) -> list[_Probe]:
     """Opens the first images of the sample, and goes on to the rest if some of them are to be measured."""
-    decoder = images.decoder
     probes: list[_Probe] = []
     failures: list[tuple[int, Exception]] = []
     for count, index in enumerate(images.sample_indices(_SAMPLE_SIZE)):
@@ -68,7 +110,7 @@ def _probe_sample(images: DecodedImages) -> list[_Probe]:
             break
         checks_alpha = sum(probe.has_alpha for probe in probes) < _MIN_SAMPLE_SIZE
         try:
-            probes.append(decoder.apply(partial(_probe, decoder, checks_alpha), images.content(index)))
+            probes.append(decoder.apply(partial(_probe, index, decoder, checks_alpha), images.content(index)))
         except (DataError, OSError) as error:  # It is listed as skipped when it is read.
             failures.append((index, error))
 
@@ -81,7 +123,7 @@ def _probe_sample(images: DecodedImages) -> list[_Probe]:
     return probes
 
 
-def _probe(decoder: Decoder, checks_alpha: bool, picture: Picture, file: BinaryIO) -> _Probe:
+def _probe(index: int, decoder: Decoder, checks_alpha: bool, picture: Picture, file: BinaryIO) -> _Probe:
     """Decodes the picture only if its header does not say enough."""
     num_bands = 0
     is_stack = picture.has_unread_pages if isinstance(picture, Raster) else has_unread_pages(picture)
@@ -90,18 +132,19 @@ def _probe(decoder: Decoder, checks_alpha: bool, picture: Picture, file: BinaryI
         is_deep = is_deep_grey(picture) or is_deep_colour(picture)
         if picture.mode not in ("L", "I", "F", "LA", "RGB", "RGBA") and not is_deep:  # Such modes are converted.
             if decoder.bands is None:
-                return _Probe(3, has_alpha=False, has_unread_pages=is_stack)
+                return _Probe(index, 3, has_alpha=False, has_unread_pages=is_stack)
         else:
             num_bands = num_stored_bands(picture)
-            if not (is_deep and is_measured(decoder.value_range)) and not (has_alpha and checks_alpha):
-                return _Probe(num_bands, has_alpha, is_stack)
+            if not (is_deep and decoder.value_range not in (None, "image")) and not (has_alpha and checks_alpha):
+                return _Probe(index, num_bands, has_alpha, is_stack)
         picture = load_raster(picture, file)
     return _Probe(
+        index,
         max(num_bands, picture.num_bands),
         has_alpha=picture.alpha_band is not None,
         has_unread_pages=is_stack,
         num_decoded=picture.values.size,
-        raster=replace(picture, values=picture.values[:1, :1].copy()),
+        raster=picture.without_pixels(),
         samples=sample_pixels(picture),
     )
 
@@ -109,16 +152,19 @@ def _probe(decoder: Decoder, checks_alpha: bool, picture: Picture, file: BinaryI
 def _needs_measuring(probe: _Probe, decoder: Decoder) -> bool:
     if probe.raster is None or not probe.raster.is_deep or not is_measured(decoder.value_range):
         return False
-    return not (isinstance(decoder.value_range, Mapping) and probe.raster.kind in decoder.value_range)
+    return stored_ranges(probe.raster, decoder.value_range) is None
 
 
-def _measure(probes: list[_Probe]) -> MeasuredRanges:
-    rasters = {probe.raster.kind: probe.raster for probe in probes if probe.raster and probe.raster.is_deep}
-    ranges = {}
-    for kind, raster in rasters.items():
-        alike = [probe for probe in probes if probe.raster and probe.raster.kind == kind]
-        samples = np.concatenate([probe.samples for probe in alike if probe.samples is not None])
-        ranges[kind] = measure_ranges(samples, raster)
+def _measure(images: list[tuple[Any, Any]], known: MeasuredRanges, for_model: bool) -> MeasuredRanges:
+    """`known`, and the ranges of the other kinds among `images`, each of which is a raster and its samples [N, C]."""
+    by_kind: dict[str, list[tuple[Raster, np.ndarray]]] = {}
+    for raster, samples in images:
+        if raster.kind_among(known) not in known:
+            by_kind.setdefault(raster.kind_among(by_kind), []).append((raster, samples))
+    ranges = dict(known)
+    for kind, alike in by_kind.items():
+        pooled = np.concatenate([samples for _, samples in alike])
+        ranges[kind] = measure_ranges(pooled, alike[0][0], for_model=for_model)
     return ranges
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageColor, ImageOps
 
 from equipart_data.errors import DataError, MissingExtraError
+from equipart_data.loading.backgrounds import background_for
 from equipart_data.loading.formats.bit_depth import is_deep_colour, is_deep_grey, load_8_bit, load_raster
 from equipart_data.loading.formats.jpeg import with_end_marker
 from equipart_data.loading.formats.opening import open_picture, pillow_settings
@@ -33,7 +34,7 @@ class Decoder:
     """Decodes images. `load_folder` describes the fields, and `calibrate` resolves "source" and "all"."""
 
     channels: int = 3
-    background: str = "white"
+    background: str = "auto"
     value_range: ValueRange = None
     max_pixels: int = MAX_PIXELS
     bands: Bands = None
@@ -47,9 +48,11 @@ class Decoder:
         if self.max_pixels < 1:
             raise DataError(f"max_pixels must be positive, not {self.max_pixels!r}")
         try:
-            ImageColor.getrgb(self.background)
+            if self.background != "auto":
+                ImageColor.getrgb(self.background)
         except (ValueError, TypeError, AttributeError):
-            raise DataError(f"background must be a colour such as white or #808080, not {self.background!r}") from None
+            forms = "auto, or a colour such as white or #808080"
+            raise DataError(f"background must be {forms}, not {self.background!r}") from None
         object.__setattr__(self, "value_range", parse_value_range(self.value_range))
 
     def __call__(self, content: Content, max_side: int | None = None) -> np.ndarray:
@@ -59,9 +62,11 @@ class Decoder:
     def apply(self, read: Callable[[Picture, BinaryIO], T], content: Content) -> T:
         """Opens `content`, and calls `read` on its picture and its file. Any failure becomes a `DataError`."""
         if isinstance(content, np.ndarray):
-            return read(Raster(content), io.BytesIO())
+            return read(Raster(content, is_array=True), io.BytesIO())
         with _open_file(content, self.max_pixels) as file:
             picture = open_picture(file, self.max_pixels, all_bands=self.bands is not None)
+            if isinstance(picture, Raster) and picture.in_format_1 and self._has_range_of(picture.in_format_1):
+                picture = picture.in_format_1
             try:
                 return read(picture, file)
             except OSError as error:
@@ -73,6 +78,15 @@ class Decoder:
         if self.bands is None:  # Stored embeddings are keyed by these options, and older ones lack this.
             del options["bands"]
         return options
+
+    def read_bands(self, raster: Raster) -> list[int]:
+        """Those of the bands of `raster` that become pixels."""
+        if self.bands is None:
+            return raster.visible_bands
+        return [band for band in range(raster.num_bands) if not isinstance(self.bands, list) or band in self.bands]
+
+    def _has_range_of(self, raster: Raster) -> bool:
+        return isinstance(self.value_range, Mapping) and raster.kind in self.value_range
 
     def _open_another_way(self, picture: Picture, file: BinaryIO, error: OSError) -> tuple[Picture, BinaryIO]:
         """For a file that Pillow has failed to load. Raises `error` if there is no other way."""
@@ -108,7 +122,7 @@ class Decoder:
         if self.bands is not None or is_deep_grey(image):
             return True
         # Over the type's whole range, the high bytes that Pillow keeps are enough.
-        return is_deep_colour(image) and bool(self.value_range or image.info.get("transparency"))
+        return is_deep_colour(image) and (self.value_range is not None or bool(image.info.get("transparency")))
 
     def _decode_8_bit(self, original: Image.Image, max_side: int | None) -> np.ndarray:
         target_size = fit_size(original.size, max_side)
@@ -147,7 +161,7 @@ class Decoder:
         """The image in mode L, RGB or CMYK, composited on the background if it has transparency."""
         if image.has_transparency_data:
             layer = image.convert("RGBA")
-            canvas = Image.new("RGB", image.size, self.background)
+            canvas = Image.new("RGB", image.size, background_for(layer, self.background))
             canvas.paste(layer, mask=layer)
             return canvas
         if image.mode in ("L", "RGB", "CMYK"):

@@ -10,11 +10,16 @@ from equipart_data.errors import DataError
 from equipart_data.loading.raster import Raster
 
 MeasuredRanges = Mapping[str, Sequence[Sequence[float]]]  # `Raster.kind` -> each band's black and white
-ValueRange = Sequence[float] | str | MeasuredRanges | None
+ValueRange = Sequence[float] | str | MeasuredRanges | Mapping[str, MeasuredRanges] | None
+
+EARLIER = "earlier"  # As a `value_range`, `{EARLIER: ranges}` keeps these ranges if they fit, and else measures.
 
 _SAMPLED_PIXELS = 4096  # of each image
 _OUTLIER_PERCENT = 0.1  # at each end, such as hot pixels
 _MIN_FILL = 1 / 3  # A band that spans this much of a whole number of bits keeps that range, and so its contrast.
+_OVERSHOOT = 0.1  # Resizing leaves values this far beyond black and white.
+_MAX_UNIT_WHITE = 2  # Floats up to here are on the scale of 0..1, as reflectances are.
+_MIN_DECLARED_FILL = 1 / 8  # 12 bits in a file of 16 fill half as much.
 
 
 def parse_value_range(value_range: Any) -> ValueRange:
@@ -22,8 +27,10 @@ def parse_value_range(value_range: Any) -> ValueRange:
     if value_range is None or (isinstance(value_range, str) and value_range in ("source", "image")):
         return value_range
     try:
+        if isinstance(value_range, Mapping) and EARLIER in value_range:
+            return {EARLIER: _parse_measured(value_range[EARLIER])}
         if isinstance(value_range, Mapping):
-            return {kind: _parse_band_ranges(kind, value_range[kind]) for kind in sorted(value_range)} or "source"
+            return _parse_measured(value_range)
         return _parse_pair(value_range)
     except (TypeError, ValueError):
         forms = "[black, white] such as [0, 4095], source, image, or a range per band such as {uint16x1: [[0, 4095]]}"
@@ -32,6 +39,11 @@ def parse_value_range(value_range: Any) -> ValueRange:
 
 def is_measured(value_range: ValueRange) -> bool:
     return value_range == "source" or isinstance(value_range, Mapping)
+
+
+def to_check(value_range: Any) -> Any:
+    """A `value_range` that was stored for other images: what was measured there is checked against the new ones."""
+    return {EARLIER: value_range} if isinstance(value_range, Mapping) and EARLIER not in value_range else value_range
 
 
 def sample_pixels(raster: Raster) -> np.ndarray:
@@ -44,19 +56,27 @@ def sample_pixels(raster: Raster) -> np.ndarray:
     samples = np.where(raster.has_data(values), values.astype(np.float64), np.nan)
     if raster.transparent is not None:
         samples[(values[:, :3] == raster.transparent).all(axis=1)] = np.nan
+    if values.dtype.name == "uint16":  # 65535 is often a fill value. It stays white.
+        samples[values == 65535] = np.nan
     return samples
 
 
-def measure_ranges(samples: np.ndarray, raster: Raster) -> list[list[float]]:
-    """Each band's black and white, from the `samples` [N, C] of images of the same kind as `raster`."""
-    if raster.values.dtype.name == "uint16":  # 65535 is often a fill value, or marks saturation. It stays white.
-        samples = np.where(samples == np.iinfo(np.uint16).max, np.nan, samples)
+def measure_ranges(samples: np.ndarray, raster: Raster, *, for_model: bool = False) -> list[list[float]]:
+    """Each band's black and white, from the `samples` [N, C] of images of the same kind as `raster`.
+
+    `for_model` says that a finished model, which has no range of this kind, will see the images. It knows 8-bit
+    pictures, so a few dim ones are not stretched.
+    """
+    if raster.is_array and (usual := usual_white(samples, for_model=for_model)):
+        return [[0.0, float(usual)] for _ in samples.T]
     spans = [_robust_span(band) for band in samples.T]
     highest = max(high for band, (_, high) in enumerate(spans) if band != raster.alpha_band)
+    if for_model and raster.declared_white and highest > _MIN_DECLARED_FILL * raster.declared_white:
+        return [[0.0, float(raster.declared_white)] for _ in spans]
     if all(low == high for low, high in spans):  # There is no contrast to measure.
         white = float(raster.type_maximum)
-    elif raster.values.dtype.kind == "f" and highest <= 1:
-        white = 1.0
+    elif raster.values.dtype.kind == "f" and highest <= _MAX_UNIT_WHITE:
+        white = max(1.0, highest)
     else:
         white = max(255.0, 2.0 ** math.ceil(math.log2(max(highest, 0) + 1)) - 1)
     ranges = []
@@ -70,13 +90,34 @@ def measure_ranges(samples: np.ndarray, raster: Raster) -> list[list[float]]:
     return ranges
 
 
+def usual_white(samples: np.ndarray, *, for_model: bool) -> int | None:
+    """1 or 255, if these `samples` of an array's values are those of ordinary pictures in 0..1 or 0..255."""
+    values = samples[~np.isnan(samples)]
+    if (values == np.rint(values)).all():
+        return next((white for white in (1, 255) if ((values >= 0) & (values <= white)).all()), None)
+    low, high = _robust_span(values)
+    white = 1 if high <= _MAX_UNIT_WHITE else 255
+    is_within = -_OVERSHOOT * white <= low and high <= (1 + _OVERSHOOT) * white
+    return white if is_within and (for_model or high >= _MIN_FILL * white) else None
+
+
+def stored_ranges(raster: Raster, value_range: ValueRange) -> np.ndarray | None:
+    """Each band's black and white [C, 2], unless they depend on the image."""
+    if isinstance(value_range, Mapping):
+        ranges = value_range.get(raster.kind_among(value_range))
+        return None if ranges is None else np.array(ranges)
+    if isinstance(value_range, Sequence) and not isinstance(value_range, str):
+        return np.array([value_range] * raster.num_bands)
+    return None
+
+
 def to_8_bit(raster: Raster, bands: Sequence[int], value_range: ValueRange) -> np.ndarray:
     """uint8 `[H, W, len(bands)]`. In a deep image, pixels without data become black."""
     values = raster.values[..., list(bands)]
     if not raster.is_deep:
         return 255 - values if raster.is_inverted else values
-    if isinstance(value_range, Mapping) and raster.kind in value_range:
-        ranges = np.array(value_range[raster.kind])[list(bands)]
+    if (stored := stored_ranges(raster, value_range)) is not None:
+        ranges = stored[list(bands)]
     elif is_measured(value_range):  # The source's sample had no image of this kind.
         ranges = np.array(measure_ranges(sample_pixels(raster), raster))[list(bands)]
     else:
@@ -109,6 +150,10 @@ def _parse_pair(levels: Any) -> tuple[float, float]:
     return black, white
 
 
+def _parse_measured(ranges: Any) -> MeasuredRanges:
+    return {kind: _parse_band_ranges(kind, ranges[kind]) for kind in sorted(ranges)}
+
+
 def _parse_band_ranges(kind: str, ranges: Any) -> list[list[float]]:
     if not str(kind).endswith(f"x{len(ranges)}"):
         raise ValueError
@@ -127,9 +172,9 @@ def _robust_span(values: np.ndarray) -> tuple[float, float]:
 
 def _one_range(raster: Raster, values: np.ndarray, value_range: ValueRange) -> tuple[float, float]:
     """One range for all bands of this image."""
-    if isinstance(value_range, Sequence) and not isinstance(value_range, str):
-        return value_range[0], value_range[1]
     wants_own = value_range == "image"
+    if not wants_own and raster.is_array and (white := usual_white(sample_pixels(raster), for_model=True)):
+        return 0, white
     if not wants_own and values.dtype.name == "uint16":
         return 0, raster.type_maximum
     valid = values[raster.has_data(values)]

@@ -1,7 +1,7 @@
 """An image's values as its file holds them, before they become 8-bit pixels."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,8 +21,11 @@ class Raster:
     transparent: object = None  # the value, or values [C], of transparent pixels
     is_inverted: bool = False  # whether the lowest value is white
     orientation: int = 1  # as in EXIF
-    is_dicom: bool = False
     has_unread_pages: bool = False  # or frames
+    scale: str | None = None  # names the values' units, where their type does not tell them
+    is_array: bool = False  # In a program, any type may hold an 8-bit picture.
+    declared_white: int | None = None  # in a file that format 1 read as 8 bits, over this range
+    in_format_1: "Raster | None" = None  # for results that stored a range of its kind
 
     @property
     def num_bands(self) -> int:
@@ -35,9 +38,14 @@ class Raster:
     @property
     def kind(self) -> str:
         """Such as `uint16x13`. The images of one kind share their black and white levels."""
-        if self.is_dicom:
-            return f"dicom{self.bits}x{self.num_bands}"
-        return f"{self.values.dtype.name}x{self.num_bands}"
+        return f"{self.scale or self.values.dtype.name}x{self.num_bands}"
+
+    def kind_among(self, kinds: Collection[str]) -> str:
+        """The kind whose levels apply. An array's precision is an accident: float64 takes those of float32."""
+        if self.kind in kinds or not self.is_array:
+            return self.kind
+        types = ("float",) if self.values.dtype.kind == "f" else ("int", "uint")
+        return next((k for k in kinds if k.startswith(types) and k.endswith(f"x{self.num_bands}")), self.kind)
 
     @property
     def type_maximum(self) -> int:
@@ -51,6 +59,10 @@ class Raster:
     @property
     def visible_bands(self) -> list[int]:
         return shown_bands([band for band in range(self.num_bands) if band != self.alpha_band])
+
+    def without_pixels(self) -> "Raster":
+        """A copy that is cheap to keep, and tells all but the picture."""
+        return replace(self, values=self.values[:1, :1].copy(), in_format_1=None)
 
     def has_data(self, values: np.ndarray) -> np.ndarray:
         """Whether each of `values`, a part of this image, is a measurement."""

@@ -4,18 +4,25 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from equipart_data.errors import DataError
 from equipart_data.loading.decoding import Bands, Decoder
 from equipart_data.loading.images import ArrayImages, DecodedArray, Images
-from equipart_data.loading.levels import ValueRange
+from equipart_data.loading.levels import ValueRange, sample_pixels, usual_white
+from equipart_data.loading.raster import Raster
+from equipart_data.sources.array_layout import as_batch, channels_last
 from equipart_data.sources.reading import prepare_reading
 from equipart_data.sources.source import Source, build_source, split_name
+from equipart_data.sources.unpacking import check_zipped_arrays
 
 IMAGE_KEYS = ("images", "x", "data", "arr_0")
 _LABEL_KEYS = ("labels", "y", "targets", "arr_1")
+_SAMPLED_IMAGES = 256
+_MAX_OVERSHOOT = 0.5  # of white. Any value further out calls for a closer look.
+_CHUNK_IMAGES = 1024
 
 
 def load_arrays(root: str | Path, *, bands: Bands = None, value_range: ValueRange = "source") -> Source:
@@ -26,7 +33,7 @@ def load_arrays(root: str | Path, *, bands: Bands = None, value_range: ValueRang
     Args:
         root: one .npz or .npy file, or a folder with train.npz and optionally test.npz and val.npz.
         bands: the numbers of the bands to read, from 0. By default, all.
-        value_range: as in `load_folder`, for values outside 0..255. With `bands`, it serves any type but uint8.
+        value_range: as in `load_folder`, for any type but uint8. Ordinary pictures in 0..1 or 0..255 stay as they are.
 
     Returns:
         A source whose splits hold `ArrayImages`, unless bands are picked or a range is applied as they are read.
@@ -52,12 +59,11 @@ def array_source(
     """A source from each split's arrays, named as in an .npz. `origins` names the splits in messages."""
     values = {}
     for split, arrays in contents.items():
-        values[split] = _channels_last(next(arrays[key] for key in IMAGE_KEYS if key in arrays))
-    # A result that stored a range without bands was made from files, and read arrays without that range.
-    has_range = isinstance(value_range, Mapping) or (bands is not None and value_range not in (None, "source"))
-    is_deep = any(_is_deep(each, has_range) for each in values.values())
+        stored = next(arrays[key] for key in IMAGE_KEYS if key in arrays)
+        values[split] = channels_last(as_batch(stored) if arrays.keys().isdisjoint(_LABEL_KEYS) else stored)
+    white = _white_of_pictures(list(values.values()), Decoder(value_range=value_range).value_range)
     decoder = None
-    if is_deep or bands is not None:
+    if white is None or bands is not None:
         decoder = Decoder(value_range=value_range, bands="all" if bands is None else bands)
 
     splits: dict[str, tuple[Images, Sequence[str | None]]] = {}
@@ -66,7 +72,7 @@ def array_source(
     for split, arrays in contents.items():
         classes = arrays.get("classes", shared_classes)
         try:
-            pixels = values[split] if is_deep else _to_uint8(values[split])
+            pixels = values[split] if white is None else _to_uint8(values[split], white)
             images = DecodedArray(pixels, decoder, name=split) if decoder else ArrayImages(pixels, name=split)
             splits[split] = (images, _class_names(arrays, classes, len(images)))
         except DataError as error:
@@ -92,6 +98,7 @@ def array_files(folder: Path) -> dict[str, Path]:
 
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+    check_zipped_arrays(path)
     try:
         content = np.load(path, mmap_mode="r")
         if isinstance(content, np.ndarray):
@@ -108,36 +115,43 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def to_uint8_pixels(values: np.ndarray) -> np.ndarray:
-    """uint8 `[N, H, W]` or `[N, H, W, C]`. Also accepts `[N, C, H, W]`, and other types in 0..1 or 0..255."""
-    if _is_deep(values, has_range=False):
-        raise DataError(f"images must lie in 0..255, or in 0..1, not in {values.min():g}..{values.max():g}")
-    return _to_uint8(_channels_last(values))
+def _white_of_pictures(splits: list[np.ndarray], value_range: ValueRange) -> int | None:
+    """1 or 255 if all `splits` hold ordinary pictures on that scale, and None if they need black and white levels."""
+    deep = [each for each in splits if each.dtype.kind in "iuf" and each.dtype != np.uint8 and each.size]
+    if not deep or any(each.ndim not in (3, 4) for each in deep):  # ArrayImages reports what is wrong.
+        return 255
+    if value_range not in (None, "source", {}):
+        return None
+    chosen = np.random.default_rng(0).permutation(len(deep[0]))[:_SAMPLED_IMAGES]
+    samples = np.concatenate([sample_pixels(Raster(np.atleast_3d(deep[0][index]))) for index in chosen])
+    white = usual_white(samples, for_model=value_range != "source")
+    if white is None:
+        return None
+    # Whole numbers never overshoot. NaN fails both comparisons.
+    margins = [_MAX_OVERSHOOT * white if each.dtype.kind == "f" else 0 for each in deep]
+    fits = all(-gap <= each.min() and each.max() <= white + gap for each, gap in zip(deep, margins, strict=True))
+    return white if fits else None
 
 
-def _channels_last(values: np.ndarray) -> np.ndarray:
-    """The images as `[N, H, W]` or `[N, H, W, C]`, also if they are stored as `[N, C, H, W]`."""
-    if values.ndim != 4 or values.shape[3] in (1, 3):
-        return values
-    _, first, middle, last = values.shape
-    # Images are mostly square, or else larger than their number of bands.
-    is_channels_first = first in (1, 3) or (first != middle and (middle == last or first < last))
-    return values.transpose(0, 2, 3, 1) if is_channels_first else values
-
-
-def _is_deep(values: np.ndarray, has_range: bool) -> bool:
-    """Whether the images need black and white levels, as they are neither in 0..1 nor in 0..255."""
-    if values.dtype == np.uint8 or values.dtype.kind not in "iuf" or not values.size:
-        return False
-    return has_range or not 0 <= values.min() <= values.max() <= 255
-
-
-def _to_uint8(values: np.ndarray) -> np.ndarray:
-    """From any type in 0..1 or 0..255."""
-    if values.dtype == np.uint8 or values.dtype.kind not in "biuf" or not values.size:
+def _to_uint8(values: np.ndarray, white: int) -> np.ndarray:
+    if values.dtype == np.uint8 or values.dtype.kind not in "biuf" or not values.size or not values.ndim:
         return values  # ArrayImages reports what is wrong.
-    scale = np.float32(255 if values.max() <= 1 else 1)
-    return np.rint(values * scale).astype(np.uint8)
+    scale = np.float32(255 if values.dtype == bool else 255 / white)
+    pixels = np.empty(values.shape, np.uint8)
+    for start in range(0, len(values), _CHUNK_IMAGES):  # The array may be a memory map.
+        pixels[start : start + _CHUNK_IMAGES] = np.rint(values[start : start + _CHUNK_IMAGES] * scale).clip(0, 255)
+    return pixels
+
+
+def class_name(label: Any, class_names: list[str] | None) -> str | None:
+    """None for a label that is missing, negative, or not one class."""
+    if isinstance(label, str):
+        return label or None
+    if getattr(label, "ndim", None) == 0:
+        label = label.item()
+    if not isinstance(label, int | float) or not label >= 0 or label % 1:
+        return None
+    return str(class_names[int(label)] if class_names else int(label))
 
 
 def _class_names(arrays: dict[str, np.ndarray], classes: np.ndarray | None, num_images: int) -> list[str | None]:
@@ -148,9 +162,13 @@ def _class_names(arrays: dict[str, np.ndarray], classes: np.ndarray | None, num_
     if labels.shape not in ((num_images,), (num_images, 1)):
         raise DataError(f"there are {num_images} images, but labels of shape {list(labels.shape)}")
     labels = labels.reshape(num_images)
+    if labels.dtype.kind == "O":  # Text from pandas, in which a missing name is no text.
+        return [class_name(label, None) for label in labels]
     if labels.dtype.kind in "US":
         return [name or None for name in labels.astype(str).tolist()]
-    if not np.isfinite(labels).all() or (labels != labels.astype(np.int64)).any():
+    if labels.dtype.kind == "f":
+        labels = np.where(np.isnan(labels), -1, labels)
+    if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all() or (labels != labels.astype(np.int64)).any():
         raise DataError("labels must be whole numbers (-1 for none) or names")
     indices = labels.astype(np.int64).tolist()
     if classes is None:

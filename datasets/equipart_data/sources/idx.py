@@ -1,6 +1,7 @@
 """Images in IDX files, the format of MNIST."""
 
 import gzip
+import math
 import re
 import zlib
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from equipart_data.errors import DataError
 from equipart_data.loading.images import ArrayImages
 from equipart_data.sources.source import Source, Split, order_splits
+from equipart_data.sources.unpacking import growth, unpack_limit
 
 _IMAGES_FILE = re.compile(r"(?P<prefix>.*?)(?P<split>train|t10k|test)-images[-.]idx3-ubyte(\.gz)?")
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -53,12 +55,19 @@ def _read_labels(images_file: Path) -> np.ndarray | None:
 
 def _read_idx(path: Path, ndim: int) -> np.ndarray:
     try:
-        content = path.read_bytes()
-        if content.startswith(_GZIP_MAGIC):
-            content = gzip.decompress(content)
-        if content[:4] != bytes([0, 0, _UINT8_TYPE_CODE, ndim]):
-            raise ValueError("the header is wrong")
-        shape = np.frombuffer(content, ">u4", count=ndim, offset=4)
-        return np.frombuffer(content, np.uint8, offset=4 + 4 * ndim).reshape(shape)
+        with path.open("rb") as file:
+            is_packed = file.read(2) == _GZIP_MAGIC
+        with gzip.open(path) if is_packed else path.open("rb") as file:
+            if file.read(4) != bytes([0, 0, _UINT8_TYPE_CODE, ndim]):
+                raise ValueError("the header is wrong")
+            shape = np.frombuffer(file.read(4 * ndim), ">u4", count=ndim).tolist()
+            declared, packed = math.prod(shape), path.stat().st_size
+            if is_packed and declared > unpack_limit(packed):
+                raise DataError(f"{path} {growth(packed, declared)}; gunzip it")
+            # One byte more shows a file that is too long, and makes gzip check its sum.
+            content = file.read((declared if is_packed else min(declared, packed)) + 1)
+        return np.frombuffer(content, np.uint8).reshape(shape)
+    except DataError:
+        raise
     except (OSError, ValueError, EOFError, zlib.error) as error:
         raise DataError(f"{path} is not a whole IDX file of bytes: {error}") from None

@@ -4,6 +4,7 @@ import importlib
 import io
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,16 @@ from PIL import Image
 from equipart_data.errors import DataError
 from equipart_data.loading.decoding import Content, Decoder
 from equipart_data.loading.images import DecodedImages, Images
-from equipart_data.sources.arrays import array_source, to_uint8_pixels
+from equipart_data.sources.array_layout import has_bands_first
+from equipart_data.sources.arrays import array_source, class_name
+from equipart_data.sources.data_frames import IMAGE_COLUMNS, LABEL_COLUMNS, images_and_labels, is_frame, is_series
 from equipart_data.sources.reading import prepare_reading
 from equipart_data.sources.source import Source, build_source, split_name
 
 NamedSplit = tuple[Images, list[str | None]]  # images, and each one's class name
 
-_IMAGE_COLUMNS = ("image", "img", "images", "pixel_values")
-_LABEL_COLUMNS = ("label", "labels", "fine_label", "target", "class")
+_INSPECTED_ITEMS = 16
+_NORMALISED_MINIMUM = (-10, -0.4)  # Resizing does not undershoot so far, and Hounsfield's air lies lower.
 
 
 class ItemImages(DecodedImages):
@@ -31,11 +34,17 @@ class ItemImages(DecodedImages):
         super().__init__(decoder)
         self.items = items
         self.ids = [f"{name}/{index}" for index in range(len(items))]
+        self._has_bands_first = _has_bands_first(items)
 
     def content(self, index: int) -> Content:
         """Returns the file, the file's bytes or the values of image `index`."""
         image, _ = _split_item(self.items[index])
-        return _to_content(image)
+        content = to_content(image)
+        if not isinstance(content, np.ndarray) or content.ndim == 2:
+            return np.atleast_3d(content) if isinstance(content, np.ndarray) else content
+        has_colours = not {content.shape[0], content.shape[2]}.isdisjoint((1, 3))
+        is_first = has_bands_first([content.shape]) if has_colours else self._has_bands_first
+        return content.transpose(1, 2, 0) if is_first else content
 
 
 def passed_from_python(**reading: Any) -> Source:
@@ -61,13 +70,24 @@ def as_source(data: Any, decoder: Decoder) -> Source:
     if "train" not in names:
         raise DataError(f"a dict of data needs a split named train; it has {', '.join(names) or 'none'}")
     names = {"train": names["train"], **names}  # The train split comes first, and sets the class order.
-    arrays = {name: content for name, split in names.items() if (content := _arrays_of(split))}
+    pairs = {name: _without_labels(split) for name, split in names.items()}
+    arrays = {
+        name: {"images": to_numpy(images)} | ({} if labels is None else {"labels": labels})
+        for name, (images, labels) in pairs.items()
+        if is_array(images)
+    }
     if len(arrays) == len(names):
         origins = {name: f"the {name} data" for name in names}
         return array_source(arrays, origins, bands=decoder.bands, value_range=decoder.value_range)
     if arrays:
         raise DataError("either all splits must be arrays, or none")
-    source = build_source({name: _open_split(split, name, decoder) for name, split in names.items()})
+    opened = {}
+    for name, (items, labels) in pairs.items():
+        images, classes = _open_split(items, name, decoder)
+        if labels is not None and len(labels) != len(images):
+            raise DataError(f"the {name} data has {len(images)} images, but {len(labels)} labels")
+        opened[name] = images, classes if labels is None else [class_name(label, None) for label in labels]
+    source = build_source(opened)
     has_items = all(isinstance(split.images, ItemImages) for split in source.splits.values())
     return prepare_reading(source, "", None, 0) if has_items else source
 
@@ -76,13 +96,33 @@ def is_array(data: Any) -> bool:
     return isinstance(data, np.ndarray | torch.Tensor)
 
 
-def _arrays_of(data: Any) -> dict[str, np.ndarray]:
-    """`data` named as in an .npz, if it is an array or a pair of one and labels. Otherwise nothing."""
-    if is_array(data):
-        return {"images": _to_numpy(data)}
-    if isinstance(data, tuple) and len(data) == 2 and is_array(data[0]) and np.ndim(data[1]) == 1:
-        return {"images": _to_numpy(data[0]), "labels": _to_numpy(data[1])}
-    return {}
+def to_numpy(values: Any) -> np.ndarray:
+    """Also from a tensor on any device, and in bf16, which NumPy lacks."""
+    if not isinstance(values, torch.Tensor):
+        return np.asarray(values)
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
+def _without_labels(data: Any) -> tuple[Any, Any]:
+    """The images, to be indexed by position, and the labels that came beside them or None."""
+    labels = None
+    if is_frame(data):
+        return images_and_labels(data)
+    if isinstance(data, tuple) and len(data) == 2 and _is_flat(data[1]) and _holds_images(data[0]):
+        data, labels = data
+        labels = np.array(labels, object) if isinstance(labels, list) and None in labels else to_numpy(labels)
+    is_list = is_series(data) or (isinstance(data, np.ndarray) and data.ndim == 1 and data.dtype.kind in "OU")
+    return data.tolist() if is_list else data, labels
+
+
+def _is_flat(values: Any) -> bool:
+    if isinstance(values, list | range):
+        return all(np.ndim(value) == 0 and not isinstance(value, Image.Image) for value in values[:1])
+    return getattr(values, "ndim", None) == 1
+
+
+def _holds_images(data: Any) -> bool:
+    return hasattr(data, "__len__") and not isinstance(data, str | bytes)
 
 
 def _open_split(data: Any, name: str, decoder: Decoder) -> NamedSplit:
@@ -94,9 +134,7 @@ def _open_split(data: Any, name: str, decoder: Decoder) -> NamedSplit:
         raise DataError(f"the {name} data has no images")
     if hasattr(data, "features") and hasattr(data, "cast_column"):
         return _open_hugging_face(data, name, decoder)
-    images = ItemImages(data, name, decoder)
-    images.content(0)  # Items of the wrong kind are refused now, not skipped one by one.
-    return images, _labels_of_items(data)
+    return ItemImages(data, name, decoder), _labels_of_items(data)
 
 
 def _open_hugging_face(dataset: Any, name: str, decoder: Decoder) -> NamedSplit:
@@ -105,20 +143,36 @@ def _open_hugging_face(dataset: Any, name: str, decoder: Decoder) -> NamedSplit:
     datasets = importlib.import_module("datasets")
 
     features = dataset.features
-    label_columns = [column for column in _LABEL_COLUMNS if column in features]
+    label_columns = [column for column in LABEL_COLUMNS if column in features]
     label_columns += [column for column, kind in features.items() if isinstance(kind, datasets.ClassLabel)]
     labels: list[str | None] = [None] * len(dataset)
     if label_columns:
         class_names = getattr(features[label_columns[0]], "names", None)
-        labels = [_class_name(label, class_names) for label in dataset.with_format(None)[label_columns[0]]]
+        labels = [class_name(label, class_names) for label in dataset.with_format(None)[label_columns[0]]]
 
     image_columns = [column for column, kind in features.items() if isinstance(kind, datasets.Image)]
     if image_columns and dataset.format["type"] != "custom":  # A transform of the user's own is kept.
         dataset = dataset.with_format(None).select_columns(image_columns[0])
         dataset = dataset.cast_column(image_columns[0], datasets.Image(decode=False))
-    images = ItemImages(dataset, name, decoder)
-    images.content(0)
-    return images, labels
+    return ItemImages(dataset, name, decoder), labels
+
+
+def _has_bands_first(items: Any) -> bool:
+    """The layout of the arrays among `items`. Items of the wrong kind are refused now, not skipped one by one."""
+    first, _ = _split_item(items[0])
+    if not isinstance(content := to_content(first), np.ndarray):
+        return False
+    lowest, highest = _NORMALISED_MINIMUM
+    if content.dtype.kind == "f" and lowest < content.min() < highest and content.max() < -lowest:
+        raise DataError("an image has negative values; leave Normalize out, since equipart makes the views itself")
+    shapes = {content.shape}
+    for index in range(1, min(len(items), _INSPECTED_ITEMS)):
+        with suppress(Exception):  # The loader will list this image as skipped, with the reason.
+            shapes.add(tuple(_split_item(items[index])[0].shape))
+    shapes = {shape for shape in shapes if len(shape) == 3}
+    if len({side for shape in shapes for side in shape}) <= 1:  # Nothing tells, so each library's custom holds.
+        return isinstance(first, torch.Tensor)
+    return has_bands_first(shapes)
 
 
 def _labels_of_items(items: Any) -> list[str | None]:
@@ -129,7 +183,7 @@ def _labels_of_items(items: Any) -> list[str | None]:
     if labels is None or len(labels) != len(items) or getattr(items, "target_transform", None):
         labels = [_label_of(items, index) for index in range(len(items))]
         class_names = None
-    return [_class_name(label, class_names) for label in labels]
+    return [class_name(label, class_names) for label in labels]
 
 
 def _label_of(items: Any, index: int) -> Any:
@@ -139,34 +193,24 @@ def _label_of(items: Any, index: int) -> Any:
         return None
 
 
-def _class_name(label: Any, class_names: list[str] | None) -> str | None:
-    """None for a label that is missing, negative, or not one class."""
-    if isinstance(label, str):
-        return label or None
-    if isinstance(label, np.generic) or (is_array(label) and label.ndim == 0):
-        label = label.item()
-    if not isinstance(label, int | float) or not label >= 0 or label % 1:
-        return None
-    return str(class_names[int(label)] if class_names else int(label))
-
-
 def _split_item(item: Any) -> tuple[Any, Any]:
     """The item's image, and its label or None."""
     if isinstance(item, tuple):
         return item[0], (item[1] if len(item) > 1 else None)
     if not isinstance(item, Mapping):
         return item, None
-    columns = [column for column in _IMAGE_COLUMNS if column in item] or list(item)
-    if len(columns) != 1 and columns[0] not in _IMAGE_COLUMNS:
+    columns = [column for column in IMAGE_COLUMNS if column in item] or list(item)
+    if len(columns) != 1 and columns[0] not in IMAGE_COLUMNS:
         raise DataError(f"an item must have the key image; it has {', '.join(map(str, item))}")
-    return item[columns[0]], next((item[column] for column in _LABEL_COLUMNS if column in item), None)
+    return item[columns[0]], next((item[column] for column in LABEL_COLUMNS if column in item), None)
 
 
-def _to_content(image: Any) -> Content:
+def to_content(image: Any) -> Content:
+    """The file, the file's bytes or the values of one image. Values keep their axes."""
     if isinstance(image, Mapping) and "bytes" in image:  # a Hugging Face image that is not decoded
         image = image["bytes"] or image["path"]
     if isinstance(image, str | os.PathLike):
-        return Path(image)
+        return Path(image).expanduser()
     if isinstance(image, bytes):
         return image
     if isinstance(image, Image.Image):
@@ -177,23 +221,10 @@ def _to_content(image: Any) -> Content:
     if not is_array(image) or image.ndim not in (2, 3):
         found = f"{_kind(image)} {list(image.shape)}" if is_array(image) else _kind(image)
         raise DataError(f"an image must be a PIL image, a path, or an array of 2 or 3 dimensions, not a {found}")
-    return _array_content(image)
-
-
-def _array_content(image: Any) -> np.ndarray:
-    """Values [H, W, C]. A tensor has its channels first, unless only its last size can be that of colours."""
-    values = _to_numpy(image)
-    if values.ndim == 2:
-        values = values[:, :, None]
-    elif values.shape[2] not in (1, 3, 4) and (isinstance(image, torch.Tensor) or values.shape[0] in (1, 3, 4)):
-        values = values.transpose(1, 2, 0)
-    if values.dtype.kind == "f" and values.min() < 0:
-        raise DataError("an image has negative values; leave Normalize out, since equipart makes the views itself")
-    return values if values.dtype == np.uint16 else to_uint8_pixels(values)
-
-
-def _to_numpy(values: Any) -> np.ndarray:
-    return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+    values = to_numpy(image)
+    if values.dtype.kind not in "biuf":
+        raise DataError(f"an image must hold real numbers, not {values.dtype}")
+    return values * np.uint8(255) if values.dtype == bool else values
 
 
 def _kind(value: Any) -> str:

@@ -26,7 +26,7 @@ def prepare_reading(source: Source, location: str, cache: Path | None, cache_sid
     `location` tells this source's cache from that of another with the same ids.
     """
     splits = [split.images for split in source.splits.values() if isinstance(split.images, DecodedImages)]
-    decoder, notes = calibrate(splits[0])
+    decoder, notes = calibrate(*splits)
     for images in splits:
         images.set_decoder(decoder)
         if cache is not None:

@@ -4,12 +4,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import torchvision
 
 from equipart.clusters.inputs import Inputs
 from equipart.clusters.model import ClusterModel, reading_options, unfitted_model
-from equipart.clusters.normalisation import check_bands, normalise_from_data
+from equipart.clusters.normalisation import check_bands, normalisation_fits, normalise_from_data
 from equipart.clusters.output_folder import holds_clusters
+from equipart.clusters.stored_levels import reading_for_model
 from equipart.common.console import say
 from equipart.common.run_files import MODEL_FILE, read_summary
 from equipart.common.staging import settle
@@ -18,9 +20,11 @@ from equipart.distributed import on_rank0
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder
 from equipart.models.encoder import join_encoders
-from equipart.models.joined import is_joined, joined_name
+from equipart.models.first_layer import RGB_OR_GREY
+from equipart.models.joined import Joined, is_joined, joined_name
 from equipart_data import Images
 from equipart_data.loading.decoding import Decoder
+from equipart_data.loading.levels import to_check
 
 DEFAULT_ENCODER = "hf:facebook/dinov2-small"
 DEFAULT_POOLING = "two_depths"
@@ -42,24 +46,32 @@ class NamedEncoder:
     def name(self) -> str:
         return self.stored.encoder.name if self.stored and self.stored.encoder else self.spec
 
-    def build(self, images: Images, *, is_read_as_before: bool = False) -> Encoder:
-        """Collective."""
-        if self.stored is not None and self.stored.encoder is not None:
-            check_bands(self.stored.encoder, images)
-            own_size = self.stored.encoder.preprocessing.size
-            if self.size not in (None, own_size):
-                raise InputError(f"--size is for published encoders; {self.spec} works at {own_size} pixels")
-            return self.stored.encoder
+    def build(self, images: Images, *, fresh: bool = False) -> Encoder:
+        """With `fresh`, a mean and std that were measured earlier are measured again. Collective."""
+        if self.stored is None or self.stored.encoder is None:
+            return self._build_published(images, fresh)
+        encoder = self.stored.encoder
+        check_bands(encoder, images)
+        is_resized = self.size not in (None, encoder.preprocessing.size)
+        if is_resized or (fresh and images.channels not in RGB_OR_GREY) or not normalisation_fits(encoder, images):
+            # Published weights have learnt neither the size nor the normalisation that they were stored with.
+            parts = encoder.backbone.encoders if isinstance(encoder.backbone, Joined) else [encoder]
+            if on_rank0(lambda: all(map(_has_published_weights, parts))):
+                return join_encoders([self._like(part, is_resized).build(images, fresh=fresh) for part in parts])
+        if is_resized:
+            own_size = encoder.preprocessing.size
+            raise InputError(f"--size is for published encoders; {self.spec} works at {own_size} pixels")
+        return encoder
 
-        options: dict[str, Any] = {"pooling": self.pooling} if self.spec.startswith("hf:") else {}
-        encoder = build_encoder(self.spec, size=self.size, channels=images.channels, pretrained=True, **options)
-        # No centre crop: the subject may be near the edge.
-        encoder.preprocessing = replace(encoder.preprocessing, crop_fraction=1.0)
-        # Measuring again would make the stored embeddings useless as soon as one file is added.
-        if is_read_as_before and "mean" in self.earlier and not encoder.has_own_normalisation:
-            encoder.preprocessing = replace(encoder.preprocessing, mean=self.earlier["mean"], std=self.earlier["std"])
-        else:
-            normalise_from_data(encoder, images)
+    def _like(self, encoder: Encoder, is_resized: bool) -> "NamedEncoder":
+        size = self.size if is_resized else encoder.preprocessing.size
+        return NamedEncoder(encoder.name, size, None, encoder.pooling, encoder.describe()["preprocessing"])
+
+    def _build_published(self, images: Images, fresh: bool) -> Encoder:
+        encoder = _published(self.spec, self.size, images.channels, self.pooling)
+        if self.earlier.get("size") == encoder.preprocessing.size:  # A folder keeps the crop of its embeddings.
+            encoder.preprocessing = replace(encoder.preprocessing, crop_fraction=self.earlier.get("crop_fraction"))
+        normalise_from_data(encoder, images, earlier=None if fresh else self.earlier)
         return encoder
 
 
@@ -67,13 +79,13 @@ class NamedEncoder:
 class EncoderChoice:
     encoders: list[NamedEncoder]  # Several are joined.
     reading: dict[str, Any]  # options of `open_source`
-    earlier_reading: dict[str, Any] | None = None  # in the output folder
+    fresh: bool = False  # whether to distrust what was measured for the output folder
 
     @classmethod
     def of(cls, spec: str, size: int | None = None, pooling: str = "pooler") -> "EncoderChoice":
         """The choice where there is no output folder to take settings from."""
         stored = _load_stored_model(spec)
-        return cls([NamedEncoder(spec, size, stored, pooling)], stored.reading if stored else {})
+        return cls([NamedEncoder(spec, size, stored, pooling)], reading_for_model(stored.reading) if stored else {})
 
     @classmethod
     def resolve(
@@ -87,8 +99,7 @@ class EncoderChoice:
         if previous.damage and not specs:
             raise InputError(f"{previous.damage}. It held the encoder, {previous.name}, so give --encoder again")
         if previous.name is not None and not specs:
-            is_resized = sizes not in ([], [previous.size]) and previous.name.startswith(_HUB_PREFIXES)
-            specs = [previous.name if is_resized else str(out)]
+            specs = [str(out)]
         specs = specs or [DEFAULT_ENCODER]
         if len(sizes) not in (0, 1, len(specs)):
             raise InputError(
@@ -104,18 +115,29 @@ class EncoderChoice:
         is_same = joined_name([each.name for each in encoders]) == previous.name
         kept = previous.reading_without(given) if is_same else {}
         inherited = next((each.stored.reading for each in encoders if each.stored), {})
-        return cls(encoders, inherited | kept | given, None if fresh else previous.reading)
+        options = inherited | kept
+        if isinstance(options.get("value_range"), dict):
+            options["value_range"] = "source" if fresh else to_check(options["value_range"])
+        # These choose the images, so they belong to the folder and not to an encoder.
+        options["suffixes"] = previous.reading.get("suffixes")
+        if options["suffixes"] and "suffixes" not in given:
+            say(f"keeping the earlier --suffixes {','.join(options['suffixes'])}; --suffixes all takes every image")
+        options |= given
+        if not options["suffixes"] or list(options["suffixes"]) == ["all"]:
+            del options["suffixes"]
+        return cls(encoders, options, fresh)
 
     def build(self, inputs: Inputs, *, use_head: bool) -> ClusterModel:
         """The networks to embed `inputs` with, without centroids yet. Only a lone run keeps its head. Collective."""
         if inputs.matrix is not None:
             return unfitted_model(None, None)
         images = inputs.images["train"]
-        reading = reading_options(images)
-        encoders = [each.build(images, is_read_as_before=reading == self.earlier_reading) for each in self.encoders]
+        encoders = [each.build(images, fresh=self.fresh) for each in self.encoders]
         stored = self.encoders[0].stored if use_head and len(encoders) == 1 else None
         model = unfitted_model(join_encoders(encoders), stored.head if stored else None)
-        model.reading = reading
+        model.reading = reading_options(images)
+        if "suffixes" in self.reading:
+            model.reading["suffixes"] = list(self.reading["suffixes"])
         return model.eval()
 
 
@@ -162,6 +184,27 @@ class _PreviousSettings:
             if value != getattr(Decoder(), key) and not is_source_wide:
                 say(f"keeping the earlier --{key.replace('_', '-')} {value}")
         return kept
+
+
+def _published(name: str, size: int | None, channels: int, pooling: str) -> Encoder:
+    options: dict[str, Any] = {"pooling": pooling} if name.startswith("hf:") else {}
+    return build_encoder(name, size=size, channels=channels, pretrained=True, **options)
+
+
+def _has_published_weights(encoder: Encoder) -> bool:
+    """The name does not tell, since a run may have trained a network of that name."""
+    is_named = encoder.name.startswith(_HUB_PREFIXES) or encoder.name in torchvision.models.list_models()
+    if not is_named or encoder.origin == "random":
+        return False
+    expected = encoder.preprocessing
+    try:
+        published = _published(encoder.name, expected.size, len(expected.mean), encoder.pooling)
+    except InputError:  # There are none to be had.
+        return False
+    theirs = published.backbone.state_dict()
+    ours = encoder.backbone.state_dict()
+    used = theirs.keys() - set(published.unused_parameters)  # The others may be drawn at random.
+    return all(name in ours and torch.equal(ours[name].cpu(), theirs[name]) for name in used)
 
 
 def _load_stored_model(spec: str) -> ClusterModel | None:

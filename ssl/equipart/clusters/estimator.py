@@ -20,6 +20,7 @@ from equipart.clusters.options import check_choice, check_enough_rows, parse_k
 from equipart.clusters.points import MetricName, is_euclidean
 from equipart.distributed.groups import acting_alone
 from equipart.errors import InputError
+from equipart_data.sources.python_data import to_numpy
 
 
 class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
@@ -77,7 +78,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         check_choice("method", self.method, get_args(MethodName))
         check_choice("metric", self.metric, get_args(MetricName))
         is_warm = self.warm_start and hasattr(self, "model_")
-        X = validate_data(self, X, reset=not is_warm)
+        X = self._checked(X, reset=not is_warm)
         if is_warm and isinstance(requested, int) and requested != self.n_clusters_:
             raise InputError(f"warm_start needs the last fit's n_clusters, {self.n_clusters_}, not {requested}")
 
@@ -111,7 +112,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             Each row's cluster [N], whatever the other rows are.
         """
         check_is_fitted(self)
-        return self._assign(validate_data(self, X, reset=False))
+        return self._assign(self._checked(X, reset=False))
 
     @torch.no_grad()
     def transform(self, X: Any) -> np.ndarray:
@@ -125,8 +126,12 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             minus the cosine to each centroid after the projection.
         """
         check_is_fitted(self)
-        X = validate_data(self, X, reset=False)
+        X = self._checked(X, reset=False)
         return np.concatenate([self.model_.distances(chunk).cpu().numpy() for chunk in self._chunks(X)])
+
+    def _checked(self, X: Any, *, reset: bool) -> np.ndarray:
+        checked: np.ndarray = validate_data(self, to_numpy(X) if isinstance(X, Tensor) else X, reset=reset)
+        return checked
 
     def _seed(self) -> int:
         generator = check_random_state(self.random_state)

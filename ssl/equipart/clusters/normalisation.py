@@ -1,6 +1,8 @@
 """Normalisation from the data, for bands of which an encoder's weights know nothing."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,17 +19,35 @@ from equipart_data.loading.images import DecodedImages
 _SAMPLE_SIZE = 256
 _BATCH_SIZE = 16
 _MIN_STD = 0.01  # for a band that is constant
+_MAX_SHIFT = 1  # of the mean, in standard deviations
+_MAX_STD_RATIO = 2
 
 
-def normalise_from_data(encoder: Encoder, images: Images, workers: int | None = None) -> None:
-    """Measure the mean and std of `images`, if they are bands and the encoder has none of its own. Collective."""
+def normalise_from_data(
+    encoder: Encoder, images: Images, workers: int | None = None, *, earlier: Mapping[str, Any] | None = None
+) -> None:
+    """Measure the mean and std of `images`, if they are bands and the encoder has none of its own. Collective.
+
+    The mean and std of the `earlier` preprocessing stay if they fit, so that a few new files keep the embeddings valid.
+    """
     has_picked_bands = isinstance(images, DecodedImages) and images.decoder.bands is not None
     if encoder.has_own_normalisation or (images.channels in RGB_OR_GREY and not has_picked_bands):
         return
     mean, std = on_rank0(lambda: _measure(images, encoder.preprocessing.size, workers))
+    if earlier and "mean" in earlier and _is_close(earlier["mean"], earlier["std"], mean, std):
+        encoder.preprocessing = replace(encoder.preprocessing, mean=earlier["mean"], std=earlier["std"])
+        return
     say(f"normalisation, measured on a sample: mean {mean}, std {std}")
     repeats = len(encoder.preprocessing.mean) if images.channels == 1 else 1
     encoder.preprocessing = replace(encoder.preprocessing, mean=mean * repeats, std=std * repeats)
+
+
+def normalisation_fits(encoder: Encoder, images: Images) -> bool:
+    """Whether `images` are grey or RGB, or their bands have about the mean and std of `encoder`. Collective."""
+    if images.channels in RGB_OR_GREY:
+        return True
+    expected = encoder.preprocessing
+    return _is_close(expected.mean, expected.std, *on_rank0(lambda: _measure(images, expected.size, None)))
 
 
 def check_bands(encoder: Encoder, images: Images) -> None:
@@ -37,6 +57,14 @@ def check_bands(encoder: Encoder, images: Images) -> None:
             f"the stored encoder takes {channels} bands, and {images.channels} are read; "
             f"pick {channels} with --bands, or use another encoder"
         )
+
+
+def _is_close(old_mean: Sequence[float], old_std: Sequence[float], mean: list[float], std: list[float]) -> bool:
+    if len(mean) not in (1, len(old_mean)):
+        return False
+    shift = np.abs(np.subtract(mean, old_mean)) / old_std
+    ratio = np.divide(std, old_std)
+    return bool((shift <= _MAX_SHIFT).all() and (np.maximum(ratio, 1 / ratio) <= _MAX_STD_RATIO).all())
 
 
 def _measure(images: Images, view_size: int, workers: int | None) -> tuple[list[float], list[float]]:

@@ -17,6 +17,7 @@ from equipart.clusters.normalisation import check_bands
 from equipart.clusters.options import check_positive
 from equipart.clusters.predictions import Predictions
 from equipart.clusters.result import Result, assign
+from equipart.clusters.stored_levels import find_misfits, reading_for_model, write_misfits
 from equipart.clusters.writer import TABLES
 from equipart.common.console import warn
 from equipart.common.precision import Precision, has_fast_bf16
@@ -67,7 +68,7 @@ def predict(
     torch_device = initialize(device=device)
     model = ClusterModel.load(folder).to(torch_device)
     names = on_rank0(lambda: read_names(folder, len(model.centroids)))
-    reading = dict(model.reading)
+    reading = reading_for_model(model.reading)
     if value_range is not None:
         reading["value_range"] = value_range
     if bands is not None:
@@ -77,11 +78,14 @@ def predict(
     if destination is not None:
         on_rank0(lambda: destination.parent.mkdir(parents=True, exist_ok=True))
 
+    misfits = find_misfits(inputs)
+
     def finish(result: Result) -> list[dict[str, Any]]:
         check_mostly_readable(inputs.ids, result.failures, len(inputs))
         predictions = Predictions(result, names)
         if destination is not None:
             predictions.write(destination)
+            write_misfits(destination.with_suffix(".clipped.csv"), misfits)
         elif result.skipped:
             name, reason = result.skipped[0]
             warn(f"{len(result.skipped):,} {inputs.noun} could not be used; the first is {name}: {reason}")

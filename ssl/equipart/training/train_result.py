@@ -7,13 +7,16 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from PIL import Image
 
 from equipart.clusters.csv_files import read_clusters, safe_id
 from equipart.clusters.embedding import embed
 from equipart.clusters.features import Features, collect
+from equipart.clusters.in_memory import decoder_from, images_for
 from equipart.clusters.inputs import Inputs, check_mostly_readable, load_source
 from equipart.clusters.model import ClusterModel
 from equipart.clusters.normalisation import check_bands
+from equipart.clusters.stored_levels import find_misfits, reading_for_model
 from equipart.clusters.writer import CLUSTERS_FILE
 from equipart.common.console import warn
 from equipart.common.precision import Precision
@@ -22,7 +25,7 @@ from equipart.errors import InputError
 from equipart.models import Encoder
 from equipart_data import Source, open_source
 from equipart_data.loading.decoding import Decoder
-from equipart_data.sources.python_data import as_source
+from equipart_data.sources.python_data import as_source, is_array, to_numpy
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +70,7 @@ class TrainResult:
         """Compute the encoder's features.
 
         Args:
-            images: Any kind of `data` that `equipart.train` takes. Several splits are joined, with train first.
+            images: One image, or any `data` that `equipart.train` takes. Several splits are joined, with train first.
 
         Returns:
             float32 [N, D], with a row of NaN for an image that was skipped.
@@ -91,12 +94,16 @@ class TrainResult:
     def _features(self, images: Any) -> tuple[Features, int]:
         """This rank's shard of the features, and the number of images."""
         model = self._finished_model()
+        reading = reading_for_model(model.reading)
         if isinstance(images, str | os.PathLike):
-            source = load_source(lambda: open_source(os.fspath(images), **model.reading))
+            source = load_source(lambda: open_source(os.fspath(images), **reading))
         else:
-            source = as_source(images, _decoder_for(model.reading))
+            if is_array(images) and images.ndim == 3:
+                images = images_for(to_numpy(images), reading)
+            source = as_source([images] if isinstance(images, Image.Image) else images, _decoder_for(reading))
         inputs = Inputs.from_source(source)
         check_bands(self.encoder, inputs.images["train"])
+        find_misfits(inputs)
         precision = Precision(model.centroids.device, torch.float32)
         features = collect(embed(self.encoder.eval(), inputs, np.arange(len(inputs)), precision), len(inputs))
         failures = sorted(failure for part in generalized_all_gather(features.failures) for failure in part)
@@ -122,7 +129,7 @@ def _decoder_for(reading: dict[str, Any]) -> Decoder:
     """A model that was trained on an array knows only its number of channels."""
     if reading.get("bands") is None and reading.get("channels", 3) not in (1, 3):
         return Decoder(bands="all")
-    return Decoder(**reading)
+    return decoder_from(reading)
 
 
 def _gather_rows(rows: np.ndarray, values: np.ndarray, count: int, missing: float) -> np.ndarray:

@@ -3,11 +3,13 @@
 Pillow's own conversion clips deep grey images to white, and keeps only the high byte of deep colour images.
 """
 
-from typing import BinaryIO
+import re
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
 
+from equipart_data.errors import import_extra
 from equipart_data.loading.formats.tiff import is_white_zero, no_data_value
 from equipart_data.loading.raster import Raster
 
@@ -15,6 +17,8 @@ from equipart_data.loading.raster import Raster
 _SWAPPED_BYTE_ORDER = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if np.little_endian else ";16L"}
 # The raw modes that Pillow loads as int32, though they hold something else.
 _STORED_TYPES = {"I;16S": "int16", "I;16BS": "int16", "I;16NS": "int16", "I;32N": "uint32"}
+_JPEG_2000_START = b"\xff\x4f\xff\x51"  # of the code stream, 38 bytes after which the first band's depth follows
+_JPEG_2000_HEADER_BYTES = 2**20
 
 
 def is_deep_grey(image: Image.Image) -> bool:
@@ -24,7 +28,8 @@ def is_deep_grey(image: Image.Image) -> bool:
 def is_deep_colour(image: Image.Image) -> bool:
     """It is known only until the image is loaded."""
     raw_mode = _raw_mode(image)
-    return raw_mode[:-4] in ("RGB", "RGBA", "RGBX") and raw_mode[-4:] in _SWAPPED_BYTE_ORDER
+    has_16_bits = raw_mode[:-4] in ("RGB", "RGBA", "RGBX") and raw_mode[-4:] in _SWAPPED_BYTE_ORDER
+    return has_16_bits or _declared_white(image) > 255
 
 
 def load_raster(image: Image.Image, file: BinaryIO) -> Raster:
@@ -37,6 +42,11 @@ def load_raster(image: Image.Image, file: BinaryIO) -> Raster:
         dtype = _STORED_TYPES.get(_raw_mode(image))
         values = np.atleast_3d(np.asarray(image).astype(dtype) if dtype else np.asarray(image))
         return Raster(values, bits, no_data=no_data, transparent=transparent, is_inverted=is_white_zero(tags))
+    if (white := _declared_white(image)) > 255:
+        values = _read_without_scaling(image, file)
+        alpha_band = values.shape[2] - 1 if image.mode.endswith("A") else None
+        scale = None if white == 65535 else f"to{white}"
+        return Raster(values, white.bit_length(), alpha_band, scale=scale, declared_white=white)
     if is_deep_colour(image):
         values = (np.asarray(image).astype(np.uint16) << 8) | _read_low_bytes(file, image.format)
         return Raster(values, alpha_band=3 if image.mode == "RGBA" else None, no_data=no_data, transparent=transparent)
@@ -65,6 +75,39 @@ def _raw_mode(image: Image.Image) -> str:
     args = tiles[0].args
     mode = args[0] if isinstance(args, tuple) and args else args
     return mode if isinstance(mode, str) else ""
+
+
+def _declared_white(image: Image.Image) -> int:
+    """Of a colour PPM or JPEG 2000, or a grey PNG with alpha, which Pillow scales to 8 bits. Otherwise 255."""
+    if image.mode not in ("LA", "RGB", "RGBA") or not (tiles := getattr(image, "tile", None)):
+        return 255
+    if tiles[0].codec_name in ("ppm", "ppm_plain"):
+        return int(tiles[0].args[1])
+    if image.format == "JPEG2000":
+        file = image.fp  # type: ignore[attr-defined]
+        file.seek(0)
+        _, _, header = file.read(_JPEG_2000_HEADER_BYTES).partition(_JPEG_2000_START)
+        return int(2 ** (header[38] % 128 + 1) - 1) if len(header) > 38 else 255
+    return 65535 if _raw_mode(image) == "LA;16B" else 255
+
+
+def _read_without_scaling(image: Any, file: BinaryIO) -> np.ndarray:
+    """[H, W, C], of a file with a `_declared_white`."""
+    (tile, *_) = image.tile
+    if image.format == "JPEG2000":
+        imagecodecs = import_extra("imagecodecs", needed_for="deep colour JPEG 2000", packages="imagecodecs")
+        file.seek(0)
+        return np.atleast_3d(imagecodecs.jpeg2k_decode(file.read()))
+    if image.format == "PNG":  # Read as RGBA, a pixel's four bytes are its two values.
+        image.tile = [tile._replace(args="RGBA")]
+        return np.asarray(image).view(">u2").astype(np.uint16)
+    file.seek(tile.offset)
+    count = image.height * image.width * 3
+    if tile.codec_name == "ppm_plain":
+        values = np.array(re.sub(rb"#.*", b"", file.read()).split()[:count]).astype(np.uint16)
+    else:
+        values = np.frombuffer(file.read(2 * count), ">u2").astype(np.uint16)
+    return values.reshape(image.height, image.width, 3)
 
 
 def _read_low_bytes(file: BinaryIO, file_format: str | None) -> np.ndarray:

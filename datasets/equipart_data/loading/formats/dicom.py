@@ -1,6 +1,7 @@
 """DICOM files, through pydicom."""
 
-from typing import BinaryIO
+from dataclasses import replace
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -27,17 +28,37 @@ def read_dicom(file: BinaryIO, max_pixels: int) -> Raster:
 
     if header.PhotometricInterpretation == "PALETTE COLOR":
         return Raster(pydicom.pixels.apply_color_lut(values, header))
-    padding = header.get("PixelPaddingValue")
-    is_padding = values == padding if isinstance(padding, int) else None
     bits = int(header.get("BitsStored") or 16)
-    if values.dtype != np.uint8 or bits < 8:
-        values = pydicom.pixels.apply_modality_lut(values, header).astype(np.float32)
-        if is_padding is not None:
-            values[is_padding] = np.nan
-    return Raster(
-        np.atleast_3d(values),
+    padding = header.get("PixelPaddingValue")
+
+    def rescaled(transformation: Any) -> np.ndarray:
+        if values.dtype == np.uint8 and bits == 8:
+            return np.atleast_3d(values)
+        units = pydicom.pixels.apply_modality_lut(values, transformation).astype(np.float32)
+        if isinstance(padding, int):
+            units[values == padding] = np.nan
+        return np.atleast_3d(units)
+
+    earlier = Raster(
+        rescaled(header),
         bits=bits,
         is_inverted=header.PhotometricInterpretation == "MONOCHROME1",
-        is_dicom=True,
         has_unread_pages=int(header.get("NumberOfFrames") or 1) > 1,
+        scale=f"dicom{bits}",
     )
+    transformation = _first_frames_transformation(header)
+    # Rescaled values are in the modality's units, however many bits held them.
+    has_units = transformation is not None or "RescaleIntercept" in header or header.get("Modality") == "CT"
+    modality = "".join(filter(str.isalnum, str(header.get("Modality") or ""))).lower()
+    scale = f"dicom_{modality or 'rescaled'}" if has_units else f"dicom_{bits}bit"
+    units = earlier.values if transformation is None else rescaled(transformation)
+    return replace(earlier, values=units, scale=scale, in_format_1=earlier)
+
+
+def _first_frames_transformation(header: Any) -> Any:
+    """An enhanced file keeps its rescale in a functional group: the frame's own, or the one that all frames share."""
+    for name in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
+        groups = header.get(name)
+        if groups and (transformations := groups[0].get("PixelValueTransformationSequence")):
+            return transformations[0]
+    return None

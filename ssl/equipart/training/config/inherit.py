@@ -10,6 +10,7 @@ from equipart.errors import InputError
 from equipart.training.config.request import Request
 from equipart.training.config.resume import completed, remove_key
 from equipart.training.config.stored_names import check_stored_config
+from equipart.training.config.stored_reading import check_ranges_again
 from equipart.training.stored_records import stored_config, stored_summary
 
 _WHOLE_RECIPES = {"experiment", "preset"}
@@ -44,6 +45,8 @@ def inherited(request: Request) -> Request:
         is_incidental = not mark_of(key).changes_result and key.split(".")[0] != "data"
         if key in request.keys or key in _NOT_INHERITED or mark_of(key).on_resume == "reset" or is_incidental:
             put(merged, key, value)
+    if not any(key.startswith("data.value_range") for key in request.keys):
+        check_ranges_again(merged)
     check_stored_config(merged, earlier, asked=config)
     asked_choices = {group: request.choices[group] for group in request.groups}
     return replace(request, config=merged, choices=choices | asked_choices)

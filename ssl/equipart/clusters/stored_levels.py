@@ -1,0 +1,49 @@
+"""New images under a finished model: they are read as its own were, and the user learns which that spoils."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from equipart.clusters.csv_files import write_skipped
+from equipart.clusters.inputs import Inputs
+from equipart.common.console import say, warn
+from equipart.common.staging import staged
+from equipart.distributed import generalized_all_gather, get_rank, get_world_size, share
+from equipart_data.loading.images import DecodedImages
+from equipart_data.loading.range_fit import Misfits
+from equipart_data.loading.survey import survey
+
+
+def reading_for_model(reading: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's options for `open_source`. No range at all says that it knows only 8-bit pictures."""
+    return {**reading, "value_range": {}} if reading.get("value_range", "source") == "source" else dict(reading)
+
+
+def find_misfits(inputs: Inputs) -> Misfits:
+    """Check every image against the range that it is read with, and warn. Collective."""
+    mine = []
+    for images in inputs.images.values() if inputs.matrix is None else ():
+        if isinstance(images, DecodedImages) and images.decoder.value_range not in (None, "source", "image"):
+            indices = np.arange(len(images))[share(len(images), get_rank(), get_world_size())]
+            mine.append(Misfits.among(survey(images, indices.tolist(), images.decoder), images.decoder.value_range))
+    misfits = Misfits()
+    for parts in zip(*generalized_all_gather(mine), strict=True):
+        for part in parts:
+            misfits.clipped.extend(part.clipped)
+            misfits.flat.extend(part.flat)
+    for line in misfits.describe(f"of the {len(inputs):,} images"):
+        warn(line)
+    return misfits
+
+
+def write_misfits(path: Path, misfits: Misfits) -> None:
+    """The table `id,reason`, if there are any. One that an earlier call left is renewed, even if to nothing."""
+    rows = [(name, "clipped by the value range") for name in misfits.clipped]
+    rows += [(name, "left without contrast by the value range") for name in misfits.flat]
+    if rows or path.exists():
+        with staged(path.parent, f".{path.name}.staging") as staging:
+            write_skipped(staging / path.name, rows)
+    if rows:
+        say(f"{len(rows):,} of them do not fit the value range: {path}")
