@@ -1,7 +1,7 @@
 """Normalisation from the data, for bands of which an encoder's weights know nothing."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,13 @@ def normalise_from_data(
     say(f"normalisation, measured on a sample: mean {mean}, std {std}")
     repeats = len(encoder.preprocessing.mean) if images.channels == 1 else 1
     encoder.preprocessing = replace(encoder.preprocessing, mean=mean * repeats, std=std * repeats)
+
+
+def normalise_again(encoder: Encoder, images: Images, workers: int | None = None) -> None:
+    """For an encoder that goes on learning from other images: measure their bands unless its own values fit."""
+    if images.channels not in RGB_OR_GREY:
+        encoder.has_own_normalisation = False
+        normalise_from_data(encoder, images, workers, earlier=asdict(encoder.preprocessing))
 
 
 def normalisation_fits(encoder: Encoder, images: Images) -> bool:
