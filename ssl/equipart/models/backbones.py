@@ -219,7 +219,8 @@ def _make_transformers(name: str, options: dict[str, Any], pretrained: bool) -> 
         _check_loaded(model, sorted(report["missing_keys"]), name)
     else:
         model = transformers.AutoModel.from_config(config, **code)
-    processor = transformers.AutoImageProcessor.from_pretrained(name, **code)
+    with quiet_loading():
+        processor = transformers.AutoImageProcessor.from_pretrained(name, **code)
     stored = {"config": config.to_dict()} | pooling_option(model, pooling)
     return Backbone(model.float(), stored, *read_processor(processor, getattr(config, "num_channels", 3)))
 

@@ -65,7 +65,7 @@ def own_settings(config: Any) -> dict[str, Any]:
 
 @contextmanager
 def quiet_loading() -> Iterator[None]:
-    """For a caller of `from_pretrained` that judges the missing tensors itself."""
+    """Keeps `from_pretrained` from printing. Its caller judges the missing tensors itself."""
     logging = sys.modules["transformers"].logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
