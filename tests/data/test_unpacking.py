@@ -70,6 +70,8 @@ BOMBS = {
     "member.zip": lambda path: write_zip(path, {"a.bmp": bytes(LARGE)}),
     "vectors.npz": lambda path: np.savez_compressed(path, embeddings=np.zeros((LARGE // 64, 8))),
     "image.parquet": lambda path: write_table(path, image=[bytes(LARGE)]),
+    "images.parquet": lambda path: write_table(path, image=repeated(IMAGE + bytes(2**16), 512)),
+    "images.npz": lambda path: np.savez_compressed(path, images=np.zeros((LARGE // 64, 8, 8), np.uint8)),
     "names.parquet": lambda path: write_table(path, image=[IMAGE] * 512, id=repeated("x" * 2**16, 512)),
     "paths.parquet": lambda path: write_table(path, path=repeated("x" * 2**16, 512)),
     "rows.parquet": lambda path: write_table(path, image=pa.nulls(2**21, pa.binary())),
@@ -96,7 +98,8 @@ def test_a_refused_shard_stops_the_others(tmp_path):
         open_source(tmp_path)
 
 
-def test_one_image_in_every_row_is_not_spelt_out(tmp_path):
+def test_one_image_in_every_row_of_a_larger_file_is_not_spelt_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_shards, "_SMALL_FILE_BYTES", 0)
     write_table(tmp_path / "a.parquet", image=repeated(IMAGE + bytes(2**16), 512))
     (reason,) = within_memory(lambda: open_source(tmp_path / "a.parquet").splits["train"].images.fetch(np.array([0])))
     assert "too much to hold in memory" in reason

@@ -30,7 +30,7 @@ def load_folder(
     image_column: str | None = None,
     labels: bool | None = None,
     channels: int = 3,
-    background: str = "white",
+    background: str = "auto",
     value_range: ValueRange = "source",
     bands: Bands = None,
     suffixes: Sequence[str] | None = None,
@@ -50,7 +50,8 @@ def load_folder(
         labels: whether the top folders are classes. By default they are if the images lie directly in them.
             True also takes a table's only other column as its labels, and False ignores all labels.
         channels: 3 for colour, 1 for grey.
-        background: the colour behind transparent pixels, by name or as #rrggbb.
+        background: the colour behind transparent pixels, by name or as #rrggbb. "auto" is white, or grey behind a
+            white figure.
         value_range: the black and white levels of images with more than 8 bits. "source" measures one range per band
             on the sample, and a mapping gives ranges that were measured before. A pair such as [0, 4095] serves all
             bands, "image" takes each image's minimum and maximum, and None the full range of the file's type.

@@ -76,7 +76,11 @@ def _text_bytes(reader: Any, leaf: str) -> int:
 
     total = 0
     for group in range(reader.num_row_groups):
-        for texts in reader.read_row_group(group, [leaf], use_threads=False).column(0).chunks:
+        try:
+            column = reader.read_row_group(group, [leaf], use_threads=False).column(0)
+        except (OSError, ValueError):  # Whoever reads it reports the damage.
+            continue
+        for texts in column.chunks:
             while texts.type.num_fields:
                 texts = texts.field(0) if pa.types.is_struct(texts.type) else texts.flatten()
             if pa.types.is_dictionary(texts.type):

@@ -19,6 +19,7 @@ from equipart_data.sources.unpacking import (
 )
 
 _BATCH_ROWS = 256
+_SMALL_FILE_BYTES = 2**24  # Its images can be measured as it is listed. Others are measured as they are read.
 
 
 def is_plain_table(path: Path) -> bool:
@@ -54,7 +55,8 @@ def list_parquet(storage: Storage, shard: StoredFile, wanted: str | None) -> Lis
             list(map(str, features.get(column, {}).get("names", []))) for column in (label_column, split_column)
         )
         read = [_path_column(schema, image_column), find_title(others, PATH_TITLES), label_column, split_column]
-        check_parquet_columns(import_parquet(), stream, shard.size, storage.location(shard.name), [*filter(None, read)])
+        measured = [*filter(None, read), *([image_column] if shard.size <= _SMALL_FILE_BYTES else [])]
+        check_parquet_columns(import_parquet(), stream, shard.size, storage.location(shard.name), measured)
 
         first_row = 0
         for group in range(file.num_row_groups):
