@@ -97,6 +97,8 @@ def _words(node: Any) -> Iterator[str]:
     """Like `ast.dump`, but without the empty fields, in which Python's versions differ."""
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
         return
+    if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":  # It only starts the run.
+        return
     if isinstance(node, ast.AST):
         yield type(node).__name__
         for field, value in ast.iter_fields(node):

@@ -14,9 +14,10 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from equipart.clusters.in_memory import decoder_from
 from equipart.clusters.inputs import load_source
+from equipart.clusters.stored_levels import reading_for_model
 from equipart.common.run_files import has_progress
 from equipart.training.config.compose import complete_overrides, compose_request, plain_errors, settings_for, typed_runs
-from equipart.training.config.overrides import as_typed, exact_path
+from equipart.training.config.overrides import as_typed, exact_path, typed_path
 from equipart.training.config.restart import earlier_attempt
 from equipart.training.config.settings import Settings
 from equipart.training.loop import train_in_folder
@@ -57,23 +58,25 @@ def train(overrides: str | Sequence[str] | Mapping[str, Any] = (), data: Any = N
 
 
 def _compose(arguments: list[str], data: Any) -> Settings:
-    is_path = isinstance(data, str | os.PathLike)
-    if is_path:
-        arguments = [
-            *_with_data_choice(arguments, "folder", _FOLDER_DATA),
-            f"++data.root={exact_path(os.fspath(data))}",
-        ]
-    if is_path or data is None:
+    if isinstance(data, str | os.PathLike):
+        root = f"++data.root={exact_path(os.fspath(data))}"
+        return _compose([*_with_data_choice(arguments, "folder", _FOLDER_DATA), root], None)
+    if data is None:
         return settings_for(compose_request(complete_overrides(arguments)))
 
     request = compose_request(complete_overrides(_with_data_choice(arguments, "folder")))
     reading = decoder_options(request.config["data"])
-    source = as_source(data, decoder_from(reading))
-    is_array = isinstance(source.splits["train"].images, ArrayImages | DecodedArray)
+    run_dir = typed_path(arguments, "run_dir")
+    is_resumed = run_dir is not None and has_progress(run_dir)
+    source = None if is_resumed else as_source(data, decoder_from(reading))
+    is_array = source is not None and isinstance(source.splits["train"].images, ArrayImages | DecodedArray)
     if is_array and not any(key.startswith("data.") for key in request.keys):
         request = compose_request(complete_overrides(_with_data_choice(arguments, "arrays")))
-    request = replace(request, config=request.config | {"data": {"_target_": _PASSED_DATA, **reading}})
-    return replace(settings_for(request), data=lambda: source)
+    settings = settings_for(replace(request, config=request.config | {"data": {"_target_": _PASSED_DATA, **reading}}))
+    stored = decoder_options(settings.config["data"])
+    if source is None or stored != reading:  # A stored run reads its images as it did.
+        source = as_source(data, decoder_from(reading_for_model(stored) if is_resumed else stored))
+    return replace(settings, data=lambda: source)
 
 
 def _with_data_choice(arguments: list[str], choice: str, target: str = _PASSED_DATA) -> list[str]:

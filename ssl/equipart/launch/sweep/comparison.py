@@ -3,6 +3,7 @@
 import itertools
 import json
 import statistics
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,7 @@ class Group:
     runs: int  # Runs of one seed count as one, here and below.
     scored: int
     collapsed: int
+    diverged: int
     metrics: dict[str, tuple[float, float | None]]  # mean and sample standard deviation over the scored runs
     split: str  # that the scores are of; empty without labels
 
@@ -35,7 +37,7 @@ def get_metrics(summary: dict[str, Any]) -> dict[str, float]:
 
 
 def compare(states: list[RunState], sort: str | None = None) -> list[Group]:
-    """Best first by `ranking_metric`. Groups with a collapsed run come last."""
+    """Best first by `ranking_metric`. Groups with a collapsed or diverged run come last."""
     members = []
     for alike in _group_by(_settings_and_code, [state for state in states if state.config]):
         # A path may have held other images for each run. One that has not begun goes with the first that has.
@@ -50,7 +52,7 @@ def compare(states: list[RunState], sort: str | None = None) -> list[Group]:
 
     def sort_key(group: Group) -> tuple[bool, bool, float]:
         mean, _ = group.metrics.get(metric, (0.0, None))
-        return metric not in group.metrics, group.collapsed > 0, -mean
+        return metric not in group.metrics, group.collapsed + group.diverged > 0, -mean
 
     return sorted(groups, key=sort_key)
 
@@ -78,8 +80,12 @@ def _aggregate(settings: dict[str, str], other_settings: dict[str, str], runs: l
         if values := [statistics.fmean(repeats) for repeats in by_seed if repeats]:
             std = statistics.stdev(values) if len(values) > 1 else None
             metrics[name] = (statistics.fmean(values), std)
-    collapsed = {_seed(run) for run in runs if run.summary.get("health", {}).get("verdict") == "collapsed"}
-    return Group(settings, other_settings, len(set(map(_seed, runs))), len(scored), len(collapsed), metrics, split)
+    by_seed_and_verdict = {(_seed(run), run.summary.get("health", {}).get("verdict")) for run in runs}
+    verdicts = Counter(verdict for _, verdict in by_seed_and_verdict)
+    seeds = len(set(map(_seed, runs)))
+    return Group(
+        settings, other_settings, seeds, len(scored), verdicts["collapsed"], verdicts["diverged"], metrics, split
+    )
 
 
 def _group_by(key: Callable[[RunState], str], states: list[RunState]) -> list[list[RunState]]:

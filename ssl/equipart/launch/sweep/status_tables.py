@@ -22,6 +22,7 @@ _COLOURS = {
     "running": "cyan",
     "failed": "red",
     "collapsed": "red",
+    "diverged": "red",
     "worse": "red",
     "stalled": "yellow",
     "drifted": "yellow",
@@ -159,6 +160,8 @@ def _comparison_table(groups: list[Group], sort: str | None) -> tuple[list[str],
         seeds = f"{group.scored}/{group.runs}"
         if group.collapsed:
             seeds += f" ({group.collapsed} collapsed)"
+        if group.diverged:
+            seeds += f" ({group.diverged} diverged)"
         if by_labels:
             cells.append(group.split)
         rows.append([*group.settings.values(), seeds, *cells])

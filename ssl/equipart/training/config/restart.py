@@ -1,6 +1,5 @@
 """A run that ended before its first checkpoint starts again from the settings that it stored."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from equipart.common.run_files import CONFIG_FILE, FORMAT_VERSION, UnusableRecor
 from equipart.errors import InputError
 from equipart.training.config.request import Request
 from equipart.training.config.resume import differences, makes_same_choices, resumed
+from equipart.training.config.stored_reading import check_ranges_again
 from equipart.training.stored_records import stored_config
 
 REQUEST_FILE = ".request.json"  # stands in for `config.yaml` while the data is opened
@@ -61,7 +61,9 @@ def restarted(run_dir: Path, request: Request) -> Attempt:
             f"{run_dir} holds a run with other choices, which ended before its first checkpoint. "
             "Leave them out to start it again, or type the whole command, with data= or experiment="
         )
-    return Attempt(_to_measure_again(config, request), earlier.choices)
+    if not any(key.startswith("data.value_range") for key in request.keys):
+        check_ranges_again(config)  # No weights depend on them yet, and the images may have changed.
+    return Attempt(config, earlier.choices)
 
 
 @contextmanager
@@ -91,12 +93,3 @@ def _recorded(path: Path) -> Attempt | None:
 def _is_whole(config: Any) -> bool:
     sections = ("data", "views", "encoder", "method")
     return isinstance(config, dict) and all(isinstance(config.get(name), dict) for name in sections)
-
-
-def _to_measure_again(config: dict[str, Any], request: Request) -> dict[str, Any]:
-    """No weights depend on the measured ranges yet, and the images may have changed."""
-    is_typed = any(key.startswith("data.value_range.") for key in request.keys)
-    if isinstance(config["data"].get("value_range"), dict) and not is_typed:
-        config = copy.deepcopy(config)
-        config["data"]["value_range"] = "source"
-    return config
