@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from equipart_data.loading.image_blocks import BLOCK_IMAGES, Blocks
 from equipart_data.loading.resizing import downscale_pixels
 
 _HASH_CHUNK_IMAGES = 1024
+_HASH_CHUNK_BYTES = 2**22
 
 
 class Images(ABC):
@@ -75,6 +77,19 @@ class Images(ABC):
     def fingerprint(self) -> str:
         """Returns a hash of the ids, which identifies the set wherever it is stored."""
         return hashlib.sha256("\0".join(self.ids).encode(errors="backslashreplace")).hexdigest()[:16]
+
+    def stamp(self, index: int) -> str | None:
+        """Returns a text that is quick to get and changes with the content of image `index`, or None."""
+        return None
+
+    def checksum(self, index: int) -> int:
+        """Returns a CRC-32 of the content of image `index`, or -1 if each read gives another."""
+        first = self.pixel_checksum(index)
+        return first if first == self.pixel_checksum(index) else -1
+
+    def pixel_checksum(self, index: int) -> int:
+        """Returns a CRC-32 of image `index` as it is read."""
+        return zlib.crc32(self.read_reduced(index, None).tobytes())
 
     def blocks(self) -> Blocks:
         """Returns the runs of images that are stored together. By default, they are 100 images long."""
@@ -142,9 +157,12 @@ class DecodedImages(Images):
     def content(self, index: int) -> Content:
         """Returns the file, the file's bytes or the values of image `index`."""
 
-    def stamp(self, index: int) -> str | None:
-        """Returns a text that changes with the content of image `index`, or None to keep it out of the cache."""
-        return None
+    def checksum(self, index: int) -> int:
+        """Returns a CRC-32 of the file or the values of image `index`, or -1 if each read gives another."""
+        if type(self).read is not DecodedImages.read:  # A subclass overrides `read`.
+            return super().checksum(index)
+        first = _crc32(self.content(index))
+        return first if self.stamp(index) or first == _crc32(self.content(index)) else -1
 
     def set_decoder(self, decoder: Decoder) -> None:
         """Decodes with `decoder` from now on."""
@@ -230,6 +248,18 @@ class FileImages(DecodedImages):
             return None
         # Unlike the modification time, the change time also reveals a copy that keeps the times.
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _crc32(content: Content) -> int:
+    if not isinstance(content, Path):
+        return zlib.crc32(content if isinstance(content, bytes) else content.tobytes())
+    if not content.is_file():  # A pipe would never end.
+        return -1
+    checksum = 0
+    with content.open("rb") as file:
+        while chunk := file.read(_HASH_CHUNK_BYTES):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
 
 
 def _hash_array(values: np.ndarray) -> str:

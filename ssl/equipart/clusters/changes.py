@@ -1,6 +1,7 @@
 """The settings that decide `cluster`'s result, and how they differ from those of the results that it replaces."""
 
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,9 @@ import torch
 from equipart.clusters.in_memory import InMemory
 from equipart.clusters.model import ClusterModel
 from equipart.common.console import say
+from equipart.common.run_files import MODEL_FILE
+from equipart.common.tensor_file import load_tensors, read_header, under_prefix
+from equipart.errors import InputError
 from equipart_data.sources.shards.storage import absolute
 
 
@@ -22,11 +26,22 @@ def result_settings(
         return settings
     return settings | {
         "encoder": model.encoder.name,
-        "weights": _checksum(model.encoder),
+        "weights": _checksum(model.encoder.identity()[1]),
         "size": model.encoder.preprocessing.size,
         "head": model.head is not None,
         "reading": model.reading,
     }
+
+
+def with_current_checksum(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The `settings` that `folder` stored. In format 1, the checksum of the weights depended on their order."""
+    if "weights" not in settings or read_header(folder / MODEL_FILE).get("version") != 1:
+        return settings
+    try:
+        tensors, _ = load_tensors(folder / MODEL_FILE, "cluster model")
+    except InputError:
+        return {key: value for key, value in settings.items() if key != "weights"}
+    return settings | {"weights": _checksum(under_prefix("encoder.", tensors).values())}
 
 
 def announce_changes(earlier: dict[str, Any], settings: dict[str, Any]) -> list[dict[str, Any]]:
@@ -48,8 +63,7 @@ def _flat(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: list(value) if isinstance(value, tuple) else value for key, value in flat.items()}
 
 
-def _checksum(network: torch.nn.Module) -> str:
-    checksum = 0
-    for tensor in network.state_dict().values():
-        checksum = zlib.crc32(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data, checksum)
-    return f"{checksum:08x}"
+def _checksum(weights: Iterable[torch.Tensor]) -> str:
+    """The same in any order, since a library may rename its tensors."""
+    total = sum(zlib.crc32(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data) for tensor in weights)
+    return f"{total % 2**32:08x}"

@@ -1,29 +1,32 @@
 """`equipart cluster`: all ranks embed, fit and assign, and rank 0 writes the results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 import torch
 
-from equipart.clusters.changes import announce_changes, result_settings
+from equipart.clusters.changes import announce_changes, result_settings, with_current_checksum
+from equipart.clusters.contents import read_contents
 from equipart.clusters.embedding import embed
 from equipart.clusters.embeddings_file import EMBEDDINGS_FILE
 from equipart.clusters.encoder_choice import EncoderChoice
 from equipart.clusters.features import StoredFeatures
 from equipart.clusters.fit.choose_k import Choice
 from equipart.clusters.fit.fitter import Fitter, MethodName
+from equipart.clusters.history import carry_names
 from equipart.clusters.in_memory import SourceArgument, resolve_source
 from equipart.clusters.inputs import Failures, Inputs, check_mostly_readable, open_inputs
 from equipart.clusters.model import ClusterModel
+from equipart.clusters.names import read_names
 from equipart.clusters.options import RequestedK, check_choice, check_enough_rows, check_positive, parse_k
 from equipart.clusters.output_folder import KIND, OutputFolder
 from equipart.clusters.points import MetricName, is_euclidean
-from equipart.clusters.refit import EarlierFit, Moves, fit_again
+from equipart.clusters.refit import earlier_model, fit_again, recall
 from equipart.clusters.result import Result, assign
 from equipart.clusters.store import EmbeddingStore
 from equipart.clusters.within import ParentCluster
@@ -45,6 +48,8 @@ from equipart.common.validation import check_limit
 from equipart.distributed import generalized_all_gather, generalized_gather, initialize, new_group, on_rank0
 from equipart.distributed.watched_command import watched_command
 from equipart.errors import InputError, memory_advice
+
+T = TypeVar("T")
 
 _MAX_SIZE = 8192
 
@@ -91,7 +96,7 @@ def cluster(
         method: "kmeans", "neighbours" for a neighbour-preserving projection first, or "auto".
         metric: For embeddings: "cosine", "euclidean", or "auto" for Euclidean with up to ten dimensions.
         seed: For the samples and the starts of k-means.
-        fresh: Whether to ignore the clusters in `out`. By default the fit starts from them, so numbers last.
+        fresh: Whether to ignore the clusters in `out`, and to read and measure all images again.
         within: "DIR:CLUSTER", to split only that cluster of an earlier result, given by its number or name.
         duplicate_threshold: The similarity from which two images are near-duplicates. By default 0.8, or 0.9 for
             embeddings without pictures.
@@ -136,7 +141,7 @@ def cluster(
     origin = resolve_source(source)
     rank0_group = new_group([0])
     reading = {"background": background, "value_range": value_range, "bands": bands, "max_pixels": max_pixels}
-    choice = EncoderChoice.resolve(encoders, sizes, reading, out)
+    choice = EncoderChoice.resolve(encoders, sizes, reading, out, fresh=fresh)
     has_encoder = bool(encoders) or choice.encoders[0].stored is not None
     options = choice.reading | {"labels": labels, "image_root": root}
     inputs = open_inputs(origin, options, table_dim=0 if has_encoder else None)
@@ -150,13 +155,16 @@ def cluster(
     euclidean = inputs.matrix is not None and is_euclidean(metric, method, inputs.matrix)
 
     with writing_to(out), OutputFolder(out, embeds=inputs.matrix is None):
+        on_rank0(lambda: read_names(out))  # A file that cannot be read would be left with outdated numbers.
         model = choice.build(inputs, use_head=head).to(torch_device)
+        contents = _kept_on_rank0(lambda: read_contents(inputs, out, fresh=fresh))
         store = None
         stored_precision = None
         if model.encoder is not None:
             store = EmbeddingStore(out, inputs, model.encoder, model.reading, parent.folder if parent else None)
-            stored_precision = on_rank0(partial(store.open, _acceptable_precisions(precision, torch_device)))
-        earlier = on_rank0(lambda: read_summary(out, strict=False))
+            precisions = _acceptable_precisions(precision, torch_device)
+            stored_precision = on_rank0(lambda: store.open(precisions, contents(), fresh=fresh))
+        earlier = on_rank0(lambda: with_current_checksum(read_summary(out, strict=False), out))
         settings = result_settings(model, origin, stored_precision, seed, str(parent) if parent else None)
         changes = announce_changes(earlier, settings)
         if store is not None and stored_precision is not None:
@@ -178,8 +186,10 @@ def cluster(
                 is_shared=True,
                 is_euclidean=euclidean,
             )
-            earlier_fit = None if fresh else on_rank0(lambda: EarlierFit.read(out, settings, features.matrix.shape[1]))
-            fitted, k_choice, moves = _fit(fitter, requested, earlier_fit, inputs, settings)
+            stored = on_rank0(lambda: earlier_model(out, settings, features.matrix.shape[1]))
+            history = _kept_on_rank0(lambda: recall(out, fitter, inputs, contents()[features.rows], stored))
+            is_known = _kept_on_rank0(lambda: history().clusters_of(contents()[features.rows]) >= 0)
+            fitted, k_choice = _fit(fitter, requested, None if fresh else stored, is_known, inputs, settings)
             fitted.encoder = model.encoder
             fitted.reading = model.reading
             result = assign(fitted, inputs, features.chunks(torch_device, is_shared=True))
@@ -190,9 +200,10 @@ def cluster(
                 outcome = {key: summary[key] for key in ("method", "metric", "duplicate_threshold")}
                 summary["changes"] = changes + announce_changes(earlier, outcome)
                 title = Path(str(origin)).absolute().name
+                names = carry_names(result, staging, history(), contents()[result.rows])
                 facts = _facts(fitted)
                 write_results(
-                    result, staging, title=title, facts=facts, scores=result.scores, choice=k_choice, moves=moves
+                    result, staging, title=title, facts=facts, scores=result.scores, choice=k_choice, names=names
                 )
                 write_json(staging / SUMMARY_FILE, summary)
                 if store is not None:
@@ -204,6 +215,13 @@ def cluster(
                 return read_summary(out)
 
             return on_rank0(write)
+
+
+def _kept_on_rank0(compute: Callable[[], T]) -> Callable[[], T]:
+    """As `on_rank0`, for a result that is too large to send. Only rank 0 may call what this returns."""
+    results: list[T] = []
+    on_rank0(lambda: results.append(compute()))
+    return lambda: results[0]
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -260,16 +278,20 @@ def _read_features(inputs: Inputs, store: EmbeddingStore | None, staging: Path, 
 
 @memory_advice("lower --k, or use --method kmeans")
 def _fit(
-    fitter: Fitter, k: RequestedK, earlier: EarlierFit | None, inputs: Inputs, settings: dict[str, Any]
-) -> tuple[ClusterModel, Choice | None, Moves | None]:
-    """The model, how K was chosen if there was a choice, and how images moved from the `earlier` clusters."""
+    fitter: Fitter,
+    k: RequestedK,
+    earlier: ClusterModel | None,
+    is_known: Callable[[], np.ndarray],
+    inputs: Inputs,
+    settings: dict[str, Any],
+) -> tuple[ClusterModel, Choice | None]:
+    """The model, and how K was chosen if there was a choice."""
     choice = None
     if not isinstance(k, int):
         choice = fitter.choose_k(k)
         k = choice.k
     say(f"fitting {k:,} clusters to {fitter.num_train:,} {_train_noun(inputs)}")
-    model, moves = fit_again(fitter, k, earlier, settings)
-    return model, choice, moves
+    return fit_again(fitter, k, earlier, is_known, settings), choice
 
 
 def _facts(model: ClusterModel) -> dict[str, str]:

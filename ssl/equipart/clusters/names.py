@@ -50,11 +50,11 @@ def read_names(folder: Path, k: int | None = None) -> Names:
     names: dict[int, str] = {}
     for number, text in rows:
         name = _unescape(_tidy(text))
-        if not name:
-            continue
         match = _WHOLE_NUMBER.fullmatch(number.strip())
-        if match is None:
+        if match is None and (name or number.strip()):
             raise InputError(f"{path} gives the name {name!r} to {number!r}, which is not a cluster's number")
+        if match is None or not name:
+            continue
         cluster = int(match[1])
         if k is not None and cluster >= k:
             raise InputError(f"{path} names cluster {cluster}, and the clusters are 0 to {k - 1}")

@@ -1,31 +1,71 @@
-"""Outlier scores: how far an image is from the mean of its cluster.
+"""Which images are unlike the fitted ones. `cluster`, runs and `predict` all mark them by `OutlierModel.marks`.
 
-They are taken in the encoder's space, because a head or a projection may drop just what is odd about an image.
+A score is the mean distance to the nearest fitted images, so a kind that is common scores low even if it has no cluster
+of its own. It is taken in the encoder's space, because a head or a projection may drop just what is odd about an image.
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from scipy.stats import betabinom
 from torch import Tensor
 
 from equipart.clusters.features import chunk_rows
 
 _COVERAGE = 0.99  # the fraction of images like the fitted ones that stay under the threshold
 _MIN_THRESHOLD = 1e-3  # If the fitted images are all equal, rounding must not make outliers.
+_NEIGHBOURS = 5
+_MAX_REFERENCES = 4096
+_MIN_REFERENCES = 512
+_MAX_DISTANCES = 2**30  # images x references
+_SAME_IMAGE = 0.1  # of the distance to the second nearest
+# If more of the fitted images look like this, that is their nature. Open water and clear sky are nearly blank.
+_MAX_SHARES = {"blank": 0.25, "noise": 0.25, "nearly blank": 0.01}
+_STRANGER_COVERAGE = 0.95
+_STRANGER_CHANCE = 0.002
 
 
 class OutlierModel(NamedTuple):
+    references: Tensor  # [R, S]: a sample of the fitted images
     means: Tensor  # [K, S]
-    threshold: float
+    spreads: Tensor  # [K]: the root mean square distance to the mean; infinite for a very small cluster
+    threshold: float = math.inf
+    defects: tuple[str, ...] = ()  # those that make an outlier
 
     def score(self, points: Tensor, clusters: Tensor) -> Tensor:
         """[N], for `points` [N, S] that are assigned to `clusters` [N]."""
-        size = chunk_rows(points.shape[1])
-        chunks = zip(points.split(size), clusters.split(size), strict=True)
-        means = self.means.to(points.device)
-        return torch.cat([(chunk - means[own]).norm(dim=1) for chunk, own in chunks])
+        references, means, spreads = (part.to(points.device) for part in self[:3])
+        size = chunk_rows(max(references.shape))
+        scores = []
+        for chunk, own in zip(points.split(size), clusters.split(size), strict=True):
+            # The typical distance within its cluster is a bound, for a kind that the references hardly hold.
+            bound = torch.hypot((chunk - means[own]).norm(dim=1), spreads[own])
+            scores.append(bound.minimum(_to_neighbours(chunk, references)) if len(references) else bound)
+        return torch.cat(scores)
+
+    def marks(self, scores: Tensor, defects: Mapping[int, str]) -> np.ndarray:
+        """Whether each image is an outlier [N], from its score [N] and the `defects` of some, by index."""
+        is_outlier = scores.numpy() > self.threshold
+        is_outlier[[index for index, defect in defects.items() if defect in self.defects]] = True
+        return is_outlier
+
+    def stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Its tensors and its entries in the header of a model file."""
+        tensors = {"outlier_references": self.references, "outlier_means": self.means, "outlier_spreads": self.spreads}
+        return tensors, {"outlier_threshold": self.threshold, "outlier_defects": self.defects}
+
+    @classmethod
+    def restore(cls, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> "OutlierModel | None":
+        """A model of format 1 has none, or scores by the distance to the cluster's mean alone."""
+        if (means := tensors.get("outlier_means")) is None:
+            return None
+        references = tensors.get("outlier_references", means[:0])
+        spreads = tensors.get("outlier_spreads", means.new_zeros(len(means)))
+        return cls(references, means, spreads, header["outlier_threshold"], tuple(header.get("outlier_defects", ())))
 
     def stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Its tensors and its entries in the header of a model file."""
@@ -37,24 +77,54 @@ class OutlierModel(NamedTuple):
 
 
 def fit_outlier_model(
-    points: Tensor, clusters: Tensor, rivals: Tensor, k: int, num_train: int
+    points: Tensor, clusters: Tensor, k: int, num_train: int, defects: Mapping[int, str]
 ) -> tuple[OutlierModel, Tensor]:
-    """Fit to the first `num_train` of `points` [N, S], and score all of them: [N].
+    """Fit to the first `num_train` of `points` [N, S], which lie in `k` `clusters` [N], and score all of them: [N]."""
+    train, own = points[:num_train], clusters[:num_train]
+    sizes = own.bincount(minlength=k)
+    means = points.new_zeros(k, points.shape[1]).index_add_(0, own, train) / sizes.clamp(min=1)[:, None]
+    squares = OutlierModel(points[:0], means, points.new_zeros(k)).score(train, own).square()
+    spreads = (own.bincount(squares, k) / (sizes - 1)).sqrt().where(sizes > _NEIGHBOURS, math.inf)
 
-    `clusters` [N] and `rivals` [N] are each point's nearest and second nearest of `k` clusters.
-    """
-    train = slice(num_train)
-    sizes = clusters[train].bincount(minlength=k)
-    sums = points.new_zeros(k, points.shape[1]).index_add_(0, clusters[train], points[train])
-    model = OutlierModel(sums / sizes.clamp(min=1)[:, None], math.inf)
+    counts = Counter(defects.values())
+    rare = tuple(defect for defect, share in _MAX_SHARES.items() if counts[defect] <= max(1, share * len(points)))
+    count = min(_MAX_REFERENCES, max(_MIN_REFERENCES, _MAX_DISTANCES // num_train))
+    model = OutlierModel(_sample(train, count), means, spreads.to(points), defects=rare)
     scores = model.score(points, clusters)
+    threshold = scores[:num_train].kthvalue(_rank(_COVERAGE, num_train)).values.item()
+    return model._replace(threshold=max(threshold, _MIN_THRESHOLD)), scores
 
-    # Each point is left out of its mean, so that it scores as a new one would. One that is alone goes to its rival.
-    own_sizes = sizes[clusters[train]]
-    scores[train] *= own_sizes / (own_sizes - 1).clamp(min=1)
-    alone = (own_sizes == 1).nonzero().flatten()
-    scores[alone] = model.score(points[alone], rivals[alone])
 
-    rank = min(num_train, math.ceil(_COVERAGE * (num_train + 1)))  # as in conformal prediction
-    threshold = scores[train].kthvalue(rank).values.item()
-    return OutlierModel(model.means, max(threshold, _MIN_THRESHOLD)), scores
+def count_strangers(familiar: Tensor, new: Tensor) -> int:
+    """About how many of the points `new` [M, S] are of a kind that `familiar` [N, S] lacks. 0 if chance explains it."""
+    familiar = _sample(familiar, _MAX_REFERENCES)
+    if len(familiar) < 2 or not len(new):
+        return len(new)
+    rank = _rank(_STRANGER_COVERAGE, len(familiar))
+    limit = max(_to_neighbours(familiar, familiar).kthvalue(rank).values.item(), _MIN_THRESHOLD)
+    far = sum(int((_to_neighbours(chunk, familiar) > limit).sum()) for chunk in new.split(chunk_rows(len(familiar))))
+    by_chance = betabinom(len(new), len(familiar) + 1 - rank, rank)  # if both are samples of the same
+    if by_chance.sf(far - 1) > _STRANGER_CHANCE and far <= max(len(familiar), len(new) / 2):
+        return 0
+    return round((far - by_chance.mean()) * (len(familiar) + 1) / rank)
+
+
+def _to_neighbours(points: Tensor, references: Tensor) -> Tensor:
+    """The mean distance [N] from `points` [N, S] to the nearest of `references` [R, S], other than itself."""
+    centre = references.mean(0)  # Points far from the origin would lose their precision.
+    distances = torch.cdist(points - centre, references - centre)
+    nearest = distances.topk(min(_NEIGHBOURS + 1, len(references)), largest=False).values
+    if len(references) == 1:
+        return nearest[:, 0]
+    is_reference = nearest[:, 0] <= _SAME_IMAGE * nearest[:, 1]
+    return nearest[:, 1:].mean(1).where(is_reference, nearest[:, :-1].mean(1))
+
+
+def _sample(points: Tensor, count: int) -> Tensor:
+    """[at most `count`, S] of `points` [N, S]."""
+    return points[np.random.default_rng(0).choice(len(points), min(count, len(points)), replace=False)]
+
+
+def _rank(coverage: float, count: int) -> int:
+    """Of `count` scores, the one that a new score stays under with this probability, as in conformal prediction."""
+    return min(count, math.ceil(coverage * (count + 1)))

@@ -13,9 +13,10 @@ from equipart.common.staging import staged
 
 
 class Predictions:
-    """For rank 0 alone."""
+    """For rank 0 alone. `defects` are those of `find_defects`."""
 
-    def __init__(self, result: Result, names: Names) -> None:
+    def __init__(self, result: Result, names: Names, defects: dict[int, str] | None = None) -> None:
+        self._defects = defects or {}
         self._result = result
         self._names = names
         self._clusters = names.merged(result.k)[result.assignments.clusters.numpy()].tolist()
@@ -68,5 +69,5 @@ class Predictions:
         model = self._result.model.outliers
         if model is None:
             return
-        for image_id, score in zip(self._result.ids, self._result.assignments.outlier_scores.tolist(), strict=True):
-            yield image_id, score, score > model.threshold
+        scores = self._result.assignments.outlier_scores
+        yield from zip(self._result.ids, scores.tolist(), model.marks(scores, self._defects).tolist(), strict=True)

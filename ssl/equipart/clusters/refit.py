@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,97 +10,117 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from equipart.clusters.changes import with_current_checksum
 from equipart.clusters.csv_files import CLUSTERS_FILE
+from equipart.clusters.features import concatenate
 from equipart.clusters.fit.fitter import Fitter
+from equipart.clusters.history import History, clusters_by_id
+from equipart.clusters.inputs import Inputs
 from equipart.clusters.model import ClusterModel, load_without_encoder
+from equipart.clusters.outliers import count_strangers
+from equipart.clusters.result import assign, feature_sketch
 from equipart.common.console import say, warn
 from equipart.common.run_files import MODEL_FILE, read_summary
 from equipart.distributed import on_rank0
 from equipart.errors import InputError
-from equipart_data import DataError
-from equipart_data.sources.text_files import read_table
-
-Moves = Counter[tuple[int, int]]  # how many images of a sample have each (earlier cluster, new cluster)
 
 _SPACE_SETTINGS = ("encoder", "weights", "size", "head", "within")
-_LOW_QUANTILE = 0.05
-_ROUNDING = 1e-4
+_SAMPLE_SIZE = 4096
+_MIN_NEW_KIND = 0.1  # of an average cluster. Fewer images would not get a cluster in a new fit either.
 
 
-@dataclass(frozen=True)
-class EarlierFit:
-    """A folder's clusters, which were fitted to features of the present kind."""
-
-    model: ClusterModel  # without its encoder
-    seed: int | None
-    low_score: float  # 95% of the images had a higher one
-
-    @classmethod
-    def read(cls, folder: Path, settings: dict[str, Any], dim: int) -> "EarlierFit | None":
-        """None unless `folder` has a model for features [N, `dim`] that are made with these `settings`."""
-        try:
-            model = load_without_encoder(folder)
-        except InputError:
-            if (folder / CLUSTERS_FILE).exists():
-                warn(f"{folder / MODEL_FILE} is missing or damaged, so the clusters are fitted and numbered anew")
-            return None
-        stored = model.fitted or read_summary(folder, strict=False)  # A model of format 1 has no record of its own.
-        if any(stored.get(key) != settings.get(key) for key in _SPACE_SETTINGS) or model.feature_dim != dim:
-            return None
-        return cls(model, stored.get("seed"), _low_score(folder))
-
-    def obstacle(self, fitter: Fitter, k: int, sample: Tensor) -> str | None:
-        """Why a fit cannot start from these clusters, given a `sample` [N, D] of its features."""
-        if len(self.model.centroids) != k:
-            return "K has changed"
-        if (self.model.points is not None) != fitter.is_euclidean:
-            return "the metric has changed"
-        if (self.model.fitted.get("method", "auto"), self.seed) != (fitter.method, fitter.seed):
-            return "--method or --seed has changed"
-        if self.model.assign(sample)[1].median() < self.low_score - _ROUNDING:
-            return "most of the data is unlike what they were fitted to"
+def earlier_model(folder: Path, settings: dict[str, Any], dim: int) -> ClusterModel | None:
+    """Without its encoder. None unless `folder` has one for features [N, `dim`] that are made with these `settings`."""
+    try:
+        model = load_without_encoder(folder)
+    except InputError:
+        if (folder / CLUSTERS_FILE).exists():
+            warn(f"{folder / MODEL_FILE} is missing or damaged, so the clusters are fitted and numbered anew")
         return None
+    # A model of format 1 may have no record of its own.
+    model.fitted = with_current_checksum(model.fitted or read_summary(folder, strict=False), folder)
+    is_same = all(model.fitted.get(key) == settings.get(key) for key in _SPACE_SETTINGS)
+    return model if is_same and model.feature_dim == dim else None
+
+
+def recall(folder: Path, fitter: Fitter, inputs: Inputs, contents: np.ndarray, model: ClusterModel | None) -> History:
+    """What `folder` knows of the `fitter`'s images, which have these `contents` [N]. For rank 0 alone.
+
+    An image whose content is unknown may have been saved again, so its id counts if the earlier `model` bears that out.
+    """
+    stored = History.load(folder)
+    history = stored or History.of(contents[:0], contents[:0])
+    unknown = np.flatnonzero(~np.isin(contents, history.contents))
+    if not len(unknown) or not (folder / CLUSTERS_FILE).exists() or (stored and model is None):
+        return history
+    again = None
+    if model is not None:
+        batches = fitter.features.chunks(torch.device("cpu"), unknown)
+        again = assign(model, inputs, batches, group=fitter.lone_group, for_report=False)
+    ids = [inputs.ids[row] for row in fitter.features.rows[unknown]]
+    return history.joined(History.of(contents[unknown], clusters_by_id(folder, ids, again)))
 
 
 def fit_again(
-    fitter: Fitter, k: int, earlier: EarlierFit | None, settings: dict[str, Any]
-) -> tuple[ClusterModel, Moves | None]:
-    """`k` clusters that keep the `earlier` ones' numbers, and how the images moved between the two. Collective."""
+    fitter: Fitter, k: int, earlier: ClusterModel | None, is_known: Callable[[], np.ndarray], settings: dict[str, Any]
+) -> ClusterModel:
+    """`k` clusters that keep the `earlier` ones' numbers. Collective.
+
+    On rank 0, `is_known` tells the images [N] that those had.
+    """
     fitted = {key: settings.get(key) for key in _SPACE_SETTINGS}
     fitted |= {"method": fitter.method, "seed": fitter.seed, "checksum": on_rank0(lambda: _checksum(fitter))}
     if earlier is None:
         model = fitter.fit(k)
-        model.fitted = fitted
-        return model, None
-
-    stored = earlier.model.to(fitter.device)
-    obstacle = on_rank0(lambda: earlier.obstacle(fitter, k, fitter.first_sample(k)))
-    if obstacle is None:
-        say("starting from the stored clusters, which keep their numbers; --fresh starts anew")
-        # k-means may have stopped short of convergence, and the same command must give the same result.
-        model = stored if stored.fitted == fitted else fitter.resume(stored)
     else:
-        say(f"fitting anew, as {obstacle}; each cluster takes the number of the stored one that it overlaps most")
-        model = fitter.fit(k)
-
-    moves = on_rank0(lambda: _count_moves(stored, model, fitter.first_sample(k)))
-    if obstacle is not None:
-        numbers = _matching_numbers(moves, k)
-        model.renumber(torch.tensor(numbers).argsort())
-        moves = Counter({(old, numbers[new]): count for (old, new), count in moves.items()})
+        stored = earlier.to(fitter.device)
+        obstacle = on_rank0(lambda: _obstacle(stored, fitter, k, is_known()))
+        if obstacle is None:
+            say("starting from the stored clusters, which keep their numbers; --fresh starts anew")
+            # k-means may have stopped short of convergence, and the same command must give the same result.
+            model = stored if stored.fitted == fitted else fitter.resume(stored)
+        else:
+            say(f"fitting anew, as {obstacle}; each cluster takes the number of the stored one that it overlaps most")
+            model = fitter.fit(k)
+            numbers = on_rank0(lambda: _matching_numbers(stored, model, fitter.first_sample(k)))
+            model.renumber(torch.tensor(numbers).argsort())
     model.fitted = fitted
-    return model, moves
+    return model
 
 
-def _count_moves(earlier: ClusterModel, model: ClusterModel, sample: Tensor) -> Moves:
-    return Counter(zip(earlier.assign(sample)[0].tolist(), model.assign(sample)[0].tolist(), strict=True))
+def _obstacle(stored: ClusterModel, fitter: Fitter, k: int, is_known: np.ndarray) -> str | None:
+    """Why a fit cannot start from the `stored` clusters."""
+    if len(stored.centroids) != k:
+        return "K has changed"
+    if (stored.points is not None) != fitter.is_euclidean:
+        return "the metric has changed"
+    if (stored.fitted.get("method", "auto"), stored.fitted.get("seed")) != (fitter.method, fitter.seed):
+        return "--method or --seed has changed"
+    is_known = is_known[: fitter.num_train]
+    if not is_known.any():
+        return "the data is new, and may be unlike what they were fitted to"
+
+    known, new = (_sketches(stored, fitter, np.flatnonzero(mask)) for mask in (is_known, ~is_known))
+    strangers = count_strangers(known, new) * int((~is_known).sum()) // max(len(new), 1)
+    if strangers:
+        warn(f"about {strangers:,} of the added images are of a new kind; raise --k to give it clusters of its own")
+    return "some images are unlike what they were fitted to" if strangers > _MIN_NEW_KIND * len(is_known) / k else None
 
 
-def _matching_numbers(moves: Moves, k: int) -> list[int]:
-    """A number for each of `k` new clusters. The largest overlaps choose first, and the rest get what is left."""
+def _sketches(model: ClusterModel, fitter: Fitter, indices: np.ndarray) -> Tensor:
+    """[n, S] of a sample of the features with these `indices` [N]."""
+    indices = np.sort(np.random.default_rng(0).permutation(indices)[:_SAMPLE_SIZE])
+    chunks = fitter.features.chunks(fitter.device, indices)
+    return concatenate((feature_sketch(model, chunk.values) for chunk in chunks), len(indices)).cpu()
+
+
+def _matching_numbers(earlier: ClusterModel, model: ClusterModel, sample: Tensor) -> list[int]:
+    """A number for each of `model`'s clusters. The largest overlaps in `sample` [N, D] choose first."""
+    k = len(model.centroids)
+    overlaps = Counter(zip(earlier.assign(sample)[0].tolist(), model.assign(sample)[0].tolist(), strict=True))
     numbers: dict[int, int] = {}
     unused = set(range(k))
-    for (old, new), _ in moves.most_common():
+    for (old, new), _ in overlaps.most_common():
         if old in unused and new not in numbers:
             numbers[new] = old
             unused.remove(old)
@@ -113,12 +133,3 @@ def _checksum(fitter: Fitter) -> str:
     for chunk in fitter.features.chunks(torch.device("cpu"), np.arange(fitter.num_train)):
         checksum = zlib.crc32(chunk.values.numpy().data, checksum)
     return f"{checksum:08x}"
-
-
-def _low_score(folder: Path) -> float:
-    """From `clusters.csv`. If that is gone or changed beyond reading, no score counts as low."""
-    try:
-        scores = [float(score.replace(",", ".")) for (score,) in read_table(folder / CLUSTERS_FILE, ["score"])]
-    except (DataError, ValueError):
-        return -np.inf
-    return float(np.quantile(scores, _LOW_QUANTILE)) if scores else -np.inf

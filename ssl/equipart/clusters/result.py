@@ -92,15 +92,19 @@ class Result:
         """The model, and each image's score [N]."""
         found = self.assignments
         num_train = self.inputs.split_slice(self.rows, "train").stop
-        return fit_outlier_model(found.feature_sketch, found.clusters, found.rivals, self.k, num_train)
+        return fit_outlier_model(found.feature_sketch, found.clusters, self.k, num_train, self.duplicates.defects)
 
     @cached_property
     def is_outlier(self) -> np.ndarray:
-        """[N]: far from its cluster, blank, or noise."""
+        """[N]: unlike the other images."""
         model, scores = self.outliers
-        is_outlier = scores.numpy() > model.threshold
-        is_outlier[list(self.duplicates.defects)] = True
-        return is_outlier
+        return model.marks(scores, self.duplicates.defects)
+
+    @cached_property
+    def defects(self) -> dict[int, str]:
+        """By index, what the pixels show of the images that are outliers for that reason."""
+        marked = self.outliers[0].defects
+        return {index: defect for index, defect in self.duplicates.defects.items() if defect in marked}
 
 
 def assign(
@@ -144,7 +148,7 @@ def _assign_batch(model: ClusterModel, features: Tensor, for_report: bool) -> As
     if not for_report:
         outlier_scores = nothing
         if model.outliers is not None:
-            outlier_scores = model.outliers.score(_feature_sketch(model, features), clusters)
+            outlier_scores = model.outliers.score(feature_sketch(model, features), clusters)
         return Assignments(clusters, scores, outlier_scores, nothing, nothing, nothing, nothing)
 
     embeddings = unit_rows(embeddings)
@@ -157,11 +161,11 @@ def _assign_batch(model: ClusterModel, features: Tensor, for_report: bool) -> As
         cosines.scatter_(1, clusters[chunk, None], -1.0)
         rival_cosines, rivals[chunk] = cosines.max(1)
         margins[chunk] -= rival_cosines
-    feature_sketch = _feature_sketch(model, features)
-    return Assignments(clusters, scores, nothing, rivals, margins, feature_sketch, _sketch(embeddings).half())
+    sketch = feature_sketch(model, features)
+    return Assignments(clusters, scores, nothing, rivals, margins, sketch, _sketch(embeddings).half())
 
 
-def _feature_sketch(model: ClusterModel, features: Tensor) -> Tensor:
+def feature_sketch(model: ClusterModel, features: Tensor) -> Tensor:
     """[B, D] -> [B, S]. Of several spaces it takes the first, in which a retouched copy lies close to its original."""
     if model.blend is not None:
         features = features[:, model.blend.spans[0]]

@@ -1,12 +1,13 @@
 """The embeddings that a folder holds: `embeddings.npy`, earlier ones, and the journal of an interrupted job.
 
-Each stored row has a key: a hash of the encoder, the way files are read, and the file's path, size and time. Only rows
-whose key is not found, or whose checksum is wrong, are computed.
+Each stored row has a key: a hash of the encoder, the way files are read, and the image's id and content. Only rows whose
+key is not found, or whose checksum is wrong, are computed.
 """
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from equipart.common.schema import PrecisionName
 from equipart.errors import InputError
 from equipart.models import Encoder
 from equipart_data import Images
+from equipart_data.identity import hash64
 from equipart_data.loading.fetching import FetchedImages
 
 EARLIER_FOLDER = "earlier_embeddings"
@@ -55,15 +57,19 @@ class EmbeddingStore:
         self._lent = None if lender is None else lender / EMBEDDINGS_FILE
         self._failures: Failures = []
 
-    def open(self, precisions: Sequence[PrecisionName]) -> PrecisionName:
-        """Choose the first of `precisions` in which the folder holds any of the features, or else the first."""
-        stamps = [stamp for images in self.inputs.images.values() for stamp in _stamps(images)]
+    def open(self, precisions: Sequence[PrecisionName], contents: np.ndarray, *, fresh: bool) -> PrecisionName:
+        """Choose the first of `precisions` in which the folder holds any of the features, or else the first.
+
+        The inputs have these `contents` [N]. With `fresh`, a stored row counts only if it is known to have had them.
+        """
+        self._versions = [f"{name} {content}" for name, content in zip(self.inputs.ids, contents.tolist(), strict=True)]
         self._finished = read_embeddings(self._folder / EMBEDDINGS_FILE)
         paths = sorted(self._folder.glob(f"{EARLIER_FOLDER}/*.npy"))
         self._earlier = {path: stored for path in paths if (stored := read_embeddings(path)) is not None}
         self._borrowed = None if self._lent is None else read_embeddings(self._lent)
-        self.precision = self._find_stored_precision(precisions, stamps) or precisions[0]
-        self._keys, self._journal = self._keys_and_journal(self.precision, stamps)
+        self._old_versions = [] if fresh else self._format_1_versions()
+        self.precision = self._find_stored_precision(precisions) or precisions[0]
+        self._keys, self._old_keys, self._journal, self._old_journal = self._keys_and_journals(self.precision)
         self._journal.open()
         return self.precision
 
@@ -72,7 +78,7 @@ class EmbeddingStore:
         located = self._locate()
         is_missing = ~_is_found(located) & self.inputs.is_wanted
         stored_keys = np.concatenate([stored.keys for stored, _ in located])
-        if damaged := np.isin(self._keys[is_missing], stored_keys).sum():
+        if damaged := (np.isin(self._keys, stored_keys) | np.isin(self._old_keys, stored_keys))[is_missing].sum():
             warn(f"{damaged:,} of the embeddings in {self._folder} are damaged, and are computed again")
         return np.flatnonzero(is_missing)
 
@@ -88,6 +94,7 @@ class EmbeddingStore:
         if len(rows) + len(self._failures) < self.inputs.is_wanted.sum():
             raise InputError(f"embeddings in {self._folder} were damaged while this job ran; repeat the command")
         self._used_keys = self._keys[rows]
+        self._held_keys = np.append(self._used_keys, self._old_keys[rows])
         finished = self._finished
         if finished is not None and self._is_current(finished, located, rows):
             matrix = finished.matrix
@@ -103,7 +110,7 @@ class EmbeddingStore:
         """Save the rows of the finished file that the assembled one lacks, before it is replaced."""
         if self._finished is None:
             return
-        keys = np.setdiff1d(self._finished.keys, self._used_keys)
+        keys = np.setdiff1d(self._finished.keys, self._held_keys)
         for earlier in self._earlier.values():
             keys = keys[earlier.find(keys) < 0]
         positions = self._finished.find(keys)
@@ -119,9 +126,10 @@ class EmbeddingStore:
 
     def drop_copies(self) -> None:
         """Delete the files that hold nothing beyond the assembled one, once that is in place."""
-        self._journal.delete_if_within(self._used_keys)
+        for journal in (self._journal, self._old_journal):
+            journal.delete_if_within(self._held_keys)
         for path, earlier in self._earlier.items():
-            if np.isin(earlier.keys, self._used_keys).all():
+            if np.isin(earlier.keys, self._held_keys).all():
                 path.unlink(missing_ok=True)
 
     def _is_current(self, finished: KeyedFeatures, located: Located, rows: np.ndarray) -> bool:
@@ -129,29 +137,48 @@ class EmbeddingStore:
         is_intact = finished.checksums is not None and bool((positions[rows] >= 0).all())
         return is_intact and np.array_equal(finished.keys, self._used_keys)
 
-    def _find_stored_precision(self, precisions: Sequence[PrecisionName], stamps: list[str]) -> PrecisionName | None:
-        if not self._files() and not any(self._folder.glob(f"{JOURNAL_PREFIX}*")):
+    def _find_stored_precision(self, precisions: Sequence[PrecisionName]) -> PrecisionName | None:
+        if not self._paths():
             return None
-        candidates = {precision: self._keys_and_journal(precision, stamps) for precision in precisions}
-        journals = [stored for _, journal in candidates.values() for stored in journal.read()]
+        candidates = {precision: self._keys_and_journals(precision) for precision in precisions}
+        journals = [stored for _, _, *both in candidates.values() for journal in both for stored in journal.read()]
         for stored in [self._borrowed, self._finished, *journals, *self._earlier.values()]:
-            for precision, (keys, _) in candidates.items():
-                if stored is not None and np.isin(keys, stored.keys).any():
+            for precision, (keys, old_keys, _, _) in candidates.items():
+                if stored is not None and np.isin([keys, old_keys], stored.keys).any():
                     return precision
         return None
 
-    def _keys_and_journal(self, precision: PrecisionName, stamps: list[str]) -> tuple[np.ndarray, Journal]:
-        """Each row's key [N] in this precision, and the journal."""
-        fingerprint = _fingerprint(self.encoder, self._reading | {"precision": str(FORMATS[precision])})
-        digests = b"".join(_hash(f"{fingerprint} {stamp}") for stamp in stamps)
-        return np.frombuffer(digests, "<u8"), Journal(self._folder, fingerprint, self.encoder.dim)
+    def _keys_and_journals(self, precision: PrecisionName) -> tuple[np.ndarray, np.ndarray, Journal, Journal]:
+        """Each row's key [N] in this precision and the one [N] that it had in format 1, and the journals of both."""
+        settings = self._reading | {"precision": str(FORMATS[precision])}
+        fingerprint = _fingerprint(*self.encoder.identity(), settings)
+        keys = _keys(fingerprint, self._versions)
+        description = {key: self.encoder.describe()[key] for key in ("architecture", "preprocessing")}
+        old = _fingerprint(description, self.encoder.backbone.state_dict().values(), settings)
+        old_keys = _keys(old, self._old_versions) if self._old_versions else keys
+        journal, old_journal = (Journal(self._folder, each, self.encoder.dim) for each in (fingerprint, old))
+        return keys, old_keys, journal, old_journal
+
+    def _format_1_versions(self) -> list[str]:
+        """Format 1 knew a file by its path, size and time. Those hold for one that nothing has touched since."""
+        if not (paths := self._paths()):
+            return []
+        since = min(path.stat().st_mtime_ns for path in paths)
+        return [version for images in self.inputs.images.values() for version in _untouched_versions(images, since)]
+
+    def _paths(self) -> list[Path]:
+        """Of the files that hold embeddings."""
+        paths = [self._folder / EMBEDDINGS_FILE, self._lent, *self._earlier, *self._folder.glob(f"{JOURNAL_PREFIX}*")]
+        return [path for path in paths if path is not None and path.exists()]
 
     def _files(self) -> list[KeyedFeatures]:
         files = [self._finished, self._borrowed, *self._earlier.values()]
         return [stored for stored in files if stored is not None]
 
     def _locate(self) -> Located:
-        return [(stored, stored.find(self._keys)) for stored in [*self._files(), *self._journal.read()]]
+        files = [*self._files(), *self._journal.read(), *self._old_journal.read()]
+        is_stored = np.isin(self._keys, np.concatenate([stored.keys for stored in files]))
+        return [(stored, stored.find(np.where(is_stored, self._keys, self._old_keys))) for stored in files]
 
 
 def _is_found(located: Located) -> np.ndarray:
@@ -173,27 +200,24 @@ def _chunks(located: Located, indices: np.ndarray, dim: int) -> Iterator[np.ndar
         yield chunk
 
 
-def _stamps(images: Images) -> Iterator[str]:
-    """For each image, a text that changes when its pixels do."""
-    if isinstance(images, FetchedImages):
-        yield from (f"{name} {images.stamp(index)}" for index, name in enumerate(images.ids))
-        return
-    whole = images.fingerprint() if images.path(0) is None else None
-    for index in range(len(images)):
-        path = images.path(index)
-        try:
-            status = path.stat() if path else None
-        except OSError:
-            status = None
-        yield f"{path} {status.st_size} {status.st_mtime_ns}" if status else f"{whole} {images.ids[index]}"
+def _untouched_versions(images: Images, since: int) -> Iterator[str]:
+    """How format 1 knew each image, or "" if its file has been touched after the time `since`."""
+    whole = images.fingerprint() if images.path(0) is None and not isinstance(images, FetchedImages) else None
+    for index, name in enumerate(images.ids):
+        version = f"{whole} {name}" if whole else ""
+        with suppress(OSError):
+            if (path := images.path(index)) and (status := path.stat()).st_ctime_ns <= since:
+                version = f"{path} {status.st_size} {status.st_mtime_ns}"
+        yield version
 
 
-def _fingerprint(encoder: Encoder, settings: dict[str, Any]) -> str:
-    digest = hashlib.sha256(json.dumps([encoder.describe(), settings], sort_keys=True).encode())
-    for tensor in encoder.backbone.state_dict().values():
+def _fingerprint(description: dict[str, Any], weights: Iterable[torch.Tensor], settings: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps([description, settings], sort_keys=True).encode())
+    for tensor in weights:
         digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
 
 
-def _hash(text: str) -> bytes:
-    return hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=8).digest()
+def _keys(fingerprint: str, versions: list[str]) -> np.ndarray:
+    """[N]"""
+    return np.array([hash64(f"{fingerprint} {version}") for version in versions], np.int64).view("<u8")

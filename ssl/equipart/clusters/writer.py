@@ -14,9 +14,8 @@ from equipart.clusters.csv_files import (
     write_skipped,
 )
 from equipart.clusters.fit.choose_k import Choice
-from equipart.clusters.names import NAMES_FILE
-from equipart.clusters.refit import Moves
-from equipart.clusters.renaming import carry_names
+from equipart.clusters.history import HISTORY_FILE, carry_names_by_id
+from equipart.clusters.names import NAMES_FILE, Names
 from equipart.clusters.report.html import write_report
 from equipart.clusters.result import Result
 from equipart.common.console import warn
@@ -29,7 +28,7 @@ OUTLIERS_FILE = "outliers.csv"
 REPORT_FILE = "report.html"
 TABLES = (CLUSTERS_FILE, SKIPPED_FILE, DUPLICATES_FILE, PAIRS_FILE, OUTLIERS_FILE)
 RESULT_FILES = (*TABLES, REPORT_FILE, MODEL_FILE)
-STAGED_FILES = (*RESULT_FILES, NAMES_FILE)
+STAGED_FILES = (*RESULT_FILES, NAMES_FILE, HISTORY_FILE)
 
 
 def write_results(
@@ -40,11 +39,11 @@ def write_results(
     facts: Mapping[str, str],
     scores: Mapping[str, float],
     choice: Choice | None = None,
-    moves: Moves | None = None,
+    names: Names | None = None,
 ) -> None:
-    """Write the model, the tables and the report, whose head shows the keyword arguments.
+    """Write the model, the tables and the report, whose head shows `title`, `facts`, `scores` and `choice`.
 
-    They go to `staging`, a folder inside the one whose results they will replace.
+    They go to `staging`, a folder inside the one whose results they will replace. Without `names`, those there follow the ids.
     """
     ids = result.ids
     result.model.outliers, outlier_scores = result.outliers
@@ -59,7 +58,8 @@ def write_results(
     pairs = zip(duplicates.pairs, duplicates.similarities, strict=True)
     write_duplicate_pairs(staging / PAIRS_FILE, ((ids[one], ids[other], value) for (one, other), value in pairs))
 
-    names = carry_names(result, staging.parent, staging, moves)
+    if names is None:
+        names = carry_names_by_id(result, staging)
     write_report(staging / REPORT_FILE, result, names, title=title, facts=facts, scores=scores, choice=choice)
 
 

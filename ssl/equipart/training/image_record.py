@@ -1,13 +1,12 @@
 """What a run knows of its training images, so that it never resumes on other ones unnoticed.
 
-Of files, it keeps all names, the sizes of a large sample, and the checksums of as many as are quick to read. Of other
-images, it keeps their fingerprint and the checksums of a few, and of shards also an outline.
+It keeps their fingerprint and the manifest of a sample; of files also all names, and of shards an outline.
 """
 
 import json
 import zlib
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,21 +15,15 @@ import numpy as np
 import torch
 
 from equipart.common.console import ProgressDisplay
-from equipart.common.ownership import checksum, replacing
+from equipart.common.ownership import replacing
 from equipart.common.tensor_file import load_tensors, save_tensors
 from equipart.errors import InputError
-from equipart_data import ArrayImages, DataError, FileImages, Images
+from equipart_data import DataError, FileImages, Images
+from equipart_data.identity import Manifest
 from equipart_data.sources.shards.lost_shards import lost_shards
 from equipart_data.sources.shards.shard_images import Outline, ShardImages
 
 RECORD_FILE = "image_record.safetensors"
-_UNKNOWN = -1
-_MAX_SIZES = 100_000
-_MAX_CHECKSUMS = 10_000
-_MAX_CHECKSUM_BYTES = 2**28
-_MAX_DECODED = 64
-_THREADS = 16  # A network file system answers slowly, but many requests at once.
-_CHUNK = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,32 +31,16 @@ class ImageRecord:
     count: int
     fingerprint: str
     ids: list[str] | None  # None unless the images are plain files
-    sample: np.ndarray  # [S]: indices of images
-    sizes: np.ndarray  # [S] in bytes, or -1
-    checksums: np.ndarray  # [S], or -1
+    manifest: Manifest
     outline: Outline | None = None  # of shards
 
     @classmethod
     def of(cls, images: Images) -> "ImageRecord":
-        are_files = type(images) is FileImages
-        limit = _MAX_SIZES if are_files else _MAX_DECODED
-        if isinstance(images, ArrayImages):  # Their fingerprint covers the pixels.
-            limit = 0
-        sample = np.array(images.sample_indices(limit), np.int64)
-        sizes = np.full(len(sample), _UNKNOWN)
-        checksums = np.full(len(sample), _UNKNOWN)
-        if isinstance(images, FileImages) and are_files:
-            sizes = _measure_files(_file_size, images, sample)
-            is_affordable = sizes.cumsum()[:_MAX_CHECKSUMS] <= _MAX_CHECKSUM_BYTES
-            count = int(is_affordable.sum())
-            checksums[:count] = _measure_files(_file_checksum, images, sample[:count])
-        else:
-            # A `read` of the user's own may be random.
-            first = _pixel_checksums(images, sample)
-            checksums = np.where(first == _pixel_checksums(images, sample), first, _UNKNOWN)
-        ids = list(images.ids) if are_files else None
+        with ProgressDisplay("checking image", delay=1) as progress:
+            manifest = Manifest.of_sample(images, progress.update)
+        ids = list(images.ids) if type(images) is FileImages else None
         outline = images.outline() if isinstance(images, ShardImages) else None
-        return cls(len(images), images.fingerprint(), ids, sample, sizes, checksums, outline)
+        return cls(len(images), images.fingerprint(), ids, manifest, outline)
 
     @classmethod
     def load(cls, run_dir: Path) -> "ImageRecord":
@@ -71,10 +48,10 @@ class ImageRecord:
         arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
         ids = _unpack(arrays.pop("ids"))
         outline = Outline(**_unpack(arrays.pop("outline"))) if "outline" in arrays else None
-        return cls(header["count"], header["fingerprint"], ids, **arrays, outline=outline)
+        return cls(header["count"], header["fingerprint"], ids, Manifest(**arrays), outline)
 
     def save(self, run_dir: Path) -> None:
-        tensors = {name: torch.from_numpy(getattr(self, name)) for name in ("sample", "sizes", "checksums")}
+        tensors = {name: torch.from_numpy(array) for name, array in vars(self.manifest).items()}
         tensors["ids"] = _pack(self.ids)
         if self.outline is not None:
             tensors["outline"] = _pack(vars(self.outline))
@@ -111,27 +88,12 @@ class ImageRecord:
 
     def check_pixels(self, images: Images, exempt: Sequence[str] = ()) -> None:
         """Raise if one of `images`, which have the recorded ids, can be read and is not what it was."""
-        has_checksum = self.checksums != _UNKNOWN
-        sizes = self.sizes
-        checksums = self.checksums.copy()
-        if self.ids is not None and isinstance(images, FileImages):
-            sizes = _measure_files(_file_size, images, self.sample)
-            checksums[has_checksum] = _measure_files(_file_checksum, images, self.sample[has_checksum])
-            was_there = self.sizes > 0
-        else:
-            checksums[has_checksum] = _pixel_checksums(images, self.sample[has_checksum])
-            was_there = has_checksum
-        differs = (sizes != self.sizes) | (checksums != self.checksums)
-        for index in np.sort(self.sample[differs & was_there]).tolist():
-            name = images.ids[index]
-            if name not in exempt and _pixel_checksum(images, index) != _UNKNOWN:
+        with ProgressDisplay("checking image", delay=1) as progress:
+            changed = self.manifest.changed(images, progress.update)
+        for index in changed:
+            if images.ids[index] not in exempt and _is_readable(images, index):
                 without = "remove it to go on without it, " if self.ids is not None else ""
-                raise InputError(f"{name} has changed. Restore it, {without}or use a new run_dir")
-
-
-def sample_checksums(images: Images) -> np.ndarray:
-    """The checksums [S] of a fixed sample's pixels."""
-    return _pixel_checksums(images, np.array(images.sample_indices(_MAX_DECODED), np.int64))
+                raise InputError(f"{images.ids[index]} has changed. Restore it, {without}or use a new run_dir")
 
 
 def check_fingerprint(count: int, fingerprint: str, images: Images) -> None:
@@ -151,39 +113,8 @@ def _unpack(packed: np.ndarray) -> Any:
     return json.loads(zlib.decompress(packed.tobytes()))
 
 
-def _measure_files(measure: Callable[[Path], int], images: FileImages, indices: np.ndarray) -> np.ndarray:
-    """A number [N] for the file of each of `indices` [N], or -1 if it cannot be opened."""
-
-    def measure_one(index: int) -> int:
-        try:
-            return measure(images.path(index))
-        except OSError:
-            return _UNKNOWN
-
-    chunks = [indices[start : start + _CHUNK].tolist() for start in range(0, len(indices), _CHUNK)]
-    values: list[int] = []
-    with ThreadPoolExecutor(_THREADS) as pool, ProgressDisplay("checking file", len(indices), delay=1) as progress:
-        for part in pool.map(lambda chunk: [measure_one(index) for index in chunk], chunks):
-            values += part
-            progress.update(len(values))
-    return np.array(values, np.int64)
-
-
-def _file_size(path: Path) -> int:
-    return path.stat().st_size
-
-
-def _file_checksum(path: Path) -> int:
-    return int(checksum(path), 16) if path.is_file() else _UNKNOWN
-
-
-def _pixel_checksums(images: Images, indices: np.ndarray) -> np.ndarray:
-    """[N], for `indices` [N]."""
-    return np.array([_pixel_checksum(images, index) for index in indices.tolist()], np.int64)
-
-
-def _pixel_checksum(images: Images, index: int) -> int:
-    try:
-        return zlib.crc32(images.read_reduced(index, None).tobytes())
-    except Exception:  # As in the loader, any failure means an unreadable image.
-        return _UNKNOWN
+def _is_readable(images: Images, index: int) -> bool:
+    with suppress(Exception):  # As in the loader, any failure means an unreadable image.
+        images.read_reduced(index, None)
+        return True
+    return False

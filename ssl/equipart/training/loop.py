@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from equipart.clusters.inputs import load_source
-from equipart.common.console import ProgressDisplay, say
+from equipart.common.console import ProgressDisplay, say, warn
 from equipart.common.precision import fastest_precision
 from equipart.distributed import initialize, on_rank0, watch_ranks
+from equipart.errors import InputError
 from equipart.training.checkpoints import Checkpoints
 from equipart.training.config.compose import with_config
 from equipart.training.config.fit_to_data import fitted_config
@@ -30,7 +31,7 @@ from equipart.training.shuffling import resolve_shuffle
 from equipart.training.step import Trainer
 from equipart.training.stop_signals import Interrupted, StopSignals
 from equipart.training.trackers.background import make_tracker, tracking
-from equipart_data import Source
+from equipart_data import DataError, Source
 
 _WATCHDOG_LEAD_SECONDS = 30  # The watchdog must time out before the collectives do, as only it can name the late rank.
 
@@ -61,11 +62,12 @@ def train_in_folder(settings: Settings) -> tuple[Path, dict[str, Any]]:
         RunFolder(settings) as folder,
         watch_ranks(timeout=timeout, on_failure=folder.fail, idle_timeout=2 * timeout) as mark_phase,
     ):
+        settings = with_config(settings, folder.config)
         if folder.is_finished:
+            _check_finished(folder, settings)
             say(f"{folder.path} is already finished; there is nothing to do")
             return folder.path, folder.summary
 
-        settings = with_config(settings, folder.config)
         tracker = make_tracker(settings.logger)
         source = folder.check_data(load_source(settings.data))
         checkpoints = Checkpoints(folder.path, options.keep_checkpoints)
@@ -102,6 +104,21 @@ def train_in_folder(settings: Settings) -> tuple[Path, dict[str, Any]]:
 
         print_outcome(folder.summary, folder.path, time.monotonic() - began, named=bool(settings.run_dir))
         return folder.path, folder.summary
+
+
+def _check_finished(folder: RunFolder, settings: Settings) -> None:
+    """Its results must not pass for those of other images. They stay good if the images are gone."""
+    try:
+        source = load_source(settings.data)
+    except (DataError, InputError) as error:
+        warn(f"the run's images cannot be checked: {error}")
+        return
+    try:
+        folder.check_data(source)
+    except InputError as error:
+        raise InputError(
+            f"{error}. It is finished: `equipart predict {folder.path} SOURCE` assigns other images"
+        ) from None
 
 
 def _train_steps(

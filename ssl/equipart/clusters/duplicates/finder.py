@@ -36,7 +36,6 @@ _PAIRS_PER_TASK = 512
 _DEFAULT_ORDINARY = 0.5  # for want of enough images
 _MIN_ORDINARY = 0.05
 _MIN_FRACTION_OF_TYPICAL = 0.3
-_MAX_NOISE_FRACTION = 0.25  # If more images look like noise, that is their nature.
 _DECIMALS = 3  # Equal images then have a similarity of exactly 1.
 _ROUNDING = 10**-_DECIMALS
 
@@ -46,7 +45,7 @@ _Links = tuple[np.ndarray, np.ndarray]  # pairs [P, 2] and their similarities [P
 def find_duplicates(inputs: Inputs, rows: np.ndarray, features: Tensor, threshold: float | None = None) -> Duplicates:
     """Among the ascending `rows` [N] with these `features` [N, D], which only rank 0 needs to have. Collective."""
     rows = broadcast_object(rows)
-    has_pixels = bool(inputs.images) and min(inputs.images["train"].size or [_MIN_SIDE]) >= _MIN_SIDE
+    has_pixels = _has_pixels(inputs)
     if threshold is None:
         threshold = PIXEL_THRESHOLD if has_pixels else EMBEDDING_THRESHOLD
 
@@ -62,15 +61,34 @@ def find_duplicates(inputs: Inputs, rows: np.ndarray, features: Tensor, threshol
         close, ratios = close_pairs(_shared_points(features), _EDGES_PER_EMBEDDING, 1 - threshold + _ROUNDING)
         pairs, similarities = close.numpy(), 1 - ratios.numpy()
 
-    is_noise = defects == DEFECTS.index("noise")
-    if is_noise.sum() > _MAX_NOISE_FRACTION * len(rows):
-        defects[is_noise] = 0
     similarities = similarities.astype(float).round(_DECIMALS)
     kept = np.flatnonzero(similarities >= threshold)
     kept = kept[np.argsort(-similarities[kept], kind="stable")]
     pairs, first = _distinct(pairs[kept])
-    found = {index: DEFECTS[defects[index]] for index in np.flatnonzero(defects).tolist()}
-    return Duplicates(len(rows), pairs, similarities[kept[first]], threshold, has_pixels, found)
+    return Duplicates(len(rows), pairs, similarities[kept[first]], threshold, has_pixels, _by_index(defects))
+
+
+def find_defects(inputs: Inputs, rows: np.ndarray) -> dict[int, str]:
+    """Those of `find_duplicates` alone, by their indices into the `rows` [N] that rank 0 has. Collective."""
+    rows = broadcast_object(rows)
+    if not _has_pixels(inputs) or not len(rows):
+        return {}
+    parts = spread(lambda part: read_signatures(inputs, part).defects, _tasks(rows), "batch of images")
+    return _by_index(np.concatenate(parts))
+
+
+def _has_pixels(inputs: Inputs) -> bool:
+    return bool(inputs.images) and min(inputs.images["train"].size or [_MIN_SIDE]) >= _MIN_SIDE
+
+
+def _by_index(defects: np.ndarray) -> dict[int, str]:
+    return {index: DEFECTS[defects[index]] for index in np.flatnonzero(defects).tolist()}
+
+
+def _tasks(rows: np.ndarray) -> list[np.ndarray]:
+    """Parts of `rows` [N], equally many for each rank."""
+    world_size = get_world_size()
+    return np.array_split(rows, world_size * math.ceil(len(rows) / _IMAGES_PER_TASK / world_size))
 
 
 def _shared_points(features: Tensor) -> Tensor:
@@ -88,9 +106,7 @@ def _shared_points(features: Tensor) -> Tensor:
 
 def _compare_all(inputs: Inputs, rows: np.ndarray, points: Tensor) -> tuple[_Links, np.ndarray]:
     """Read every image, since an encoder may put a thumbnail far from its original. Also returns the defects [N]."""
-    world_size = get_world_size()
-    num_tasks = world_size * math.ceil(len(rows) / _IMAGES_PER_TASK / world_size)
-    parts = spread(partial(read_signatures, inputs), np.array_split(rows, num_tasks), "batch of images")
+    parts = spread(partial(read_signatures, inputs), _tasks(rows), "batch of images")
     signatures = Signatures(*map(np.concatenate, zip(*parts, strict=True)))
 
     # One of each set of equal images is enough, and the others would crowd its neighbours out.

@@ -17,7 +17,7 @@ class Duplicates:
     similarities: np.ndarray  # [P], up to 1
     threshold: float
     is_by_pixels: bool  # or else by embeddings
-    defects: dict[int, str]  # "blank" or "noise", for the images whose pixels show that
+    defects: dict[int, str]  # "blank", "nearly blank" or "noise", for the images whose pixels show that
 
     @cached_property
     def group_of(self) -> np.ndarray:

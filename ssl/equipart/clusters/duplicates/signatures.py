@@ -16,11 +16,12 @@ from equipart_data import Images
 from equipart_data.loading.images import DecodedImages
 from equipart_data.loading.previews import previews
 
-DEFECTS = ("", "blank", "noise")
+DEFECTS = ("", "blank", "nearly blank", "noise")
 _READ_SIDE = 3 * SIDE
 # On white, all white logos with a transparent background are the same picture. Few logos have this colour.
 _BACKGROUND = "#6f8a7d"
 _MAX_BLANK_RANGE = 2  # of 255
+_MIN_NOISE_DEVIATION = 3  # Less is the grain of a plain picture.
 _MIN_NOISE_SIDE = 16
 _MAX_NOISE_CORRELATION = 0.3  # between adjacent pixels. Resizing leaves noise with some; photographs have about 0.9.
 
@@ -38,7 +39,7 @@ def read_signatures(inputs: Inputs, rows: np.ndarray) -> Signatures:
     sizes = np.ones((len(rows), 2), int)
     digests = rows.astype(np.int64)
     defects = np.zeros(len(rows), np.uint8)
-    with ProgressDisplay("finding duplicates: image", len(rows), delay=1) as progress:
+    with ProgressDisplay("comparing pixels: image", len(rows), delay=1) as progress:
         for images, first_row, part in inputs.by_split(rows):
             for position, picture in previews(_with_background(images), rows[part] - first_row, _READ_SIDE):
                 index = part.start + position
@@ -53,15 +54,18 @@ def read_signatures(inputs: Inputs, rows: np.ndarray) -> Signatures:
 
 
 def _find_defect(picture: Image.Image) -> str:
-    if all(np.ptp(band) <= _MAX_BLANK_RANGE for band in picture.getextrema()):
-        return "blank"
+    widest = max(np.ptp(band) for band in picture.getextrema())
+    if widest <= _MAX_BLANK_RANGE:
+        return "nearly blank" if widest else "blank"
     if min(picture.size) < _MIN_NOISE_SIDE:
         return ""
     grey = np.asarray(picture.convert("F"))
     grey = grey - grey.mean()
     across = np.vdot(grey[:, 1:], grey[:, :-1])
     down = np.vdot(grey[1:], grey[:-1])
-    return "noise" if max(abs(across), abs(down)) < _MAX_NOISE_CORRELATION * np.vdot(grey, grey) else ""
+    if max(abs(across), abs(down)) >= _MAX_NOISE_CORRELATION * np.vdot(grey, grey):
+        return ""
+    return "noise" if grey.std() >= _MIN_NOISE_DEVIATION else "nearly blank"
 
 
 def _stretched(picture: Image.Image) -> Image.Image:

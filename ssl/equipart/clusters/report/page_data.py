@@ -23,7 +23,7 @@ def page_data(result: Result, selection: Selection, names: Names) -> dict[str, A
     inputs = result.inputs
     shown = selection.shown
     outlier_model, _ = result.outliers
-    defects = result.duplicates.defects
+    defects = result.defects
 
     def items(indices: np.ndarray | int) -> Any:
         return np.searchsorted(shown, indices).tolist()

@@ -62,7 +62,7 @@ def _examples(result: Result) -> tuple[list[np.ndarray], list[np.ndarray]]:
 def _outliers(result: Result) -> np.ndarray:
     """Blank pictures and noise, which may lie in the middle of a cluster, and then the highest scores."""
     _, scores = result.outliers
-    defective = list(result.duplicates.defects)[:_OUTLIERS]
+    defective = list(result.defects)[:_OUTLIERS]
     highest = scores.topk(min(_OUTLIERS, len(scores) // 10)).indices.tolist()
     return np.array(list(dict.fromkeys(defective + highest)), int)
 

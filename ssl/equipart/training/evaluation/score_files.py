@@ -10,7 +10,7 @@ from equipart.clusters.inputs import Inputs
 from equipart.common.ownership import adopt, replace_json
 from equipart.common.run_files import UnusableRecord, read_record
 from equipart.errors import InputError
-from equipart.training.image_record import sample_checksums
+from equipart_data.identity import pixel_checksums
 
 RUN_SCORES_FILE = "eval.json"
 
@@ -22,7 +22,7 @@ def describe_data(inputs: Inputs, name: str) -> Record:
     digest = hashlib.sha256(inputs.labels.tobytes())
     for images in inputs.images.values():
         digest.update(images.fingerprint().encode())
-        digest.update(sample_checksums(images).tobytes())
+        digest.update(pixel_checksums(images).tobytes())
     images_by_split = {split: len(rows) for split, rows in inputs.splits.items()}
     fingerprint = digest.hexdigest()[:16]
     return {"source": name, "images": images_by_split, "classes": len(inputs.classes), "fingerprint": fingerprint}
