@@ -65,7 +65,7 @@ def cluster(
     seed: Annotated[int, Option(help="For the samples and the starts of k-means.")] = 0,
     fresh: Annotated[
         bool,
-        Option("--fresh", help="Start anew. By default, the clusters in --out keep their numbers."),
+        Option("--fresh", help="Read and fit anew. By default, the clusters in --out keep their numbers."),
     ] = False,
     within: Annotated[
         str | None, Option(metavar="DIR:CLUSTER", help="Split one cluster of an earlier result, by number or name.")
@@ -91,6 +91,10 @@ def cluster(
     bands: Bands = None,
     max_pixels: Annotated[
         int | None, Option(help="Larger images are skipped.", show_default="600 million", rich_help_panel=_READING)
+    ] = None,
+    suffixes: Annotated[
+        str | None,
+        Option(help="Read only such files, as in jpg,png.", show_default="all image files", rich_help_panel=_READING),
     ] = None,
     batch_size: BatchSize = None,
     precision: Annotated[
@@ -124,6 +128,7 @@ def cluster(
         value_range=_parse_range(value_range),
         bands=bands,
         max_pixels=max_pixels,
+        suffixes=None if suffixes is None else suffixes.split(","),
         batch_size=batch_size,
         precision=precision,
         device=device,

@@ -76,6 +76,7 @@ def cluster(
     value_range: Sequence[float] | str | None = None,
     bands: Sequence[int] | str | None = None,
     max_pixels: int | None = None,
+    suffixes: Sequence[str] | None = None,
     batch_size: int | None = None,
     precision: PrecisionName | None = None,
     device: str = "auto",
@@ -106,6 +107,7 @@ def cluster(
         value_range: Black and white in deep images, "image" for each one's own, or by default "source" to measure them.
         bands: "all", or the numbers of the bands to read, from 0. By default, what a viewer shows.
         max_pixels: Larger images are skipped.
+        suffixes: Only files with these are read, such as ["jpg", "png"].
         batch_size: Images at a time on each rank. By default it follows the device and the images' size.
         precision: Of the encoder: "fp32", "bf16", "fp16", or "auto" for bf16 where the hardware has it.
         device: "auto", "cpu" or "cuda".
@@ -141,6 +143,7 @@ def cluster(
     origin = resolve_source(source)
     rank0_group = new_group([0])
     reading = {"background": background, "value_range": value_range, "bands": bands, "max_pixels": max_pixels}
+    reading["suffixes"] = suffixes
     choice = EncoderChoice.resolve(encoders, sizes, reading, out, fresh=fresh)
     has_encoder = bool(encoders) or choice.encoders[0].stored is not None
     options = choice.reading | {"labels": labels, "image_root": root}

@@ -1,16 +1,18 @@
 """The tables of a result."""
 
 import csv
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from equipart.clusters.names import escape_name
+from equipart.clusters.names import escape_text
 from equipart.common.files import written_aside
 from equipart.errors import InputError
 from equipart_data.sources.text_files import read_table
 
 CLUSTERS_FILE = "clusters.csv"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_OTHER_SEPARATOR = re.compile("[;\t]")
 
 
 def write_clusters(path: Path, rows: Iterable[tuple[str, int, float]]) -> None:
@@ -21,7 +23,7 @@ def write_clusters(path: Path, rows: Iterable[tuple[str, int, float]]) -> None:
 
 def write_skipped(path: Path, rows: Iterable[tuple[str, str]]) -> None:
     """Rows of (id, reason)."""
-    cells = ((safe_id(name), reason) for name, reason in rows)
+    cells = ((safe_id(name), escape_text(reason)) for name, reason in rows)
     _write(path, ("id", "reason"), cells)
 
 
@@ -33,7 +35,7 @@ def write_duplicates(path: Path, groups: Iterable[Sequence[str]]) -> None:
 
 def write_duplicate_pairs(path: Path, rows: Iterable[tuple[str, str, float]]) -> None:
     """Rows of (id, the other's id, similarity)."""
-    cells = ((safe_id(name), safe_id(other), f"{similarity:.3f}") for name, other, similarity in rows)
+    cells = ((safe_id(name), escape_text(safe_id(other)), f"{similarity:.3f}") for name, other, similarity in rows)
     _write(path, ("id", "other_id", "similarity"), cells)
 
 
@@ -45,12 +47,12 @@ def write_outliers(path: Path, rows: Iterable[tuple[str, float, bool]]) -> None:
 
 def write_names(path: Path, rows: Iterable[tuple[int, str]]) -> None:
     """Rows of (cluster, name)."""
-    _write(path, ("cluster", "name"), ((cluster, escape_name(name)) for cluster, name in rows))
+    _write(path, ("cluster", "name"), ((cluster, escape_text(name)) for cluster, name in rows))
 
 
 def write_named(path: Path, rows: Iterable[tuple[str, int, str]]) -> None:
     """Rows of (id, cluster, the cluster's name)."""
-    cells = ((safe_id(image_id), cluster, escape_name(name)) for image_id, cluster, name in rows)
+    cells = ((safe_id(image_id), cluster, escape_text(name)) for image_id, cluster, name in rows)
     _write(path, ("id", "cluster", "name"), cells)
 
 
@@ -75,4 +77,7 @@ def _write(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) 
     ):
         writer = csv.writer(file)
         writer.writerow(header)
-        writer.writerows(rows)
+        # Quotes keep an id in one cell where spreadsheets split at these. They work only in the first column.
+        quoting = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        for row in rows:
+            (quoting if _OTHER_SEPARATOR.search(str(row[0])) else writer).writerow(row)

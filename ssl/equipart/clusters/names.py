@@ -14,7 +14,9 @@ from equipart_data.sources.text_files import read_table
 
 NAMES_FILE = "names.csv"
 _WHOLE_NUMBER = re.compile(r"'?(\d{1,9})(?:[.,]0{1,2})?")  # Spreadsheets and pandas may write 3 as 3.0.
-_FORMULA = re.compile(r"'*[=+\-@]")
+# A spreadsheet may also start a cell after a semicolon or a tab, whatever is quoted.
+_CELL_START = r"(?:^|(?<=[;\t\r\n]))"
+_FORMULA = r"""(?=['"]*[=+\-@])"""
 
 
 @dataclass(frozen=True)
@@ -63,13 +65,13 @@ def read_names(folder: Path, k: int | None = None) -> Names:
     return Names(names)
 
 
-def escape_name(name: str) -> str:
-    """An apostrophe keeps a spreadsheet from running the name as a formula. The report's script does the same."""
-    return f"'{name}" if _FORMULA.match(name) else name
+def escape_text(text: str) -> str:
+    """An apostrophe keeps a spreadsheet from running any of it as a formula. The report's script does the same."""
+    return re.sub(_CELL_START + _FORMULA, "'", text)
 
 
 def _unescape(cell: str) -> str:
-    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
+    return re.sub(f"{_CELL_START}'{_FORMULA}", "", cell)
 
 
 def _tidy(text: str) -> str:

@@ -1,7 +1,7 @@
 """The embeddings that a folder holds: `embeddings.npy`, earlier ones, and the journal of an interrupted job.
 
-Each stored row has a key: a hash of the encoder, the way files are read, and the image's id and content. Only rows whose
-key is not found, or whose checksum is wrong, are computed.
+Each stored row has a key: a hash of the encoder, the way files are read, and the image's id and content. Only rows
+whose key is not found, or whose checksum is wrong, are computed.
 """
 
 import hashlib

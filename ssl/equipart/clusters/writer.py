@@ -43,7 +43,8 @@ def write_results(
 ) -> None:
     """Write the model, the tables and the report, whose head shows `title`, `facts`, `scores` and `choice`.
 
-    They go to `staging`, a folder inside the one whose results they will replace. Without `names`, those there follow the ids.
+    They go to `staging`, a folder inside the one whose results they will replace.
+    Without `names`, that folder's follow the ids.
     """
     ids = result.ids
     result.model.outliers, outlier_scores = result.outliers

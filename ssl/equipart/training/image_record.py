@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from equipart.common.console import ProgressDisplay
+from equipart.common.console import ProgressDisplay, warn
 from equipart.common.ownership import replacing
 from equipart.common.tensor_file import load_tensors, save_tensors
 from equipart.errors import InputError
@@ -58,18 +58,21 @@ class ImageRecord:
         with replacing(run_dir / RECORD_FILE) as partial:
             save_tensors(partial, "image record", tensors, {"count": self.count, "fingerprint": self.fingerprint})
 
-    def missing_ids(self, images: Images) -> list[str]:
+    def missing_ids(self, images: Images, *, allow_new: bool = False) -> list[str]:
         """The recorded files that `images` lack. Raises if they are not the recorded set, or what is left of it."""
         if self.ids is None or type(images) is not FileImages:
             check_fingerprint(self.count, self.fingerprint, images)
             return []
         known = set(self.ids)
-        if added := [name for name in images.ids if name not in known]:
+        added = [name for name in images.ids if name not in known]
+        if added and not allow_new:
             raise InputError(f"{len(added):,} files are new, such as {added[0]}. Move them away, or use a new run_dir")
         present = set(images.ids)
         missing = [name for name in self.ids if name not in present]
         if 2 * len(missing) > self.count:
             raise InputError(f"{len(missing):,} of its {self.count:,} files are missing, such as {missing[0]}")
+        if added:
+            warn(f"{len(added):,} files are new, such as {added[0]}, and not in the results; `predict` assigns them")
         return missing
 
     def lost_shards(self, images: ShardImages) -> list[str]:

@@ -24,6 +24,7 @@ from equipart.training.loggers import Logger, open_logger
 from equipart.training.messages import print_outcome, print_setup
 from equipart.training.monitor import Monitor
 from equipart.training.profiling import profiled
+from equipart.training.resumed_images import resumed_source
 from equipart.training.run import Run
 from equipart.training.run_cache import delete_run_cache, with_run_cache
 from equipart.training.run_folder import RunFolder
@@ -114,7 +115,7 @@ def _check_finished(folder: RunFolder, settings: Settings) -> None:
         warn(f"the run's images cannot be checked: {error}")
         return
     try:
-        folder.check_data(source)
+        resumed_source(folder.path, folder.summary, source, allow_new=True)
     except InputError as error:
         raise InputError(
             f"{error}. It is finished: `equipart predict {folder.path} SOURCE` assigns other images"

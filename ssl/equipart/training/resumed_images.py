@@ -35,7 +35,9 @@ class FilesWithGaps(FileImages):
         return super().read_reduced(index, max_side)
 
 
-def resumed_source(run_dir: Path, summary: dict[str, Any], source: Source) -> tuple[Source, bool]:
+def resumed_source(
+    run_dir: Path, summary: dict[str, Any], source: Source, *, allow_new: bool = False
+) -> tuple[Source, bool]:
     """`source` as the run knew it, and whether its record is whole. Refuses other images. Collective."""
     images = source.splits["train"].images
     record = on_rank0(lambda: _load_record(run_dir))
@@ -49,7 +51,7 @@ def resumed_source(run_dir: Path, summary: dict[str, Any], source: Source) -> tu
                 warn(f"{len(lost):,} of the run's shards are lost or damaged, such as {lost[0]}; they are skipped")
                 source = _with_lost_shards(source, ShardsWithGaps(images, record.outline))
         else:
-            missing = on_rank0(lambda: record.missing_ids(images))
+            missing = on_rank0(lambda: record.missing_ids(images, allow_new=allow_new))
         if record.ids is not None and type(images) is FileImages and record.ids != images.ids:
             source = _with_gaps(source, images, record.ids)
         # A file that the run could not read may have been mended.

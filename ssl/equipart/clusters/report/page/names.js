@@ -62,7 +62,7 @@ function noteUnsaved() {
 
 function saveNames() {
   // The apostrophe keeps a spreadsheet from running a name as a formula, and equipart reads past it.
-  const cell = (name) => `"${name.replace(/^(?='*[=+\-@])/, "'").replaceAll('"', '""')}"`;
+  const cell = (name) => `"${name.replace(/(?<=^|;)(?=['"]*[=+\-@])/g, "'").replaceAll('"', '""')}"`;
   const lines = ["\ufeffcluster,name", ...names.map((name, number) => `${number},${name && cell(name)}`), ""];
   const file = new Blob([lines.join("\r\n")], { type: "text/csv" });
   Object.assign(make("a", ""), { href: URL.createObjectURL(file), download: "names.csv" }).click();
