@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from equipart.clusters.csv_files import CLUSTERS_FILE, safe_id, write_names
 from equipart.clusters.names import NAMES_FILE, Names, read_names
@@ -160,18 +159,15 @@ def _follow(result: Result, history: History, contents: np.ndarray) -> Names:
         own = had[members]
         counts = np.bincount(own[own != _NONE], minlength=len(totals))
         best = counts.argmax()
-        has_swallowed = np.delete(2 * counts > totals, best).any()  # most of the images of another name
-        if counts[best] <= _MAJORITY * is_seen[members].sum() or has_swallowed:
+        if counts[best] <= _MAJORITY * is_seen[members].sum():
             continue
-        if not _holds_new_kind(result.assignments.feature_sketch[members], own == best, own == _NONE):
+        # Another kind has joined it: most of the images of another name, or some that are unlike its own.
+        swallowed = np.delete(counts * (2 * counts > totals), best).sum()
+        points = result.assignments.feature_sketch[members]
+        strangers = count_strangers(points[own == best], points[own == _NONE])
+        if swallowed + strangers < max(_MIN_KIND, _MAX_STRANGERS * len(members)):
             names[cluster] = history.texts[best]
     return Names(names)
-
-
-def _holds_new_kind(points: Tensor, is_named: np.ndarray, is_nameless: np.ndarray) -> bool:
-    """For a cluster's `points` [N, S], and two masks [N]."""
-    strangers = count_strangers(points[is_named], points[is_nameless])
-    return strangers >= max(_MIN_KIND, _MAX_STRANGERS * len(points))
 
 
 def _members(clusters: np.ndarray) -> dict[int, np.ndarray]:

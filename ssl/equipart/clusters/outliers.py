@@ -67,14 +67,6 @@ class OutlierModel(NamedTuple):
         spreads = tensors.get("outlier_spreads", means.new_zeros(len(means)))
         return cls(references, means, spreads, header["outlier_threshold"], tuple(header.get("outlier_defects", ())))
 
-    def stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Its tensors and its entries in the header of a model file."""
-        return {"outlier_means": self.means}, {"outlier_threshold": self.threshold}
-
-    @classmethod
-    def restore(cls, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> "OutlierModel | None":
-        return cls(tensors["outlier_means"], header["outlier_threshold"]) if "outlier_means" in tensors else None
-
 
 def fit_outlier_model(
     points: Tensor, clusters: Tensor, k: int, num_train: int, defects: Mapping[int, str]
