@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import equipart
-from small_runs import SMALL
+from small_runs import small_overrides
 
 pytestmark = pytest.mark.slow
 
@@ -17,7 +17,8 @@ def noise(seed, count=24):
 
 
 def train(run_dir, data):
-    return equipart.train([*SMALL, "train.epochs=1", f"run_dir={run_dir}"], data=data)
+    overrides = [each for each in small_overrides("", run_dir, "train.epochs=2") if not each.startswith("data")]
+    return equipart.train(overrides, data=data)
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, list], ids=["array", "list"])
