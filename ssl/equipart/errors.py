@@ -32,7 +32,8 @@ def one_line_errors() -> Iterator[None]:
     except Exception as error:
         if os.environ.get("EQUIPART_TRACEBACK") or not _is_expected(error):
             raise
-        sys.stderr.write(f"error: {_memory_line(error) or error}\n")  # One write, so that ranks do not interleave.
+        line = _public(str(_memory_line(error) or error))
+        sys.stderr.write(f"error: {line}\n")  # One write, so that ranks do not interleave.
         sys.exit(1)
 
 
@@ -68,7 +69,16 @@ def describe_error(error: BaseException) -> str:
 
 
 def _first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ").splitlines()[0]
+    return _public(f"{type(error).__name__}: {error}".removesuffix(": ").splitlines()[0])
+
+
+def _public(text: str) -> str:
+    """Another library's message may quote a URL with its password."""
+    if "://" not in text:
+        return text
+    from equipart_data.sources.credentials import hide_credentials  # Late, as in `_is_expected`.
+
+    return hide_credentials(text)
 
 
 def _memory_line(error: BaseException) -> str | None:

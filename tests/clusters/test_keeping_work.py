@@ -72,7 +72,7 @@ def test_other_images_and_settings_are_named_and_the_earlier_embeddings_kept(pho
     assert changes == {
         "source": (str(photos), str(others)),
         "precision": ("fp32", "bf16"),
-        "background": ("white", "black"),
+        "background": ("auto", "black"),
     }
     output = capsys.readouterr().out
     assert "precision is now bf16; in the earlier results it was fp32" in output and "30 embeddings of other" in output

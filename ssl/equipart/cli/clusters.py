@@ -20,6 +20,10 @@ Root = Annotated[
     Path | None,
     Option(help="Where the files are that a table names.", show_default="beside it", rich_help_panel=_READING),
 ]
+ImageColumn = Annotated[
+    str | None,
+    Option(help="Of several columns or WebDataset fields of images, the one to use.", rich_help_panel=_READING),
+]
 Folder = Annotated[Path, Argument(metavar="DIR", help="A finished run, or the output of `cluster`.")]
 ValueRange = Annotated[
     str | None,
@@ -75,6 +79,7 @@ def cluster(
         Option(help="The similarity of near-duplicates, from 0.5 to 1.", show_default="0.8, or 0.9 without pictures"),
     ] = None,
     root: Root = None,
+    image_column: ImageColumn = None,
     labels: Annotated[
         bool | None,
         Option(
@@ -85,7 +90,12 @@ def cluster(
         ),
     ] = None,
     background: Annotated[
-        str | None, Option(help="The colour behind transparent pixels.", show_default="white", rich_help_panel=_READING)
+        str | None,
+        Option(
+            help="The colour behind transparent pixels.",
+            show_default="white, or grey behind a white figure",
+            rich_help_panel=_READING,
+        ),
     ] = None,
     value_range: ValueRange = None,
     bands: Bands = None,
@@ -94,7 +104,11 @@ def cluster(
     ] = None,
     suffixes: Annotated[
         str | None,
-        Option(help="Read only such files, as in jpg,png.", show_default="all image files", rich_help_panel=_READING),
+        Option(
+            help="Read only such files, as in jpg,png; or all.",
+            show_default="as stored, or else all",
+            rich_help_panel=_READING,
+        ),
     ] = None,
     batch_size: BatchSize = None,
     precision: Annotated[
@@ -123,6 +137,7 @@ def cluster(
         within=within,
         duplicate_threshold=duplicate_threshold,
         root=root,
+        image_column=image_column,
         labels=labels,
         background=background,
         value_range=_parse_range(value_range),

@@ -71,6 +71,7 @@ def cluster(
     within: str | None = None,
     duplicate_threshold: float | None = None,
     root: str | Path | None = None,
+    image_column: str | None = None,
     labels: bool | None = None,
     background: str | None = None,
     value_range: Sequence[float] | str | None = None,
@@ -102,8 +103,9 @@ def cluster(
         duplicate_threshold: The similarity from which two images are near-duplicates. By default 0.8, or 0.9 for
             embeddings without pictures.
         root: The folder in which to look for the files that a table or embeddings name. By default, the file's own.
+        image_column: Of several columns or WebDataset fields of images, the one to use.
         labels: Whether the top folders are classes to score against. By default, if they look like classes.
-        background: The colour behind transparent pixels.
+        background: The colour behind transparent pixels. By default white, or grey behind a white figure.
         value_range: Black and white in deep images, "image" for each one's own, or by default "source" to measure them.
         bands: "all", or the numbers of the bands to read, from 0. By default, what a viewer shows.
         max_pixels: Larger images are skipped.
@@ -146,7 +148,7 @@ def cluster(
     reading["suffixes"] = suffixes
     choice = EncoderChoice.resolve(encoders, sizes, reading, out, fresh=fresh)
     has_encoder = bool(encoders) or choice.encoders[0].stored is not None
-    options = choice.reading | {"labels": labels, "image_root": root}
+    options = choice.reading | {"labels": labels, "image_root": root, "image_column": image_column, "fresh": fresh}
     inputs = open_inputs(origin, options, table_dim=0 if has_encoder else None)
     if parent is not None:
         inputs = parent.select(inputs)

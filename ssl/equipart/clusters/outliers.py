@@ -25,7 +25,9 @@ _MAX_DISTANCES = 2**30  # images x references
 _SAME_IMAGE = 0.1  # of the distance to the second nearest
 # If more of the fitted images look like this, that is their nature. Open water and clear sky are nearly blank.
 _MAX_SHARES = {"blank": 0.25, "noise": 0.25, "nearly blank": 0.01}
-_STRANGER_COVERAGE = 0.95
+_STRANGER_COVERAGE = (
+    0.8  # Lower than for outliers, since a group that lies a little apart tells as much as a far image.
+)
 _STRANGER_CHANCE = 0.002
 
 

@@ -31,6 +31,7 @@ from equipart.errors import InputError
 from equipart.models import Encoder
 from equipart_data import Images
 from equipart_data.identity import hash64
+from equipart_data.loading.decoding import decoder_options
 from equipart_data.loading.fetching import FetchedImages
 
 EARLIER_FOLDER = "earlier_embeddings"
@@ -53,7 +54,7 @@ class EmbeddingStore:
         self.inputs = inputs
         self.encoder = encoder
         self._folder = folder
-        self._reading = reading
+        self._reading = decoder_options(reading)
         self._lent = None if lender is None else lender / EMBEDDINGS_FILE
         self._failures: Failures = []
 
