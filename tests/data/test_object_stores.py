@@ -130,6 +130,13 @@ def test_a_wrong_url_is_named(s3, url, message):
         open_source(url)
 
 
+def test_a_key_in_a_url_is_not_printed(s3, monkeypatch):
+    monkeypatch.setenv("EQUIPART_CREDENTIALS", "")
+    with pytest.raises(DataError, match=r"s3://bucket/all\.zip") as caught:
+        open_source("s3://dummy:s3cr3t@bucket/all.zip")
+    assert "s3cr3t" not in str(caught.value)
+
+
 def test_a_missing_back_end_gets_its_install_command(s3, monkeypatch):
     monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3")
     monkeypatch.setitem(sys.modules, "s3fs", None)

@@ -121,6 +121,15 @@ def test_hugging_faces_metadata_gives_labels_as_a_list_and_in_a_folder(tmp_path,
     assert open_source(tmp_path, labels=False).classes == []
 
 
+@pytest.mark.parametrize("rows", ['a.png,"cat\nb.png,dog', "a.png,cats, black\nb.png,cats, white"])
+def test_metadata_with_a_broken_row_gives_no_wrong_labels(tmp_path, rows):
+    save_scenes(tmp_path, ["a.png", "b.png"])
+    (tmp_path / "metadata.csv").write_text(f"file_name,label\n{rows}")
+    source = open_source(tmp_path)
+    assert source.classes == []
+    assert "metadata.csv, line 2" in source.notes[0]
+
+
 def test_metadata_that_gives_no_labels_leaves_the_folders_own(tmp_path):
     save_scenes(tmp_path, ["cat/a.png", "dog/b.png"])
     (tmp_path / "metadata.csv").write_text("file_name,text\ncat/a.png,a caption")

@@ -172,6 +172,11 @@ def test_no_message_holds_a_secret_and_its_lack_is_explained(web, form):
             assert SECRET not in str(caught.getrepr(style="native", chain=True)).replace("{SECRET}", "")
 
 
+def test_a_password_serves_a_whole_folder(web):
+    web.is_private = True
+    assert contents(open_source(FORMS["password"](web.host, "set"))) == contents(open_source(web.folder / "set"))
+
+
 @pytest.mark.slow
 def test_no_command_stores_or_prints_a_secret(web, tmp_path, capfd):
     small_run(web.folder / "set", tmp_path / "run", "train.max_steps=1", kind="folder")

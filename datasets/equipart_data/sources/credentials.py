@@ -36,11 +36,14 @@ def without_credentials(text: str) -> str:
         if _public(url) != url[0]:
             known = [line for line in os.environ.get(VARIABLE, "").splitlines() if line != url[0]]
             os.environ[VARIABLE] = "\n".join([*known, url[0]])
-    return hide_credentials(text)
+    return _URL.sub(_public, text)
 
 
 def hide_credentials(text: str) -> str:
     """As `without_credentials`, but nothing is remembered. For messages."""
+    for known in _URL.finditer(os.environ.get(VARIABLE, "")):
+        if _has_secret_login(known) and ":" in known["login"]:  # A back end may quote a part of the URL.
+            text = text.replace(known["login"] + "@", "")
     return _URL.sub(_public, text)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from equipart_data.errors import DataError, describe
 from equipart_data.sources.tables import TOTAL, cell_at, csv_rows, find_title, import_parquet, json_records
-from equipart_data.sources.text_files import SEPARATORS, read_text
+from equipart_data.sources.text_files import SEPARATORS, holds_rows, read_text
 from equipart_data.sources.unpacking import check_parquet_columns, growth, too_large_parquet, unpack_limit
 
 VECTOR_TITLES = (
@@ -86,7 +86,7 @@ def read_text_columns(path: Path) -> Columns | None:
         return _json_columns(path, text)
     try:
         for separator in SEPARATORS:
-            if columns := _csv_columns(path, csv_rows(text, separator)):
+            if columns := _csv_columns(path, csv_rows(text, separator), separator):
                 return columns
     except csv.Error as error:
         raise DataError(f"{path} cannot be read as a table; is a quote left open? ({error})") from None
@@ -132,7 +132,7 @@ def _json_columns(path: Path, text: str) -> Columns | None:
     return Columns(columns | {"embeddings": _stack(path, iter(vectors))})
 
 
-def _csv_columns(path: Path, rows: Iterator[Row]) -> Columns | None:
+def _csv_columns(path: Path, rows: Iterator[Row], separator: str) -> Columns | None:
     sample = list(itertools.islice(rows, _SAMPLE_ROWS))
     layout = _find_vector_columns([cells for _, cells in sample])
     if layout is None:
@@ -154,6 +154,8 @@ def _csv_columns(path: Path, rows: Iterator[Row]) -> Columns | None:
                 raise DataError(f"{path}, line {line}: {len(cells)} cells, where the other rows have {len(titles)}")
             for column, kept in others.items():
                 kept.append(cell_at(cells, column))
+                if holds_rows(kept[-1], column, len(titles), separator):
+                    raise DataError(f"{path}, line {line}: a quote is left open, and takes in the rows below it")
             yield line, _list_items(values[0]) if len(values) == 1 else values
 
     matrix = _stack(path, vectors())

@@ -2,6 +2,7 @@
 
 import csv
 import posixpath
+import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from equipart_data.errors import DataError
 from equipart_data.loading.images import printable
 from equipart_data.sources.class_names import ClassNames
+from equipart_data.sources.scan import IMAGE_SUFFIXES
 from equipart_data.sources.source import FoundFiles, LabelsBySplit, row_splits
 from equipart_data.sources.tables import LABEL_TITLES, cell_at, csv_rows, find_title, record_rows
 from equipart_data.sources.text_files import SEPARATORS, check_width, decode_text, read_bytes
@@ -18,6 +20,7 @@ from equipart_data.sources.text_files import SEPARATORS, check_width, decode_tex
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 _NAME_TITLES = ("filename", "imagefilename")
+_LATER_FILE = re.compile(rf"\n.*({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\"?[{SEPARATORS}]", re.IGNORECASE)
 _MAX_DEPTH = 2  # as in data/train/metadata.csv
 
 
@@ -55,7 +58,7 @@ def _cells_below(titles: list[str], rows: Iterator[tuple[int, list[str]]], name:
         label = cell_at(row, label_column)
         if label_column is not None or split_column is not None:
             check_width(f"{name}, line {line}", row, titles)
-        if "\n" in label and name.lower().endswith(".csv"):
+        if name.lower().endswith(".csv") and any(_LATER_FILE.search(cell) for cell in row if "\n" in cell):
             raise DataError(f"{name}, line {line}: a quote is left open, and takes in the rows below it")
         if listed and row != titles:
             path = posixpath.normpath(posixpath.join(posixpath.dirname(name), listed))

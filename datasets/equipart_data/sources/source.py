@@ -111,13 +111,15 @@ def split_in_name(path: str) -> str | None:
 def row_splits(cells: Collection[str]) -> dict[str, str]:
     """The split that each cell of a `split` column stands for. An unknown word names a split of its own.
 
-    As in a folder, all images are training images if none would be otherwise.
+    As in a folder, all images are training images if none is said to be.
     """
     splits = {
         cell: "train" if not cell or UNLABELLED.fullmatch(cell) else split_name(cell) or split_in_name(cell) or cell
         for cell in cells
     }
-    return splits if "train" in splits.values() else dict.fromkeys(cells, "train")
+    named = {split for cell, split in splits.items() if cell}
+    has_train = "train" in named or ("" in cells and named <= {"test", "val"})
+    return splits if has_train else dict.fromkeys(cells, "train")
 
 
 def order_splits(splits: Mapping[str, Split]) -> dict[str, Split]:

@@ -100,7 +100,7 @@ def _read_rows(
         numbers = [header.index(column) for column in columns]
         place = f"{path}, line {first_line + reader.line_num}"
         for cells in reader:
-            if any(_holds_rows(cell, number, len(header), separator) for number, cell in enumerate(cells)):
+            if any(holds_rows(cell, number, len(header), separator) for number, cell in enumerate(cells)):
                 raise csv.Error
             check_width(place, cells, header)
             if len(cells) == 1 < len(header) and re.match(rf"\s*\d+\s*[{SEPARATORS}]", cells[0]):
@@ -118,7 +118,7 @@ def _read_rows(
     return rows
 
 
-def _holds_rows(cell: str, column: int, width: int, separator: str) -> bool:
+def holds_rows(cell: str, column: int, width: int, separator: str) -> bool:
     """Whether a cell of several lines has taken in rows, up to a quote in the same column of a later one."""
     if "\n" not in cell:
         return False

@@ -97,10 +97,13 @@ class Inputs:
                 yield images, self.splits[split].start, part
 
 
-def open_inputs(path: str | Path | InMemory, options: Mapping[str, Any], *, table_dim: int | None = None) -> Inputs:
+def open_inputs(
+    path: str | Path | InMemory, options: Mapping[str, Any], *, table_dim: int | None = None, can_embed: bool = True
+) -> Inputs:
     """Open embeddings, or images with the `options` of `open_source`. Collective.
 
-    With `table_dim`, a table of file names whose vectors have another size is read as a list of images.
+    With `table_dim`, a table of file names whose vectors have another size is read as a list of images. Unless it
+    `can_embed`, a table's numbers are always the vectors.
     """
     if isinstance(path, InMemory):
         if path.matrix is not None:
@@ -109,7 +112,7 @@ def open_inputs(path: str | Path | InMemory, options: Mapping[str, Any], *, tabl
     if isinstance(path, Path):
         try:
             embeddings = read_embeddings(path)
-            if embeddings is not None and not _lists_images(path, embeddings, options, table_dim):
+            if embeddings is not None and not (can_embed and _lists_images(path, embeddings, options, table_dim)):
                 return _from_embeddings(path, embeddings, options)
         except DataError as error:
             raise InputError(str(error)) from None
@@ -155,7 +158,9 @@ def _lists_images(path: Path, embeddings: Embeddings, options: Mapping[str, Any]
     names = embeddings.names
     if path.suffix.lower() not in TABLE_SUFFIXES or names is None:
         return False
-    if table_dim not in (None, embeddings.matrix.shape[1]):
+    if table_dim == embeddings.matrix.shape[1]:
+        return False
+    if table_dim is not None:
         say(f"the vectors in {path} are left out, and the images that it names are embedded")
         return True
     if embeddings.doubtful_title is None or not on_rank0(lambda: names_images(path, names, _image_root(options))):

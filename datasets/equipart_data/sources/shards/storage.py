@@ -43,6 +43,7 @@ _VERSION_KEYS = (
 )
 _LASTING_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
 _MAX_REQUESTS = 16  # at once, for each caller
+_HASHING_STORES = ("s3", "gs", "gcs", "hf")  # Their versions are hashes of the content.
 _MAX_QUEUED = 2**12
 _SAMPLE_PIECES = 5
 _PIECE_BYTES = 2**15
@@ -115,6 +116,8 @@ class Storage:
 
     def with_sample(self, file: StoredFile) -> StoredFile:
         """`file` with a version that also follows its bytes. Times can be set, and a web server's ETag is a time."""
+        if file.version and self.folder.partition("://")[0] in _HASHING_STORES:
+            return file
         last = max(file.size - _PIECE_BYTES, 0)
         starts = {last * number // (_SAMPLE_PIECES - 1) for number in range(_SAMPLE_PIECES)}
         try:
