@@ -46,6 +46,13 @@ def test_brighter_files_get_a_range_that_holds_them(encoder, tmp_path, added, fr
     assert len(np.unique(np.load(out / "embeddings.npy"), axis=0)) == 20 + added
 
 
+def test_much_darker_files_stay_distinct(encoder, tmp_path):
+    scans, out = write_scans(tmp_path / "scans", 8, gain=250), tmp_path / "out"
+    cluster(scans, 2, out, encoder=encoder)
+    cluster(write_scans(scans, 8, gain=0.4, name="dark"), 2, out)
+    assert len(np.unique(np.load(out / "embeddings.npy"), axis=0)) == 16
+
+
 def test_a_range_lasts_while_it_fits_and_not_for_much_darker_files(encoder, tmp_path, capsys):
     scans, out = write_scans(tmp_path / "scans", 12, offset=20000), tmp_path / "out"
     cluster(scans, 2, out, encoder=encoder)

@@ -103,9 +103,9 @@ def test_all_bands_pass_through_the_cache_the_workers_and_the_thumbnails(tmp_pat
         for batch in loader.load([np.arange(3)] * 2):
             assert [difference(image, pixels) for image in batch] == [0, 0]
             assert batch.failures == [(2, "has bands 0 to 3, and band 6 is wanted")]
-    assert difference(thumbnails(images, [0], 48)[0], pixels[:, 8:56, :3]) == 0
-    assert (
-        thumbnails(train_images(tmp_path / "tiles", bands=[5, 0]), [0], 48)[0, 0, 0].tolist() == [pixels[0, 8, 5]] * 3
-    )
+    whole = np.asarray(scene().resize((48, 48)))
+    assert difference(thumbnails(images, [0], 48)[0], whole) == 0
+    grey = np.asarray(scene(seed=1).resize((48, 48)))[..., [2, 2, 2]]
+    assert difference(thumbnails(train_images(tmp_path / "tiles", bands=[5, 0]), [0], 48)[0], grey) == 0
     with pytest.raises(DataError, match="band 7 is wanted, but the images have only bands 0 to 6"):
         load_folder(tmp_path / "tiles", bands=[0, 7])

@@ -101,11 +101,22 @@ def test_a_bright_file_that_the_sample_misses_is_not_clipped(tmp_path, monkeypat
 
 
 def test_a_freak_file_is_named_and_does_not_flatten_the_rest(tmp_path):
-    write_deep(tmp_path / "train", GREYS + 300)
+    write_deep(tmp_path / "train", GREYS + 3000)
     write_deep(tmp_path / "test", [GREYS[1] + 60000])
     source = open_source(tmp_path)
     assert np.ptp(pixels_of(source)) > 100
     assert "1 of 6 checked images are clipped by the value range: test/000.png" in source.notes[-1]
+
+
+@pytest.mark.parametrize("bright", [1, 5])
+def test_pictures_that_no_line_serves_all_keep_their_contrast_and_their_order(tmp_path, bright):
+    write_deep(tmp_path, GREYS * 2)
+    write_deep(tmp_path, GREYS[:bright] * 150 + 20000, first=5)
+    source = open_source(tmp_path, channels=1)
+    pixels = pixels_of(source)
+    assert np.ptp(pixels, axis=(1, 2, 3)).min() >= 12 and pixels[:5].max() < pixels[5:].min()
+    stored = source.splits["train"].images.decoder.options()
+    assert np.array_equal(pixels_of(open_source(tmp_path, **stored)), pixels)
 
 
 def write_grey_png_with_alpha(path, values):

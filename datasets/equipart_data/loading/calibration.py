@@ -23,7 +23,7 @@ from equipart_data.loading.levels import (
     sample_pixels,
     stored_ranges,
 )
-from equipart_data.loading.range_fit import Misfits, Profile, still_fit, widen
+from equipart_data.loading.range_fit import Misfits, Spread, serving_all, still_fit
 from equipart_data.loading.raster import Raster
 from equipart_data.loading.survey import survey, survey_order
 
@@ -68,35 +68,35 @@ def calibrate(images: DecodedImages, *others: DecodedImages) -> tuple[Decoder, l
         notes.append(_describe_stacks(decoder))
 
     deep = [probe for probe in probes if probe.raster and probe.raster.is_deep]
-    profiles = [Profile.of(images.ids[p.index], p.raster, p.samples, decoder) for p in deep]  # type: ignore[arg-type]
+    spreads = [Spread.of(images.ids[p.index], p.raster, p.samples, decoder) for p in deep]  # type: ignore[arg-type]
     if is_measured(decoder.value_range):
         stored: Any = decoder.value_range if isinstance(decoder.value_range, Mapping) else None
         ranges = _measure([(probe.raster, probe.samples) for probe in deep], stored or {}, stored is not None)
         if stored is None and deep:
-            profiles += _survey_the_rest([images, *others], decoder, probes)
-            ranges = _measure([(each.raster, each.quantiles) for each in profiles], ranges, False)
-            ranges = widen(ranges, profiles)
-        if earlier and still_fit(earlier, ranges, profiles):
+            spreads += _survey_the_rest([images, *others], decoder, probes)
+            ranges = _measure([(each.raster, each.quantiles) for each in spreads], ranges, False)
+            ranges = serving_all(ranges, spreads)
+        if earlier and still_fit(earlier, ranges, spreads):
             ranges = stored = earlier
         elif earlier:
             notes.append("the stored value ranges do not fit these images, so they are measured again")
         decoder = replace(decoder, value_range=ranges or "source")
-        kinds = sorted({each.raster.kind_among(ranges) for each in profiles})
+        kinds = sorted({each.raster.kind_among(ranges) for each in spreads})
         notes += [_describe_ranges(kind, ranges[kind], kind in (stored or {})) for kind in kinds]
-    misfits = Misfits.among(profiles, decoder.value_range)
-    return decoder, notes + misfits.describe(f"of {len(profiles):,} checked images")
+    misfits = Misfits.among(spreads, decoder.value_range)
+    return decoder, notes + misfits.describe(f"of {len(spreads):,} checked images")
 
 
-def _survey_the_rest(splits: list[DecodedImages], decoder: Decoder, probes: list[_Probe]) -> list[Profile]:
+def _survey_the_rest(splits: list[DecodedImages], decoder: Decoder, probes: list[_Probe]) -> list[Spread]:
     """The images that the sample has missed, as far as that takes seconds. A few bright ones are easily missed."""
     largest = max(probe.num_decoded for probe in probes)
     limit = min(_MAX_SURVEYED_IMAGES, _MAX_SURVEYED_VALUES // largest)
-    profiles: list[Profile] = []
+    spreads: list[Spread] = []
     for images in splits:
         seen = {probe.index for probe in probes if images is splits[0]}
         indices = [index for index in survey_order(images, limit) if index not in seen]
-        profiles += survey(images, sorted(indices), decoder)
-    return profiles
+        spreads += survey(images, sorted(indices), decoder)
+    return spreads
 
 
 def _probe_sample(images: DecodedImages, decoder: Decoder) -> list[_Probe]:
@@ -219,9 +219,10 @@ def _has_partial_alpha(probe: _Probe) -> bool:
 def _describe_ranges(kind: str, ranges: Sequence[Sequence[float]], was_given: bool) -> str:
     """Such as `value range of uint16x4 images, measured on a sample: 0 to 4095 (bands 0-2), 12 to 900 (band 3)`."""
     parts = []
-    for (black, white), group in itertools.groupby(range(len(ranges)), key=lambda band: tuple(ranges[band])):
+    for (black, white, *curve), group in itertools.groupby(range(len(ranges)), key=lambda band: tuple(ranges[band])):
         first, *others = group
         bands = f"bands {first}-{others[-1]}" if others else f"band {first}"
-        parts.append(f"{black:g} to {white:g}" + (f" ({bands})" if len(ranges) > 1 else ""))
+        exponent = f" with the exponent {curve[0]:g}" if curve else ""
+        parts.append(f"{black:g} to {white:g}{exponent}" + (f" ({bands})" if len(ranges) > 1 else ""))
     origin = "as stored" if was_given else "measured on a sample"
     return f"value range of {kind} images, {origin}: {', '.join(parts)}"

@@ -9,7 +9,8 @@ import numpy as np
 from equipart_data.errors import DataError
 from equipart_data.loading.raster import Raster
 
-MeasuredRanges = Mapping[str, Sequence[Sequence[float]]]  # `Raster.kind` -> each band's black and white
+# `Raster.kind` -> each band's black and white, and the exponent of the curve between them unless that is a line
+MeasuredRanges = Mapping[str, Sequence[Sequence[float]]]
 ValueRange = Sequence[float] | str | MeasuredRanges | Mapping[str, MeasuredRanges] | None
 
 EARLIER = "earlier"  # As a `value_range`, `{EARLIER: ranges}` keeps these ranges if they fit, and else measures.
@@ -102,13 +103,18 @@ def usual_white(samples: np.ndarray, *, for_model: bool) -> int | None:
 
 
 def stored_ranges(raster: Raster, value_range: ValueRange) -> np.ndarray | None:
-    """Each band's black and white [C, 2], unless they depend on the image."""
+    """Each band's black, white and exponent [C, 3], unless they depend on the image."""
     if isinstance(value_range, Mapping):
         ranges = value_range.get(raster.kind_among(value_range))
-        return None if ranges is None else np.array(ranges)
+        return None if ranges is None else with_exponents(ranges)
     if isinstance(value_range, Sequence) and not isinstance(value_range, str):
-        return np.array([value_range] * raster.num_bands)
+        return with_exponents([value_range] * raster.num_bands)
     return None
+
+
+def with_exponents(ranges: Sequence[Sequence[float]]) -> np.ndarray:
+    """[C, 3]"""
+    return np.array([[*levels, 1][:3] for levels in ranges], float)
 
 
 def to_8_bit(raster: Raster, bands: Sequence[int], value_range: ValueRange) -> np.ndarray:
@@ -119,10 +125,10 @@ def to_8_bit(raster: Raster, bands: Sequence[int], value_range: ValueRange) -> n
     if (stored := stored_ranges(raster, value_range)) is not None:
         ranges = stored[list(bands)]
     elif is_measured(value_range):  # The source's sample had no image of this kind.
-        ranges = np.array(measure_ranges(sample_pixels(raster), raster))[list(bands)]
+        ranges = with_exponents(measure_ranges(sample_pixels(raster), raster))[list(bands)]
     else:
-        ranges = np.array([_one_range(raster, values, value_range)])
-    pixels = _scale(values, ranges[:, 0], ranges[:, 1])
+        ranges = with_exponents([_one_range(raster, values, value_range)])
+    pixels = _scale(values, ranges)
     if raster.is_inverted:
         pixels = 255 - pixels
     if is_measured(value_range):
@@ -140,7 +146,7 @@ def alpha_of(raster: Raster) -> np.ndarray | None:
     alpha = raster.values[..., raster.alpha_band]
     if alpha.dtype.name == "uint16" and raster.bits is None:
         return (alpha >> 8).astype(np.uint8)
-    return _scale(alpha, np.zeros(1), np.array([raster.type_maximum]))
+    return _scale(alpha, with_exponents([[0, raster.type_maximum]]))
 
 
 def _parse_pair(levels: Any) -> tuple[float, float]:
@@ -155,9 +161,11 @@ def _parse_measured(ranges: Any) -> MeasuredRanges:
 
 
 def _parse_band_ranges(kind: str, ranges: Any) -> list[list[float]]:
-    if not str(kind).endswith(f"x{len(ranges)}"):
+    parsed = [[*_parse_pair([black, white]), *map(float, rest)] for black, white, *rest in ranges]
+    has_odd_exponent = any(len(levels) > 3 or not 0 < levels[2] <= 1 for levels in parsed if levels[2:])
+    if has_odd_exponent or not str(kind).endswith(f"x{len(parsed)}"):
         raise ValueError
-    return [list(_parse_pair(levels)) for levels in ranges]
+    return parsed
 
 
 def _robust_span(values: np.ndarray) -> tuple[float, float]:
@@ -185,7 +193,8 @@ def _one_range(raster: Raster, values: np.ndarray, value_range: ValueRange) -> t
     return low, high
 
 
-def _scale(values: np.ndarray, black: np.ndarray, white: np.ndarray) -> np.ndarray:
+def _scale(values: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    black, white, exponents = ranges.T
     spans = np.where(white == black, 1, white - black)
     with np.errstate(over="ignore"):
         scaled = values.astype(np.promote_types(values.dtype, np.float32))
@@ -193,5 +202,7 @@ def _scale(values: np.ndarray, black: np.ndarray, white: np.ndarray) -> np.ndarr
         scaled *= (255 / spans).astype(scaled.dtype)
     np.nan_to_num(scaled, copy=False)
     np.clip(scaled, 0, 255, out=scaled)
+    if (exponents != 1).any():
+        scaled = 255 * (scaled / 255) ** exponents.astype(scaled.dtype)
     np.rint(scaled, out=scaled)
     return scaled.astype(np.uint8)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from equipart_data.loading.images import Images
 from equipart_data.loading.loader import Loader
@@ -14,7 +14,7 @@ _BATCH_SIZE = 128
 
 
 def thumbnails(images: Images, indices: Sequence[int] | np.ndarray, size: int) -> np.ndarray:
-    """Makes centre-cropped thumbnails. Of more than three bands, the first three are shown as RGB.
+    """Makes square thumbnails of whole images. Of more than three bands, the first three are shown as RGB.
 
     Args:
         images: the set to read from.
@@ -26,7 +26,7 @@ def thumbnails(images: Images, indices: Sequence[int] | np.ndarray, size: int) -
     """
     tiles = np.full((len(indices), size, size, 3), _GREY, dtype=np.uint8)
     for position, image in previews(images, indices, 3 * size):
-        tiles[position] = np.asarray(ImageOps.fit(image, (size, size)))
+        tiles[position] = np.asarray(image.resize((size, size)))
     return tiles
 
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from equipart_data.loading.decoding import Decoder
-from equipart_data.loading.levels import MeasuredRanges, ValueRange, stored_ranges
+from equipart_data.loading.levels import MeasuredRanges, ValueRange, stored_ranges, with_exponents
 from equipart_data.loading.raster import Raster
 
 _QUANTILES = np.linspace(0.001, 0.999, 41)
@@ -15,7 +15,12 @@ _MARGIN = 0.02  # of the range: values this little beyond it lose next to nothin
 _CLIPPED_SHARE = 0.25  # of an image's values
 _TYPED_CLIPPED_SHARE = 0.9  # A typed range is often a window, which is meant to clip.
 _MIN_LEVELS = 4  # of 255, below which an image is lost
+_FEW_LEVELS = 8
 _AMPLE_LEVELS = 32
+_EXPONENTS = (0.5, 0.3)
+_MIN_DIM_SHARE = 0.02  # of the images, for a curve
+_MIN_CONTRAST = 0.25  # of an image's own brightness. Open water and empty slides have less.
+_MIN_STEPS = 32  # between whole numbers. A dark frame's noise has fewer.
 _RARE = 0.001  # of the images
 _MAX_FURTHER_CLIPPING = 0.1  # of an image's values, under an earlier range
 _MAX_GROWTH = 0.5  # of an earlier range
@@ -24,7 +29,7 @@ _NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True, eq=False)
-class Profile:
+class Spread:
     """How the values of one image with more than 8 bits are spread."""
 
     name: str
@@ -44,16 +49,25 @@ class Profile:
     def is_blank(self) -> bool:
         return bool((self.quantiles[0] == self.quantiles[-1])[self.bands].all())
 
+    @property
+    def has_contrast(self) -> bool:
+        """Whether it would be a picture in a range of its own."""
+        values = self.quantiles[:, self.bands]
+        spans = np.ptp(values, axis=0)
+        has_steps = (values != np.rint(values)).any() or spans.max() >= _MIN_STEPS
+        return bool(has_steps and (spans > _MIN_CONTRAST * np.abs(values).max(axis=0)).any())
+
     def clipped_share(self, ranges: np.ndarray) -> float:
-        """The share of the values that lie outside `ranges` [C, 2]."""
+        """The share of the values that lie outside `ranges` [C, 3]."""
         return float((np.abs(self._scaled(ranges) - 0.5) > 0.5 + _MARGIN).mean())
 
     def levels(self, ranges: np.ndarray) -> float:
-        """How many 8-bit levels the richest band spans under `ranges` [C, 2]."""
-        return float(255 * np.ptp(self._scaled(ranges), axis=0).max())
+        """How many 8-bit levels the richest band spans under `ranges` [C, 3]."""
+        scaled = self._scaled(ranges)
+        return float(255 * np.ptp(np.sign(scaled) * np.abs(scaled) ** ranges[self.bands, 2], axis=0).max())
 
     def _scaled(self, ranges: np.ndarray) -> np.ndarray:
-        black, white = ranges[self.bands].T
+        black, white, _ = ranges[self.bands].T
         scaled: np.ndarray = (self.quantiles[:, self.bands] - black) / (white - black)
         return scaled
 
@@ -66,17 +80,17 @@ class Misfits:
     flat: list[str] = field(default_factory=list)
 
     @classmethod
-    def among(cls, profiles: Iterable[Profile], value_range: ValueRange) -> Self:
+    def among(cls, spreads: Iterable[Spread], value_range: ValueRange) -> Self:
         misfits = cls()
         limit = _CLIPPED_SHARE if isinstance(value_range, Mapping) else _TYPED_CLIPPED_SHARE
-        for profile in profiles:
-            ranges = stored_ranges(profile.raster, value_range)
-            if ranges is None or profile.is_blank:
+        for spread in spreads:
+            ranges = stored_ranges(spread.raster, value_range)
+            if ranges is None or spread.is_blank:
                 continue
-            if profile.clipped_share(ranges) > limit:
-                misfits.clipped.append(profile.name)
-            elif profile.levels(ranges) < _MIN_LEVELS:
-                misfits.flat.append(profile.name)
+            if spread.clipped_share(ranges) > limit:
+                misfits.clipped.append(spread.name)
+            elif spread.levels(ranges) < _MIN_LEVELS:
+                misfits.flat.append(spread.name)
         return misfits
 
     def describe(self, whole: str) -> list[str]:
@@ -90,29 +104,48 @@ class Misfits:
         return lines
 
 
-def widen(measured: MeasuredRanges, profiles: list[Profile]) -> MeasuredRanges:
-    """The ranges, made to hold the images that they clip, unless that would spoil more images than it saves."""
-    widened = dict(measured)
-    for kind, alike in _by_kind(profiles, measured).items():
-        ranges = np.array(measured[kind])
-        clipped = [profile for profile in alike if profile.clipped_share(ranges) > _CLIPPED_SHARE]
-        if not clipped:
-            continue
-        bands = sorted({band for profile in clipped for band in profile.bands})
-        values = np.concatenate([ranges.T, *(profile.quantiles for profile in clipped)])[:, bands]
-        axis = None if (ranges[bands] == ranges[bands[0]]).all() else 0  # Bands with one range keep their balance.
-        wider = ranges.copy()
-        wider[bands, 0] = np.nanmin(values, axis=axis)
-        wider[bands, 1] = np.nanmax(values, axis=axis)
-        needed = _AMPLE_LEVELS if len(clipped) < _RARE * len(alike) else _MIN_LEVELS
-        if sum(each.levels(wider) < needed <= each.levels(ranges) / 2 for each in alike) <= len(clipped):
-            widened[kind] = wider.tolist()
-    return widened
+def serving_all(measured: MeasuredRanges, spreads: list[Spread]) -> MeasuredRanges:
+    """The ranges, widened for the images that they clip, and curved for those that are far dimmer than the rest."""
+    adapted = dict(measured)
+    for kind, alike in _by_kind(spreads, measured).items():
+        ranges = _widened(_curved(with_exponents(measured[kind]), alike), alike)
+        adapted[kind] = (ranges if (ranges[:, 2] != 1).any() else ranges[:, :2]).tolist()
+    return adapted
 
 
-def still_fit(earlier: MeasuredRanges, measured: MeasuredRanges, profiles: list[Profile]) -> bool:
+def _widened(ranges: np.ndarray, spreads: list[Spread]) -> np.ndarray:
+    """`ranges` [C, 3] that hold the images that they clipped, unless that would spoil more images than it saves."""
+    clipped = [each for each in spreads if each.clipped_share(ranges) > _CLIPPED_SHARE]
+    if not clipped:
+        return ranges
+    bands = sorted({band for each in clipped for band in each.bands})
+    values = np.concatenate([ranges[:, :2].T, *(each.quantiles for each in clipped)])[:, bands]
+    axis = None if (ranges[bands] == ranges[bands[0]]).all() else 0  # Bands with one range keep their balance.
+    wider = ranges.copy()
+    wider[bands, 0] = np.nanmin(values, axis=axis)
+    wider[bands, 1] = np.nanmax(values, axis=axis)
+    wider = _curved(wider, spreads)
+    needed = _AMPLE_LEVELS if len(clipped) < _RARE * len(spreads) else _MIN_LEVELS
+    spoilt = sum(each.levels(wider) < needed <= each.levels(ranges) / 2 for each in spreads)
+    return wider if spoilt <= len(clipped) else ranges
+
+
+def _curved(ranges: np.ndarray, spreads: list[Spread]) -> np.ndarray:
+    """`ranges` [C, 3] with a curve that gives dim pictures their contrast, if a line leaves several without it."""
+    dim = [each for each in spreads if each.levels(ranges) < _FEW_LEVELS and each.has_contrast]
+    if len(dim) < max(2, _MIN_DIM_SHARE * len(spreads)):
+        return ranges
+    curved = ranges.copy()
+    for exponent in _EXPONENTS:
+        curved[:, 2] = exponent
+        if (levels := np.median([each.levels(curved) for each in dim])) >= 2 * _FEW_LEVELS:
+            break
+    return curved if levels >= _FEW_LEVELS else ranges
+
+
+def still_fit(earlier: MeasuredRanges, measured: MeasuredRanges, spreads: list[Spread]) -> bool:
     """Whether the `earlier` ranges serve these images about as well as those that were just `measured` on them."""
-    for alike in _by_kind(profiles, measured).values():
+    for alike in _by_kind(spreads, measured).values():
         old = stored_ranges(alike[0].raster, earlier)
         new = stored_ranges(alike[0].raster, measured)
         if old is None or new is None:
@@ -120,17 +153,19 @@ def still_fit(earlier: MeasuredRanges, measured: MeasuredRanges, profiles: list[
         if any(each.clipped_share(old) - each.clipped_share(new) > _MAX_FURTHER_CLIPPING for each in alike):
             return False
         bands = alike[0].bands
-        span = np.ptp(old[bands], axis=1)
+        if (new[:, 2] < old[:, 2]).any():
+            return False
+        span = old[bands, 1] - old[bands, 0]
         growth = np.maximum(old[bands, 0] - new[bands, 0], new[bands, 1] - old[bands, 1])
-        if (growth > _MAX_GROWTH * span).any() or (np.ptp(new[bands], axis=1) < _MIN_USE * span).all():
+        if (growth > _MAX_GROWTH * span).any() or (new[bands, 1] - new[bands, 0] < _MIN_USE * span).all():
             return False
     return True
 
 
-def _by_kind(profiles: list[Profile], ranges: MeasuredRanges) -> dict[str, list[Profile]]:
+def _by_kind(spreads: list[Spread], ranges: MeasuredRanges) -> dict[str, list[Spread]]:
     """Blank images have nothing to lose, and are left out."""
-    groups: dict[str, list[Profile]] = {}
-    for profile in profiles:
-        if not profile.is_blank:
-            groups.setdefault(profile.raster.kind_among(ranges), []).append(profile)
+    groups: dict[str, list[Spread]] = {}
+    for spread in spreads:
+        if not spread.is_blank:
+            groups.setdefault(spread.raster.kind_among(ranges), []).append(spread)
     return groups

@@ -16,41 +16,41 @@ from equipart_data.loading.formats.bit_depth import is_deep_colour, is_deep_grey
 from equipart_data.loading.images import DecodedImages
 from equipart_data.loading.levels import sample_pixels
 from equipart_data.loading.loader import Loader
-from equipart_data.loading.range_fit import Profile
+from equipart_data.loading.range_fit import Spread
 
 _BATCH_SIZE = 256
 
 
 @dataclass(frozen=True)
-class _Profiler(Decoder):
-    """Gives a pickled `Profile` in place of the pixels, since bytes are what workers send back."""
+class _Surveyor(Decoder):
+    """Gives a pickled `Spread` in place of the pixels, since bytes are what workers send back."""
 
     def __call__(self, content: Content, max_side: int | None = None) -> np.ndarray:
-        return np.frombuffer(pickle.dumps(self.apply(self._profile, content)), np.uint8).reshape(1, -1, 1)
+        return np.frombuffer(pickle.dumps(self.apply(self._spread, content)), np.uint8).reshape(1, -1, 1)
 
-    def _profile(self, picture: Picture, file: BinaryIO) -> Profile | None:
+    def _spread(self, picture: Picture, file: BinaryIO) -> Spread | None:
         if isinstance(picture, Image.Image):
             if not (is_deep_grey(picture) or is_deep_colour(picture)):
                 return None
             picture = load_raster(picture, file)
-        return Profile.of("", picture, sample_pixels(picture), self) if picture.is_deep else None
+        return Spread.of("", picture, sample_pixels(picture), self) if picture.is_deep else None
 
 
-def survey(images: DecodedImages, indices: Sequence[int], decoder: Decoder) -> Iterator[Profile]:
-    """The profiles of those of `indices` that can be read and have more than 8 bits."""
+def survey(images: DecodedImages, indices: Sequence[int], decoder: Decoder) -> Iterator[Spread]:
+    """The spreads of those of `indices` that can be read and have more than 8 bits."""
     if not len(indices) or type(images).read is not DecodedImages.read:  # A subclass makes its own pixels.
         return
-    profiled = copy.copy(images)
-    profiled.cache = None
-    profiled.set_decoder(_Profiler(**decoder.options()))
-    profiled.channels = 1
+    surveyed = copy.copy(images)
+    surveyed.cache = None
+    surveyed.set_decoder(_Surveyor(**decoder.options()))
+    surveyed.channels = 1
     requests = (np.asarray(indices[start : start + _BATCH_SIZE]) for start in range(0, len(indices), _BATCH_SIZE))
     is_stored = images.path(0) is not None or isinstance(images, FetchedImages)  # A user's dataset may not bear a fork.
-    with Loader(profiled, "cpu", workers=None if is_stored else 0) as loader:
+    with Loader(surveyed, "cpu", workers=None if is_stored else 0) as loader:
         for batch in loader.load(requests):
             for index, content in zip(batch.indices.tolist(), batch, strict=True):
-                if profile := pickle.loads(content.numpy().tobytes()):
-                    yield replace(profile, name=images.ids[index])
+                if spread := pickle.loads(content.numpy().tobytes()):
+                    yield replace(spread, name=images.ids[index])
 
 
 def survey_order(images: DecodedImages, limit: int) -> Sequence[int]:

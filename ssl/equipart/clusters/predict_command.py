@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from equipart.clusters.duplicates.finder import find_defects
 from equipart.clusters.embedding import embed
 from equipart.clusters.features import StoredFeatures
 from equipart.clusters.in_memory import InMemory, SourceArgument, resolve_source
@@ -34,6 +35,7 @@ def predict(
     out: str | Path | None = None,
     *,
     root: str | Path | None = None,
+    image_column: str | None = None,
     value_range: Sequence[float] | str | None = None,
     bands: Sequence[int] | str | None = None,
     batch_size: int | None = None,
@@ -45,9 +47,10 @@ def predict(
     Args:
         folder: A finished run, or the output of `cluster`.
         source: Images in a folder, a table, shards, an object store or an array; or a file of the encoder's output.
-            Also an array of images or of that output itself, or a list of paths.
+            Also one image, an array of images or of that output itself, or a list, Series or DataFrame of paths.
         out: A CSV file to write, with the columns `id,cluster,score`.
         root: The folder in which to look for the files that a table names. By default, the table's own.
+        image_column: Of several columns or WebDataset fields of images, the one to use.
         value_range: Black and white in deep images, "image" or "source". By default, those that `folder` stored.
         bands: "all", or the numbers of the bands to read, from 0. By default, as for `folder`.
         batch_size: Images at a time on each rank. By default it follows the device and the images' size.
@@ -73,16 +76,17 @@ def predict(
         reading["value_range"] = value_range
     if bands is not None:
         reading["bands"] = bands
-    inputs = open_inputs(origin, reading | {"image_root": root}, table_dim=model.feature_dim if model.encoder else None)
+    reading |= {"image_root": root, "image_column": image_column}
+    inputs = open_inputs(origin, reading, table_dim=model.feature_dim if model.encoder else None)
     _check_compatible(model, inputs, folder, origin)
     if destination is not None:
         on_rank0(lambda: destination.parent.mkdir(parents=True, exist_ok=True))
 
     misfits = find_misfits(inputs)
 
-    def finish(result: Result) -> list[dict[str, Any]]:
+    def finish(result: Result, defects: dict[int, str]) -> list[dict[str, Any]]:
         check_mostly_readable(inputs.ids, result.failures, len(inputs))
-        predictions = Predictions(result, names)
+        predictions = Predictions(result, names, defects)
         if destination is not None:
             predictions.write(destination)
             write_misfits(destination.with_suffix(".clipped.csv"), misfits)
@@ -99,7 +103,8 @@ def predict(
         precision = _stored_precision(folder, torch_device)
         batches = embed(model.encoder, inputs, np.arange(len(inputs)), precision, batch_size=batch_size)
     result = assign(model, inputs, batches, for_report=False)
-    return on_rank0(lambda: finish(result))
+    defects = find_defects(inputs, result.rows) if model.outliers and model.outliers.defects else {}
+    return on_rank0(lambda: finish(result, defects))
 
 
 def _stored_precision(folder: Path, device: torch.device) -> Precision:
