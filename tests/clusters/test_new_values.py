@@ -74,14 +74,25 @@ def test_predict_names_the_images_that_its_range_spoils(encoder, tmp_path, capsy
     assert [row["id"] for row in table(tmp_path / "new.clipped.csv")] == ["bright0.tif", "dark0.tif"]
 
 
+def test_ranks_share_the_check_of_the_range(encoder, tmp_path, ranks):
+    scans = write_scans(tmp_path / "scans", 4)
+    cluster(scans, 2, tmp_path / "out", encoder=encoder)
+    for name in ("0", "z"):
+        write_scans(scans, 1, offset=9000, name=name)
+    ranks(2).run(predict, tmp_path / "out", scans, tmp_path / "new.csv")
+    assert [row["id"] for row in table(tmp_path / "new.clipped.csv")] == ["00.tif", "z0.tif"]
+
+
 def test_a_run_from_another_measures_the_range_of_other_images(tmp_path):
-    small_run(write_scans(tmp_path / "scans", 26), tmp_path / "first", "train.max_steps=1", kind="folder")
-    bright = write_scans(tmp_path / "bright", 26, gain=250)
+    scans = write_scans(tmp_path / "scans", 26, bands=2)
+    small_run(scans, tmp_path / "first", "train.max_steps=1", "data.bands=all", kind="folder")
+    bright = write_scans(tmp_path / "bright", 26, gain=100, offset=39000, bands=2)
     overrides = [f"init_from={tmp_path / 'first'}", f"run_dir={tmp_path / 'second'}", f"data.root={bright}"]
     for steps in (1, 2):
         equipart.train([*overrides, f"train.max_steps={steps}"])
-    assert read_config(tmp_path / "first")["data"]["value_range"] == {"uint16x1": [[0, 4095]]}
-    assert read_config(tmp_path / "second")["data"]["value_range"] == {"uint16x1": [[0, 65535]]}
+    assert read_config(tmp_path / "first")["data"]["value_range"] == {"uint16x2": [[0, 4095]] * 2}
+    assert read_config(tmp_path / "second")["data"]["value_range"] == {"uint16x2": [[0, 65535]] * 2}
+    assert min(ClusterModel.load(tmp_path / "second").encoder.preprocessing.mean) > 0.75
 
 
 @pytest.fixture

@@ -77,7 +77,8 @@ def predict(
     if bands is not None:
         reading["bands"] = bands
     reading |= {"image_root": root, "image_column": image_column}
-    inputs = open_inputs(origin, reading, table_dim=model.feature_dim if model.encoder else None)
+    table_dim = model.feature_dim if model.encoder else None
+    inputs = open_inputs(origin, reading, table_dim=table_dim, can_embed=model.encoder is not None)
     _check_compatible(model, inputs, folder, origin)
     if destination is not None:
         on_rank0(lambda: destination.parent.mkdir(parents=True, exist_ok=True))
