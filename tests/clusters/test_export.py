@@ -112,6 +112,24 @@ def test_the_exported_transform_gives_the_pixels_that_predict_sees(reading, tmp_
 
 
 @pytest.mark.slow
+def test_the_exported_transform_reads_deep_images_as_predict_does_or_refuses(tmp_path):
+    tifffile = pytest.importorskip("tifffile")
+    (tmp_path / "deep").mkdir()
+    path = tmp_path / "deep/0.tif"
+    tifffile.imwrite(path, pattern(0, 0).astype(np.uint16) * 16, photometric="rgb")
+    images = load_folder(path.parent).splits["train"].images
+    encoder = build_encoder("tiny", size=16, **FAMILIES["tiny"])
+    _, transform = runpy.run_path(exported(encoder, tmp_path, reading=images.decoder.options()) / "load.py")["load"]()
+    for values in (tifffile.imread(path), pattern(0, 0) / 255, pattern(0, 0).astype(np.float32)):
+        (expected,) = encoder.preprocessing(ImageBatch.of([images.decoder(values)]))
+        torch.testing.assert_close(transform(values), expected, atol=0.02, rtol=0)
+    with Image.open(path) as file, pytest.raises(ValueError, match="give an array"):
+        transform(file)
+    with pytest.raises(ValueError, match="no range is stored for float64x3"):
+        transform(pattern(0, 0) * 100.0)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["encoder", "onnx"])
 def test_no_export_names_the_folders_of_weights_data_or_code(format, photos, encoder, tmp_path):
     pytest.importorskip("transformers")

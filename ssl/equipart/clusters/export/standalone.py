@@ -11,6 +11,7 @@ Images with bands or with more than 8 bits are given as arrays [H, W, C] of the 
 import contextlib
 import io
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -139,6 +140,9 @@ def _transform(
 
     def transform(picture: Image.Image | np.ndarray) -> Tensor:
         if isinstance(picture, Image.Image):
+            is_deep = re.search(";16[BLN]", str(getattr(picture, "tile", "")))
+            if is_deep and picture.mode in ("RGB", "RGBA") and reading.get("value_range"):
+                raise ValueError("Pillow keeps 8 of this file's 16 bits; give an array [H, W, C] of its values")
             picture = ImageOps.exif_transpose(picture)
             if "bands" not in reading and not picture.mode.startswith(("I", "F")):
                 picture = _as_shown(picture, reading)
@@ -154,8 +158,8 @@ def _as_shown(picture: Image.Image, reading: dict[str, Any]) -> Image.Image:
     """Opaque, and in sRGB or grey."""
     profile = picture.info.get("icc_profile")
     if picture.has_transparency_data:
-        background = Image.new("RGBA", picture.size, reading.get("background", "white"))
-        picture = Image.alpha_composite(background, picture.convert("RGBA"))
+        layer = picture.convert("RGBA")
+        picture = Image.alpha_composite(Image.new("RGBA", layer.size, _background(layer, reading)), layer)
     if picture.mode != "CMYK":
         picture = picture.convert("RGB")
     if profile:
@@ -165,22 +169,45 @@ def _as_shown(picture: Image.Image, reading: dict[str, Any]) -> Image.Image:
     return picture.convert("L" if reading.get("channels") == 1 else "RGB")
 
 
+def _background(layer: Image.Image, reading: dict[str, Any]) -> str:
+    """For "auto": white, or grey if most of the figure in the RGBA `layer`, and most of its outline, is white."""
+    colour: str = reading.get("background", "white")
+    if colour != "auto":
+        return colour
+    pixels = np.asarray(layer.resize((min(layer.width, 256), min(layer.height, 256)), Image.Resampling.NEAREST))
+    is_figure = pixels[..., 3] > pixels[..., 3].max() // 2
+    is_light = pixels[..., :3].min(axis=2) >= 224
+    padded = np.pad(is_figure, 1, mode="edge")
+    is_outline = is_figure & ~(padded[2:, 1:-1] & padded[:-2, 1:-1] & padded[1:-1, 2:] & padded[1:-1, :-2])
+    vanishes = is_outline.any() and is_light[is_figure].mean() > 0.5 and is_light[is_outline].mean() > 0.5
+    return "#808080" if vanishes else "white"
+
+
 def _scaled_bands(values: np.ndarray, reading: dict[str, Any]) -> Tensor:
     """The bands that the encoder takes of `values` [H, W, C], as [C', H, W] from 0 for black to 1 for white."""
-    ranges = reading.get("value_range")
-    kind = f"{values.dtype.name}x{values.shape[2]}"
-    if values.dtype == np.uint8:
-        ranges = [0, 255]
-    elif ranges == "image":
-        ranges = [np.nanmin(values), np.nanmax(values)]
-    elif isinstance(ranges, dict):
-        of_this_size = [each for each in ranges.values() if len(each) == values.shape[2]]
-        ranges = ranges.get(kind, of_this_size[0] if len(of_this_size) == 1 else None)
-    elif ranges is None:
-        ranges = [0, 1 if values.dtype.kind == "f" else 65535]
-    if not isinstance(ranges, list):
-        raise ValueError(f"no range is stored for {kind} images; scale them to uint8")
-    black, white = np.array(ranges, np.float64).T
+    black, white = np.array(_value_range(values, reading.get("value_range")), np.float64).T
     scaled = np.rint(255 * np.nan_to_num((values - black) / (white - black)).clip(0, 1)) / 255
     bands = reading.get("bands", [0, 1, 2] if values.shape[2] >= 3 else [0])
     return torch.from_numpy(scaled[..., bands]).permute(2, 0, 1).float()
+
+
+def _value_range(values: np.ndarray, stored: Any) -> Any:
+    """Black and white for `values` [H, W, C]: one pair, or one for each band."""
+    if values.dtype == np.uint8:
+        return [0, 255]
+    if stored == "image":
+        return [np.nanmin(values), np.nanmax(values)]
+    if isinstance(stored, list):
+        return stored
+    kind = f"{values.dtype.name}x{values.shape[2]}"
+    if isinstance(stored, dict):
+        other_types = ("int", "uint") if values.dtype.kind == "f" else ("float",)
+        alike = [name for name in stored if len(stored[name]) == values.shape[2] and not name.startswith(other_types)]
+        if kind in alike or len(alike) == 1:
+            return stored[kind if kind in alike else alike[0]]
+    elif stored is None and values.dtype == np.uint16:
+        return [0, 65535]
+    for white in (1, 255):  # an ordinary picture, with the overshoot that resizing leaves
+        if values.dtype.kind == "f" and -0.1 * white <= np.nanmin(values) and np.nanmax(values) <= max(2, 1.1 * white):
+            return [0, white]
+    raise ValueError(f"no range is stored for {kind} images; scale them to uint8")
