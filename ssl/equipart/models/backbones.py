@@ -12,6 +12,7 @@ from typing import Any
 import torchvision
 from torch import Tensor, nn
 
+from equipart.common.passwords import map_texts
 from equipart.common.targets import resolve_target
 from equipart.errors import InputError, is_out_of_memory
 from equipart.models.first_layer import fit_first_layer, set_input_channels
@@ -19,6 +20,7 @@ from equipart.models.pooling import pooling_option
 from equipart.models.processors import read_processor
 from equipart.models.saved_names import quiet_loading
 from equipart.models.tiny import TinyNet
+from equipart_data.sources.credentials import with_credentials
 
 IMAGENET_COLOURS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 TIMM_ANY_SIZE = {"dynamic_img_size": True, "dynamic_img_pad": True}
@@ -87,9 +89,9 @@ def _explained(name: str) -> Iterator[None]:
 def _make_user_class(path: str, options: dict[str, Any]) -> Backbone:
     constructor = _import_user_class(path)
     parameters = inspect.signature(constructor).parameters
+    arguments = dict(map_texts(with_credentials, options))  # The stored options stay without a URL's password.
     if "in_chans" not in options or "in_chans" in parameters:
-        return Backbone(constructor(**options), options)
-    arguments = dict(options)
+        return Backbone(constructor(**arguments), options)
     channels = arguments.pop("in_chans")
     if "channels" in parameters:
         return Backbone(constructor(**arguments, channels=channels), options)
@@ -211,6 +213,8 @@ def _make_transformers(name: str, options: dict[str, Any], pretrained: bool) -> 
     is_text_only = hasattr(config, "vocab_size") and not hasattr(config, "num_channels")
     if is_text_only or hasattr(config, "text_config"):
         raise ValueError("it reads text; timm:NAME has the image halves of CLIP and SigLIP")
+    if config.model_type == "timm_wrapper":
+        raise ValueError(f"it is one of timm's; name it timm:hf-hub:{name}")
     if pretrained:
         with quiet_loading():
             model, report = transformers.AutoModel.from_pretrained(

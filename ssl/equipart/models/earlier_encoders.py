@@ -26,10 +26,10 @@ def feature_options(name: str, description: Mapping[str, Any] | None) -> dict[st
     return {key: options[key] for key in ("transform_input",) if name in INCEPTIONS and key in options}
 
 
-def format_1_normalisation(name: str) -> dict[str, Any]:
+def format_1_normalisation(name: str, backbone: Any) -> dict[str, Any]:
     """The mean and std of a run whose checkpoint does not describe its encoder. Empty if they are today's."""
     if SELF_SUPERVISED_VITS.fullmatch(name):
-        return {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+        return {key: backbone.pretrained_cfg[key] for key in ("mean", "std")}
     return dict(IMAGENET_COLOURS) if name == "efficientnet_v2_l" else {}
 
 

@@ -41,7 +41,7 @@ class Encoder(nn.Module):
         widths: the sizes of the feature spaces that lie end to end in those D; usually there is one.
         has_own_normalisation: False if the mean and std are only defaults, which no weights depend on.
         origin: where the weights came from, before any training of this run: "random", "published for NAME",
-            or a phrase such as "the teacher in checkpoint.pth".
+            or a phrase such as "the teacher in checkpoint.pth". Files of format 1 give "not recorded".
         unused_parameters: the names of those that were frozen because the features do not depend on them.
     """
 
