@@ -117,7 +117,8 @@ def test_the_exported_transform_reads_deep_images_as_predict_does_or_refuses(tmp
     (tmp_path / "deep").mkdir()
     path = tmp_path / "deep/0.tif"
     tifffile.imwrite(path, pattern(0, 0).astype(np.uint16) * 16, photometric="rgb")
-    images = load_folder(path.parent).splits["train"].images
+    ranges = {"uint16x3": [[0, 4095], [100, 4095, 0.5], [0, 2047]]}
+    images = load_folder(path.parent, value_range=ranges).splits["train"].images
     encoder = build_encoder("tiny", size=16, **FAMILIES["tiny"])
     _, transform = runpy.run_path(exported(encoder, tmp_path, reading=images.decoder.options()) / "load.py")["load"]()
     for values in (tifffile.imread(path), pattern(0, 0) / 255, pattern(0, 0).astype(np.float32)):

@@ -185,20 +185,21 @@ def _background(layer: Image.Image, reading: dict[str, Any]) -> str:
 
 def _scaled_bands(values: np.ndarray, reading: dict[str, Any]) -> Tensor:
     """The bands that the encoder takes of `values` [H, W, C], as [C', H, W] from 0 for black to 1 for white."""
-    black, white = np.array(_value_range(values, reading.get("value_range")), np.float64).T
-    scaled = np.rint(255 * np.nan_to_num((values - black) / (white - black)).clip(0, 1)) / 255
+    ranges = _value_ranges(values, reading.get("value_range"))
+    black, white, exponent = np.array([[*levels, 1][:3] for levels in ranges], np.float64).T
+    scaled = np.rint(255 * np.nan_to_num((values - black) / (white - black)).clip(0, 1) ** exponent) / 255
     bands = reading.get("bands", [0, 1, 2] if values.shape[2] >= 3 else [0])
     return torch.from_numpy(scaled[..., bands]).permute(2, 0, 1).float()
 
 
-def _value_range(values: np.ndarray, stored: Any) -> Any:
-    """Black and white for `values` [H, W, C]: one pair, or one for each band."""
+def _value_ranges(values: np.ndarray, stored: Any) -> Any:
+    """Black, white and maybe an exponent, for each band of `values` [H, W, C] or once for all."""
     if values.dtype == np.uint8:
-        return [0, 255]
+        return [[0, 255]]
     if stored == "image":
-        return [np.nanmin(values), np.nanmax(values)]
+        return [[np.nanmin(values), np.nanmax(values)]]
     if isinstance(stored, list):
-        return stored
+        return [stored]
     kind = f"{values.dtype.name}x{values.shape[2]}"
     if isinstance(stored, dict):
         other_types = ("int", "uint") if values.dtype.kind == "f" else ("float",)
@@ -206,8 +207,8 @@ def _value_range(values: np.ndarray, stored: Any) -> Any:
         if kind in alike or len(alike) == 1:
             return stored[kind if kind in alike else alike[0]]
     elif stored is None and values.dtype == np.uint16:
-        return [0, 65535]
+        return [[0, 65535]]
     for white in (1, 255):  # an ordinary picture, with the overshoot that resizing leaves
         if values.dtype.kind == "f" and -0.1 * white <= np.nanmin(values) and np.nanmax(values) <= max(2, 1.1 * white):
-            return [0, white]
+            return [[0, white]]
     raise ValueError(f"no range is stored for {kind} images; scale them to uint8")
