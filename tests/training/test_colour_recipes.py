@@ -99,7 +99,7 @@ def test_a_run_that_wrecks_its_encoder_is_not_called_learning(trained, tmp_path,
     [(0.77, 0.61, "worse"), (0.9, 0.5, "worse"), (0.838, 0.56, "level"), (0.84, 0.7, "better")],
 )
 def test_a_fall_in_either_score_is_worse(knn, nmi, outcome):
-    assert gain_by_labels({"knn": 0.84, "nmi": 0.55}, {"knn": knn, "nmi": nmi}).outcome == outcome
+    assert gain_by_labels({"knn": 0.84, "nmi": 0.55}, {"knn": knn, "nmi": nmi}, 10_000).outcome == outcome
 
 
 def test_support_is_high_for_sharper_groups_and_low_for_other_ones():

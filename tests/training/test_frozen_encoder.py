@@ -68,7 +68,7 @@ def test_trained_features_are_joined_to_a_weak_frozen_encoder(tints, frozen, tmp
 def test_useless_training_leaves_the_clusters_of_cluster(tints, frozen, tmp_path):
     blind = "+encoder._target_=custom_parts.Constant"
     ending = finetune(tints, tmp_path / "run", frozen, blind, "data.labels=false", "clusters=6")
-    assert "these are the frozen encoder's" in ending.output
+    assert "the clusters are the frozen encoder's" in ending.output
     assert read_summary(tmp_path / "run")["gain"]["outcome"] == "kept"
     cluster(tints, 6, tmp_path / "plain", encoder=frozen)
     assert clusters_in(tmp_path / "run") == clusters_in(tmp_path / "plain")

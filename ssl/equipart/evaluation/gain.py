@@ -1,5 +1,6 @@
 """Whether training improved on the weights that it started from."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +13,6 @@ from equipart.evaluation.knn import knn_accuracy
 
 MIN_IMAGES = 200  # for `support`
 
-_MARGINS = {"knn": 0.005, "nmi": 0.02}  # Smaller changes are within what another seed gives.
 _MIN_SUPPORT = 0.86  # docs/results.md has the runs that this was checked on.
 _CLUSTERS = 10
 _ITERS = 30
@@ -25,15 +25,23 @@ class Gain:
     words: str
 
 
-def gain_by_labels(start: Mapping[str, float], end: Mapping[str, float]) -> Gain:
-    """Worse if kNN or NMI fell, whatever the other did."""
-    names = [name for name in _MARGINS if name in start and name in end]
+def gain_by_labels(start: Mapping[str, float], end: Mapping[str, float], images: int) -> Gain:
+    """Worse if kNN or NMI on these labelled `images` fell beyond noise, whatever the other did."""
+    names = [name for name in ("knn", "nmi") if name in start and name in end]
+    margins = {name: _margin(name, (start[name] + end[name]) / 2, images) for name in names}
     figures = ", ".join(f"{name} from {start[name]:.3f} to {end[name]:.3f}" for name in names)
-    if any(end[name] < start[name] - _MARGINS[name] for name in names):
+    if any(end[name] < start[name] - margins[name] for name in names):
         return Gain("worse", f"training made the encoder worse: {figures}")
-    if any(end[name] > start[name] + _MARGINS[name] for name in names):
+    if any(end[name] > start[name] + margins[name] for name in names):
         return Gain("better", f"training improved on the encoder's start: {figures}")
-    return Gain("level", f"training left the encoder as good as it was: {figures}")
+    return Gain("level", f"{images:,} labelled images show no change in the encoder beyond noise: {figures}")
+
+
+def _margin(name: str, score: float, images: int) -> float:
+    """What another seed changes, plus about two standard errors of a difference between two such scores."""
+    if name == "nmi":
+        return 0.02 + 1.5 / math.sqrt(images)
+    return max(0.005, 1 / images) + 2 * math.sqrt(2 * score * (1 - score) / images)
 
 
 def gain_by_support(figure: float) -> Gain:
@@ -44,13 +52,13 @@ def gain_by_support(figure: float) -> Gain:
             "drifted",
             f"training may have made the encoder worse: its start hardly sees the groups it formed {measured}",
         )
-    return Gain("kept", f"training kept what the encoder's start knew {measured}; only labels can show a gain")
+    return Gain("kept", f"there is no sign that training harmed the encoder {measured}; only labels can show a gain")
 
 
 def gain_over_frozen(is_used: bool, frozen: Mapping[str, float], joined: Mapping[str, float]) -> Gain:
     """`is_used` says whether the clusters use the trained features. The scores are empty without labels."""
     if not is_used:
-        return Gain("kept", "the trained features did not give better clusters, so these are the frozen encoder's")
+        return Gain("kept", "the trained features were not shown to help, so the clusters are the frozen encoder's")
     words = (
         "the clusters use the trained features too, as all feature spaces agree more on those than on the frozen ones"
     )

@@ -12,25 +12,37 @@ from torch import Tensor, nn
 from equipart.common.precision import upload
 from equipart.methods import FeatureBank
 
-Verdict = Literal["learning", "stalled", "collapsed"]
+Verdict = Literal["too early to tell", "learning", "steady", "stalled", "collapsed", "diverged"]
+ALARMS = ("stalled", "collapsed", "diverged")
 
 _SAMPLE_SIZE = 1024
 _CHUNK_ROWS = 256
 _MIN_SPREAD = 0.02
 _MIN_RANK = 1.3
-_MIN_AGREEMENT = 0.1
-_MIN_GAIN = 0.01
-_HIGH_AGREEMENT = 0.8  # From here on, as when fine-tuning, there may be little left to gain.
 _GRACE_EPOCHS = 5
 # At a high temperature even a healthy run has near-uniform codes, but its embeddings are then spread out.
 _UNIFORM_ENTROPY = 0.98
 _LOW_SPREAD = 0.5
 
+_TIE = 1e-6  # Rounding must not decide between equal embeddings.
+_FIRST_IMAGES = 256
+_MIN_IMAGES_TO_COMPARE = 16
+_MIN_STEPS = 5
+_MIN_STEPS_TO_STALL = 25
+_MIN_IMAGES_TO_STALL = 1000
+_STANDARD_ERRORS = 3  # Not 2, as the test is repeated after each epoch.
+_MIN_GAIN = 0.1  # of the mismatches at the start
+_HIGH_MATCHING = 0.9  # From here on, as when fine-tuning, there may be little left to gain.
+
 ADVICE: dict[str, str] = {
+    "too early to tell": "",
     "learning": "",
-    "stalled": "Two views of an image agree little better than at the start, or no image prefers a prototype. Try "
+    "steady": "",
+    "stalled": "Two views of an image match no better than at the start, or no image prefers a prototype. Try "
     "sharper targets (method.eps at most half of method.temperature), another optim.lr, milder views (look at them in "
-    "TensorBoard), or more steps per epoch.",
+    "TensorBoard), or more steps per epoch. With a loss of your own, check its sign.",
+    "diverged": "Its numbers have grown to infinity or NaN. Start again in another run_dir with a lower optim.lr, "
+    "optim.grad_clip, or another train.precision.",
     "collapsed": "The embeddings are nearly the same for all images. Try a lower optim.lr, a longer "
     "optim.warmup_epochs, sharper targets (method.eps) or a larger train.batch_size, and look at the views in "
     "TensorBoard.",
@@ -47,11 +59,53 @@ class Health:
     collapsed_epochs: int  # in a row, up to now
 
 
+class Matching(nn.Module):
+    """How well the views of the run's first images, and of its latest, were told from those of other images.
+
+    Views are compared only within a batch. Between steps all embeddings move together, which would pass for a match.
+    """
+
+    first: Tensor  # [256] and
+    latest: Tensor  # [1024] scores of `view_matching`, oldest first, with -1 for none yet
+    counts: Tensor  # [2]: the steps and the images so far
+    saw_start: Tensor  # false after resuming from a checkpoint without these buffers
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("first", torch.full((_FIRST_IMAGES,), -1.0))
+        self.register_buffer("latest", torch.full((_SAMPLE_SIZE,), -1.0))
+        self.register_buffer("counts", torch.zeros(2, dtype=torch.long))
+        self.register_buffer("saw_start", torch.tensor(True))
+
+    def observe(self, embeddings: Tensor) -> None:
+        """Note a batch's gathered embeddings [V, B, D]."""
+        scores = view_matching(embeddings[0, :_FIRST_IMAGES], embeddings[1, :_FIRST_IMAGES])
+        self.latest.copy_(torch.cat([self.latest[len(scores) :], scores]))
+        self.first.copy_(torch.where(self.first[0] < 0, self.latest[-_FIRST_IMAGES:], self.first))
+        self.counts[0] += 1
+        self.counts[1] += len(scores)
+
+    def judge(self, *, may_stall: bool) -> tuple[Verdict, float]:
+        """The verdict, and the latest mean score. A short run's first quarter is compared with its last half."""
+        steps, images = self.counts.tolist()
+        first = self.first[self.first >= 0][: images // 4]
+        latest = self.latest[-max(images // 2, 1) :]
+        level = float(latest.mean())
+        if steps < _MIN_STEPS or images < 4 * _MIN_IMAGES_TO_COMPARE:
+            return "too early to tell", level
+        start = float(first.mean())
+        error = math.sqrt(first.var() / len(first) + latest.var() / len(latest))
+        if level - start > max(_STANDARD_ERRORS * error, _MIN_GAIN * (1 - start)):
+            return "learning", level
+        if not (may_stall and steps >= _MIN_STEPS_TO_STALL and images >= _MIN_IMAGES_TO_STALL):
+            return "too early to tell", level
+        return "stalled" if level < _HIGH_MATCHING and self.saw_start else "steady", level
+
+
 class HealthMonitor(nn.Module):
     """Tracks two views of a fixed sample of about a thousand images."""
 
     previous: Tensor  # [N]: each image's prototype at the end of the last epoch, or -1
-    first_agreement: Tensor
     collapsed_epochs: Tensor
 
     def __init__(self, num_images: int, dim: int) -> None:
@@ -60,14 +114,16 @@ class HealthMonitor(nn.Module):
         size = math.ceil(num_images / self.stride)
         self.sample = FeatureBank(2, size, dim)
         self.register_buffer("previous", torch.full((size,), -1))
-        self.register_buffer("first_agreement", torch.tensor(0.0))
         self.register_buffer("collapsed_epochs", torch.tensor(0))
+        self.matching = Matching()
+        self.register_load_state_dict_pre_hook(_upgrade_state)
 
     def observe(self, indices: np.ndarray, embeddings: Tensor) -> None:
         """Note the gathered embeddings [V, B, D] of the images `indices` [B]."""
         rows = np.flatnonzero(indices % self.stride == 0)
         chosen, slots = upload(np.stack([rows, indices[rows] // self.stride]), embeddings.device)
         self.sample.write(slots, embeddings[:2, chosen])
+        self.matching.observe(embeddings)
 
     @torch.no_grad()
     def check(self, logits: Callable[[Tensor], Tensor | None], epoch: float, warmup_epochs: float) -> Health | None:
@@ -90,27 +146,29 @@ class HealthMonitor(nn.Module):
             if known.sum() > 1:
                 figures["churn"] = churn(previous[known], nearest[known])
 
-        verdict = self._verdict(figures, may_stall=epoch > max(warmup_epochs, _GRACE_EPOCHS))
+        may_stall = epoch > max(warmup_epochs, _GRACE_EPOCHS)
+        verdict, figures["matching"] = self.matching.judge(may_stall=may_stall)
+        has_uniform_codes = figures.get("sample_entropy", 0) > _UNIFORM_ENTROPY and figures["spread"] < _LOW_SPREAD
+        # Prototype usage cannot show a collapse: Sinkhorn spreads identical embeddings evenly too.
+        if figures["spread"] < _MIN_SPREAD or figures["rank"] < _MIN_RANK:
+            verdict = "collapsed"
+        elif may_stall and has_uniform_codes:
+            verdict = "stalled"
         if epoch.is_integer():
             if verdict == "collapsed":
                 self.collapsed_epochs += 1
             else:
                 self.collapsed_epochs.zero_()
-            if epoch == 1:
-                self.first_agreement.fill_(figures["agreement"])
             if nearest is not None:
                 self.previous[seen] = nearest
         return Health(verdict, figures, usage, int(self.collapsed_epochs))
 
-    def _verdict(self, figures: dict[str, float], *, may_stall: bool) -> Verdict:
-        # Prototype usage cannot show a collapse: Sinkhorn spreads identical embeddings evenly too.
-        if figures["spread"] < _MIN_SPREAD or figures["rank"] < _MIN_RANK:
-            return "collapsed"
-        expected = min(max(float(self.first_agreement) + _MIN_GAIN, _MIN_AGREEMENT), _HIGH_AGREEMENT)
-        has_uniform_codes = figures.get("sample_entropy", 0) > _UNIFORM_ENTROPY and figures["spread"] < _LOW_SPREAD
-        if may_stall and (has_uniform_codes or figures["agreement"] < expected):
-            return "stalled"
-        return "learning"
+
+def _upgrade_state(monitor: HealthMonitor, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Format 1 has `first_agreement` in place of `matching`."""
+    if state.pop(f"{prefix}first_agreement", None) is not None:
+        state |= monitor.matching.state_dict(prefix=f"{prefix}matching.")
+        state[f"{prefix}matching.saw_start"] = torch.tensor(False)
 
 
 def spread(embeddings: Tensor) -> float:
@@ -131,6 +189,17 @@ def view_agreement(first: Tensor, second: Tensor) -> float:
     first = first - first.mean(dim=0)
     second = second - second.mean(dim=0)
     return float((first * second).sum() / (first.norm() * second.norm()).clamp(min=1e-30))
+
+
+def view_matching(first: Tensor, second: Tensor) -> Tensor:
+    """For two views' embeddings [N, D], the share [N] of other images that are further away than the image's own view.
+
+    Chance gives 0.5, and so do ties and NaN.
+    """
+    similarities = first @ second.T
+    margins = similarities.diagonal()[:, None] - similarities
+    wins = (margins > _TIE).sum(dim=1) - (margins < -_TIE).sum(dim=1)
+    return 0.5 + wins.to(first.dtype) / (2 * max(len(first) - 1, 1))
 
 
 def churn(before: Tensor, after: Tensor) -> float:

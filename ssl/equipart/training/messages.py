@@ -28,6 +28,7 @@ def print_setup(run: Run, run_dir: Path, start: int) -> None:
     backend = f"backend {dist.get_backend()}" if dist.is_initialized() else "no distributed backend"
 
     say(f"{type(run.method).__name__} with {encoder.name} ({parameters / 1e6:.2f}M parameters)")
+    say(f"  weights:   {encoder.origin}" + (f", trained for {start:,} step(s) so far" if start else ""))
     if encoder.unused_parameters:
         say(f"  frozen:    {_list_layers(encoder.unused_parameters)}, on which the features do not depend")
     say(f"  splits:    {', '.join(splits)} images; {classes}")
@@ -45,7 +46,8 @@ def print_setup(run: Run, run_dir: Path, start: int) -> None:
     if prototypes:
         say(f"             learning with {prototypes} prototypes")
     if run.frozen is not None:
-        say(f"             from the frozen {run.frozen.name}, joined by the trained features where they help")
+        say(f"             from the frozen {run.frozen.name}, joined by the trained features if the data backs them")
+        say(f"             its weights: {run.frozen.origin}")
     if run.settings.init_from and not start:
         say(f"starting from the networks of {run.settings.init_from}")
     if start:

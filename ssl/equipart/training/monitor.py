@@ -3,22 +3,25 @@
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 
 from equipart.common.console import ProgressDisplay, format_scores, format_seconds, say, warn
 from equipart.distributed import on_rank0, reduce_dict
 from equipart.errors import InputError
-from equipart.evaluation.health import ADVICE, Health
+from equipart.evaluation.health import ADVICE, ALARMS, Health
 from equipart.methods.base import take_logged
 from equipart.training.evaluation.baseline import measure_baseline
+from equipart.training.evaluation.failures import diverged
 from equipart.training.evaluation.scoring import cluster_and_score, embed_run, tagged_scores
 from equipart.training.loggers import Logger
 from equipart.training.run import Run
 from equipart.training.run_folder import RunFolder
 from equipart.training.stop_signals import Interrupted
 
-_MAX_SKIPS_IN_A_ROW = 25  # fp16 may need 16 to find its loss scale.
+_MAX_SKIPS_IN_A_ROW = 25
+_SKIPS_TO_FIND_LOSS_SCALE = 16  # in fp16
 _DEFAULT_EVALUATIONS = 5
 _SECONDS_TO_ESTIMATE = 2
 _SECONDS_BETWEEN_SUMMARIES = 10
@@ -139,10 +142,8 @@ class Monitor:
 
     def _check_skips(self, step: int, total: int, in_a_row: int) -> None:
         if in_a_row >= _MAX_SKIPS_IN_A_ROW:
-            raise InputError(
-                f"the gradient was not finite in the {in_a_row} steps up to step {step}; "
-                "try a lower optim.lr, optim.grad_clip, or another train.precision"
-            )
+            symptom = f"the gradient was not finite in the {in_a_row} steps up to step {step}"
+            raise diverged(self.run, self.folder, step, symptom)
         if total > self._skipped and not self.run.optimizer.scaler.is_enabled():  # In fp16 some skips are routine.
             warn(f"skipped {total - self._skipped} step(s) up to step {step}, whose gradient was not finite")
         self._skipped = total
@@ -163,13 +164,16 @@ class Monitor:
         health = on_rank0(lambda: run.health.check(run.method.logits, epoch, run.settings.optim.warmup_epochs))
         if health is None:
             return {}
+        routine_skips = _SKIPS_TO_FIND_LOSS_SCALE if run.optimizer.scaler.is_enabled() else 1
+        if routine_skips < run.optimizer.skipped[1] < step:  # The sample keeps the last finite embeddings.
+            health = replace(health, verdict="diverged")
         if self.health is None or health.verdict != self.health.verdict:
             words = f"{health.verdict}. {ADVICE[health.verdict]}".strip()
             self.logger.log_text(step, "health/verdict", words)
-            if health.verdict != "learning":
+            if health.verdict in ALARMS:
                 warn(f"at epoch {epoch:.3g} the run has {words}")
-            elif self.health is not None:
-                say(f"at epoch {epoch:.3g} the run is learning again")
+            elif self.health is not None and self.health.verdict in ALARMS:
+                say(f"at epoch {epoch:.3g} the verdict is no longer {self.health.verdict}, but {health.verdict}")
         if health.usage is not None:
             self.logger.log_usage(step, health.usage)
         self.health = health

@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from equipart.models.blocks import find_blocks
+from equipart.models.drop_path import draws
 
 
 def recompute_blocks(backbone: nn.Module) -> None:
@@ -33,4 +34,11 @@ def statistics_kept(module: nn.Module) -> Iterator[None]:
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    keys, count = draws.keys, draws.count
+
+    def with_the_same_draws(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():  # A compiled graph repeats its own operations.
+            draws.keys, draws.count = keys, count
+        return forward(*args, **kwargs)
+
+    return checkpoint(with_the_same_draws, *args, use_reentrant=False, **kwargs)

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from equipart.clusters.embedding import open_loader
 from equipart.clusters.encoder_choice import DEFAULT_POOLING, EncoderChoice
 from equipart.clusters.inputs import Inputs
-from equipart.clusters.normalisation import normalise_from_data
+from equipart.clusters.normalisation import normalise_again, normalise_from_data
 from equipart.common.precision import Precision
 from equipart.common.seeding import seed_torch
 from equipart.common.tensor_file import under_prefix, with_prefix
@@ -22,13 +22,15 @@ from equipart.distributed import convert_batch_norm, get_world_size, new_group
 from equipart.distributed.batch_norm import batch_norm_group
 from equipart.distributed.shards import split_like
 from equipart.distributed.stopping import StopRequest
-from equipart.errors import InputError, add_memory_advice, memory_advice
+from equipart.errors import InputError, add_memory_advice, is_out_of_memory, memory_advice
 from equipart.evaluation.health import HealthMonitor
 from equipart.methods import Method, Setup
 from equipart.models import Encoder, Network
+from equipart.models.drop_path import draw_per_image
+from equipart.models.encoder import join_encoders
 from equipart.spatial import convert_network, halo_exchanger, spatial_groups
 from equipart.training.batches import BatchIterator
-from equipart.training.checkpoints import Checkpoint
+from equipart.training.checkpoints import Checkpoint, state_to_load, state_to_store
 from equipart.training.config.fit_to_data import count_clusters
 from equipart.training.config.limits import advice_for_encoder, advice_for_method, advice_for_step
 from equipart.training.config.recipe import is_pretrained
@@ -86,13 +88,20 @@ class Run:
         )
         with memory_advice(advice_for_method(settings.config)):
             self.method = self._make_method(view_size, images.channels, checkpoint)
+            self.has_dropping_layers = draw_per_image(self.method)
             is_sharded = settings.parallel.shard and get_world_size() > 1
             self.sharded = ShardedMethod(self.method, device) if is_sharded else None
             self.optimizer = ScheduledOptimizer(self.method, settings.optim, self.schedule, self.precision)
         self.health = HealthMonitor(len(images), self.method.student.head.dim).to(device, self.precision.weights)
 
         preprocessing = self.method.student.encoder.preprocessing
-        self.views = MultiCrop(settings.views, preprocessing.mean, preprocessing.std, self._make_augmentation())
+        is_whole = preprocessing.crop_fraction is None
+        if self.frozen is not None and not is_whole:  # A run that crops does so for both of its encoders.
+            self.frozen.preprocessing = replace(
+                self.frozen.preprocessing, crop_fraction=self.frozen.preprocessing.crop_fraction or 1.0
+            )
+        augment = self._make_augmentation()
+        self.views = MultiCrop(settings.views, preprocessing.mean, preprocessing.std, augment, squash=is_whole)
         self.loader = open_loader(images, device, view_size, options.workers, shuffled_blocks(options, images))
         self.batches = BatchIterator(
             self.loader, self.schedule, seed=settings.seed, micro_batch_size=options.micro_batch_size, group=data_group
@@ -116,10 +125,11 @@ class Run:
         state: dict[str, Tensor] = {}
         for prefix, part in self._stateful().items():
             state |= with_prefix(prefix, part.state_dict())
-        return state
+        return state_to_store(self.method, state)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """`state` has whole tensors, even with `parallel.shard`."""
+        state = state_to_load(self.method, state)
         weights = with_prefix("method.", self.method.state_dict())
         state = {name: split_like(weights.get(name, tensor), tensor) for name, tensor in state.items()}
         for prefix, part in self._stateful().items():
@@ -128,6 +138,12 @@ class Run:
     def result(self) -> Network:
         """The network to evaluate and save, with all of its weights on this rank. Collective."""
         return self.method.result if self.sharded is None else self.sharded.whole_result()
+
+    @cached_property
+    def joined_encoder(self) -> Encoder:
+        """After the last step: the frozen encoder joined by the trained one. Collective."""
+        assert self.frozen is not None
+        return join_encoders([self.frozen, self.result().encoder]).to(self.device, self.precision.weights)
 
     def compiled_if(self, wanted: bool) -> AbstractContextManager[Any]:
         """A context in which compiled networks run eagerly unless `wanted`."""
@@ -138,11 +154,12 @@ class Run:
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
+        frozen = _in_eval_mode(self.method)
         self.method.eval()
         try:
             yield
         finally:
-            self.method.train()
+            _train_except(self.method, frozen)
 
     def _stateful(self) -> dict[str, Method | ScheduledOptimizer | HealthMonitor | ReadFailures]:
         """By the prefix of their keys in a checkpoint."""
@@ -185,19 +202,29 @@ class Run:
                 )
         if stored is None or stored.encoder is None:
             normalise_from_data(encoder, self.source.splits["train"].images, settings.train.workers)
+        elif initial is not None and settings.config["encoder"].keys().isdisjoint({"pixel_mean", "pixel_std"}):
+            normalise_again(encoder, self.source.splits["train"].images, settings.train.workers)
+        if initial is not None:  # Only a resumed run keeps its checkpoint's crop.
+            crop_fraction = settings.config["encoder"].get("crop_fraction")
+            encoder.preprocessing = replace(encoder.preprocessing, crop_fraction=crop_fraction)
         encoder.freeze(settings.optim.frozen_fraction)
         encoder.has_frozen_statistics = settings.optim.frozen_batch_norm
         encoder.preprocessing = replace(encoder.preprocessing, size=max(1, round(size * settings.eval.size_factor)))
+        if checkpoint is None:
+            _check_view_sizes(encoder, settings)
         seed_torch(self.device, settings.seed, 0)  # The head's initial weights must not depend on the encoder's.
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            method = settings.method(encoder, self.setup)
+            method = settings.method(encoder.train(), self.setup)
         self.warnings += [str(warning.message) for warning in caught]
-        method.to(self.device, self.precision.weights, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        method.to(self.device, self.precision.weights, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        _train_except(method, _in_eval_mode(method))
         if initial is not None:
             copy_networks(method, initial, str(init_from))
         if settings.train.activation_checkpointing:
             recompute_blocks(method.student.encoder.backbone)
+            # Drop-path counts its draws inside a block, which would otherwise keep the block from being compiled.
+            torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
         torch.backends.cudnn.benchmark = True
         group_size = settings.parallel.batch_norm_ranks
         statistics_group = self.setup.group if group_size is None else batch_norm_group(group_size)
@@ -220,3 +247,42 @@ class Run:
             if epoch >= epochs:
                 verb = "starts" if key.endswith("start_epoch") else "ends"
                 self.warnings.append(f"{key}={epoch:g} is not below train.epochs={epochs}, so that phase never {verb}")
+
+
+def _in_eval_mode(method: Method) -> list[nn.Module]:
+    return [module for module in method.modules() if not module.training]
+
+
+def _train_except(method: Method, frozen: list[nn.Module]) -> None:
+    """What a method has put in evaluation mode stays there, so that a frozen network keeps its statistics."""
+    method.train()
+    for module in frozen:
+        module.training = False
+
+
+@torch.no_grad()
+def _check_view_sizes(encoder: Encoder, settings: Settings) -> None:
+    """Some encoders have a fixed or a least input size. Building one has tried only the global views' size."""
+    built_for = settings.views[0].size
+    remedies = {encoder.preprocessing.size: ["eval.size_factor=1"]}
+    for name, crop in settings.config["views"].items():
+        if crop.get("count", 1):
+            remedies.setdefault(crop["size"], []).append(f"views.{name}.count=0")
+    remedies.pop(built_for, None)
+    refused = [size for size in remedies if not _takes_size(encoder, size)]
+    if refused:
+        remedy = " ".join(override for size in refused for override in remedies[size])
+        sizes = " or ".join(map(str, refused))
+        raise InputError(
+            f"the encoder {encoder.name} takes images of {built_for} pixels, but not {sizes}; add {remedy}"
+        )
+
+
+def _takes_size(encoder: Encoder, size: int) -> bool:
+    try:
+        encoder.eval()(torch.zeros(1, len(encoder.preprocessing.mean), size, size))
+    except (AssertionError, RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    return True

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from typing import Any
 
@@ -20,9 +20,11 @@ from equipart.distributed import all_gather_with_grad, all_reduce, get_rank, get
 from equipart.distributed.shards import is_sharded
 from equipart.distributed.stopping import Interrupted
 from equipart.methods import Batch, Method, Views
+from equipart.models.drop_path import KEY_LIMIT, draws
 from equipart.training.batches import MicroBatch
 from equipart.training.recomputation import statistics_kept
 from equipart.training.run import Run
+from equipart_data.randomness import METHOD_STREAM, sample_keys
 
 Outputs = dict[str, Tensor]  # each [V, B, D], or [N, ...] if it stays on its rank
 Model = Callable[[Views], Outputs]
@@ -129,20 +131,30 @@ class Trainer:
             epoch=run.schedule.epoch(true_step),
             seed=derive_seed(seed, step),
         )
-        with record_function("equipart: forward"), run.precision.autocast():
+        with record_function("equipart: forward"), run.precision.autocast(), draws.using(self._keys(views)):
             return model(views)
 
+    def _keys(self, views: Views) -> Tensor | None:
+        """[B_local], for drop-path and dropout. They are independent of `Views.uniform`."""
+        if not (self.run.has_dropping_layers and len(views.indices)):
+            return None
+        keys = sample_keys(METHOD_STREAM, views.seed, 1, views.indices) % KEY_LIMIT
+        return upload(keys.astype(np.int64), self.run.device)
+
     def _backward(self, batch: Batch) -> Tensor:
+        seed_torch(self.run.device, self.run.settings.seed, batch.step)  # All ranks draw alike for the gathered batch.
         with record_function("equipart: loss"):
             loss = self.method.loss(batch)
         with record_function("equipart: backward"), self._recomputing():
             self.run.optimizer.scaler.scale(loss).backward()
         return loss
 
-    def _recomputing(self) -> AbstractContextManager[None]:
-        if not self.run.settings.train.activation_checkpointing:
-            return nullcontext()
-        return statistics_kept(self.method.student.encoder)
+    @contextmanager
+    def _recomputing(self) -> Iterator[None]:
+        """For a backward pass, so that the blocks which run again in it leave nothing behind."""
+        recomputes = self.run.settings.train.activation_checkpointing
+        with draws.using(None), statistics_kept(self.method.student.encoder) if recomputes else nullcontext():
+            yield
 
     def _gather(self, step: int, micro_batches: list[MicroBatch], rank_outputs: list[Outputs]) -> Batch:
         """The global batch, from this rank's outputs for each micro-batch."""

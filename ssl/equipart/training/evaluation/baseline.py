@@ -41,8 +41,11 @@ def compare_with_baseline(run: Run, run_dir: Path, features: Features, summary: 
     """The fields to add to the final `summary`: `gain`, and a new `health` if training did harm. Collective."""
     sample = _gather_sample(run, features)
     figure = on_rank0(lambda: _support(run, run_dir, sample))
-    if summary.get("initial") and "nmi" in summary:
-        gain = gain_by_labels(summary["initial"], summary)
+    # Clusters of the head's output would tell as much of the head as of the encoder.
+    names = ["knn", "nmi"] if run.settings.eval.cluster_on == "encoder" else ["knn"]
+    if end := {name: summary[name] for name in names if name in summary and name in summary.get("initial", {})}:
+        scored = run.inputs.splits[run.inputs.scored_split]
+        gain = gain_by_labels(summary["initial"], end, int((run.inputs.labels[scored.start : scored.stop] >= 0).sum()))
     elif figure is not None:
         gain = gain_by_support(figure)
     else:
@@ -51,7 +54,7 @@ def compare_with_baseline(run: Run, run_dir: Path, features: Features, summary: 
 
     fields: dict[str, Any] = {"gain": asdict(gain) | {"support": figure}}
     health = summary.get("health", {})
-    if gain.outcome in ("worse", "drifted") and health.get("verdict") != "collapsed":
+    if gain.outcome in ("worse", "drifted") and health.get("verdict") not in ("collapsed", "diverged"):
         fields["health"] = health | {"verdict": gain.outcome, "advice": ADVICE["worse"]}
     return fields
 

@@ -10,6 +10,7 @@ from equipart.distributed import on_rank0
 from equipart.models import save_encoder
 from equipart.models.encoder import ENCODER_FILE
 from equipart.training.evaluation.baseline import compare_with_baseline
+from equipart.training.evaluation.failures import check_final_features
 from equipart.training.evaluation.frozen import compare_with_frozen
 from equipart.training.evaluation.scoring import cluster_and_score, embed_run, final_precision, tagged_scores
 from equipart.training.loggers import Logger
@@ -30,14 +31,15 @@ def finish_run(
     on_rank0(write_encoder)  # First, as clustering may run out of memory.
 
     features = embed_run(run, after_batch)
+    fields = check_final_features(run, folder, step, features)
     result, scores = cluster_and_score(run, features, linear_probe=run.settings.eval.linear_probe, for_report=True)
-    fields: dict[str, Any] = {"clusters": result.k, "root": run.inputs.root}
+    fields |= {"clusters": result.k, "root": run.inputs.root}
     if scores:
         fields |= {"split": run.inputs.scored_split, **scores}
     if run.frozen is not None:
         fields |= {"precision": final_precision(run).name} | compare_with_frozen(run, features, result.model, scores)
     elif run.has_baseline:
-        fields |= compare_with_baseline(run, folder.path, features, folder.summary | scores)
+        fields |= compare_with_baseline(run, folder.path, features, folder.summary | fields)
     del features  # The report takes their place in memory.
     with run.stop_request.honoured():
         result = result.with_duplicates()

@@ -14,12 +14,16 @@ def compare_with_frozen(run: Run, features: Features, model: ClusterModel, score
     """The fields to add to the summary. `model` was fitted to the joined `features`, and has `scores`. Collective."""
     assert run.frozen is not None
     frozen_dim = run.frozen.dim
+    is_used = model.blend is None or model.blend.spans[-1].stop > frozen_dim
     initial: dict[str, float] = {}
     if scores:
         with run.stop_request.honoured():
             frozen_features = replace(features, values=features.values[:, :frozen_dim])
             scorer = make_scorer(run)
-            _, initial = scorer.cluster_and_score(unfitted_model(None, None), frozen_features, linear_probe=False)
-    is_used = model.blend is not None and model.blend.spans[-1].stop > frozen_dim
+            if is_used:
+                _, initial = scorer.cluster_and_score(unfitted_model(None, None), frozen_features, linear_probe=False)
+            else:  # The clusters are the same.
+                initial = {name: score for name, score in scores.items() if name != "linear"}
+                initial |= scorer.classifier_scores(frozen_features, linear_probe=False)
     fields = {"gain": asdict(gain_over_frozen(is_used, initial, scores))}
     return fields | {"initial": initial} if initial else fields

@@ -47,7 +47,7 @@ class Scorer:
             result = assign(model, self.inputs, features.chunks(self.group), group=self.group, for_report=for_report)
             scores = on_rank0(lambda: result.scores)
             if scores:
-                scores = scores | self._classifier_scores(features, linear_probe)
+                scores = scores | self.classifier_scores(features, linear_probe)
         return result, scores
 
     def _count_clusters(self, features: Features) -> int:
@@ -91,7 +91,7 @@ class Scorer:
 
         return on_rank0(fit)
 
-    def _classifier_scores(self, features: Features, linear_probe: bool) -> dict[str, float]:
+    def classifier_scores(self, features: Features, linear_probe: bool) -> dict[str, float]:
         """kNN, and if asked the linear probe, on the encoder's features."""
         labels = torch.as_tensor(self.inputs.labels[features.rows], device=self.device)
 

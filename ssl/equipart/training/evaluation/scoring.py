@@ -17,7 +17,6 @@ from equipart.common.precision import Precision
 from equipart.distributed import get_world_size
 from equipart.errors import memory_advice
 from equipart.models import Encoder
-from equipart.models.encoder import join_encoders
 from equipart.training.config.limits import advice_for_embedding
 from equipart.training.evaluation.scorer import Scorer
 from equipart.training.run import Run
@@ -32,7 +31,7 @@ def embed_run(
     The final pass reads the files themselves and computes as `predict` does, so that both give the same clusters. One
     on the way is cheaper: it may use the cache, and leaves the frozen encoder out.
     """
-    encoder = _with_frozen(run, run.result().encoder, is_final)
+    encoder = _encoder(run, is_final)
     inputs = _without_cache(run.inputs) if is_final else run.inputs
     if rows is None:
         rows = np.arange(len(inputs))
@@ -65,7 +64,7 @@ def cluster_and_score(
     """Fit centroids to the train split, and assign all splits. The scores are the same on all ranks."""
     network = run.result()
     use_head = use_head and run.settings.eval.cluster_on == "head" and run.frozen is None
-    model = unfitted_model(_with_frozen(run, network.encoder, is_final), network.head if use_head else None)
+    model = unfitted_model(_encoder(run, is_final), network.head if use_head else None)
     model.reading = reading_options(run.inputs.images["train"])
     with run.stop_request.honoured(), run.eval_mode():
         return make_scorer(run).cluster_and_score(model, features, linear_probe=linear_probe, for_report=for_report)
@@ -89,10 +88,8 @@ def tagged_scores(run: Run, scores: dict[str, float]) -> dict[str, float]:
     return {f"scores_{run.inputs.scored_split}/{name}": score for name, score in scores.items()}
 
 
-def _with_frozen(run: Run, encoder: Encoder, is_final: bool) -> Encoder:
-    if run.frozen is None or not is_final:
-        return encoder
-    return join_encoders([run.frozen, encoder]).to(run.device, run.precision.weights)
+def _encoder(run: Run, is_final: bool) -> Encoder:
+    return run.joined_encoder if is_final and run.frozen is not None else run.result().encoder
 
 
 def _without_cache(inputs: Inputs) -> Inputs:
