@@ -6,10 +6,11 @@ import tarfile
 
 import numpy as np
 import pytest
-from cluster_cases import assigned, pattern
+from cluster_cases import assigned, pattern, planted
 from PIL import Image
 
 from equipart.clusters import cluster
+from equipart.errors import InputError
 from equipart_data import FileImages
 
 pytestmark = pytest.mark.slow
@@ -69,3 +70,11 @@ def test_a_moved_folder_is_not_embedded_again_and_an_untouched_one_is_hardly_rea
     monkeypatch.setattr(FileImages, "checksum", lambda images, index: read.append(index) or checksum(images, index))
     cluster(moved, 3, tmp_path / "out")
     assert encoded[1:] == [[], []] and len(read) == 64
+
+
+def test_within_refuses_ids_that_now_mean_other_rows(tmp_path):
+    rows, _ = planted([30, 20])
+    cluster(rows, 2, tmp_path / "out")
+    assert cluster(rows, 2, tmp_path / "part", within=f"{tmp_path}/out:1")["images"] == 20
+    with pytest.raises(InputError, match="train/30 has changed since it was clustered"):
+        cluster(rows[::-1], 2, tmp_path / "part", within=f"{tmp_path}/out:1")

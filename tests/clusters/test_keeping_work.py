@@ -78,7 +78,7 @@ def test_other_images_and_settings_are_named_and_the_earlier_embeddings_kept(pho
     assert "precision is now bf16; in the earlier results it was fp32" in output and "30 embeddings of other" in output
     assert len(np.load(out / "embeddings.npy")) == 8
 
-    cluster(photos, 3, out, background="white")
+    cluster(photos, 3, out, background="auto")
     assert list(map(len, encoded)) == [30, 8, 0]
     assert (out / "clusters.csv").read_bytes() == first
     assert [len(np.load(path)) for path in out.glob("earlier_embeddings/*")] == [8]

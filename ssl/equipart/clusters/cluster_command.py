@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from equipart.clusters.changes import announce_changes, result_settings, with_current_checksum
-from equipart.clusters.contents import read_contents
+from equipart.clusters.contents import Contents
 from equipart.clusters.embedding import embed
 from equipart.clusters.embeddings_file import EMBEDDINGS_FILE
 from equipart.clusters.encoder_choice import EncoderChoice
@@ -162,13 +162,15 @@ def cluster(
     with writing_to(out), OutputFolder(out, embeds=inputs.matrix is None):
         on_rank0(lambda: read_names(out))  # A file that cannot be read would be left with outdated numbers.
         model = choice.build(inputs, use_head=head).to(torch_device)
-        contents = _kept_on_rank0(lambda: read_contents(inputs, out, fresh=fresh))
+        contents = _kept_on_rank0(lambda: Contents.read(inputs, out, fresh=fresh))
+        if parent is not None:
+            on_rank0(lambda: parent.check_contents(inputs, contents().numbers))
         store = None
         stored_precision = None
         if model.encoder is not None:
             store = EmbeddingStore(out, inputs, model.encoder, model.reading, parent.folder if parent else None)
             precisions = _acceptable_precisions(precision, torch_device)
-            stored_precision = on_rank0(lambda: store.open(precisions, contents(), fresh=fresh))
+            stored_precision = on_rank0(lambda: store.open(precisions, contents().numbers, fresh=fresh))
         earlier = on_rank0(lambda: with_current_checksum(read_summary(out, strict=False), out))
         settings = result_settings(model, origin, stored_precision, seed, str(parent) if parent else None)
         changes = announce_changes(earlier, settings)
@@ -192,8 +194,8 @@ def cluster(
                 is_euclidean=euclidean,
             )
             stored = on_rank0(lambda: earlier_model(out, settings, features.matrix.shape[1]))
-            history = _kept_on_rank0(lambda: recall(out, fitter, inputs, contents()[features.rows], stored))
-            is_known = _kept_on_rank0(lambda: history().clusters_of(contents()[features.rows]) >= 0)
+            history = _kept_on_rank0(lambda: recall(out, fitter, inputs, contents().numbers[features.rows], stored))
+            is_known = _kept_on_rank0(lambda: history().clusters_of(contents().numbers[features.rows]) >= 0)
             fitted, k_choice = _fit(fitter, requested, None if fresh else stored, is_known, inputs, settings)
             fitted.encoder = model.encoder
             fitted.reading = model.reading
@@ -205,7 +207,7 @@ def cluster(
                 outcome = {key: summary[key] for key in ("method", "metric", "duplicate_threshold")}
                 summary["changes"] = changes + announce_changes(earlier, outcome)
                 title = Path(str(origin)).absolute().name
-                names = carry_names(result, staging, history(), contents()[result.rows])
+                names = carry_names(result, staging, history(), contents().numbers[result.rows])
                 facts = _facts(fitted)
                 write_results(
                     result, staging, title=title, facts=facts, scores=result.scores, choice=k_choice, names=names
@@ -214,6 +216,7 @@ def cluster(
                 if store is not None:
                     store.keep_unused()
                 staging_context.close()
+                contents().save()
                 if store is not None:
                     store.drop_copies()
                 _print_outcome(result, k_choice, out)

@@ -1,6 +1,7 @@
 """The content of the inputs of `cluster`, by which their embeddings and names are found again."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,26 +18,35 @@ from equipart_data.loading.fetching import FetchedImages
 _KIND = "manifest"
 
 
-def read_contents(inputs: Inputs, folder: Path, *, fresh: bool) -> np.ndarray:
-    """A number [N] for each row, which changes with its content. For rank 0 alone.
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """For rank 0 alone."""
 
-    `folder` keeps the manifests, so that files which have not been touched are not read again, unless `fresh`.
-    """
-    if inputs.matrix is not None:
-        return np.fromiter((hash64(row.tobytes()) for row in inputs.matrix), np.int64, len(inputs))
-    contents = []
-    for position, images in enumerate(inputs.images.values()):
-        if isinstance(images, FetchedImages) and images.is_remote and not fresh:
-            # Their stamps hold the store's own version of the content, which saves a second download.
-            contents.append(np.array([hash64(f"{images.stamp(index)}") for index in range(len(images))]))
-            continue
-        path = folder / RECORDS_FOLDER / f"manifest-{position}.safetensors"
-        with ProgressDisplay("checking image", len(images), delay=1) as progress:
-            manifest = Manifest.of_all(images, None if fresh else _load(path), progress.update)
-        path.parent.mkdir(exist_ok=True)
-        save_tensors(path, _KIND, {name: torch.from_numpy(array) for name, array in vars(manifest).items()}, {})
-        contents.append(manifest.contents)
-    return np.concatenate(contents)
+    numbers: np.ndarray  # [N]: each changes with the content of its row
+    manifests: dict[Path, Manifest]  # by where they are kept
+
+    @classmethod
+    def read(cls, inputs: Inputs, folder: Path, *, fresh: bool) -> "Contents":
+        """Files that have not been touched since `folder`'s manifests were saved are not read again, unless `fresh`."""
+        if inputs.matrix is not None:
+            return cls(np.fromiter((hash64(row.tobytes()) for row in inputs.matrix), np.int64, len(inputs)), {})
+        numbers = []
+        manifests = {}
+        for position, images in enumerate(inputs.images.values()):
+            if isinstance(images, FetchedImages) and images.is_remote and not fresh:
+                # Their stamps hold the store's own version and a sample of the bytes, which saves a second download.
+                numbers.append(np.array([hash64(f"{images.stamp(index)}") for index in range(len(images))]))
+                continue
+            path = folder / RECORDS_FOLDER / f"manifest-{position}.safetensors"
+            with ProgressDisplay("checking image", len(images), delay=1) as progress:
+                manifests[path] = Manifest.of_all(images, None if fresh else _load(path), progress.update)
+            numbers.append(manifests[path].contents)
+        return cls(np.concatenate(numbers), manifests)
+
+    def save(self) -> None:
+        for path, manifest in self.manifests.items():
+            with suppress(OSError):  # It only saves time.
+                save_tensors(path, _KIND, {name: torch.from_numpy(each) for name, each in vars(manifest).items()}, {})
 
 
 def _load(path: Path) -> Manifest | None:

@@ -19,7 +19,7 @@ from equipart.common.console import say, warn
 from equipart.common.tensor_file import load_tensors, save_tensors
 from equipart.errors import InputError
 from equipart_data import DataError
-from equipart_data.identity import look_up
+from equipart_data.identity import hash64, look_up
 from equipart_data.sources.text_files import read_table
 
 HISTORY_FILE = "name_history.safetensors"
@@ -41,6 +41,7 @@ class History:
     names: np.ndarray  # [M]: indices into `texts`, or -1
     texts: list[str] = field(default_factory=list)
     given: dict[int, str] = field(default_factory=dict)  # the latest result's names, before the user changed any
+    listed: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # [N]: `listings` of the latest result
 
     @classmethod
     def load(cls, folder: Path) -> "History | None":
@@ -58,7 +59,7 @@ class History:
         return cls(contents[is_known], clusters[is_known], np.full(is_known.sum(), _NONE))
 
     def save(self, folder: Path) -> None:
-        tensors = {name: torch.from_numpy(getattr(self, name)) for name in ("contents", "clusters", "names")}
+        tensors = {name: torch.from_numpy(getattr(self, name)) for name in ("contents", "clusters", "names", "listed")}
         save_tensors(folder / HISTORY_FILE, _KIND, tensors, {"texts": self.texts, "given": list(self.given.items())})
 
     def clusters_of(self, contents: np.ndarray) -> np.ndarray:
@@ -97,6 +98,11 @@ class History:
         )
 
 
+def listings(ids: list[str], contents: np.ndarray) -> np.ndarray:
+    """[N]: each stands for an id with one of `contents` [N]."""
+    return np.fromiter(map(hash64, ids), np.int64, len(ids)) ^ contents
+
+
 def clusters_by_id(folder: Path, ids: list[str], again: Result | None = None) -> np.ndarray:
     """The cluster [N] that `folder`'s table has for each of `ids`, or -1.
 
@@ -124,7 +130,8 @@ def carry_names(result: Result, staging: Path, history: History, contents: np.nd
     names = read_names(staging.parent)
     history = history.named(names)
     followed = _follow(result, history, contents)
-    history.followed_by(contents, result.assignments.clusters.numpy(), followed).save(staging)
+    history = history.followed_by(contents, result.assignments.clusters.numpy(), followed)
+    replace(history, listed=listings(result.ids, contents)).save(staging)
     return _renew_file(names, followed, staging)
 
 

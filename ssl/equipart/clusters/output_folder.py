@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from equipart.clusters.embeddings_file import EMBEDDINGS_FILE, read_embeddings
+from equipart.clusters.history import HISTORY_FILE
 from equipart.clusters.writer import RESULT_FILES, STAGED_FILES
 from equipart.common.files import lock_folder
 from equipart.common.ownership import adopt, was_written
@@ -65,6 +66,8 @@ class OutputFolder:
             adopt(self.path / SUMMARY_FILE)
         if holds_clusters(self.path) and stored_kind(self.path / MODEL_FILE) == "cluster model":
             adopt(self.path / MODEL_FILE)
+        if stored_kind(self.path / HISTORY_FILE):
+            adopt(self.path / HISTORY_FILE)
         if self._embeds and read_embeddings(self.path / EMBEDDINGS_FILE) is not None:
             adopt(self.path / EMBEDDINGS_FILE)
 

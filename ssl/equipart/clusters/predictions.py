@@ -15,8 +15,8 @@ from equipart.common.staging import staged
 class Predictions:
     """For rank 0 alone. `defects` are those of `find_defects`."""
 
-    def __init__(self, result: Result, names: Names, defects: dict[int, str] | None = None) -> None:
-        self._defects = defects or {}
+    def __init__(self, result: Result, names: Names, defects: dict[int, str]) -> None:
+        self._defects = defects
         self._result = result
         self._names = names
         self._clusters = names.merged(result.k)[result.assignments.clusters.numpy()].tolist()

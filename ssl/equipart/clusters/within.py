@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from equipart.clusters.csv_files import CLUSTERS_FILE, safe_id
+from equipart.clusters.history import History, listings
 from equipart.clusters.inputs import Inputs
 from equipart.clusters.named_table import read_named_table
 from equipart.clusters.names import Names
-from equipart.common.console import say, warn
+from equipart.common.console import say
 from equipart.common.run_files import MODEL_FILE, read_summary
 from equipart.common.tensor_file import read_header
 from equipart.errors import InputError
@@ -64,9 +65,21 @@ class ParentCluster:
             raise InputError(f"the source has none of the ids in cluster {self.label}, such as {min(self.ids)}")
         reasons = {safe_id(image_id): reason for image_id, reason in inputs.skipped}
         gone = [(name, reasons.get(name, "it is no longer in the source")) for name in sorted(self.ids - found)]
-        if inputs.matrix is not None and self.summary.get("images", 0) + self.summary.get("skipped", 0) != len(inputs):
-            warn(f"the source has {len(inputs):,} rows, unlike that of {self.folder}; do its ids still mean the same?")
         return replace(inputs, selected=selected, skipped=gone)
+
+    def check_contents(self, inputs: Inputs, contents: np.ndarray) -> None:
+        """Refuse if the selected ids now stand for other images, which have these `contents` [N]."""
+        rows = np.flatnonzero(inputs.is_wanted)
+        remedy = f"repeat the command that made {self.folder}, and then this one"
+        if (history := History.load(self.folder)) is not None:
+            ids = [inputs.ids[row] for row in rows]
+            is_same = np.isin(listings(ids, contents[rows]), history.listed)
+            if not is_same.all():
+                raise InputError(f"{ids[is_same.argmin()]} has changed since it was clustered; {remedy}")
+        elif inputs.matrix is not None and self.summary.get("images", 0) + self.summary.get("skipped", 0) != len(
+            inputs
+        ):
+            raise InputError(f"the source has {len(inputs):,} rows, unlike the one that was clustered; {remedy}")
 
 
 def _split(within: str) -> tuple[Path, str]:
