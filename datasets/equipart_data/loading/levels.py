@@ -105,7 +105,7 @@ def usual_white(samples: np.ndarray, *, for_model: bool) -> int | None:
 def stored_ranges(raster: Raster, value_range: ValueRange) -> np.ndarray | None:
     """Each band's black, white and exponent [C, 3], unless they depend on the image."""
     if isinstance(value_range, Mapping):
-        ranges = value_range.get(raster.kind_among(value_range))
+        ranges: Any = value_range.get(raster.kind_among(value_range))
         return None if ranges is None else with_exponents(ranges)
     if isinstance(value_range, Sequence) and not isinstance(value_range, str):
         return with_exponents([value_range] * raster.num_bands)
