@@ -68,7 +68,7 @@ def test_predict_names_the_images_that_its_range_spoils(encoder, tmp_path, capsy
     scans = write_scans(tmp_path / "scans", 8)
     cluster(scans, 2, tmp_path / "out", encoder=encoder)
     write_scans(scans, 1, offset=9000, name="bright")
-    write_scans(scans, 1, gain=0.1, name="dark")
+    write_scans(scans, 1, gain=0.2, name="dark")
     predict(tmp_path / "out", scans, tmp_path / "new.csv")
     assert "1 of the 10 images are clipped by the value range: bright0.tif" in capsys.readouterr().err
     assert [row["id"] for row in table(tmp_path / "new.clipped.csv")] == ["bright0.tif", "dark0.tif"]
@@ -156,6 +156,7 @@ FORMS = {
     "frame": lambda frame: frame,
     "two series": lambda frame: (frame["path"], frame["label"]),
     "array and series": lambda frame: (PIXELS[frame.index], frame["label"]),
+    "two frames": lambda frame: (frame[["path"]], frame[["label"]]),
     "bf16": lambda frame: torch.from_numpy(PIXELS[frame.index] / 255).bfloat16(),
 }
 
@@ -190,7 +191,7 @@ def test_cluster_and_predict_take_frames_and_single_images(frame, encoder, tmp_p
 def test_the_estimator_takes_a_bf16_tensor():
     rows, groups = planted([12, 8])
     tensor = torch.tensor(rows, requires_grad=True).bfloat16()
-    assert np.array_equal(equipart.Clusterer(2, 0).fit(tensor).predict(tensor), groups)
+    assert np.array_equal(equipart.Clusterer(2, 0).fit(tensor).predict(list(tensor)), groups)
 
 
 def test_white_icons_are_told_apart(encoder, tmp_path):

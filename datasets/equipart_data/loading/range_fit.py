@@ -89,7 +89,7 @@ class Misfits:
                 continue
             if spread.clipped_share(ranges) > limit:
                 misfits.clipped.append(spread.name)
-            elif spread.levels(ranges) < _MIN_LEVELS:
+            elif spread.levels(ranges) < _MIN_LEVELS and spread.has_contrast:
                 misfits.flat.append(spread.name)
         return misfits
 

@@ -162,7 +162,7 @@ def _class_names(arrays: dict[str, np.ndarray], classes: np.ndarray | None, num_
     if labels.shape not in ((num_images,), (num_images, 1)):
         raise DataError(f"there are {num_images} images, but labels of shape {list(labels.shape)}")
     labels = labels.reshape(num_images)
-    if labels.dtype.kind == "O":  # Text from pandas, in which a missing name is no text.
+    if labels.dtype.kind == "O":  # From a list or from pandas, where a missing label may be of any type.
         return [class_name(label, None) for label in labels]
     if labels.dtype.kind in "US":
         return [name or None for name in labels.astype(str).tolist()]

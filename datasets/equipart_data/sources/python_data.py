@@ -72,7 +72,7 @@ def as_source(data: Any, decoder: Decoder) -> Source:
     names = {"train": names["train"], **names}  # The train split comes first, and sets the class order.
     pairs = {name: _without_labels(split) for name, split in names.items()}
     arrays = {
-        name: {"images": to_numpy(images)} | ({} if labels is None else {"labels": labels})
+        name: {"images": to_numpy(images)} | ({} if labels is None else {"labels": np.asarray(labels)})
         for name, (images, labels) in pairs.items()
         if is_array(images)
     }
@@ -98,6 +98,8 @@ def is_array(data: Any) -> bool:
 
 def to_numpy(values: Any) -> np.ndarray:
     """Also from a tensor on any device, and in bf16, which NumPy lacks."""
+    if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
+        return np.asarray([to_numpy(each) for each in values])
     if not isinstance(values, torch.Tensor):
         return np.asarray(values)
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
@@ -106,11 +108,13 @@ def to_numpy(values: Any) -> np.ndarray:
 def _without_labels(data: Any) -> tuple[Any, Any]:
     """The images, to be indexed by position, and the labels that came beside them or None."""
     labels = None
-    if is_frame(data):
-        return images_and_labels(data)
     if isinstance(data, tuple) and len(data) == 2 and _is_flat(data[1]) and _holds_images(data[0]):
         data, labels = data
-        labels = np.array(labels, object) if isinstance(labels, list) and None in labels else to_numpy(labels)
+        labels = to_numpy(labels) if to_numpy(labels).dtype.kind in "biuf" else np.array(labels, object)
+        labels = labels.reshape(-1)
+    if is_frame(data):
+        data, own_labels = images_and_labels(data)
+        labels = own_labels if labels is None else labels
     is_list = is_series(data) or (isinstance(data, np.ndarray) and data.ndim == 1 and data.dtype.kind in "OU")
     return data.tolist() if is_list else data, labels
 
@@ -118,7 +122,7 @@ def _without_labels(data: Any) -> tuple[Any, Any]:
 def _is_flat(values: Any) -> bool:
     if isinstance(values, list | range):
         return all(np.ndim(value) == 0 and not isinstance(value, Image.Image) for value in values[:1])
-    return getattr(values, "ndim", None) == 1
+    return getattr(values, "ndim", None) == 1 or (is_frame(values) and values.shape[1] == 1)
 
 
 def _holds_images(data: Any) -> bool:

@@ -47,13 +47,14 @@ class NamedEncoder:
         return self.stored.encoder.name if self.stored and self.stored.encoder else self.spec
 
     def build(self, images: Images, *, fresh: bool = False) -> Encoder:
-        """With `fresh`, a mean and std that were measured earlier are measured again. Collective."""
+        """With `fresh`, published weights keep no earlier crop, mean or std. Collective."""
         if self.stored is None or self.stored.encoder is None:
             return self._build_published(images, fresh)
         encoder = self.stored.encoder
         check_bands(encoder, images)
         is_resized = self.size not in (None, encoder.preprocessing.size)
-        if is_resized or (fresh and images.channels not in RGB_OR_GREY) or not normalisation_fits(encoder, images):
+        is_inherited = images.channels not in RGB_OR_GREY or encoder.preprocessing.crop_fraction is not None
+        if is_resized or (fresh and is_inherited) or not normalisation_fits(encoder, images):
             # Published weights have learnt neither the size nor the normalisation that they were stored with.
             parts = encoder.backbone.encoders if isinstance(encoder.backbone, Joined) else [encoder]
             if on_rank0(lambda: all(map(_has_published_weights, parts))):
@@ -69,7 +70,7 @@ class NamedEncoder:
 
     def _build_published(self, images: Images, fresh: bool) -> Encoder:
         encoder = _published(self.spec, self.size, images.channels, self.pooling)
-        if self.earlier.get("size") == encoder.preprocessing.size:  # A folder keeps the crop of its embeddings.
+        if not fresh and self.earlier.get("size") == encoder.preprocessing.size:  # Its embeddings need their crop.
             encoder.preprocessing = replace(encoder.preprocessing, crop_fraction=self.earlier.get("crop_fraction"))
         normalise_from_data(encoder, images, earlier=None if fresh else self.earlier)
         return encoder

@@ -130,7 +130,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         return np.concatenate([self.model_.distances(chunk).cpu().numpy() for chunk in self._chunks(X)])
 
     def _checked(self, X: Any, *, reset: bool) -> np.ndarray:
-        checked: np.ndarray = validate_data(self, to_numpy(X) if isinstance(X, Tensor) else X, reset=reset)
+        checked: np.ndarray = validate_data(self, to_numpy(X) if isinstance(X, Tensor | list) else X, reset=reset)
         return checked
 
     def _seed(self) -> int:

@@ -52,6 +52,8 @@ def resolve_source(source: SourceArgument) -> str | Path | InMemory:
         return locate(source)
     if isinstance(source, Image.Image):
         source = [source]  # type: ignore[list-item]
+    if isinstance(source, Mapping):
+        raise InputError("the source must be one set of images or embeddings, not a dict; pass one of its values")
     if is_frame(source):
         source = _content_of_frame(source)
     if isinstance(source, Iterable) and getattr(source, "ndim", 1) == 1:
@@ -65,7 +67,7 @@ def resolve_source(source: SourceArgument) -> str | Path | InMemory:
     try:
         array = to_numpy(source)
     except ValueError:
-        raise InputError(f"{wanted}; its items differ in shape. Save them as files") from None
+        raise InputError(f"{wanted}; its items differ in shape") from None
     if array.size == 0:
         raise InputError(f"{wanted}; it is empty")
     if array.dtype.kind not in "biuf" or array.ndim not in (2, 3, 4) or array.shape[1:] == (1,):
