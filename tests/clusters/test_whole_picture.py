@@ -85,7 +85,7 @@ def test_the_border_of_a_large_square_picture_counts(source, tmp_path):
     assert all((edge > view[0, 56, 56] + 1).all() for edge in (view[0, 0], view[0, -1], view[0, :, 0], view[0, :, -1]))
 
 
-def test_a_folder_that_was_made_with_a_crop_keeps_it_and_its_embeddings(published, tmp_path):
+def test_a_folder_that_was_made_with_a_crop_keeps_it_and_its_embeddings_until_fresh(published, tmp_path):
     photos = tmp_path / "photos"
     photos.mkdir()
     for number in range(12):
@@ -98,8 +98,9 @@ def test_a_folder_that_was_made_with_a_crop_keeps_it_and_its_embeddings(publishe
         cluster(photos, 3, out, **flags)
         assert ClusterModel.load(out).encoder.preprocessing.crop_fraction == 1
         np.testing.assert_array_equal(np.load(out / "embeddings.npy"), before)
-    cluster(photos, 3, tmp_path / "new", encoder=published)
-    assert np.abs(np.load(tmp_path / "new/embeddings.npy") - before).max() > 0.01
+    cluster(photos, 3, out, fresh=True)
+    assert ClusterModel.load(out).encoder.preprocessing.crop_fraction is None
+    assert np.abs(np.load(out / "embeddings.npy") - before).max() > 0.01
 
 
 @pytest.mark.filterwarnings("ignore:only 1 of 3 clusters")  # The crop makes all strips equal.
