@@ -15,7 +15,7 @@ from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder, save_encoder
 from equipart.models.encoder import join_encoders
 from equipart.training import compose_settings, train
-from small_runs import last_state, write_patterns
+from small_runs import assert_same_steps, last_state, write_patterns
 
 VIT = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
 VIT |= {"image_size": 16, "patch_size": 4}
@@ -136,6 +136,15 @@ def test_a_checkpoint_has_the_saved_names_for_teacher_and_optimiser_and_resumes_
     assert {f"{owner}.encoder.backbone.{name}" for owner in owners for name in names} <= stored.keys()
     run_for(2, tmp_path, tmp_path / "resumed")
     assert_same_run(tmp_path / "whole", tmp_path / "resumed")
+
+
+@pytest.mark.slow
+def test_sharded_ranks_store_and_resume_the_same_names(ranks, tmp_path):
+    publish("dinov2_with_registers", write_patterns(tmp_path, 16) / "hub")
+    run_for(2, tmp_path, tmp_path / "one", "train.precision=fp64")
+    for steps in (1, 2):
+        ranks(2).run(run_for, steps, tmp_path, tmp_path / "two", "train.precision=fp64", "parallel.shard=true")
+    assert_same_steps(tmp_path / "two", tmp_path / "one")
 
 
 @pytest.mark.slow
