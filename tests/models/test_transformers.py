@@ -130,7 +130,7 @@ def test_a_checkpoint_has_the_saved_names_for_teacher_and_optimiser_and_resumes_
     publish("dinov2_with_registers", write_patterns(tmp_path, 16) / "hub")
     run_for(2, tmp_path, tmp_path / "whole")
     run_for(1, tmp_path, tmp_path / "resumed")
-    names = [name for name in load_file(tmp_path / "hub/model.safetensors") if name.startswith("encoder.")]
+    names = [name for name in load_file(tmp_path / "hub/model.safetensors") if ".layer.1." in name]  # not frozen
     owners = ["method.student", "method.teacher.network", "optimizer.exp_avg.student", "optimizer.step.student"]
     stored = last_state(tmp_path / "resumed")
     assert {f"{owner}.encoder.backbone.{name}" for owner in owners for name in names} <= stored.keys()
