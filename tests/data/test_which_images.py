@@ -160,7 +160,8 @@ def test_masks_are_not_taken_for_the_images(tmp_path, name):
 
 def test_files_that_begin_alike_are_no_fields(tmp_path):
     names = ["cat.0.png", "cat.1.png", "dog.0.png", "dog.1.png"]
-    assert open_source(write_tar(tmp_path / "a.tar", dict.fromkeys(names, IMAGE))).splits["train"].images.ids == names
+    path = write_tar(tmp_path / "a.tar", {"cat.0.cls": b"x"} | dict.fromkeys(names, IMAGE))
+    assert contents(open_source(path)) == {"train": dict.fromkeys(names) | {"cat.0.png": "x"}}
 
 
 @pytest.mark.parametrize("fields", [("png", "cls"), ("input.png", "output.cls"), ("png", "meta.json")])

@@ -1,5 +1,6 @@
 """How far a compressed file may grow in memory, so that a small one cannot exhaust it."""
 
+import importlib
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -71,9 +72,7 @@ def too_large_parquet(name: str, how: str) -> RefusalError:
 
 def _text_bytes(reader: Any, leaf: str) -> int:
     """The length of a column's texts with their repeats, which `reader` does not spell out."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
+    pa, pc = map(importlib.import_module, ["pyarrow", "pyarrow.compute"])
     total = 0
     for group in range(reader.num_row_groups):
         try:

@@ -200,7 +200,7 @@ def _from_embeddings(path: Path, embeddings: Embeddings, options: Mapping[str, A
 
 def _share(source: Source | None) -> Source:
     """Rank 0's `source`. The others load the index of its shards themselves, which may fail. Collective."""
-    packed = broadcast_object(None if source is None else pickle.dumps(source))
+    packed = broadcast_object(b"" if source is None else pickle.dumps(source))
     outcome: dict[str, str] | str
     try:
         source = source or pickle.loads(packed)

@@ -139,7 +139,8 @@ class Members:
             self.report("it holds no image files")
         if self._label_files or self._metadata:
             counts = Counter(names)
-            cells = [self._cells_of(names[index], self._samples[index], counts[names[index]] > 1) for index in order]
+            stems = {name.rpartition(".")[0] for name in names}
+            cells = [self._cells_of(index, counts[names[index]] > 1, stems) for index in order]
             listing.labels = [each.label for each in cells]
             if any(each.split for each in cells):
                 listing.splits = [each.split for each in cells]
@@ -215,8 +216,10 @@ class Members:
             self.report(f"field {field_name} is not used, only {chosen}")
         return [index for index, name in enumerate(fields) if name == chosen]
 
-    def _cells_of(self, name: str, sample: dict[str, Cells], is_repeated: bool) -> Cells:
+    def _cells_of(self, index: int, is_repeated: bool, image_stems: set[str]) -> Cells:
         """From the label files of an image's sample, those with its name elsewhere, or the metadata."""
+        name = self._listing.names[index]
+        sample = self._samples[index]
         stems = (name, name.rpartition(".")[0], _key_and_field(name)[0])
         found = [
             files[stem + suffix]
@@ -225,14 +228,10 @@ class Members:
             for suffix in _LABEL_SUFFIXES
             if stem + suffix in files
         ]
-        # A field may have any name before its type, as output.cls beside input.jpg.
-        for suffix in _LABEL_SUFFIXES:
-            fields = {_key_and_field(file)[1]: cells for file, cells in sample.items() if file.endswith(suffix)}
-            fields = {name: cells for name, cells in fields.items() if not _is_numbered(name)}
-            if title := find_title([name.rpartition(".")[0] for name in fields], LABEL_TITLES):
-                found.append(fields[title + suffix])
-            elif len(fields) == 1:
-                found += fields.values()
+        if not found and len(sample) <= _MAX_FIELDS:
+            found = _labelling_fields(
+                {file: each for file, each in sample.items() if file.rpartition(".")[0] not in image_stems}
+            )
         found.append(self._metadata.get(metadata_key(name), NO_CELLS))
         return Cells(*(next(filter(None, column), "") for column in zip(*found, strict=True)))
 
@@ -251,6 +250,22 @@ def _key_and_field(name: str) -> tuple[str, str]:
     folder, slash, file_name = name.rpartition("/")
     key, _, field_name = file_name.partition(".")
     return folder + slash + key, field_name.lower()
+
+
+def _labelling_fields(sample: dict[str, Cells]) -> list[Cells]:
+    """A field may have any name before its type, as output.cls. Of several, it is the one named as labels are."""
+    found = []
+    for suffix in _LABEL_SUFFIXES:
+        fields = {
+            _key_and_field(file)[1].removesuffix(suffix): cells
+            for file, cells in sample.items()
+            if file.endswith(suffix)
+        }
+        if title := find_title(fields, (*LABEL_TITLES, "output")):
+            found.append(fields[title])
+        elif len(fields) == 1:
+            found += fields.values()
+    return found
 
 
 def _is_numbered(field_name: str) -> bool:
