@@ -268,7 +268,7 @@ def test_thumbnails_are_rgb_squares_and_grey_for_a_bad_file(tmp_path):
     (tmp_path / "b.png").write_text("<html>")
     tiles = thumbnails(load_folder(tmp_path).splits["train"].images, [1, 0, 0], 12)
     assert (tiles[0] == 128).all()
-    assert difference(tiles[1], scene(12, 16).crop((2, 0, 14, 12))) == difference(tiles[1], tiles[2]) == 0
+    assert difference(tiles[1], scene(12, 16).resize((12, 12))) == difference(tiles[1], tiles[2]) == 0
     grey = noise(5, 5, 1)
     assert np.array_equal(thumbnails(ArrayImages(grey[None]), np.array([0]), 5)[0], grey.repeat(3, axis=2))
     assert thumbnails(ArrayImages(grey[None]), [], 5).shape == (0, 5, 5, 3)
