@@ -11,7 +11,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SOURCE_ROOTS = ["datasets", "ssl"]
 LAYERS = [
-    *(f"equipart_data.{name}" for name in ("errors", "kernel_switch", "randomness", "loading", "sources", "augment")),
+    *(f"equipart_data.{name}" for name in ("errors", "kernel_switch", "randomness", "loading", "identity")),
+    *(f"equipart_data.{name}" for name in ("sources", "augment")),
     "equipart_data",
     "equipart",
     *(f"equipart.{name}" for name in ("errors", "common", "distributed", "assign", "spatial", "models", "methods")),
