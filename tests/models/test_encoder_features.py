@@ -166,6 +166,8 @@ def test_published_inceptions_train_and_come_back_with_their_input_transform(nam
     monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: model.state_dict())
     encoder = build_encoder(name, size=96, pretrained=True).eval()
     save_encoder(encoder, tmp_path / "encoder.safetensors")
+    torch.save(model.state_dict(), tmp_path / "published.pth")
+    from_file = build_encoder(name, size=96, weights=tmp_path / "published.pth").eval()
     model.fc = nn.Identity()
     images = torch.randn(2, 3, 96, 96)
     with torch.no_grad():
@@ -173,6 +175,7 @@ def test_published_inceptions_train_and_come_back_with_their_input_transform(nam
         model.transform_input = False
         assert not torch.allclose(model(images), expected, rtol=1e-3)
         assert torch.equal(load_encoder(tmp_path)(images), expected)
+        assert torch.equal(from_file(images), expected)
         description = encoder.describe()
         description["architecture"] = {"name": name, "options": {}}  # as in format 1
         assert torch.equal(Encoder.restore(description, model.state_dict())(images), expected)

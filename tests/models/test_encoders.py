@@ -127,6 +127,13 @@ def test_the_stored_encoder_is_bare_and_keeps_its_stem(tmp_path):
     assert build_encoder("resnet18", size=224, weights=tmp_path).backbone.conv1.kernel_size == (3, 3)
 
 
+def test_a_frozen_part_of_an_own_encoder_stays_in_evaluation_mode():
+    frozen, learning = torch.nn.BatchNorm2d(3).requires_grad_(False).eval(), torch.nn.BatchNorm2d(3)
+    backbone = torch.nn.Sequential(frozen, learning, torch.nn.Flatten())
+    Encoder(backbone, "own", {}, Preprocessing(2, [0] * 3, [1] * 3)).train()(torch.randn(4, 3, 2, 2))
+    assert not frozen.running_mean.any() and learning.running_mean.all()
+
+
 def test_a_stored_description_cannot_call_a_function():
     with pytest.raises(InputError, match=r"must be a subclass of torch\.nn\.Module"):
         Encoder.restore({"architecture": {"name": "class:torch.ones", "options": {}}}, {})

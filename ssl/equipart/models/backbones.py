@@ -168,7 +168,8 @@ def _read_timm_config(name: str) -> tuple[str, str, dict[str, Any]]:
     models = _import_extra("timm").models
     source, location = models.parse_model_name(name)
     if source not in ("hf-hub", "local-dir"):
-        return *models.split_model_name_tag(location), {}
+        architecture, _, tag = location.partition(".")
+        return architecture, tag, {}
     read = models.load_model_config_from_hf if source == "hf-hub" else models._hub.load_model_config_from_path
     config, architecture, options = read(location)
     channels, *size = config.get("input_size", (3,))

@@ -100,7 +100,7 @@ def build_encoder(
                 )
             expected[key] = values
             has_own_normalisation = True
-    geometry = {"size": expected["size"] if size is None else size, "crop_fraction": crop_fraction}
+    geometry: dict[str, Any] = {"size": expected["size"] if size is None else size, "crop_fraction": crop_fraction}
     encoder = Encoder(backbone.module, name, backbone.options, Preprocessing(**expected | geometry))
     encoder.published_crop = expected["crop_fraction"]
     encoder.has_own_normalisation = has_own_normalisation

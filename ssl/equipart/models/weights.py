@@ -92,7 +92,10 @@ class FoundNetwork:
         options: dict[str, Any] = {}
         if isinstance(self.module, torchvision.models.ResNet) and shapes.get("conv1.weight", ())[2:] == (3, 3):
             options |= {"small_stem": True} if wanted["conv1.weight"].shape[-1] != 3 else {}
-        patch = next((shape[-1] for name in wanted if len(shape := shapes.get(name, ())) == 4), None)
+        # torchvision's Inceptions rescale their input for the published weights, which have ImageNet's classifier.
+        if getattr(self.module, "transform_input", None) is False and len(self.stored.get("fc.weight", ())) == 1000:
+            options["transform_input"] = True
+        patch = next((shapes[name][-1] for name in wanted if len(shapes.get(name, ())) == 4), None)
         for name, option in _POSITIONS.items():
             if patch and len(shapes.get(name, ())) == 3 and shapes[name][2] == wanted[name].shape[2]:
                 side = math.isqrt(shapes[name][1])  # Class and register tokens are too few to count.

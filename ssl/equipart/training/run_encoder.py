@@ -41,7 +41,7 @@ def encoder_of_checkpoint(
     encoder = build(**options)
     if checkpoint.encoder is None:
         crop_fraction = encoder.published_crop if encoder.preprocessing.size > _FORMAT_1_MAX_UNCROPPED_SIZE else 1.0
-        stored = format_1_normalisation(name, encoder.backbone) | {"crop_fraction": crop_fraction}
+        stored: dict[str, Any] = format_1_normalisation(name, encoder.backbone) | {"crop_fraction": crop_fraction}
     else:
         stored = {key: checkpoint.encoder["preprocessing"][key] for key in ("mean", "std", "crop_fraction")}
         encoder.origin = checkpoint.encoder.get("origin", encoder.origin)
