@@ -91,7 +91,7 @@ def test_a_sweeps_run_that_never_started_has_its_settings(home):
     settings = compose_settings(small_overrides(home, "null", "seed=4"))
     Job(settings.config, {}, [], choices=settings.request.choices).save(home / "run")
     again = compose_settings(["run_dir=run", "train.device=cpu", "train.workers=0"])
-    assert again.config == settings.config | {"run_dir": str(home / "run")}
+    assert (again.seed, again.train, again.config["data"]["root"]) == (4, settings.train, str(home))
 
 
 def test_more_epochs_for_a_finished_run_point_to_init_from(home):

@@ -19,7 +19,7 @@ from equipart.common.targets import OWN_PACKAGES, resolve_target, top_level
 from equipart.models.tiny import TinyNet
 from equipart.training.config.request import Request
 from equipart.training.config.stored_reading import with_measured_ranges
-from equipart_data import Crop
+from equipart_data import Crop, load_folder
 
 Choices = Mapping[str, str | None]
 Differences = dict[str, tuple[Any, Any]]  # dotted key -> (stored value, new value)
@@ -46,7 +46,9 @@ def completed(config: dict[str, Any]) -> dict[str, Any]:
     for name in ("data", "method"):
         if isinstance(config.get(name), dict) and top_level(str(config[name].get("_target_"))) in OWN_PACKAGES:
             with suppress(ImportError, AttributeError, ValueError):  # `to_settings` reports a bad target.
-                config[name] = _defaults_of(resolve_target(config[name]["_target_"])) | config[name]
+                target = resolve_target(config[name]["_target_"])
+                earlier = {"background": "white"} if target is load_folder else {}  # Its default has changed.
+                config[name] = _defaults_of(target) | earlier | config[name]
     encoder = config.get("encoder")
     if isinstance(encoder, dict):
         defaults: dict[str, Any] = {"pretrained": False, "weights": None}
