@@ -15,8 +15,9 @@ def views(noise, rows=500, dim=16, seed=0):
 
 
 def verdicts(*epochs, sharpness=10):
-    """Each of `epochs` is a number, and the embeddings of 20 steps up to it."""
+    """Each of `epochs` is a number, and the embeddings of 20 steps up to it. The first are also the start's."""
     monitor = HealthMonitor(500, 16)
+    monitor.matching.observe_start(epochs[0][1])
     for epoch, embeddings in epochs:
         for rows in np.split(np.arange(500), 20):
             monitor.observe(rows, embeddings[:, rows])
@@ -66,4 +67,4 @@ def test_a_run_whose_start_was_not_stored_is_not_called_stalled():
     monitor.load_state_dict(state | {"first_agreement": torch.tensor(0.1)})
     for rows in np.split(np.arange(1500) % 500, 30):
         monitor.observe(rows, views(2)[:, rows])
-    assert monitor.check(lambda rows: None, 9.0, warmup_epochs=2).verdict == "steady"
+    assert monitor.check(lambda rows: None, 9.0, warmup_epochs=2).verdict == "not measured"

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from equipart.common.precision import upload
 from equipart.methods import FeatureBank
 
-Verdict = Literal["too early to tell", "learning", "steady", "stalled", "collapsed", "diverged"]
+Verdict = Literal["too early to tell", "learning", "steady", "not measured", "stalled", "collapsed", "diverged"]
 ALARMS = ("stalled", "collapsed", "diverged")
+START_IMAGES = 256
 
 _SAMPLE_SIZE = 1024
 _CHUNK_ROWS = 256
@@ -25,7 +26,6 @@ _UNIFORM_ENTROPY = 0.98
 _LOW_SPREAD = 0.5
 
 _TIE = 1e-6  # Rounding must not decide between equal embeddings.
-_FIRST_IMAGES = 256
 _MIN_IMAGES_TO_COMPARE = 16
 _MIN_STEPS = 5
 _MIN_STEPS_TO_STALL = 25
@@ -38,6 +38,7 @@ ADVICE: dict[str, str] = {
     "too early to tell": "",
     "learning": "",
     "steady": "",
+    "not measured": "",
     "stalled": "Two views of an image match no better than at the start, or no image prefers a prototype. Try "
     "sharper targets (method.eps at most half of method.temperature), another optim.lr, milder views (look at them in "
     "TensorBoard), or more steps per epoch. With a loss of your own, check its sign.",
@@ -60,46 +61,52 @@ class Health:
 
 
 class Matching(nn.Module):
-    """How well the views of the run's first images, and of its latest, were told from those of other images.
+    """How well views were told from those of other images: before the first step, and in the latest steps.
 
     Views are compared only within a batch. Between steps all embeddings move together, which would pass for a match.
     """
 
-    first: Tensor  # [256] and
+    start: Tensor  # [256] and
     latest: Tensor  # [1024] scores of `view_matching`, oldest first, with -1 for none yet
     counts: Tensor  # [2]: the steps and the images so far
-    saw_start: Tensor  # false after resuming from a checkpoint without these buffers
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("first", torch.full((_FIRST_IMAGES,), -1.0))
+        self.register_buffer("start", torch.full((START_IMAGES,), -1.0))
         self.register_buffer("latest", torch.full((_SAMPLE_SIZE,), -1.0))
         self.register_buffer("counts", torch.zeros(2, dtype=torch.long))
-        self.register_buffer("saw_start", torch.tensor(True))
+
+    def observe_start(self, embeddings: Tensor) -> None:
+        """Note a batch's gathered embeddings [V, B, D] from the untrained networks."""
+        _append_scores(self.start, embeddings)
 
     def observe(self, embeddings: Tensor) -> None:
-        """Note a batch's gathered embeddings [V, B, D]."""
-        scores = view_matching(embeddings[0, :_FIRST_IMAGES], embeddings[1, :_FIRST_IMAGES])
-        self.latest.copy_(torch.cat([self.latest[len(scores) :], scores]))
-        self.first.copy_(torch.where(self.first[0] < 0, self.latest[-_FIRST_IMAGES:], self.first))
+        """Note a step's gathered embeddings [V, B, D]."""
         self.counts[0] += 1
-        self.counts[1] += len(scores)
+        self.counts[1] += _append_scores(self.latest, embeddings)
 
     def judge(self, *, may_stall: bool) -> tuple[Verdict, float]:
-        """The verdict, and the latest mean score. A short run's first quarter is compared with its last half."""
+        """The verdict, and the latest mean score. In a short run, that is of its last half."""
         steps, images = self.counts.tolist()
-        first = self.first[self.first >= 0][: images // 4]
+        start = self.start[self.start >= 0]
         latest = self.latest[-max(images // 2, 1) :]
         level = float(latest.mean())
-        if steps < _MIN_STEPS or images < 4 * _MIN_IMAGES_TO_COMPARE:
-            return "too early to tell", level
-        start = float(first.mean())
-        error = math.sqrt(first.var() / len(first) + latest.var() / len(latest))
-        if level - start > max(_STANDARD_ERRORS * error, _MIN_GAIN * (1 - start)):
-            return "learning", level
+        if steps >= _MIN_STEPS and min(len(start), len(latest)) >= _MIN_IMAGES_TO_COMPARE:
+            error = math.sqrt(start.var() / len(start) + latest.var() / len(latest))
+            if level - start.mean() > max(_STANDARD_ERRORS * error, _MIN_GAIN * (1 - float(start.mean()))):
+                return "learning", level
         if not (may_stall and steps >= _MIN_STEPS_TO_STALL and images >= _MIN_IMAGES_TO_STALL):
             return "too early to tell", level
-        return "stalled" if level < _HIGH_MATCHING and self.saw_start else "steady", level
+        if len(start) == 0:
+            return "not measured", level
+        return "stalled" if level < _HIGH_MATCHING else "steady", level
+
+
+def _append_scores(window: Tensor, embeddings: Tensor) -> int:
+    """Shift those of `embeddings` [V, B, D] into `window` [N], and return their number."""
+    scores = view_matching(*embeddings[:2, :START_IMAGES])
+    window.copy_(torch.cat([window[len(scores) :], scores]))
+    return len(scores)
 
 
 class HealthMonitor(nn.Module):
@@ -168,7 +175,6 @@ def _upgrade_state(monitor: HealthMonitor, state: dict[str, Tensor], prefix: str
     """Format 1 has `first_agreement` in place of `matching`."""
     if state.pop(f"{prefix}first_agreement", None) is not None:
         state |= monitor.matching.state_dict(prefix=f"{prefix}matching.")
-        state[f"{prefix}matching.saw_start"] = torch.tensor(False)
 
 
 def spread(embeddings: Tensor) -> float:

@@ -38,6 +38,13 @@ class BatchIterator:
 
     def from_step(self, start: int) -> Iterator[list[MicroBatch]]:
         """The batches from zero-based step `start` to the end of the run."""
+        return self._load(self._order(start), self.failures)
+
+    def preview(self, steps: int) -> Iterator[list[MicroBatch]]:
+        """The run's first batches. Their failures are counted when training comes to them."""
+        return self._load(islice(self._order(0), steps), None)
+
+    def _order(self, start: int) -> Iterator[np.ndarray]:
         steps_per_epoch = self.schedule.steps_per_epoch
         first_epoch, offset = divmod(start, steps_per_epoch)
 
@@ -45,12 +52,12 @@ class BatchIterator:
             for epoch in range(first_epoch, self.schedule.epochs):
                 yield from self._epoch(epoch)[:steps_per_epoch]
 
-        return self._load(islice(batches(), offset, None))
+        return islice(batches(), offset, None)
 
     def whole_data(self) -> Iterator[list[MicroBatch]]:
         """Every image once, shuffled so that batch statistics are those of training."""
         order = np.concatenate(self._epoch(0))
-        return self._load(iter(np.array_split(order, len(order) // self.schedule.batch_size)))
+        return self._load(iter(np.array_split(order, len(order) // self.schedule.batch_size)), self.failures)
 
     def _epoch(self, epoch: int) -> list[np.ndarray]:
         schedule = self.schedule
@@ -66,7 +73,7 @@ class BatchIterator:
             shards.append([indices[share(len(indices), rank, world_size)] for rank in range(world_size)])
         return shards
 
-    def _load(self, batches: Iterator[np.ndarray]) -> Iterator[list[MicroBatch]]:
+    def _load(self, batches: Iterator[np.ndarray], record: ReadFailures | None) -> Iterator[list[MicroBatch]]:
         rank = get_rank(self.group)
         ahead, batches = tee(batches)  # The loader reads ahead.
         loaded = self.loader.load(shards[rank] for batch in ahead for shards in self._split(batch))
@@ -74,22 +81,23 @@ class BatchIterator:
             all_shards = self._split(batch)
             with self.waiting.running():
                 local = list(islice(loaded, len(all_shards)))
-                failed = self._gather_failures(local, len(batch)) if self.loader.images.can_fail else []
+                failed = _gather_failures(local) if self.loader.images.can_fail else {}
+            if record is not None and self.loader.images.can_fail:
+                record.record(len(batch), failed)
 
             micro_batches = []
             for images, shards in zip(local, all_shards, strict=True):
                 if failed:
-                    shards = [shard[~np.isin(shard, failed)] for shard in shards]
+                    shards = [shard[~np.isin(shard, list(failed))] for shard in shards]
                 sizes = [len(shard) for shard in shards]
                 if any(sizes):
                     micro_batches.append(MicroBatch(images, np.concatenate(shards), sizes))
             yield micro_batches
 
-    def _gather_failures(self, local: list[ImageBatch], batch_size: int) -> list[int]:
-        """The images of this batch that some rank could not read."""
-        local_failures = [failure for images in local for failure in images.failures]
-        failures: dict[int, str] = {}
-        for rank_failures in generalized_all_gather(local_failures):
-            failures.update(rank_failures)
-        self.failures.record(batch_size, failures)
-        return list(failures)
+
+def _gather_failures(local: list[ImageBatch]) -> dict[int, str]:
+    """The images of this batch that some rank could not read, with the reasons."""
+    failures: dict[int, str] = {}
+    for rank_failures in generalized_all_gather([failure for images in local for failure in images.failures]):
+        failures.update(rank_failures)
+    return failures

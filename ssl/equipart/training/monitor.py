@@ -66,6 +66,7 @@ class Monitor:
     def after_step(self, step: int, loss: Tensor, *, is_last: bool) -> None:
         """`step` steps have been taken, and `loss` is this rank's in the last of them."""
         epoch = self.run.schedule.epoch(step)
+        self._clock = max(self._clock, self.run.first_step_began)
         self.progress.update(step)
         if not self._has_estimated:
             self._estimate_time_left(step)

@@ -22,7 +22,7 @@ def recompute_blocks(backbone: nn.Module) -> None:
 
 @contextmanager
 def statistics_kept(module: nn.Module) -> Iterator[None]:
-    """For a backward pass, whose recomputation would update batch norm's running statistics a second time."""
+    """For passes that must leave no trace in batch norm's buffers, such as the recomputation in a backward pass."""
     layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
     buffers = [buffer for layer in layers for buffer in layer.buffers()]
     saved = [buffer.clone() for buffer in buffers]

@@ -59,6 +59,7 @@ class Run:
         self.device = device
         self.inputs = with_scored_split(Inputs.from_source(source), settings.eval.split, "eval.split=")
         self.warnings: list[str] = []  # to show before the first step
+        self.first_step_began = 0.0  # by `time.perf_counter`, if the start was measured before it
 
         options = settings.train
         images = source.splits["train"].images

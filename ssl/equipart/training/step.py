@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import groupby
@@ -19,6 +20,7 @@ from equipart.common.seeding import derive_seed, seed_torch
 from equipart.distributed import all_gather_with_grad, all_reduce, get_rank, get_world_size, share
 from equipart.distributed.shards import is_sharded
 from equipart.distributed.stopping import Interrupted
+from equipart.evaluation.health import START_IMAGES
 from equipart.methods import Batch, Method, Views
 from equipart.models.drop_path import KEY_LIMIT, draws
 from equipart.training.batches import MicroBatch
@@ -47,15 +49,30 @@ class Trainer:
     @torch.no_grad()
     def start_epoch(self, epoch: int, after_batch: Callable[[], None]) -> None:
         """If a signal interrupts it, the method is left as it was, since the resumed run calls it again."""
-        if type(self.method).start_epoch is Method.start_epoch:
+        if type(self.method).start_epoch is not Method.start_epoch:
+            before = {name: tensor.clone() for name, tensor in self.method.state_dict().items()}
+            try:
+                with self.run.stop_request.honoured():
+                    self.method.start_epoch(epoch, self._whole_data(epoch, after_batch))
+            except Interrupted:
+                self.method.load_state_dict(before)
+                raise
+        if epoch == 0:
+            self._measure_start(after_batch)
+
+    def _measure_start(self, after_batch: Callable[[], None]) -> None:
+        """What the health check compares with. The first steps would not do: a faulty loss sinks them, and recovers."""
+        run = self.run
+        steps = min(math.ceil(START_IMAGES / run.schedule.batch_size), run.schedule.steps // 4)
+        if steps == 0:
             return
-        before = {name: tensor.clone() for name, tensor in self.method.state_dict().items()}
-        try:
-            with self.run.stop_request.honoured():
-                self.method.start_epoch(epoch, self._whole_data(epoch, after_batch))
-        except Interrupted:
-            self.method.load_state_dict(before)
-            raise
+        with statistics_kept(self.method):
+            for step, micro_batches in enumerate(run.batches.preview(steps)):
+                if len(_indices(micro_batches)) >= 2:
+                    run.health.matching.observe_start(self._embed_aside(step, micro_batches).outputs["embeddings"])
+                after_batch()
+        run.batches.waiting.reset()
+        run.first_step_began = time.perf_counter()
 
     def train_step(self, step: int, micro_batches: list[MicroBatch]) -> Tensor:
         """Take zero-based `step`, and return this rank's loss, a scalar."""
@@ -122,7 +139,7 @@ class Trainer:
         with record_function("equipart: views"), run.batches.waiting.running():
             epoch = step // run.schedule.steps_per_epoch
             tensors = run.views(micro_batch.images, seed=seed, epoch=epoch, dtype=run.precision.compute)
-        true_step = step % run.schedule.steps  # `_whole_data` counts from the run's end.
+        true_step = step % run.schedule.steps  # `_embed_aside` counts from the run's end.
         views = Views(
             tensors,
             roles=self.roles,
@@ -176,17 +193,20 @@ class Trainer:
         return Batch(gathered, indices, shard, world_size, step, self.run.schedule.epoch(step), local)
 
     def _whole_data(self, epoch: int, after_batch: Callable[[], None]) -> Iterator[Batch]:
-        schedule = self.run.schedule
-        step = epoch * schedule.steps_per_epoch
+        step = epoch * self.run.schedule.steps_per_epoch
         for micro_batches in self.run.batches.whole_data():
             if len(_indices(micro_batches)) >= 2:
-                statistics = self.statistics.save()
-                with self.run.compiled_if(False):
-                    # A step beyond the run's end, so that these are not the views that training is about to see.
-                    outputs = self._forward_all(self.model, schedule.steps + step, micro_batches)
-                self.statistics.load(statistics)
-                yield self._gather(step, micro_batches, outputs)
+                yield self._embed_aside(step, micro_batches)
             after_batch()
+
+    def _embed_aside(self, step: int, micro_batches: list[MicroBatch]) -> Batch:
+        """A forward pass that is no part of a step, and leaves the running statistics alone."""
+        statistics = self.statistics.save()
+        with self.run.compiled_if(False):
+            # A step beyond the run's end, so that these are not the views that training is about to see.
+            outputs = self._forward_all(self.model, self.run.schedule.steps + step, micro_batches)
+        self.statistics.load(statistics)
+        return self._gather(step, micro_batches, outputs)
 
 
 class RunningStatistics:
