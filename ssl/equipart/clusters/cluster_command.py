@@ -145,8 +145,7 @@ def cluster(
     origin = resolve_source(source)
     rank0_group = new_group([0])
     reading = {"background": background, "value_range": value_range, "bands": bands, "max_pixels": max_pixels}
-    reading["suffixes"] = suffixes
-    choice = EncoderChoice.resolve(encoders, sizes, reading, out, fresh=fresh)
+    choice = EncoderChoice.resolve(encoders, sizes, reading | {"suffixes": suffixes}, out, fresh=fresh)
     has_encoder = bool(encoders) or choice.encoders[0].stored is not None
     options = choice.reading | {"labels": labels, "image_root": root, "image_column": image_column, "fresh": fresh}
     inputs = open_inputs(origin, options, table_dim=0 if has_encoder else None)

@@ -68,8 +68,8 @@ class History:
 
     def joined(self, other: "History") -> "History":
         """With the images of `other`, which has no names and none of these images."""
-        parts = ("contents", "clusters", "names")
-        return replace(self, **{name: np.append(getattr(self, name), getattr(other, name)) for name in parts})
+        contents, clusters = np.append(self.contents, other.contents), np.append(self.clusters, other.clusters)
+        return replace(self, contents=contents, clusters=clusters, names=np.append(self.names, other.names))
 
     def named(self, names: Names) -> "History":
         """After the user has left the latest result with `names`.

@@ -72,10 +72,10 @@ class ParentCluster:
         rows = np.flatnonzero(inputs.is_wanted)
         remedy = f"repeat the command that made {self.folder}, and then this one"
         if (history := History.load(self.folder)) is not None:
-            ids = [inputs.ids[row] for row in rows]
+            ids = [inputs.ids[row] for row in rows.tolist()]
             is_same = np.isin(listings(ids, contents[rows]), history.listed)
             if not is_same.all():
-                raise InputError(f"{ids[is_same.argmin()]} has changed since it was clustered; {remedy}")
+                raise InputError(f"{ids[int(is_same.argmin())]} has changed since it was clustered; {remedy}")
         elif inputs.matrix is not None and self.summary.get("images", 0) + self.summary.get("skipped", 0) != len(
             inputs
         ):
