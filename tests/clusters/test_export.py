@@ -184,6 +184,11 @@ def test_an_exported_timm_model_loads_in_transformers(name, tmp_path):
     theirs = transformers.AutoImageProcessor.from_pretrained(out)(Image.fromarray(strip)).pixel_values
     assert (theirs - images).abs().mean() < 0.01
 
+    (tmp_path / "again").mkdir()  # A model from a local folder is exported without that folder's path.
+    again = exported(build_encoder(f"timm:local-dir:{out}", pretrained=True), tmp_path / "again")
+    assert_no_local_path(again, tmp_path)
+    torch.testing.assert_close(runpy.run_path(again / "load.py")["load"]()[0](images), encoder(images))
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
