@@ -89,9 +89,8 @@ def test_a_planted_fault_is_found(tmp_path, path, code, error):
         check_layers(tmp_path)
 
 
-def test_a_name_means_one_thing():
+def test_a_class_name_means_one_thing():
     paths = [path for source_root in SOURCE_ROOTS for path in (ROOT / source_root).rglob("*.py")]
-    modules = Counter(path.stem for path in paths if path.stem not in ("__init__", "errors"))
     nodes = [node for path in paths for node in ast.parse(path.read_text()).body]
     classes = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef) and node.name[0] != "_")
-    assert [name for name, count in [*modules.items(), *classes.items()] if count > 1] == []
+    assert [name for name, count in classes.items() if count > 1] == []

@@ -8,6 +8,8 @@ defaults:
   - override /encoder: vit_small
   - override /views: dino_224
 
+encoder:
+  crop_fraction: 0.875
 train:
   epochs: 300
   batch_size: 1024

@@ -10,6 +10,7 @@ defaults:
 
 encoder:
   name: timm:vit_large_patch16_224
+  crop_fraction: 0.875
   drop_path_rate: 0.3
   init_values: 0.00001  # LayerScale
 views:

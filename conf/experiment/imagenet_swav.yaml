@@ -7,6 +7,8 @@ defaults:
   - override /method: swav
   - override /encoder: resnet50
 
+encoder:
+  crop_fraction: 0.875
 train:
   epochs: 800
   batch_size: 4096

@@ -245,6 +245,8 @@ def _embed_missing(store: EmbeddingStore, precision: Precision, batch_size: int 
     missing = on_rank0(store.missing_rows)
     total = store.inputs.is_wanted.sum()
     how = f"{encoder.name} at {encoder.preprocessing.size} px, on {precision.device.type} in {precision.name}"
+    if encoder.preprocessing.crop_fraction is not None:
+        how += ". It was stored with a centre crop, and sees only that"
     say(f"{total:,} images, {total - len(missing):,} of them embedded already; {how}")
     for batch in embed(encoder, store.inputs, missing, precision, batch_size=batch_size):
         gathered = generalized_gather(replace(batch, values=batch.values.cpu()))

@@ -9,7 +9,7 @@ from equipart_data.loading.levels import EARLIER, to_check
 from equipart_data.sources.scan import BASIC_SUFFIXES
 
 _FOLDER_LOADERS = ("equipart_data.load_folder", "equipart_data.open_source")
-_FOLDER_ONLY_OPTIONS = ("bands", "suffixes", "image_root")
+_FOLDER_ONLY_OPTIONS = ("bands", "suffixes", "image_root", "image_column")
 _ARRAY_LOADER = "equipart_data.load_arrays"
 
 
