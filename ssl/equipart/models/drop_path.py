@@ -20,7 +20,7 @@ KEY_LIMIT = 2**31  # So that the product of two keys fits in int64.
 _DROPOUT_AXES: dict[type[nn.Module], int | None] = {nn.Dropout: None, nn.Dropout2d: 2}
 
 
-class Draws:
+class MaskDraws:
     """The state of the forward pass that is under way. Like torch's generator, a process has one."""
 
     def __init__(self) -> None:
@@ -46,7 +46,7 @@ class Draws:
         return (mixed | 1).view(views, 1, size) * self.keys[:, None] & (KEY_LIMIT - 1)
 
 
-draws = Draws()
+draws = MaskDraws()
 
 
 def draw_per_image(module: nn.Module) -> bool:
