@@ -52,6 +52,7 @@ class Monitor:
         self._skipped = int(run.optimizer.skipped[0])
         self._reported_unreadable = len(run.batches.failures.indices)
         self._last_summary_time = -math.inf
+        self._clock = 0.0
         self._first_step_ended = 0.0
         self._has_estimated = False
         if steps.start == 0:
