@@ -127,7 +127,7 @@ def test_a_slow_phase_writes_its_progress_to_the_log(data, tmp_path, capsys, mon
         "finding neighbours: 0/70",
         "kNN query 70/70",
         "linear probe: pass 2",
-        "finding duplicates: neighbours 0/1",
+        "comparing images: neighbours 0/1",
         "comparing K: 1/2  K = 3",
     ]
     assert [line for line in expected if line not in lines] == []

@@ -39,7 +39,7 @@ def read_signatures(inputs: Inputs, rows: np.ndarray) -> Signatures:
     sizes = np.ones((len(rows), 2), int)
     digests = rows.astype(np.int64)
     defects = np.zeros(len(rows), np.uint8)
-    with ProgressDisplay("comparing pixels: image", len(rows), delay=1) as progress:
+    with ProgressDisplay("comparing images: image", len(rows), delay=1) as progress:
         for images, first_row, part in inputs.by_split(rows):
             for position, picture in previews(_with_background(images), rows[part] - first_row, _READ_SIDE):
                 index = part.start + position

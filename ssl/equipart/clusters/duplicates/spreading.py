@@ -16,7 +16,7 @@ def spread(work: Callable[[T], R], tasks: Sequence[T], unit: str) -> list[R]:
     world_size = get_world_size()
     results = []
     with (
-        ProgressDisplay(f"comparing pixels: {unit}", len(tasks), delay=1) as progress,
+        ProgressDisplay(f"comparing images: {unit}", len(tasks), delay=1) as progress,
         stoppable(None, has_collectives=False),
     ):
         for index in range(get_rank(), len(tasks), world_size):
