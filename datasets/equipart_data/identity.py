@@ -105,6 +105,11 @@ def hash64(content: str | bytes) -> int:
     return int.from_bytes(hashlib.blake2b(encoded, digest_size=8).digest(), "little", signed=True)
 
 
+def sample_checksums(images: Images) -> np.ndarray:
+    """[S], of a fixed sample as it is stored."""
+    return _measure(images.checksum, images, np.array(images.sample_indices(SAMPLE_SIZE)), lambda _: None)
+
+
 def pixel_checksums(images: Images) -> np.ndarray:
     """[S], of a fixed sample as it is decoded."""
     return _measure(images.pixel_checksum, images, np.array(images.sample_indices(SAMPLE_SIZE)), lambda _: None)

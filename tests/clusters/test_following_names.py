@@ -56,6 +56,29 @@ def test_more_of_the_same_kinds_keeps_the_file_and_passes_the_names_on(tmp_path,
     assert (tmp_path / "names.csv").read_bytes() == typed and not capsys.readouterr().err
 
 
+def test_a_kind_that_comes_two_at_a_time_does_not_keep_an_old_name(tmp_path):
+    rows, groups = planted([40, 40, 40, 12])
+    cluster(rows[:120], 3, tmp_path)
+    name_clusters(tmp_path, groups[:120])
+    for count in range(122, 133, 2):
+        cluster(rows[:count], 3, tmp_path)
+    assert set(names_of_rows(tmp_path)[120:]) == {None}
+    cluster(rows, 4, tmp_path)
+    assert names_of_rows(tmp_path) == [f"kind{group}" for group in groups[:120]] + [None] * 12
+
+
+@pytest.mark.parametrize("copies", [2, 6])
+def test_bursts_among_the_fitted_images_do_not_make_others_of_their_kinds_foreign(copies, tmp_path):
+    rows, groups = planted([60, 60, 60])
+    bursts = rows[::2].repeat(copies, 0)
+    bursts += np.random.default_rng(1).normal(0, 0.003, bursts.shape)
+    cluster(bursts, 3, tmp_path)
+    name_clusters(tmp_path, groups[::2].repeat(copies))
+    assert sum(row["is_outlier"] for row in predict(tmp_path, rows[1::2])) <= 5
+    cluster(np.concatenate([bursts, rows[1::2]]), 3, tmp_path)
+    assert names_of_rows(tmp_path)[-90:] == [f"kind{group}" for group in groups[1::2]]
+
+
 def test_names_return_with_k_unless_the_user_has_erased_them(tmp_path):
     rows, groups = planted([40, 30, 25, 20, 12, 8])
     own = [f"kind{group}" for group in groups]
@@ -87,7 +110,7 @@ def test_other_images_under_the_same_file_names_do_not_inherit_names(replaced, h
     assert names_of_rows(out) == [None if int(folder[-1]) in replaced else folder for folder in folders]
 
 
-@pytest.mark.parametrize("change", ["renamed", "saved again"])
+@pytest.mark.parametrize("change", ["renamed", "converted"])
 def test_names_outlast_other_files_for_the_same_pictures(change, photos, encoder, tmp_path):
     out = tmp_path / "out"
     cluster(photos, 3, out, encoder=encoder)
@@ -96,7 +119,8 @@ def test_names_outlast_other_files_for_the_same_pictures(change, photos, encoder
         if change == "renamed":
             path.rename(path.with_stem(f"new{path.stem}"))
         else:
-            Image.open(path).copy().save(path, compress_level=0)
+            Image.open(path).save(path.with_suffix(".bmp"))
+            path.unlink()
     cluster(photos, 3, out, fresh=True)
     assert names_of_rows(out) == [name[:5] for name in assigned(out / "clusters.csv")]
 
@@ -154,3 +178,12 @@ def test_no_cell_is_a_formula_wherever_a_spreadsheet_splits(separator, photos, e
         with path.open(newline="") as file:
             cells = [cell for row in csv.reader(file, delimiter=separator) for cell in row]
         assert not [cell for cell in cells if cell.startswith(("=", "@"))], path.name
+
+
+def test_names_outlast_another_way_of_reading_in_a_folder_without_a_history(photos, encoder, tmp_path):
+    out = tmp_path / "out"
+    cluster(photos, 3, out, encoder=encoder)
+    (out / "names.csv").write_text("cluster,name\n0,kind0\n1,kind1\n2,kind2\n")
+    (out / HISTORY_FILE).unlink()
+    cluster(photos, 3, out, bands=[2, 1, 0], fresh=True)
+    assert names_of_rows(out) == [name[:5] for name in assigned(out / "clusters.csv")]

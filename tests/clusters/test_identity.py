@@ -78,3 +78,10 @@ def test_within_refuses_ids_that_now_mean_other_rows(tmp_path):
     assert cluster(rows, 2, tmp_path / "part", within=f"{tmp_path}/out:1")["images"] == 20
     with pytest.raises(InputError, match="train/30 has changed since it was clustered"):
         cluster(rows[::-1], 2, tmp_path / "part", within=f"{tmp_path}/out:1")
+
+
+@pytest.mark.parametrize(("first", "second"), [(True, False), (False, True)])
+def test_within_takes_unchanged_shards_of_a_store_whichever_job_was_fresh(first, second, encoder, tmp_path):
+    shard = pack(write_bitmaps(tmp_path / "photos", {number: number % 2 for number in range(20)}), tmp_path / "a.tar")
+    cluster(f"file://{shard}", 2, tmp_path / "out", encoder=encoder, fresh=first)
+    assert cluster(None, 2, tmp_path / "part", within=f"{tmp_path}/out:0", fresh=second)["images"] == 10

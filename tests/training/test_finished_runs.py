@@ -42,3 +42,9 @@ def test_new_files_are_named_and_changed_ones_are_refused(tmp_path, capsys):
     shutil.copy(photos / "00.bmp", photos / "01.bmp")
     with pytest.raises(ValueError, match=r"01\.bmp has changed.*equipart predict"):
         train(tmp_path / "run", photos)
+
+
+def test_other_test_images_are_named(tmp_path, capsys):
+    for seed, is_other in [(1, False), (1, False), (2, True)]:
+        train(tmp_path, {"train": noise(0), "test": noise(seed)})
+        assert ("the other splits have changed" in capsys.readouterr().err) == is_other

@@ -28,20 +28,22 @@ def result_settings(
         "encoder": model.encoder.name,
         "weights": _checksum(model.encoder.identity()[1]),
         "size": model.encoder.preprocessing.size,
+        "crop_fraction": model.encoder.preprocessing.crop_fraction,
         "head": model.head is not None,
         "reading": model.reading,
     }
 
 
-def with_current_checksum(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The `settings` that `folder` stored. In format 1, the checksum of the weights depended on their order."""
+def in_current_format(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The `settings` that `folder` stored. Format 1 lacks the crop, and its checksum follows the weights' order."""
     if "weights" not in settings or read_header(folder / MODEL_FILE).get("version") != 1:
         return settings
     try:
-        tensors, _ = load_tensors(folder / MODEL_FILE, "cluster model")
+        tensors, header = load_tensors(folder / MODEL_FILE, "cluster model")
     except InputError:
         return {key: value for key, value in settings.items() if key != "weights"}
-    return settings | {"weights": _checksum(under_prefix("encoder.", tensors).values())}
+    weights = _checksum(under_prefix("encoder.", tensors).values())
+    return settings | {"weights": weights, "crop_fraction": header.get("preprocessing", {}).get("crop_fraction")}
 
 
 def announce_changes(earlier: dict[str, Any], settings: dict[str, Any]) -> list[dict[str, Any]]:
@@ -58,7 +60,7 @@ def announce_changes(earlier: dict[str, Any], settings: dict[str, Any]) -> list[
 
 def _flat(settings: dict[str, Any]) -> dict[str, Any]:
     """With the options for reading at the top, and lists for tuples, as in JSON."""
-    flat = settings | (settings.get("reading") or {})
+    flat = settings | ({"bands": None} | settings["reading"] if settings.get("reading") else {})
     flat.pop("reading", None)
     return {key: list(value) if isinstance(value, tuple) else value for key, value in flat.items()}
 

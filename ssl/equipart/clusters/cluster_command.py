@@ -10,7 +10,7 @@ from typing import Any, TypeVar, get_args
 import numpy as np
 import torch
 
-from equipart.clusters.changes import announce_changes, result_settings, with_current_checksum
+from equipart.clusters.changes import announce_changes, in_current_format, result_settings
 from equipart.clusters.contents import Contents
 from equipart.clusters.embedding import embed
 from equipart.clusters.embeddings_file import EMBEDDINGS_FILE
@@ -145,9 +145,11 @@ def cluster(
     origin = resolve_source(source)
     rank0_group = new_group([0])
     reading = {"background": background, "value_range": value_range, "bands": bands, "max_pixels": max_pixels}
-    choice = EncoderChoice.resolve(encoders, sizes, reading | {"suffixes": suffixes}, out, fresh=fresh)
+    choice = EncoderChoice.resolve(
+        encoders, sizes, reading | {"suffixes": suffixes, "image_column": image_column}, out, fresh=fresh
+    )
     has_encoder = bool(encoders) or choice.encoders[0].stored is not None
-    options = choice.reading | {"labels": labels, "image_root": root, "image_column": image_column, "fresh": fresh}
+    options = choice.reading | {"labels": labels, "image_root": root, "fresh": fresh}
     inputs = open_inputs(origin, options, table_dim=0 if has_encoder else None)
     if parent is not None:
         inputs = parent.select(inputs)
@@ -161,16 +163,16 @@ def cluster(
     with writing_to(out), OutputFolder(out, embeds=inputs.matrix is None):
         on_rank0(lambda: read_names(out))  # A file that cannot be read would be left with outdated numbers.
         model = choice.build(inputs, use_head=head).to(torch_device)
-        contents = _kept_on_rank0(lambda: Contents.read(inputs, out, fresh=fresh))
+        contents = _kept_on_rank0(lambda: Contents.read(inputs, parent.folder if parent else out, fresh=fresh))
         if parent is not None:
-            on_rank0(lambda: parent.check_contents(inputs, contents().numbers))
+            on_rank0(lambda: parent.check_contents(inputs))
         store = None
         stored_precision = None
         if model.encoder is not None:
             store = EmbeddingStore(out, inputs, model.encoder, model.reading, parent.folder if parent else None)
             precisions = _acceptable_precisions(precision, torch_device)
             stored_precision = on_rank0(lambda: store.open(precisions, contents().numbers, fresh=fresh))
-        earlier = on_rank0(lambda: with_current_checksum(read_summary(out, strict=False), out))
+        earlier = on_rank0(lambda: in_current_format(read_summary(out, strict=False), out))
         settings = result_settings(model, origin, stored_precision, seed, str(parent) if parent else None)
         changes = announce_changes(earlier, settings)
         if store is not None and stored_precision is not None:
@@ -193,7 +195,9 @@ def cluster(
                 is_euclidean=euclidean,
             )
             stored = on_rank0(lambda: earlier_model(out, settings, features.matrix.shape[1]))
-            history = _kept_on_rank0(lambda: recall(out, fitter, inputs, contents().numbers[features.rows], stored))
+            is_embedded_alike = all(change["key"] in ("source", "seed", "suffixes") for change in changes)
+            judge = stored if is_embedded_alike else None
+            history = _kept_on_rank0(lambda: recall(out, fitter, inputs, contents().numbers[features.rows], judge))
             is_known = _kept_on_rank0(lambda: history().clusters_of(contents().numbers[features.rows]) >= 0)
             fitted, k_choice = _fit(fitter, requested, None if fresh else stored, is_known, inputs, settings)
             fitted.encoder = model.encoder
@@ -215,7 +219,7 @@ def cluster(
                 if store is not None:
                     store.keep_unused()
                 staging_context.close()
-                contents().save()
+                contents().save(out)
                 if store is not None:
                     store.drop_copies()
                 _print_outcome(result, k_choice, out)

@@ -23,7 +23,7 @@ class Contents:
     """For rank 0 alone."""
 
     numbers: np.ndarray  # [N]: each changes with the content of its row
-    manifests: dict[Path, Manifest]  # by where they are kept
+    manifests: dict[int, Manifest]  # by the position of their split
 
     @classmethod
     def read(cls, inputs: Inputs, folder: Path, *, fresh: bool) -> "Contents":
@@ -33,20 +33,25 @@ class Contents:
         numbers = []
         manifests = {}
         for position, images in enumerate(inputs.images.values()):
-            if isinstance(images, FetchedImages) and images.is_remote and not fresh:
+            earlier = _load(_path(folder, position))
+            if isinstance(images, FetchedImages) and images.is_remote and not fresh and earlier is None:
                 # Their stamps hold the store's own version and a sample of the bytes, which saves a second download.
                 numbers.append(np.array([hash64(f"{images.stamp(index)}") for index in range(len(images))]))
                 continue
-            path = folder / RECORDS_FOLDER / f"manifest-{position}.safetensors"
             with ProgressDisplay("checking image", len(images), delay=1) as progress:
-                manifests[path] = Manifest.of_all(images, None if fresh else _load(path), progress.update)
-            numbers.append(manifests[path].contents)
+                manifests[position] = Manifest.of_all(images, None if fresh else earlier, progress.update)
+            numbers.append(manifests[position].contents)
         return cls(np.concatenate(numbers), manifests)
 
-    def save(self) -> None:
-        for path, manifest in self.manifests.items():
+    def save(self, folder: Path) -> None:
+        for position, manifest in self.manifests.items():
+            tensors = {name: torch.from_numpy(array) for name, array in vars(manifest).items()}
             with suppress(OSError):  # It only saves time.
-                save_tensors(path, _KIND, {name: torch.from_numpy(each) for name, each in vars(manifest).items()}, {})
+                save_tensors(_path(folder, position), _KIND, tensors, {})
+
+
+def _path(folder: Path, position: int) -> Path:
+    return folder / RECORDS_FOLDER / f"manifest-{position}.safetensors"
 
 
 def _load(path: Path) -> Manifest | None:

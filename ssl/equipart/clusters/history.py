@@ -28,6 +28,7 @@ _KIND = "name history"
 _MAJORITY = 0.6
 _MAX_STRANGERS = 0.05  # of a cluster that keeps its name
 _MIN_KIND = 3  # Fewer images are outliers, not a kind.
+_MIN_EXAMPLES = 10
 _SCORE_TOLERANCE = 0.2  # of the deviation within the cluster
 _ROUNDING = 1e-4
 
@@ -39,6 +40,7 @@ class History:
     contents: np.ndarray  # [M], which identify them
     clusters: np.ndarray  # [M] in the latest result, or -1
     names: np.ndarray  # [M]: indices into `texts`, or -1
+    is_typed: np.ndarray  # [M]: whether the user gave that name, or it was passed on to an added image
     texts: list[str] = field(default_factory=list)
     given: dict[int, str] = field(default_factory=dict)  # the latest result's names, before the user changed any
     listed: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # [N]: `listings` of the latest result
@@ -56,10 +58,15 @@ class History:
     def of(cls, contents: np.ndarray, clusters: np.ndarray) -> "History":
         """Of the images [N] whose earlier `clusters` [N] are not -1."""
         is_known = clusters != _NONE
-        return cls(contents[is_known], clusters[is_known], np.full(is_known.sum(), _NONE))
+        return cls(
+            contents[is_known], clusters[is_known], np.full(is_known.sum(), _NONE), np.zeros(is_known.sum(), bool)
+        )
 
     def save(self, folder: Path) -> None:
-        tensors = {name: torch.from_numpy(getattr(self, name)) for name in ("contents", "clusters", "names", "listed")}
+        tensors = {
+            name: torch.from_numpy(getattr(self, name))
+            for name in ("contents", "clusters", "names", "is_typed", "listed")
+        }
         save_tensors(folder / HISTORY_FILE, _KIND, tensors, {"texts": self.texts, "given": list(self.given.items())})
 
     def clusters_of(self, contents: np.ndarray) -> np.ndarray:
@@ -69,7 +76,8 @@ class History:
     def joined(self, other: "History") -> "History":
         """With the images of `other`, which has no names and none of these images."""
         contents, clusters = np.append(self.contents, other.contents), np.append(self.clusters, other.clusters)
-        return replace(self, contents=contents, clusters=clusters, names=np.append(self.names, other.names))
+        names, is_typed = np.append(self.names, other.names), np.append(self.is_typed, other.is_typed)
+        return replace(self, contents=contents, clusters=clusters, names=names, is_typed=is_typed)
 
     def named(self, names: Names) -> "History":
         """After the user has left the latest result with `names`.
@@ -84,7 +92,8 @@ class History:
         now = np.array([*(numbers.get(names.by_cluster.get(cluster, ""), _NONE) for cluster in clusters), _NONE])
         is_typed = np.array([*(names.by_cluster.get(each) != self.given.get(each) for each in clusters), False])
         is_replaced = is_typed[self.clusters] | (self.names == _NONE)
-        return replace(self, names=np.where(is_replaced, now[self.clusters], self.names), texts=texts)
+        had = np.where(is_replaced, now[self.clusters], self.names)
+        return replace(self, names=had, is_typed=self.is_typed | is_typed[self.clusters], texts=texts)
 
     def followed_by(self, contents: np.ndarray, clusters: np.ndarray, names: Names) -> "History":
         """Once the images `contents` [N] lie in `clusters` [N] with these `names`. Others are kept if they had one."""
@@ -93,6 +102,7 @@ class History:
             np.append(contents, self.contents[is_kept]),
             np.append(clusters, np.full(is_kept.sum(), _NONE)),
             np.append(look_up(self.contents, self.names, contents, _NONE), self.names[is_kept]),
+            np.append(np.isin(contents, self.contents[self.is_typed]), self.is_typed[is_kept]),
             self.texts,
             names.by_cluster,
         )
@@ -107,13 +117,15 @@ def clusters_by_id(folder: Path, ids: list[str], again: Result | None = None) ->
     """The cluster [N] that `folder`'s table has for each of `ids`, or -1.
 
     An id may have passed to another image. `again` has the same ids under the folder's model; a cluster counts only if
-    that puts most of its ids where the table has them.
+    that puts most of its ids where the table has them. With that check, an id may also have another suffix.
     """
     table = {}
     with suppress(DataError, ValueError):
         rows = read_table(folder / CLUSTERS_FILE, ["id", "cluster", "score"])
         table = {name: (int(cluster), float(score.replace(",", "."))) for name, cluster, score in rows if name}
-    listed, scores = np.array([table.get(safe_id(name), (_NONE, 0)) for name in ids], float).reshape(-1, 2).T
+    converted = {} if again is None else {name.rpartition(".")[0]: row for name, row in table.items() if "." in name}
+    found = [table.get(name) or converted.get(name.rpartition(".")[0], (_NONE, 0)) for name in map(safe_id, ids)]
+    listed, scores = np.array(found, float).reshape(-1, 2).T
     clusters = listed.astype(np.int64)
     if again is not None:
         moved = np.abs(again.assignments.scores.numpy() - scores)
@@ -151,7 +163,7 @@ def _renew_file(names: Names, followed: Names, staging: Path) -> Names:
         write_names(staging / NAMES_FILE, sorted(followed.by_cluster.items()))
         say(f"{folder / NAMES_FILE} is written anew: a cluster has a name only where most of its images had that name")
     if lost := sorted(set(names.by_cluster.values()) - set(followed.by_cluster.values())):
-        warn(f"no cluster is now mostly {', '.join(map(repr, lost))}; a name returns when a later fit has one")
+        warn(f"no cluster is now mostly {', '.join(map(repr, lost))}; a name returns when one is, as with a larger K")
     return followed
 
 
@@ -160,6 +172,8 @@ def _follow(result: Result, history: History, contents: np.ndarray) -> Names:
     if (had == _NONE).all():
         return Names()
     is_seen = np.isin(contents, history.contents)
+    typed = np.where(np.isin(contents, history.contents[history.is_typed]), had, _NONE)
+    points = result.assignments.feature_sketch
     totals = np.bincount(had[had != _NONE])
     names = {}
     for cluster, members in _members(result.assignments.clusters.numpy()).items():
@@ -170,8 +184,14 @@ def _follow(result: Result, history: History, contents: np.ndarray) -> Names:
             continue
         # Another kind has joined it: most of the images of another name, or some that are unlike its own.
         swallowed = np.delete(counts * (2 * counts > totals), best).sum()
-        points = result.assignments.feature_sketch[members]
-        strangers = count_strangers(points[own == best], points[own == _NONE])
+        strangers = count_strangers(points[members[own == best]], points[members[own == _NONE]])
+        # A kind that comes a few images at a time shows only against those that the user saw.
+        added = members[(typed[members] == _NONE) & np.isin(own, (best, _NONE))]
+        seen = members[typed[members] == best]
+        if len(seen) < _MIN_KIND:
+            seen = np.flatnonzero(typed == best)
+        if len(seen) >= _MIN_EXAMPLES:
+            strangers = max(strangers, count_strangers(points[seen], points[added]))
         if swallowed + strangers < max(_MIN_KIND, _MAX_STRANGERS * len(members)):
             names[cluster] = history.texts[best]
     return Names(names)

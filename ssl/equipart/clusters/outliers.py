@@ -22,7 +22,10 @@ _NEIGHBOURS = 5
 _MAX_REFERENCES = 4096
 _MIN_REFERENCES = 512
 _MAX_DISTANCES = 2**30  # images x references
-_SAME_IMAGE = 0.1  # of the distance to the second nearest
+# An image's copies, as in a burst or a video, say nothing of how far its kind reaches. More than these are a kind.
+_COPY_RADIUS = 0.5  # of the typical distance to the mean
+_MAX_COPIES = 50
+_MAX_COPY_SHARE = 1 / 8
 # If more of the fitted images look like this, that is their nature. Open water and clear sky are nearly blank.
 _MAX_SHARES = {"blank": 0.25, "noise": 0.25, "nearly blank": 0.01}
 _STRANGER_COVERAGE = (
@@ -35,6 +38,7 @@ class OutlierModel(NamedTuple):
     references: Tensor  # [R, S]: a sample of the fitted images
     means: Tensor  # [K, S]
     spreads: Tensor  # [K]: the root mean square distance to the mean; infinite for a very small cluster
+    radius: float = 0  # within which references count as an image's copies
     threshold: float = math.inf
     defects: tuple[str, ...] = ()  # those that make an outlier
 
@@ -46,7 +50,7 @@ class OutlierModel(NamedTuple):
         for chunk, own in zip(points.split(size), clusters.split(size), strict=True):
             # The typical distance within its cluster is a bound, for a kind that the references hardly hold.
             bound = torch.hypot((chunk - means[own]).norm(dim=1), spreads[own])
-            scores.append(bound.minimum(_to_neighbours(chunk, references)) if len(references) else bound)
+            scores.append(bound.minimum(_to_neighbours(chunk, references, self.radius)) if len(references) else bound)
         return torch.cat(scores)
 
     def marks(self, scores: Tensor, defects: Mapping[int, str]) -> np.ndarray:
@@ -58,7 +62,7 @@ class OutlierModel(NamedTuple):
     def stored(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Its tensors and its entries in the header of a model file."""
         tensors = {"outlier_references": self.references, "outlier_means": self.means, "outlier_spreads": self.spreads}
-        return tensors, {"outlier_threshold": self.threshold, "outlier_defects": self.defects}
+        return tensors, {f"outlier_{name}": getattr(self, name) for name in ("radius", "threshold", "defects")}
 
     @classmethod
     def restore(cls, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> "OutlierModel | None":
@@ -67,7 +71,8 @@ class OutlierModel(NamedTuple):
             return None
         references = tensors.get("outlier_references", means[:0])
         spreads = tensors.get("outlier_spreads", means.new_zeros(len(means)))
-        return cls(references, means, spreads, header["outlier_threshold"], tuple(header.get("outlier_defects", ())))
+        defects = tuple(header.get("outlier_defects", ()))
+        return cls(references, means, spreads, header.get("outlier_radius", 0), header["outlier_threshold"], defects)
 
 
 def fit_outlier_model(
@@ -83,35 +88,55 @@ def fit_outlier_model(
     counts = Counter(defects.values())
     rare = tuple(defect for defect, share in _MAX_SHARES.items() if counts[defect] <= max(1, share * len(points)))
     count = min(_MAX_REFERENCES, max(_MIN_REFERENCES, _MAX_DISTANCES // num_train))
-    model = OutlierModel(_sample(train, count), means, spreads.to(points), defects=rare)
+    radius = _COPY_RADIUS * squares.median().sqrt().item()
+    model = OutlierModel(_sample(train, count), means, spreads.to(points), radius, defects=rare)
     scores = model.score(points, clusters)
-    threshold = scores[:num_train].kthvalue(_rank(_COVERAGE, num_train)).values.item()
+    ordinary = scores[:num_train][~model.marks(scores, defects)[:num_train]]
+    threshold = ordinary.kthvalue(_rank(_COVERAGE, len(ordinary))).values.item() if len(ordinary) else 0
     return model._replace(threshold=max(threshold, _MIN_THRESHOLD)), scores
 
 
 def count_strangers(familiar: Tensor, new: Tensor) -> int:
     """About how many of the points `new` [M, S] are of a kind that `familiar` [N, S] lacks. 0 if chance explains it."""
-    familiar = _sample(familiar, _MAX_REFERENCES)
-    if len(familiar) < 2 or not len(new):
-        return len(new)
-    rank = _rank(_STRANGER_COVERAGE, len(familiar))
-    limit = max(_to_neighbours(familiar, familiar).kthvalue(rank).values.item(), _MIN_THRESHOLD)
-    far = sum(int((_to_neighbours(chunk, familiar) > limit).sum()) for chunk in new.split(chunk_rows(len(familiar))))
-    by_chance = betabinom(len(new), len(familiar) + 1 - rank, rank)  # if both are samples of the same
-    if by_chance.sf(far - 1) > _STRANGER_CHANCE and far <= max(len(familiar), len(new) / 2):
+    total = len(new)
+    familiar, new = _sample(familiar, _MAX_REFERENCES), _sample(new, _MAX_REFERENCES)
+    if len(familiar) < 2 or not total:
+        return total
+    radius = _COPY_RADIUS * (familiar - familiar.mean(0)).norm(dim=1).median().item()
+    usual = _to_neighbours(familiar, familiar, radius)
+    limit = max(usual.kthvalue(_rank(_STRANGER_COVERAGE, len(usual))).values.item(), _MIN_THRESHOLD)
+    far_share = (_to_neighbours(new, familiar, radius) > limit).double().mean().item()
+
+    # How many would lie beyond the limit, if both were samples of the same.
+    num_familiar, num_new = (_count_distinct(each, _COPY_RADIUS * usual.median().item()) for each in (familiar, new))
+    rank = _rank(_STRANGER_COVERAGE, num_familiar)
+    by_chance = betabinom(num_new, num_familiar + 1 - rank, rank)
+    is_swamped = far_share > 0.5 and far_share * total > len(familiar)
+    if by_chance.sf(round(far_share * num_new) - 1) > _STRANGER_CHANCE and not is_swamped:
         return 0
-    return round((far - by_chance.mean()) * (len(familiar) + 1) / rank)
+    usual_share = by_chance.mean() / num_new
+    return round(total * (far_share - usual_share) / (1 - usual_share))
 
 
-def _to_neighbours(points: Tensor, references: Tensor) -> Tensor:
-    """The mean distance [N] from `points` [N, S] to the nearest of `references` [R, S], other than itself."""
-    centre = references.mean(0)  # Points far from the origin would lose their precision.
-    distances = torch.cdist(points - centre, references - centre)
-    nearest = distances.topk(min(_NEIGHBOURS + 1, len(references)), largest=False).values
-    if len(references) == 1:
-        return nearest[:, 0]
-    is_reference = nearest[:, 0] <= _SAME_IMAGE * nearest[:, 1]
-    return nearest[:, 1:].mean(1).where(is_reference, nearest[:, :-1].mean(1))
+def _to_neighbours(points: Tensor, references: Tensor, radius: float) -> Tensor:
+    """The mean distance [N] from `points` [N, S] to the nearest `references` [R, S], but for copies within `radius`."""
+    most_copies = min(_MAX_COPIES, math.ceil(_MAX_COPY_SHARE * (len(references) - 1)))
+    count = min(_NEIGHBOURS, len(references) - most_copies)
+    nearest = _distances(points, references).topk(most_copies + count, largest=False).values
+    copies = (nearest <= radius).sum(1, keepdim=True).clamp(max=most_copies)
+    return nearest.gather(1, copies + torch.arange(count, device=points.device)).mean(1)
+
+
+def _count_distinct(points: Tensor, radius: float) -> int:
+    """Of `points` [N, S], with those that lie within `radius` of each other as one, unless they are many."""
+    copies = (_distances(points, points) <= radius).sum(1)
+    return round((1 / copies.clamp(1, math.isqrt(len(points)))).sum().item())
+
+
+def _distances(points: Tensor, others: Tensor) -> Tensor:
+    """[N, M] between `points` [N, S] and `others` [M, S]."""
+    centre = others.mean(0)  # Points far from the origin would lose their precision.
+    return torch.cdist(points - centre, others - centre)
 
 
 def _sample(points: Tensor, count: int) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from equipart.clusters.changes import with_current_checksum
+from equipart.clusters.changes import in_current_format
 from equipart.clusters.csv_files import CLUSTERS_FILE
 from equipart.clusters.features import concatenate
 from equipart.clusters.fit.fitter import Fitter
@@ -38,7 +38,8 @@ def earlier_model(folder: Path, settings: dict[str, Any], dim: int) -> ClusterMo
             warn(f"{folder / MODEL_FILE} is missing or damaged, so the clusters are fitted and numbered anew")
         return None
     # A model of format 1 may have no record of its own.
-    model.fitted = with_current_checksum(model.fitted or read_summary(folder, strict=False), folder)
+    model.fitted = in_current_format(model.fitted or read_summary(folder, strict=False), folder)
+    model.fitted.pop("crop_fraction", None)
     is_same = all(model.fitted.get(key) == settings.get(key) for key in _SPACE_SETTINGS)
     return model if is_same and model.feature_dim == dim else None
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from equipart.clusters.contents import Contents
 from equipart.clusters.csv_files import CLUSTERS_FILE, safe_id
 from equipart.clusters.history import History, listings
 from equipart.clusters.inputs import Inputs
@@ -67,11 +68,12 @@ class ParentCluster:
         gone = [(name, reasons.get(name, "it is no longer in the source")) for name in sorted(self.ids - found)]
         return replace(inputs, selected=selected, skipped=gone)
 
-    def check_contents(self, inputs: Inputs, contents: np.ndarray) -> None:
-        """Refuse if the selected ids now stand for other images, which have these `contents` [N]."""
+    def check_contents(self, inputs: Inputs) -> None:
+        """Refuse if the selected ids now stand for other images. For rank 0 alone."""
         rows = np.flatnonzero(inputs.is_wanted)
         remedy = f"repeat the command that made {self.folder}, and then this one"
         if (history := History.load(self.folder)) is not None:
+            contents = Contents.read(inputs, self.folder, fresh=False).numbers
             ids = [inputs.ids[row] for row in rows.tolist()]
             is_same = np.isin(listings(ids, contents[rows]), history.listed)
             if not is_same.all():

@@ -24,7 +24,7 @@ from equipart.training.loggers import Logger, open_logger
 from equipart.training.messages import print_outcome, print_setup
 from equipart.training.monitor import Monitor
 from equipart.training.profiling import profiled
-from equipart.training.resumed_images import resumed_source
+from equipart.training.resumed_images import resumed_source, scored_fingerprint
 from equipart.training.run import Run
 from equipart.training.run_cache import delete_run_cache, with_run_cache
 from equipart.training.run_folder import RunFolder
@@ -97,6 +97,7 @@ def train_in_folder(settings: Settings) -> tuple[Path, dict[str, Any]]:
                     try:
                         with run.stop_request.honoured():
                             results = finish_run(run, folder, logger, step, signals.raise_if_stopping)
+                        results["scored_data"] = on_rank0(lambda: scored_fingerprint(source))
                     except Interrupted:
                         stopped_by = signals.stop_reason
                 folder.update(status=_final_status(stopped_by), step=step, stopped_by=stopped_by, **results)
@@ -115,11 +116,15 @@ def _check_finished(folder: RunFolder, settings: Settings) -> None:
         warn(f"the run's images cannot be checked: {error}")
         return
     try:
-        resumed_source(folder.path, folder.summary, source, allow_new=True)
+        source, _ = resumed_source(folder.path, folder.summary, source, allow_new=True)
     except InputError as error:
         raise InputError(
             f"{error}. It is finished: `equipart predict {folder.path} SOURCE` assigns other images"
         ) from None
+    if folder.summary.get("scored_data") not in (None, on_rank0(lambda: scored_fingerprint(source))):
+        warn(
+            "the labels or the other splits have changed; its results are of the earlier ones, and `eval` scores these"
+        )
 
 
 def _train_steps(

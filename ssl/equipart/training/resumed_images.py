@@ -1,5 +1,6 @@
 """The images of a stored run: checking them, and keeping the places of files that are gone."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from equipart.distributed import on_rank0
 from equipart.errors import InputError
 from equipart.training.image_record import RECORD_FILE, ImageRecord, check_fingerprint
 from equipart_data import DataError, FileImages, Images, Source, Split
+from equipart_data.identity import sample_checksums
 from equipart_data.sources.shards.lost_shards import ShardsWithGaps
 from equipart_data.sources.shards.shard_images import ShardImages
 
@@ -62,6 +64,16 @@ def resumed_source(
     if missing:
         warn(f"{len(missing):,} of the run's {record.count:,} files are gone, such as {missing[0]}; they are skipped")
     return source, True
+
+
+def scored_fingerprint(source: Source) -> str:
+    """Of what a run's results depend on besides its training images: the labels, and the other splits."""
+    digest = hashlib.sha256()
+    for name, split in source.splits.items():
+        digest.update(name.encode() + (b"" if split.labels is None else split.labels.tobytes()))
+        if name != "train":
+            digest.update(split.images.fingerprint().encode() + sample_checksums(split.images).tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _load_record(run_dir: Path) -> ImageRecord | None:
