@@ -23,7 +23,7 @@ from equipart_data.loading.levels import (
     sample_pixels,
     stored_ranges,
 )
-from equipart_data.loading.range_fit import Misfits, Spread, serving_all, still_fit
+from equipart_data.loading.range_fit import Misfits, Spread, check_one_scale, serving_all, still_fit
 from equipart_data.loading.raster import Raster
 from equipart_data.loading.survey import survey, survey_order
 
@@ -76,6 +76,8 @@ def calibrate(images: DecodedImages, *others: DecodedImages) -> tuple[Decoder, l
             spreads += _survey_the_rest([images, *others], decoder, probes)
             ranges = _measure([(each.raster, each.quantiles) for each in spreads], ranges, False)
             ranges = serving_all(ranges, spreads)
+        if not stored:
+            check_one_scale(spreads)
         if earlier and still_fit(earlier, ranges, spreads):
             ranges = stored = earlier
         elif earlier:

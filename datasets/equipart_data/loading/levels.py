@@ -99,7 +99,9 @@ def usual_white(samples: np.ndarray, *, for_model: bool) -> int | None:
     low, high = _robust_span(values)
     white = 1 if high <= _MAX_UNIT_WHITE else 255
     is_within = -_OVERSHOOT * white <= low and high <= (1 + _OVERSHOOT) * white
-    return white if is_within and (for_model or high >= _MIN_FILL * white) else None
+    # A model may be shown dim pictures alone, but values that stay far below 255 are on a scale of their own.
+    is_bright = (white == 1 or high >= _MIN_DECLARED_FILL * white) if for_model else high >= _MIN_FILL * white
+    return white if is_within and is_bright else None
 
 
 def stored_ranges(raster: Raster, value_range: ValueRange) -> np.ndarray | None:

@@ -6,8 +6,9 @@ from typing import Self
 
 import numpy as np
 
+from equipart_data.errors import DataError
 from equipart_data.loading.decoding import Decoder
-from equipart_data.loading.levels import MeasuredRanges, ValueRange, stored_ranges, with_exponents
+from equipart_data.loading.levels import MeasuredRanges, ValueRange, stored_ranges, usual_white, with_exponents
 from equipart_data.loading.raster import Raster
 
 _QUANTILES = np.linspace(0.001, 0.999, 41)
@@ -102,6 +103,19 @@ class Misfits:
                 remedy = "--value-range image (data.value_range=image) gives each its own"
                 lines.append(f"{len(names):,} {whole} {harm} the value range: {shown}; {remedy}")
         return lines
+
+
+def check_one_scale(spreads: list[Spread]) -> None:
+    """Refuses floats in 0..1 beside floats in 0..255 with nothing between, since no range serves both."""
+    floats = (each for each in spreads if each.raster.is_array and each.raster.values.dtype.kind == "f")
+    pictures = [each for each in floats if not each.is_blank and each.has_contrast]
+    names = {usual_white(each.quantiles, for_model=True): each.name for each in pictures}
+    # A hot pixel does not put an image on another scale.
+    if names.keys() == {1, 255} and any(usual_white(each.quantiles[1:-1], for_model=True) == 255 for each in pictures):
+        raise DataError(
+            f"{names[1]} has values in 0..1 and {names[255]} in 0..255; bring all images to one scale, "
+            "or say how to read them with --value-range image or 0,255 (data.value_range=image or [0,255])"
+        )
 
 
 def serving_all(measured: MeasuredRanges, spreads: list[Spread]) -> MeasuredRanges:

@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ IMAGE_KEYS = ("images", "x", "data", "arr_0")
 _LABEL_KEYS = ("labels", "y", "targets", "arr_1")
 _SAMPLED_IMAGES = 256
 _MAX_OVERSHOOT = 0.5  # of white. Any value further out calls for a closer look.
+_DIM_LEVEL = 85  # of 255
 _CHUNK_IMAGES = 1024
 
 
@@ -68,6 +70,7 @@ def array_source(
 
     splits: dict[str, tuple[Images, Sequence[str | None]]] = {}
     class_order: list[str] = []
+    notes = []
     shared_classes = next((arrays["classes"] for arrays in contents.values() if "classes" in arrays), None)
     for split, arrays in contents.items():
         classes = arrays.get("classes", shared_classes)
@@ -75,6 +78,11 @@ def array_source(
             pixels = values[split] if white is None else _to_uint8(values[split], white)
             images = DecodedArray(pixels, decoder, name=split) if decoder else ArrayImages(pixels, name=split)
             splits[split] = (images, _class_names(arrays, classes, len(images)))
+            if white and value_range == {} and values[split].dtype.kind == "f" and 0 < pixels.max() < _DIM_LEVEL:
+                notes.append(
+                    f"the values in {origins[split]} reach only {values[split].max():g}, and are read as dim pictures "
+                    f"in 0..{white}; if they are on another scale, --value-range source measures it"
+                )
         except DataError as error:
             raise DataError(f"{origins[split]}: {error}") from None
         if classes is not None:
@@ -83,7 +91,7 @@ def array_source(
     if len(band_counts) > 1:
         counts = " and ".join(map(str, band_counts))
         raise DataError(f"{origins['train']} and the other splits differ in their number of bands: {counts}")
-    source = build_source(splits, class_order=class_order)
+    source = replace(build_source(splits, class_order=class_order), notes=notes)
     return prepare_reading(source, location="", cache=None, cache_side=0) if decoder else source
 
 
@@ -127,10 +135,14 @@ def _white_of_pictures(splits: list[np.ndarray], value_range: ValueRange) -> int
     white = usual_white(samples, for_model=value_range != "source")
     if white is None:
         return None
-    # Whole numbers never overshoot. NaN fails both comparisons.
-    margins = [_MAX_OVERSHOOT * white if each.dtype.kind == "f" else 0 for each in deep]
-    fits = all(-gap <= each.min() and each.max() <= white + gap for each, gap in zip(deep, margins, strict=True))
-    return white if fits else None
+    for each in deep:
+        gap = _MAX_OVERSHOOT * white if each.dtype.kind == "f" else 0  # Whole numbers never overshoot.
+        peaks = each.max(axis=tuple(range(1, each.ndim)))
+        if not (-gap <= each.min() and peaks.max() <= white + gap):  # NaN fails both comparisons.
+            return None
+        if gap and white == 255 and value_range is not None and ((peaks > 0) & (peaks <= 1 + _MAX_OVERSHOOT)).any():
+            return None  # Some may be in 0..1.
+    return white
 
 
 def _to_uint8(values: np.ndarray, white: int) -> np.ndarray:

@@ -123,6 +123,9 @@ class EncoderChoice:
         options["suffixes"] = previous.reading.get("suffixes")
         if options["suffixes"] and "suffixes" not in given:
             say(f"keeping the earlier --suffixes {','.join(options['suffixes'])}; --suffixes all takes every image")
+        if "image_column" in previous.reading and "image_column" not in given:  # A stored encoder's comes second.
+            options["image_column"] = previous.reading["image_column"]
+            say(f"keeping the earlier --image-column {options['image_column']}")
         options |= given
         if not options["suffixes"] or list(options["suffixes"]) == ["all"]:
             del options["suffixes"]
@@ -139,6 +142,8 @@ class EncoderChoice:
         model.reading = reading_options(images)
         if "suffixes" in self.reading:
             model.reading["suffixes"] = list(self.reading["suffixes"])
+        if "image_column" in self.reading:
+            model.reading["image_column"] = self.reading["image_column"]
         return model.eval()
 
 

@@ -16,7 +16,7 @@ from equipart_data.loading.decoding import Decoder, decoder_options
 from equipart_data.sources.array_layout import as_batch
 from equipart_data.sources.arrays import array_source
 from equipart_data.sources.data_frames import images_and_labels, is_frame
-from equipart_data.sources.python_data import is_array, to_content, to_numpy
+from equipart_data.sources.python_data import as_source, is_array, to_content, to_numpy
 from equipart_data.sources.reading import prepare_reading
 from equipart_data.sources.shards.storage import locate
 from equipart_data.sources.source import build_source
@@ -26,7 +26,8 @@ SourceArgument = str | Path | np.ndarray | torch.Tensor | Iterable[str | Path]
 
 @dataclass(frozen=True, eq=False)
 class InMemory:
-    content: np.ndarray | list[str]  # embeddings [N, D], images [N, H, W] or [N, H, W, C], or paths
+    # embeddings [N, D], images [N, H, W] or [N, H, W, C], paths, or a tuple of images of several types
+    content: np.ndarray | list[str] | tuple[np.ndarray, ...]
 
     def __str__(self) -> str:
         return "the list of paths" if isinstance(self.content, list) else "the array"
@@ -38,8 +39,10 @@ class InMemory:
 
     def open_images(self, options: Mapping[str, Any]) -> Source:
         """With the `options` of `open_source`."""
+        reading = {key: options[key] for key in ("bands", "value_range") if key in options}
+        if isinstance(self.content, tuple):
+            return as_source(list(self.content), decoder_from({"bands": "all"} | reading))
         if isinstance(self.content, np.ndarray):
-            reading = {key: options[key] for key in ("bands", "value_range") if key in options}
             return array_source({"train": {"images": images_for(self.content, options)}}, {"train": self}, **reading)
         root = Path(options.get("image_root") or ".").expanduser()
         files = FileImages(root, self.content, decoder=decoder_from(options))
@@ -72,6 +75,8 @@ def resolve_source(source: SourceArgument) -> str | Path | InMemory:
         raise InputError(f"{wanted}; it is empty")
     if array.dtype.kind not in "biuf" or array.ndim not in (2, 3, 4) or array.shape[1:] == (1,):
         raise InputError(f"{wanted}, not {array.dtype} {list(array.shape)}")
+    if array.ndim == 4 and isinstance(source, list) and len({np.asarray(item).dtype for item in source}) > 1:
+        return InMemory(tuple(map(np.asarray, source)))  # Each type has its own white, which stacking would lose.
     return InMemory(array)
 
 

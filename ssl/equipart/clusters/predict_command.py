@@ -50,7 +50,7 @@ def predict(
             Also one image, an array of images or of that output itself, or a list, Series or DataFrame of paths.
         out: A CSV file to write, with the columns `id,cluster,score`.
         root: The folder in which to look for the files that a table names. By default, the table's own.
-        image_column: Of several columns or WebDataset fields of images, the one to use.
+        image_column: Of several columns or WebDataset fields of images, the one to use. By default, as for `folder`.
         value_range: Black and white in deep images, "image" or "source". By default, those that `folder` stored.
         bands: "all", or the numbers of the bands to read, from 0. By default, as for `folder`.
         batch_size: Images at a time on each rank. By default it follows the device and the images' size.
@@ -71,12 +71,8 @@ def predict(
     torch_device = initialize(device=device)
     model = ClusterModel.load(folder).to(torch_device)
     names = on_rank0(lambda: read_names(folder, len(model.centroids)))
-    reading = reading_for_model(model.reading)
-    if value_range is not None:
-        reading["value_range"] = value_range
-    if bands is not None:
-        reading["bands"] = bands
-    reading |= {"image_root": root, "image_column": image_column}
+    flags = {"value_range": value_range, "bands": bands, "image_root": root, "image_column": image_column}
+    reading = reading_for_model(model.reading) | {key: value for key, value in flags.items() if value is not None}
     table_dim = model.feature_dim if model.encoder else None
     inputs = open_inputs(origin, reading, table_dim=table_dim, can_embed=model.encoder is not None)
     _check_compatible(model, inputs, folder, origin)
