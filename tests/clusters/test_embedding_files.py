@@ -107,6 +107,7 @@ BAD = {
     "text.csv": (lambda path: path.write_text("id,emb0,emb1\na,1,2\nb,1,x"), "line 3: 'x' is not a number"),
     "long.csv": (lambda path: path.write_text("id,emb0,emb1\na,1,2\nb,1,2,3"), "line 3: 4 cells"),
     "quote.csv": (lambda path: path.write_text('id,emb0,emb1,label\na,1,2,x\nb,1,2,"x\nc,3,4,y'), "line 3: a quote"),
+    "closed later.csv": (lambda path: path.write_text('id,x,emb0,emb1\na,,1,2\nb,"x,1,2\nc,2",3,4'), "line 3: a quote"),
     "cut.csv": (lambda path: write_csv(path, [["id", "emb"], ["a", np.ones(2000)]]), "cut short"),
 }
 
@@ -117,6 +118,17 @@ def test_a_bad_file_says_why(tmp_path, name):
     write(tmp_path / name)
     with pytest.raises(DataError, match=message):
         read_embeddings(tmp_path / name)
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_caption_may_have_several_lines(tmp_path, as_list):
+    titles = ["emb"] if as_list else [f"emb{number}" for number in range(10)]
+    rows = [
+        [name, "one\ntwo, three", *([str(vector).replace(" ", "\n")] if as_list else vector)]
+        for name, vector, _ in ROWS
+    ]
+    write_csv(tmp_path / "a.csv", [["id", "caption", *titles], *rows])
+    assert open_inputs(tmp_path / "a.csv", {}).ids == NAMES
 
 
 def test_no_row_vanishes_for_its_name(tmp_path):

@@ -3,6 +3,8 @@ import pytest
 from equipart_data import DataError
 from equipart_data.sources.text_files import read_table, read_text
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* is not Unicode")
+
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
@@ -18,6 +20,7 @@ NAMES = {
     "cp932": [["猫"], ["風景", "自動車"], ["ねこ", "イヌ"], ["ひまわり", "いぬ", "バラ", "鳥", "犬", "Tシャツ"]],
     "cp1252": [["œufs"], ["São"], ["Öl", "Bäume"], ["€5", "été"], ["château", "île", "maçã", "Größe", "niños"]],
 }
+NAMES["cp1252"] += [["à trier", "chats", "à jeter"], ["Ö"], ["Ø"], ["É"], ["öö"], ["ça"], ["“big” cats"]]
 
 
 @pytest.mark.parametrize(("code_page", "names"), [(page, names) for page in NAMES for names in NAMES[page]])
@@ -27,6 +30,29 @@ def test_a_few_names_are_read_as_excel_saved_them(tmp_path, code_page, names):
         text = "".join(f"{number};{name}\r\n" for number, name in [("cluster", "name"), *rows])
         (tmp_path / "names.csv").write_bytes(text.encode(encoding))
         assert read_table(tmp_path / "names.csv", ["cluster", "name"]) == rows
+
+
+@pytest.mark.parametrize(
+    ("code_page", "name"),
+    [
+        ("cp949", "고양이"),
+        ("gbk", "玫瑰"),
+        ("cp1253", "σκύλος"),
+        ("cp1255", "חתול"),
+        ("cp1250", "Żółw"),
+        ("cp1252", "é"),
+    ],
+)
+def test_a_code_page_is_never_assumed_in_silence(tmp_path, code_page, name):
+    (tmp_path / "names.csv").write_bytes(f"cluster,name\n0,{name}\n".encode(code_page))
+    with pytest.warns(UserWarning, match=r"names\.csv is not Unicode, .* text \(cp\d+\).* save it as UTF-8"):
+        read_table(tmp_path / "names.csv", ["cluster", "name"])
+
+
+@pytest.mark.parametrize("cell", ["mostly indoor\nblack, white, grey", "cats\nblack, white", "seen in\n2024"])
+def test_a_cell_may_have_several_lines(tmp_path, cell):
+    (tmp_path / "names.csv").write_text(f'cluster,name,note\n0,cats,"{cell}"\n1,"{cell}",\n')
+    assert read_table(tmp_path / "names.csv", ["cluster", "name"]) == [("0", "cats"), ("1", cell)]
 
 
 @pytest.mark.parametrize(

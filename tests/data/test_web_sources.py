@@ -6,6 +6,7 @@ import re
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from equipart.clusters import cluster, predict
 from equipart.clusters.inputs import open_inputs
 from equipart.training.evaluation.eval_command import evaluate
 from equipart_data import DataError, open_source
-from equipart_data.sources.credentials import VARIABLE, with_credentials, without_credentials
+from equipart_data.sources.credentials import VARIABLE, hide_credentials, with_credentials, without_credentials
 from equipart_data.sources.shards import storage
 from shard_samples import encoded, picture, samples, write_tar
 from small_runs import small_run
@@ -131,12 +132,39 @@ def test_all_ranks_use_rank_0_s_list_of_shards(web, ranks):
     [
         ("data.root='https://me:p@ss@h:80/a-{0..3}.tar'", "data.root='https://h:80/a-{0..3}.tar'"),
         ("x=s3://KEY:a/b+c@bucket/a,https://token@h/b?sig=1,http://h/c", "x=s3://bucket/a,https://h/b,http://h/c"),
+        ("['https://h/{0..3}.tar?s=1','https://h/a[12].tar?s=2']", "['https://h/{0..3}.tar','https://h/a[12].tar']"),
+        ("[https://h/{0..3}.tar?s=1,https://h/a[12].tar?s=2]", "[https://h/{0..3}.tar,https://h/a[12].tar]"),
+        *((text, text) for text in ["http://h.org:80/a@v1/b.tar", "http://localhost:80/a@v1/b.tar"]),
         *((text, text) for text in ["abfs://box@me.net/a?.tar", "hf://datasets/a/b@v1/x", "http://h:80/a@b.tar"]),
     ],
 )
 def test_only_secrets_are_taken_out(monkeypatch, text, public):
     monkeypatch.setenv(VARIABLE, "")
     assert without_credentials(text) == public
+
+
+@pytest.mark.parametrize(
+    ("login", "path", "query"),
+    [
+        ("", "a.tar", "?rscd=filename*=UTF-8''a.tar&sig=1"),
+        ("", "a.tar", '?rscd=filename="a b.tar"&sig=1'),
+        ("", "a.tar", "?f[0]=1&auth[sig]=1"),
+        ("", "john's/a.tar", "?sig=1"),
+        *((login, "a.tar", "") for login in ["u:12,ab@", "u:1234/ab@", "u:2024?x@", "o'neil:pw@", "u:p'w@"]),
+    ],
+)
+def test_a_url_may_hold_what_would_end_it_in_a_text(monkeypatch, login, path, query):
+    url, public = f"https://{login}h/{path}{query}", f"https://h/{path}"
+    for form in ("{}", '"{}"', "['{}', 'x']", "cannot read {} now"):
+        monkeypatch.setenv(VARIABLE, "")
+        assert hide_credentials(form.format(url)) == without_credentials(form.format(url)) == form.format(public)
+        assert unquote(with_credentials(public)) == url
+
+
+def test_a_whole_url_has_no_delimiters(monkeypatch):
+    monkeypatch.setenv(VARIABLE, "")
+    assert without_credentials("https://h/my dogs' set/a.tar?n=a b c&sig=[1]") == "https://h/my dogs' set/a.tar"
+    assert with_credentials("https://h/my dogs' set/a.tar").endswith("?n=a b c&sig=[1]")
 
 
 def test_a_secret_goes_only_where_it_came_from(monkeypatch):

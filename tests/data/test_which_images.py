@@ -54,6 +54,13 @@ SPLITS = {
     "in folders": {"train": ["train/bus.tar", "train/test_tube.tar"], "test": ["test/bullet_train.tar"]},
     "with a prefix": {"train": ["in1k-train-0.tar"], "test": ["in1k-val-0.tar"], "other": ["in1k-extra-0.tar"]},
     "with other words": {"train": ["img_train.tar"], "test": ["img_test_v2.tar"], "val": ["val2017.tar"]},
+    "pairs in folders": {
+        "train": ["dev/train-0.tar", "prod/train-0.tar"],
+        "test": ["dev/test-0.tar", "prod/test-0.tar"],
+    },
+    "a pair in train": {"train": ["train/train-0.tar"], "test": ["test/0.tar"], "val": ["train/val-0.tar"]},
+    "dev without train": {"train": ["dev/0.tar", "prod/0.tar"]},
+    "nearly test": {"train": ["train.tar"], "other": ["TestImages.tar"]},
     "the rest": {"train": ["shard-0.tar", "shard-1.tar"], "test": ["test.tar"]},
 }
 
@@ -81,13 +88,33 @@ def test_a_shard_that_may_be_a_split_or_a_class_is_not_guessed(tmp_path, names):
     [
         ("train valley bus", {"train": 3}),
         ("train eval", {"train": 1, "test": 1}),
-        ("seg_train seg_test seg_pred", {"train": 1, "test": 1, "other": 1}),
+        *(
+            (f"train {name}", {"train": 1, "other": 1})
+            for name in ("TestImages", "testA", "testimages", "valImages", "validate", "tests")
+        ),
         ("bullet_train test_tube bus", {"train": 3}),
     ],
 )
 def test_so_do_those_of_folders(tmp_path, folders, sizes):
     save_scenes(tmp_path, [f"{folder}/a.png" for folder in folders.split()])
     assert {split: len(ids) for split, ids in contents(open_source(tmp_path)).items()} == sizes
+
+
+@pytest.mark.parametrize("folders", ["race_track test_track train_track", "train2017 val2017"])
+def test_folders_without_train_stay_one_split_as_in_stored_runs(tmp_path, folders):
+    save_scenes(tmp_path, [f"{folder}/a.png" for folder in folders.split()])
+    with pytest.warns(UserWarning, match="are all training images. For splits, name them train and test"):
+        sources = [open_source(tmp_path), open_source(tmp_path, labels=True)]
+    assert [(list(source.splits), source.classes) for source in sources] == [(["train"], folders.split())] * 2
+
+
+@pytest.mark.parametrize("folders", ["bus testudo train", "bus train train_station"])
+def test_nor_is_a_folder_guessed(tmp_path, folders):
+    save_scenes(tmp_path, [f"{folder}/a.png" for folder in folders.split()])
+    with pytest.raises(DataError, match=r"may be the train split, or a class beside .* add --labels"):
+        open_source(tmp_path)
+    source = open_source(tmp_path, labels=True)
+    assert (list(source.splits), source.classes) == (["train"], folders.split())
 
 
 def test_subsets_and_splits_are_those_of_the_card(tmp_path):

@@ -10,21 +10,32 @@ from urllib.parse import quote
 VARIABLE = "EQUIPART_CREDENTIALS"  # URLs with their secrets, one on each line
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+://"
-_CHARACTER = rf"(?:(?!,{_SCHEME})[^\s'\"])"  # of a URL within a text, which may list several
-_URL = re.compile(
-    rf"""
-    (?P<scheme>{_SCHEME})
-    (?:(?P<login>
-        [^/\s:\['"]* : (?!\d+(?:[/?\s'",]|$)) (?:[^/\n]*|\S*?)  # not a port; a password may hold @ or /
-        | [^/\s:'",?]+
-    )@)?
-    (?P<host>(?:(?![/?]){_CHARACTER})*)
-    (?P<path>(?:(?!\?)(?:{_CHARACTER}|[ ](?=[^\s'"?:]*\?\w)))*)
-    (?P<query>\?(?:(?![\]}}]){_CHARACTER})*)?
-    """,
-    re.VERBOSE,
-)
 _WEB_SCHEMES = ("http://", "https://")
+
+
+def _url_pattern(character: str) -> re.Pattern[str]:
+    return re.compile(
+        rf"""
+        (?P<scheme>{_SCHEME})
+        (?:(?P<login>
+            (?:(?![/:\[?]|\s|['"]\W).)* : (?!\d+(?:[/?]|(?!{character})))  # not a port
+            (?:[^/\n]*|\S*?|{character}*?)  # A password may hold @ or /.
+            | (?!localhost:) [\w-]+ : \d+ [/?] [^\s@?=]* (?=@[^/\s]+/)  # no port either, since the host follows
+            | [^/\s:'",?]+
+        )@)?
+        (?P<host>(?:(?![/?\s]){character})*)
+        (?P<path>(?:(?!\?){character})*)
+        (?P<query>\?{character}*)?
+        """,
+        re.VERBOSE,
+    )
+
+
+_WHOLE_URL = _url_pattern(".")
+# In a text, a URL ends at a space, a quote or a closing bracket, unless more of it follows.
+_MORE = rf"(?:(?!{_SCHEME})\S)*\?\w|(?:(?!{_SCHEME}).)*&[\w-]+="
+_URL_IN_TEXT = _url_pattern(rf"""(?:(?!,{_SCHEME})[^\s'"\]}}]|[ '"\]}}](?={_MORE})|\](?=[:=]))""")
+_ONE_URL = re.compile(rf"""(['"]?)({_SCHEME}(?:(?![,\s'"]{_SCHEME}|['"],).)*)\1""")  # maybe quoted, as in an override
 
 
 def without_credentials(text: str) -> str:
@@ -32,28 +43,29 @@ def without_credentials(text: str) -> str:
 
     What is taken out is remembered for `with_credentials`.
     """
-    for url in _URL.finditer(text):
+    urls = _urls(text)
+    for url in urls:
         if _public(url) != url[0]:
             known = [line for line in os.environ.get(VARIABLE, "").splitlines() if line != url[0]]
             os.environ[VARIABLE] = "\n".join([*known, url[0]])
-    return _URL.sub(_public, text)
+    return _with_public(text, urls)
 
 
 def hide_credentials(text: str) -> str:
     """As `without_credentials`, but nothing is remembered. For messages."""
-    for known in _URL.finditer(os.environ.get(VARIABLE, "")):
+    for known in _known_urls():
         if _has_secret_login(known) and ":" in known["login"]:  # A back end may quote a part of the URL.
             text = text.replace(known["login"] + "@", "")
-    return _URL.sub(_public, text)
+    return _with_public(text, list(_URL_IN_TEXT.finditer(text)) if " " in text else _urls(text))
 
 
 def with_credentials(url: str, *, signed: bool = True) -> str:
     """`url` with the last login that was given for its host and, if `signed`, the last query given for its path."""
-    wanted = _URL.match(url)
+    wanted = _WHOLE_URL.match(url)
     if wanted is None:
         return url
     login = query = ""
-    for known in _URL.finditer(os.environ.get(VARIABLE, "")):
+    for known in _known_urls():
         if (known["scheme"], known["host"]) != (wanted["scheme"], wanted["host"]):
             continue
         if _has_secret_login(known) and wanted["login"] is None:
@@ -62,6 +74,21 @@ def with_credentials(url: str, *, signed: bool = True) -> str:
         if signed and known["query"] and _is_web(known) and url.startswith(fixed_part, wanted.end("host")):
             query = known["query"]
     return wanted["scheme"] + login + url[wanted.end("scheme") :] + query
+
+
+def _urls(value: str) -> list[re.Match[str]]:
+    one = _ONE_URL.fullmatch(value)
+    return list(_WHOLE_URL.finditer(value, *one.span(2)) if one else _URL_IN_TEXT.finditer(value))
+
+
+def _known_urls() -> list[re.Match[str]]:
+    return [url for line in os.environ.get(VARIABLE, "").splitlines() for url in _urls(line.strip())]
+
+
+def _with_public(text: str, urls: list[re.Match[str]]) -> str:
+    for url in reversed(urls):
+        text = text[: url.start()] + _public(url) + text[url.end() :]
+    return text
 
 
 def _is_web(url: re.Match[str]) -> bool:

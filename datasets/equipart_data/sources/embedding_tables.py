@@ -154,7 +154,9 @@ def _csv_columns(path: Path, rows: Iterator[Row], separator: str) -> Columns | N
                 raise DataError(f"{path}, line {line}: {len(cells)} cells, where the other rows have {len(titles)}")
             for column, kept in others.items():
                 kept.append(cell_at(cells, column))
-                if holds_rows(kept[-1], column, len(titles), separator):
+            if any("\n" in kept[-1] for kept in others.values()):
+                row = [cell if column in others else "0" for column, cell in enumerate(cells)]  # A list may be wrapped.
+                if holds_rows(row, vector_columns[-1], separator):
                     raise DataError(f"{path}, line {line}: a quote is left open, and takes in the rows below it")
             yield line, _list_items(values[0]) if len(values) == 1 else values
 

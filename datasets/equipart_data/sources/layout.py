@@ -1,11 +1,12 @@
 """Infers splits and classes from the paths of image files."""
 
 import re
+import warnings
 from collections.abc import Mapping
 
 from equipart_data.loading.images import printable
 from equipart_data.sources.source import LabelsBySplit, split_in_name, split_name
-from equipart_data.sources.split_names import paired_splits, unclear_train
+from equipart_data.sources.split_names import LIKE_A_SPLIT, has_pair, unclear_train
 
 _UNLABELLED_FOLDERS = ("unlabeled", "unlabelled")
 _NEARLY_A_SPLIT = re.compile(r"(train|test|val(id(ation)?)?|trainval)(set|data)?[\W\d_]*|unlabel.*", re.IGNORECASE)
@@ -19,8 +20,7 @@ def infer_layout(names: list[str], labels: bool | None, counts: Mapping[str, int
     `counts` says for how many images each name stands, if not for one.
     """
     top_folders = {name.partition("/")[0] for name in names if "/" in name}
-    roles = _folder_splits(names, top_folders, labels)
-    if roles is None:
+    if not _has_splits(names, top_folders, labels):
         folders = _folders_at(names, depth=0)
         # Without a train folder, "test" and "val" are neither splits nor classes.
         only_split_names = all(map(split_name, top_folders))
@@ -30,7 +30,7 @@ def infer_layout(names: list[str], labels: bool | None, counts: Mapping[str, int
     groups: dict[str, list[str]] = {}
     for name in names:
         top = name.partition("/")[0]
-        group = roles.get(top, "other")
+        group = split_name(top) or "other"
         if top.lower() in _UNLABELLED_FOLDERS:
             group = "unlabelled"
         groups.setdefault(group, []).append(name)
@@ -50,23 +50,23 @@ def infer_layout(names: list[str], labels: bool | None, counts: Mapping[str, int
     return splits
 
 
-def _folder_splits(names: list[str], top_folders: set[str], labels: bool | None) -> dict[str, str] | None:
-    """The split of each top folder, unless they are none: "train" may be a class beside "bus" and "car"."""
+def _has_splits(names: list[str], top_folders: set[str], labels: bool | None) -> bool:
+    """Whether a folder named "train" is a split, rather than a class beside "bus" and "car"."""
     train_folders = {top for top in top_folders if split_name(top) == "train"}
     if not train_folders:
-        return paired_splits(top_folders)
-    splits = {top: split_name(top) or "other" for top in top_folders}
+        if not labels and has_pair(top_folders):
+            folders = ", ".join(sorted(filter(split_in_name, top_folders)))
+            warnings.warn(f"{folders} are all training images. For splits, name them train and test", stacklevel=1)
+        return False
     others = sorted(top_folders - train_folders)
-    if any(split_name(top) or _NEARLY_A_SPLIT.fullmatch(top) for top in others):
-        return splits
+    unnamed = [top for top in others if not LIKE_A_SPLIT.match(top) and split_in_name(top) in (None, "train")]
+    if not unnamed or any(split_name(top) or _NEARLY_A_SPLIT.fullmatch(top) for top in others):
+        return True
     if any(name.count("/") > 1 for name in names if name.partition("/")[0] in train_folders):
-        return splits
-    unnamed = [top for top in others if not split_in_name(top)]
-    if not unnamed:
-        return splits
-    if not labels and any(split_in_name(top) in ("test", "val") for top in others):
+        return True
+    if not labels and unnamed != others:
         raise unclear_train(min(train_folders), unnamed[0], "name the folder of test images test")
-    return None
+    return False
 
 
 def _folders_at(names: list[str], depth: int) -> dict[str, str | None]:

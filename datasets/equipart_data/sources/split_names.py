@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from equipart_data.sources.refusal import RefusalError
 from equipart_data.sources.source import UNLABELLED, split_name
 
+LIKE_A_SPLIT = re.compile(r"train|test|val(?![lv])|unlabel", re.IGNORECASE)  # how testA begins, and valley does not
 _WORD = re.compile(r"[^\W\d_]+")
 _NUMBERED_PART = re.compile(r"(\w+)-\d{5}-of-\d{5}\b.*")  # as `datasets` writes them
 _SYNONYMS = ("dev", "eval", "evaluation")  # They give way to a split that has the usual name.
@@ -20,18 +21,21 @@ Words = tuple[str, ...]
 def shard_splits(stems: Collection[str], labels: bool | None, with_classes: Collection[str]) -> dict[str, str | None]:
     """The split of each shard, by its path without the suffix, or None for all if their names give none.
 
-    The topmost folders that tell splits apart decide, and else the files' names. The shards `with_classes` hold folders
-    of classes, and so are not classes themselves.
+    The topmost folders that tell splits apart decide, and else the files' names; but a pair such as train-0 and test-0
+    counts in any folder. The shards `with_classes` hold folders of classes, and so are not classes themselves.
     """
     paths = {stem: stem.split("/") for stem in stems}
     depths = range(max(map(len, paths.values()), default=0))
+    found: dict[str, str | None] = dict.fromkeys(stems)
     for depth in depths:
         names = {stem: path[min(depth, len(path) - 1)] for stem, path in paths.items()}
+        level = set(names.values())
+        if any(found.values()) and not has_pair(level):
+            continue
         may_be_classes = not with_classes and depth == depths[-1]
-        splits = _declared(set(names.values())) or _by_words(set(names.values()), labels, may_be_classes)
-        if splits:
-            return {stem: splits[name] for stem, name in names.items()}
-    return dict.fromkeys(stems)
+        if splits := _declared(level) or _by_words(level, labels, may_be_classes):
+            found |= {stem: splits[name] for stem, name in names.items() if splits[name] != "other" or not found[stem]}
+    return found
 
 
 def declared_splits(titles: Collection[str]) -> dict[str, str]:
@@ -47,12 +51,14 @@ def declared_splits(titles: Collection[str]) -> dict[str, str]:
     return splits
 
 
-def paired_splits(names: Collection[str]) -> dict[str, str] | None:
-    """The split of each name, if two are the same but for a word for train and one for test or val."""
-    words = {name: _words(name) for name in names}
-    if not _has_pair(set(words.values())):
-        return None
-    return {name: _role(words[name]) or "other" for name in names}
+def has_pair(names: Collection[str]) -> bool:
+    """Whether two names are the same but for a word for train and one for test or val."""
+    series = set(map(_words, names))
+
+    def rests(*roles: str) -> set[Words]:
+        return {tuple(word for word in each if not split_name(word)) for each in series if _role(each) in roles}
+
+    return not rests("train").isdisjoint(rests("test", "val"))
 
 
 def unclear_train(train: str, other: str, remedy: str) -> RefusalError:
@@ -75,15 +81,15 @@ def _declared(names: set[str]) -> dict[str, str] | None:
 def _by_words(names: set[str], labels: bool | None, may_be_classes: bool) -> dict[str, str] | None:
     words = _without_shared({name: _words(name) for name in names})
     roles = {name: _role(each) for name, each in words.items()}
-    exact = {role for name, role in roles.items() if len(words[name]) == 1}
+    exact = {role for name, role in roles.items() if len(words[name]) == 1 and words[name] != ("dev",)}
     unnamed = sorted(name for name, role in roles.items() if role is None)
     train = sorted(name for name, role in roles.items() if role == "train")
     has_held_out = not {"test", "val"}.isdisjoint(roles.values())
-    if not train:  # Beside a shard called test, the others are for training.
+    if not train:  # Beside a shard called test, the others are for training. Beside dev, they may be prod.
         if not unnamed or exact.isdisjoint(["test", "val"]) or (labels and may_be_classes):
             return None
         return {name: role if role and len(words[name]) == 1 else "train" for name, role in roles.items()}
-    if unnamed and not _has_pair(set(words.values())):
+    if not all(map(LIKE_A_SPLIT.match, unnamed)) and not has_pair(names):
         if not ("train" in exact or has_held_out) or (labels and may_be_classes):
             return None
         if may_be_classes:
@@ -122,10 +128,3 @@ def _role(words: Words) -> str | None:
     if any(map(UNLABELLED.fullmatch, words)):
         return "unlabelled"
     return next(filter(None, map(split_name, reversed(words))), None)
-
-
-def _has_pair(series: set[Words]) -> bool:
-    def rests(*roles: str) -> set[Words]:
-        return {tuple(word for word in each if not split_name(word)) for each in series if _role(each) in roles}
-
-    return not rests("train").isdisjoint(rests("test", "val"))

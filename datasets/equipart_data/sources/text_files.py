@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,11 +15,11 @@ from equipart_data.errors import DataError
 
 SEPARATORS = "\t,;|"
 _SHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".csv", ".tsv", ".txt")
-_CODE_PAGES = ["cp1252", "cp1251", "cp932"]  # Excel's, for Western, Cyrillic and Japanese text
+_CODE_PAGES = {"cp1252": "Western", "cp1251": "Cyrillic", "cp932": "Japanese"}  # Excel's; the first wins a tie
 # What text in one of them looks like when it is read in another. A few names are too short for statistics alone.
 _GARBLED = re.compile(
     r"""
-    [\xa1-\u02ff\u2013-\u2122]{3} | \b[\xc0-\xff]{2}\b  # only accents and signs
+    [\xa1-\u02ff\u2013-\u2122]{3} | \B\u201d\w  # only accents and signs, or a closing quote before a word
     | [A-Za-z][\u0400-\u04ff\u4e00-\u9fff] | [\u0400-\u04ff\u4e00-\u9fff][A-Za-z]  # two scripts in a word
     | [\u0430-\u045f][\u0400-\u042f]  # a Cyrillic capital within a word
     | [\x80-\x9f\u0192\u02c6\u02dc\u0402\u0453\u201a\u2020\u2021\u2030\u2039\ue000-\ufaff\uff61-\uff9f]  # rare signs
@@ -47,10 +48,14 @@ def decode_text(content: bytes, name: str, *, expected: str = "a text file") -> 
     try:
         text = content.decode(json.detect_encoding(content))  # Valid Unicode is no matter of odds.
     except UnicodeDecodeError:
-        matches = from_bytes(content, cp_isolation=_CODE_PAGES, threshold=math.inf)
-        text = min(map(str, matches), key=lambda text: len(_GARBLED.findall(text)), default="\0")
-        if "\0" not in text and 4 * len(_GARBLED.findall(text)) > sum(not letter.isascii() for letter in text):
-            raise DataError(f"{name} is in an encoding that cannot be told; save it as UTF-8 (CSV UTF-8)") from None
+        matches = from_bytes(content, cp_isolation=list(_CODE_PAGES), threshold=math.inf)
+        texts = {page: str(match) for page in _CODE_PAGES for match in matches if page in match.could_be_from_charset}
+        page = min(texts, key=lambda page: len(_GARBLED.findall(texts[page])), default="")
+        text = texts.get(page, "\0")
+        if "\0" not in text:
+            message = f"{name} is not Unicode, and was read as {_CODE_PAGES[page]} text ({page}). "
+            message += "If its letters come out wrong, save it as UTF-8 (CSV UTF-8)"
+            warnings.warn(message, stacklevel=1)
     if "\0" in text:
         advice = " (save sheets as CSV UTF-8)" if name.lower().endswith(_SHEET_SUFFIXES) else ""
         raise DataError(f"{name} is not {expected}{advice}")
@@ -100,7 +105,7 @@ def _read_rows(
         numbers = [header.index(column) for column in columns]
         place = f"{path}, line {first_line + reader.line_num}"
         for cells in reader:
-            if any(holds_rows(cell, number, len(header), separator) for number, cell in enumerate(cells)):
+            if "\n" in "".join(cells) and any(holds_rows(cells, number, separator) for number in numbers):
                 raise csv.Error
             check_width(place, cells, header)
             if len(cells) == 1 < len(header) and re.match(rf"\s*\d+\s*[{SEPARATORS}]", cells[0]):
@@ -118,9 +123,7 @@ def _read_rows(
     return rows
 
 
-def holds_rows(cell: str, column: int, width: int, separator: str) -> bool:
-    """Whether a cell of several lines has taken in rows, up to a quote in the same column of a later one."""
-    if "\n" not in cell:
-        return False
-    counts = [line.count(separator) for line in cell.split("\n")[1:]]
-    return width - 1 in counts or counts[-1] == column > 0
+def holds_rows(cells: Sequence[str], column: int, separator: str) -> bool:
+    """Whether an open quote has joined rows into `cells`: several of their lines have a number in `column`."""
+    lines = [line.rstrip(separator).split(separator) for line in separator.join(cells).split("\n")]
+    return sum(max(column, 1) < len(line) and bool(re.fullmatch(r"\W*\d[\W\de]*", line[column])) for line in lines) > 1
