@@ -116,3 +116,13 @@ def test_the_image_column_is_kept_by_a_repeat_and_by_predict(photos, encoder, tm
     assert predict(out, samples, image_column="image")[0]["id"].endswith("00.image.png")
     assert predicted(out, PIXELS) == list(first.values())
     assert len(predict(out, photos)) == len(predict(out, sorted(photos.rglob("*.png")))) == 30
+
+
+def test_a_run_hands_its_image_column_to_its_model(tmp_path):
+    samples = write_samples(tmp_path / "samples.tar")
+    result = equipart.train(
+        small_overrides(samples, tmp_path / "run", "train.max_steps=1", "data.image_column=depth", kind="folder")
+    )
+    assert predict(tmp_path / "run", samples)[0]["id"].endswith("00.depth.png")
+    assert np.array_equal(result.predict(samples), result.labels)
+    assert np.array_equal(result.predict(PIXELS), result.labels)

@@ -186,7 +186,7 @@ def _follow(result: Result, history: History, contents: np.ndarray) -> Names:
         swallowed = np.delete(counts * (2 * counts > totals), best).sum()
         strangers = count_strangers(points[members[own == best]], points[members[own == _NONE]])
         # A kind that comes a few images at a time shows only against those that the user saw.
-        added = members[(typed[members] == _NONE) & np.isin(own, (best, _NONE))]
+        added = members[(typed[members] == _NONE) & np.isin(own, [int(best), _NONE])]
         seen = members[typed[members] == best]
         if len(seen) < _MIN_KIND:
             seen = np.flatnonzero(typed == best)

@@ -66,6 +66,8 @@ def cluster_and_score(
     use_head = use_head and run.settings.eval.cluster_on == "head" and run.frozen is None
     model = unfitted_model(_encoder(run, is_final), network.head if use_head else None)
     model.reading = reading_options(run.inputs.images["train"])
+    if (column := run.settings.config["data"].get("image_column")) is not None:
+        model.reading["image_column"] = column
     with run.stop_request.honoured(), run.eval_mode():
         return make_scorer(run).cluster_and_score(model, features, linear_probe=linear_probe, for_report=for_report)
 

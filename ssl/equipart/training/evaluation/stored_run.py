@@ -78,6 +78,8 @@ class StoredRun:
         network = method.result
         model = unfitted_model(network.encoder, network.head if self.eval_settings.cluster_on == "head" else None)
         model.reading = decoder_options(self.config["data"])
+        if (column := self.config["data"].get("image_column")) is not None:
+            model.reading["image_column"] = column
         return model.eval(), checkpoint.step
 
     def _encoder(self, checkpoint: Checkpoint) -> Encoder:
