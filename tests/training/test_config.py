@@ -155,7 +155,9 @@ def test_a_sweep_reads_such_files_too(tmp_path):
 
 
 @pytest.mark.parametrize("initialised", ["before", "after"])
-def test_a_host_programs_hydra_is_left_alone(initialised, tmp_path):
+def test_a_host_programs_hydra_is_left_alone(initialised, tmp_path, monkeypatch):
+    for group in ("encoder", "views"):  # Another test may have run the command line in this process.
+        monkeypatch.delitem(ConfigStore.instance().repo, group, raising=False)
     (tmp_path / "part").mkdir()
     (tmp_path / "part/one.yaml").write_text("# Hydra ignores the next line.\n# @package _global_\nvalue: 1")
     (tmp_path / "host.yaml").write_text("defaults: [part: one]")

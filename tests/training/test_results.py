@@ -99,7 +99,7 @@ def test_every_command_skips_an_image_whose_features_are_nan(tmp_path):
 def test_mostly_nan_features_cost_the_scores_and_the_clusters_but_not_the_training(tmp_path, capsys):
     photos, run = write_files(tmp_path / "photos", 26, 8, white=range(20)), tmp_path / "run"
     options = "+encoder._target_=custom_parts.BlindSpot", "data.labels=true", "eval.every=2"
-    with pytest.raises(InputError, match=r"20 of 26 images .* NaN"):
+    with pytest.raises(InputError, match=r"NaN.* for 20 of 26 images"):
         small_run(photos, run, *options, kind="folder")
     assert "epoch 2 was not scored" in capsys.readouterr().err
     assert logged(run, "step")[-1] == 8

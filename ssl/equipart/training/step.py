@@ -58,9 +58,9 @@ class Trainer:
                 self.method.load_state_dict(before)
                 raise
         if epoch == 0:
-            self._measure_start(after_batch)
+            self._measure_start()
 
-    def _measure_start(self, after_batch: Callable[[], None]) -> None:
+    def _measure_start(self) -> None:
         """What the health check compares with. The first steps would not do: a faulty loss sinks them, and recovers."""
         run = self.run
         steps = min(math.ceil(START_IMAGES / run.schedule.batch_size), run.schedule.steps // 4)
@@ -70,7 +70,6 @@ class Trainer:
             for step, micro_batches in enumerate(run.batches.preview(steps)):
                 if len(_indices(micro_batches)) >= 2:
                     run.health.matching.observe_start(self._embed_aside(step, micro_batches).outputs["embeddings"])
-                after_batch()
         run.batches.waiting.reset()
         run.first_step_began = time.perf_counter()
 
