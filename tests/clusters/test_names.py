@@ -44,6 +44,12 @@ def test_names_are_read_as_spreadsheets_save_them(content, photos, result):
     assert {row["name"] for row in predict(result, photos)} == {"Caf\u00e9", None}
 
 
+@pytest.mark.parametrize(("name", "encoding"), [("кошки", "cp1251"), ("ひまわり", "cp932")])
+def test_names_are_read_in_excels_code_pages(name, encoding, photos, result):
+    (result / "names.csv").write_bytes(f"cluster,name\r\n0,{name}\r\n".encode(encoding))
+    assert {row["name"] for row in predict(result, photos)} == {name, None}
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [("3,a", "clusters are 0 to 2"), ("0,a\n0,b", "names cluster 0 twice"), ("a,0", "not a cluster's number")],
