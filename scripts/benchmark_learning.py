@@ -20,8 +20,7 @@ from measure import describe, print_table
 from torch import nn
 from torch.nn import functional as F
 
-from equipart.clusters.embedding import embed
-from equipart.clusters.features import collect
+from equipart.clusters.embed import collect, embed
 from equipart.clusters.inputs import Inputs
 from equipart.common.allocator import keep_freed_memory
 from equipart.common.precision import Precision

@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn.preprocessing import normalize
 
 from equipart import Clusterer
-from equipart.clusters.encoder_choice import DEFAULT_ENCODER, DEFAULT_POOLING
+from equipart.clusters.commands.encoders import DEFAULT_ENCODER, DEFAULT_POOLING
 from equipart.evaluation import cluster_scores, knn_accuracy
 from equipart.models import build_encoder
 from equipart_data import ImageBatch, Images, open_source

@@ -21,7 +21,7 @@ from torchvision.models.resnet import Bottleneck, resnet50
 from torchvision.ops import FrozenBatchNorm2d
 
 from equipart import distributed
-from equipart.distributed.environment import read_rank_info
+from equipart.distributed.startup.rendezvous import read_rank_info
 from equipart.launch.processes import Hosts, run_ranks
 from equipart.spatial import convert_layers, convert_network, halo_exchanger, sum_gradients
 from equipart.spatial.geometry import even_heights

@@ -12,8 +12,8 @@ from PIL import Image
 from safetensors import SafetensorError
 from sklearn.datasets import load_digits
 
-from equipart.common.run_files import read_summary
-from equipart.common.staging import settle
+from equipart.storage.records import read_summary
+from equipart.storage.staging import settle
 
 _IMAGES = 192
 _EDIT = "a note of the user's"

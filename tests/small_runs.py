@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from equipart.common.tensor_file import load_tensors
+from equipart.storage.tensor_file import load_tensors
 from equipart.training import compose_settings, train
 
 METHODS = {

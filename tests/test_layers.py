@@ -10,13 +10,20 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 SOURCE_ROOTS = ["datasets", "ssl"]
+DATA_LAYERS = [
+    "errors kernel_switch randomness progress threads ids identity labels",
+    "decoding images loading",  # Images hold a decoder and a cache, and calibration reads through the loader.
+    *("sources", "gaps", "augment"),
+]
+TRAINING_LAYERS = [
+    *("errors", "common", "storage", "distributed", "assign", "spatial", "models", "methods"),
+    *("evaluation", "clusters", "training", "launch", "cli", "__main__"),
+]
 LAYERS = [
-    *(f"equipart_data.{name}" for name in ("errors", "kernel_switch", "randomness", "loading", "identity")),
-    *(f"equipart_data.{name}" for name in ("sources", "augment")),
-    "equipart_data",
-    "equipart",
-    *(f"equipart.{name}" for name in ("errors", "common", "distributed", "assign", "spatial", "models", "methods")),
-    *(f"equipart.{name}" for name in ("evaluation", "clusters", "training", "launch", "cli", "__main__")),
+    *([f"equipart_data.{name}" for name in layer.split()] for layer in DATA_LAYERS),
+    ["equipart_data"],
+    ["equipart"],
+    *([f"equipart.{name}"] for name in TRAINING_LAYERS),
 ]
 
 
@@ -52,8 +59,9 @@ def is_module(name, paths):
 
 def layer_of(module):
     name = ".".join(module.split(".")[:2])
-    assert name in LAYERS, f"{module} is in no layer"
-    return LAYERS.index(name)
+    numbers = [number for number, layer in enumerate(LAYERS) if name in layer]
+    assert numbers, f"{module} is in no layer"
+    return numbers[0]
 
 
 def check_layers(root):

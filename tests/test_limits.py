@@ -9,12 +9,13 @@ import torch
 
 from commands import equipart
 from equipart import cli
-from equipart.clusters.features import Features
+from equipart.clusters.embed import Features
 from equipart.clusters.fit.fitter import Fitter
 from equipart.errors import one_line_errors
 from equipart.methods import SwAV
 from equipart.models import Encoder, Prototypes
-from equipart.training.evaluation import scorer, scoring
+from equipart.training import scoring
+from equipart.training import scoring as scorer
 from small_runs import small_overrides, small_run, write_patterns
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from equipart.common.ownership import is_own, replace_text
-from equipart.common.staging import settle, staged
-from equipart.common.tensor_file import load_tensors, save_tensors
+from equipart.storage.ownership import is_own, replace_text
+from equipart.storage.staging import settle, staged
+from equipart.storage.tensor_file import load_tensors, save_tensors
 
 NAMES = "a.csv", "summary.json", "z.bin"
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from equipart.common import tensor_file
-from equipart.common.tensor_file import DamagedFile, load_tensors, save_tensors
 from equipart.errors import InputError
+from equipart.storage import tensor_file
+from equipart.storage.tensor_file import DamagedFile, load_tensors, save_tensors
 
 TENSORS = {"a": torch.arange(6.0).view(2, 3).T, "b": torch.tensor(True), "c": torch.ones(0, 2, dtype=torch.bfloat16)}
 

@@ -12,11 +12,11 @@ import yaml
 
 from commands import ROOT, equipart
 from equipart import cli
-from equipart.common.run_files import put, read_config, read_summary
-from equipart.common.tensor_file import load_tensors, save_tensors, stored_kind
 from equipart.errors import InputError
 from equipart.launch.sweep.jobs import Job
 from equipart.launch.sweep.local import Runner
+from equipart.storage.records import put, read_config, read_summary
+from equipart.storage.tensor_file import load_tensors, save_tensors, stored_kind
 from equipart.training import compose_settings, train
 from small_runs import small_overrides, small_run, write_patterns
 
@@ -97,7 +97,7 @@ def uses_of_the_model(run_dir, data):
         ("data", "torch.hub.set_dir", "d", "neither a Source class"),
         ("data", "numpy.savetxt", "fname", "neither a Source class"),
         ("data", "torch.utils.tensorboard.SummaryWriter", "log_dir", "neither a Source class"),
-        ("data", "equipart.common.files.write_text", "path", "neither a Source class"),
+        ("data", "equipart.storage.files.write_text", "path", "neither a Source class"),
         ("data", "equipart.common.targets.resolve_target", "path", "neither a Source class"),
         ("data", "mine.makedirs", "name", "neither a Source class"),
         ("data", "mine.tidy", "path", "neither a Source class"),

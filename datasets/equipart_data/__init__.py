@@ -1,19 +1,16 @@
 """Image sources, a sampler, a loader and batched views. See docs/data.md."""
 
-from equipart_data.augment.crop import Crop
-from equipart_data.augment.draws import Draws
-from equipart_data.augment.views import MultiCrop, Preprocessing
+from equipart_data.augment.parameters import Crop
+from equipart_data.augment.views import Draws, MultiCrop, Preprocessing
 from equipart_data.errors import DataError
+from equipart_data.images import ArrayImages, FileImages, Images
 from equipart_data.loading.batch import ImageBatch
-from equipart_data.loading.image_blocks import Blocks
-from equipart_data.loading.images import ArrayImages, FileImages, Images
-from equipart_data.loading.loader import Loader
-from equipart_data.loading.previews import thumbnails
+from equipart_data.loading.blocks import Blocks
+from equipart_data.loading.loader import Loader, thumbnails
 from equipart_data.loading.sampler import DistributedSampler, epoch_batches
 from equipart_data.sources.arrays import load_arrays
-from equipart_data.sources.detect import open_source
-from equipart_data.sources.folder import load_folder
-from equipart_data.sources.python_data import passed_from_python
+from equipart_data.sources.open import load_folder, open_source
+from equipart_data.sources.python import passed_from_python
 from equipart_data.sources.source import Source, Split
 from equipart_data.sources.standard import (
     load_cifar10,

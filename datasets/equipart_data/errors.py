@@ -31,3 +31,10 @@ def import_extra(module: str, *, needed_for: str, packages: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         raise MissingExtraError(needed_for, packages) from None
+
+
+# The error for data that is whole, and still must not be read as it was named.
+
+
+class RefusalError(DataError):
+    """The data is ambiguous or too large. It stops the command, where damage would cost only some images."""

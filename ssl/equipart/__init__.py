@@ -7,7 +7,7 @@ __all__ = ["Clusterer", "TrainResult", "train"]
 
 # Imported on first use, so that the `equipart` command starts without torch.
 _MODULES = {
-    "Clusterer": "equipart.clusters.estimator",
+    "Clusterer": "equipart.clusters.commands.estimator",
     "TrainResult": "equipart.training.train_result",
     "train": "equipart.training.python_interface",
 }

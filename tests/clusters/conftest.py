@@ -4,7 +4,9 @@ import pytest
 from cluster_cases import MARKUP, pattern, write_images, write_tiny_encoder
 from PIL import Image
 
-from equipart.clusters import cluster, cluster_command, embedding
+from equipart.clusters import cluster
+from equipart.clusters import embed as embedding
+from equipart.clusters.commands import cluster as cluster_command
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from PIL import Image
 
 from commands import equipart
 from equipart.clusters import ClusterModel, cluster
-from equipart.clusters.store import EmbeddingStore
+from equipart.clusters.folder.store import EmbeddingStore
 from equipart.common import precision as precision_module
 from equipart.errors import InputError
 from equipart.models import load_encoder, save_encoder

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from equipart.assign import spherical_kmeans
 from equipart.clusters.fit import candidates, graph
-from equipart.clusters.fit.diffusion import Diffusion
+from equipart.clusters.fit.graph import Diffusion
 from equipart.clusters.fit.projection import fit_projection, nearest_neighbours, with_memberships
 
 

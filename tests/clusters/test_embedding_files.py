@@ -12,7 +12,7 @@ from PIL import Image
 from equipart.clusters import cluster, predict
 from equipart.clusters.inputs import open_inputs
 from equipart_data import DataError, thumbnails
-from equipart_data.sources.embedding_files import read_embeddings
+from equipart_data.sources.embeddings import read_embeddings
 
 LABELS = [number % 2 for number in range(8)]
 NAMES = [f"img {number}.png" for number in range(8)]

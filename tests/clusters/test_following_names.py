@@ -9,7 +9,7 @@ from cluster_cases import assigned, pattern, planted, table, write_images
 from PIL import Image
 
 from equipart.clusters import cluster, predict
-from equipart.clusters.history import HISTORY_FILE
+from equipart.clusters.folder.history import HISTORY_FILE
 from equipart.errors import InputError
 
 pytestmark = pytest.mark.slow

@@ -11,9 +11,10 @@ import pytest
 from cluster_cases import assert_same_table, assigned, contents, write_images
 
 from commands import equipart
-from equipart.clusters import ClusterModel, cluster, cluster_command, predict
-from equipart.common.run_files import read_summary
+from equipart.clusters import ClusterModel, cluster, predict
+from equipart.clusters.commands import cluster as cluster_command
 from equipart.errors import InputError
+from equipart.storage.records import read_summary
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ from PIL import Image
 
 import equipart
 from equipart.clusters import ClusterModel, cluster, predict
-from equipart.common.run_files import read_config
 from equipart.models import build_encoder, save_encoder
+from equipart.storage.records import read_config
 from small_runs import small_overrides, small_run
 
 pytestmark = pytest.mark.slow

@@ -8,9 +8,9 @@ from cluster_cases import MARKUP, assigned, page_data, pattern, planted, write_i
 from PIL import Image
 
 from equipart.clusters import cluster
-from equipart.clusters.names import read_names
-from equipart.clusters.report import page_data as page_data_module
-from equipart.clusters.report import selection
+from equipart.clusters.folder.tables import read_names
+from equipart.clusters.report import html as page_data_module
+from equipart.clusters.report import pictures as selection
 
 pytestmark = pytest.mark.slow
 

@@ -15,10 +15,11 @@ from sklearn.preprocessing import normalize
 
 from commands import equipart
 from equipart import Clusterer
-from equipart.clusters import cluster, encoder_choice, export, predict
+from equipart.clusters import cluster, export, predict
+from equipart.clusters.commands import encoders as encoder_choice
 from equipart.clusters.fit.spaces import find_spaces
 from equipart.errors import InputError
-from equipart.models.pooling import end_to_end
+from equipart.models.huggingface import end_to_end
 from published import publish_dinov2
 
 GROUPS = np.arange(600) % 6

@@ -9,7 +9,7 @@ from data_samples import save_scenes, scene
 
 import equipart.common.console  # noqa: F401  It prints the warnings.
 from equipart_data import DataError, Loader, load_folder
-from equipart_data.loading.decoding import Decoder
+from equipart_data.decoding.decoder import Decoder
 
 NAMES = [f"{number}.png" for number in range(8)]
 

@@ -13,7 +13,7 @@ from data_samples import difference, noise, save_scenes, scene
 from PIL import Image, PngImagePlugin
 
 from equipart_data import DataError, load_folder
-from equipart_data.loading.decoding import Decoder
+from equipart_data.decoding.decoder import Decoder
 
 COLOUR = np.asarray(scene())
 GREY = np.asarray(scene().convert("L"))

@@ -14,10 +14,10 @@ from data_samples import difference, scene
 from PIL import Image
 from torch.utils.data import TensorDataset
 
-from equipart.clusters.in_memory import decoder_from
+from equipart.clusters.inputs import decoder_from
 from equipart_data import DataError, open_source
-from equipart_data.loading import calibration
-from equipart_data.sources.python_data import as_source
+from equipart_data.decoding import calibration
+from equipart_data.sources.python import as_source
 
 SCENES = np.stack([scene(16, 16, seed) for seed in range(6)])
 SCENES[5] //= 4

@@ -15,7 +15,11 @@ import pytest
 from data_samples import contents
 
 from equipart_data import Blocks, DataError, Loader, epoch_batches, open_source
-from equipart_data.sources.shards import indexing, parquet_shards, shard_formats, shard_images, storage, tar_shards
+from equipart_data.sources.shards import formats as shard_formats
+from equipart_data.sources.shards import images as shard_images
+from equipart_data.sources.shards import indexing, storage
+from equipart_data.sources.shards import parquet as parquet_shards
+from equipart_data.sources.shards import tar as tar_shards
 from shard_samples import (
     CLASSES,
     encoded,
@@ -363,7 +367,7 @@ def test_in_block_order_a_row_group_is_decoded_once(tmp_path, monkeypatch, worke
     decoded = []
     read = parquet_shards.read_row_group
     monkeypatch.setattr(parquet_shards, "read_row_group", lambda *args: decoded.append(args[1::2]) or read(*args))
-    monkeypatch.setattr("equipart_data.loading.fetching._MIN_CACHE_BYTES", 0)  # It cannot hold the whole set.
+    monkeypatch.setattr("equipart_data.images._MIN_CACHE_BYTES", 0)  # It cannot hold the whole set.
     blocks = Blocks(images.blocks().starts, window=6)
     with Loader(images, "cpu", workers=workers, blocks=blocks) as loader:
         batches = list(loader.load(epoch_batches(120, 6, seed=0, epoch=0, blocks=blocks)))

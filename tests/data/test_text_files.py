@@ -1,7 +1,7 @@
 import pytest
 
 from equipart_data import DataError
-from equipart_data.sources.text_files import read_table, read_text
+from equipart_data.sources.tables.read import read_columns, read_text
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is not Unicode")
 
@@ -29,7 +29,7 @@ def test_a_few_names_are_read_as_excel_saved_them(tmp_path, code_page, names):
     for encoding in (code_page, "utf-8", "utf-8-sig", "utf-16"):
         text = "".join(f"{number};{name}\r\n" for number, name in [("cluster", "name"), *rows])
         (tmp_path / "names.csv").write_bytes(text.encode(encoding))
-        assert read_table(tmp_path / "names.csv", ["cluster", "name"]) == rows
+        assert read_columns(tmp_path / "names.csv", ["cluster", "name"]) == rows
 
 
 @pytest.mark.parametrize(
@@ -46,13 +46,13 @@ def test_a_few_names_are_read_as_excel_saved_them(tmp_path, code_page, names):
 def test_a_code_page_is_never_assumed_in_silence(tmp_path, code_page, name):
     (tmp_path / "names.csv").write_bytes(f"cluster,name\n0,{name}\n".encode(code_page))
     with pytest.warns(UserWarning, match=r"names\.csv is not Unicode, .* text \(cp\d+\).* save it as UTF-8"):
-        read_table(tmp_path / "names.csv", ["cluster", "name"])
+        read_columns(tmp_path / "names.csv", ["cluster", "name"])
 
 
 @pytest.mark.parametrize("cell", ["mostly indoor\nblack, white, grey", "cats\nblack, white", "seen in\n2024"])
 def test_a_cell_may_have_several_lines(tmp_path, cell):
     (tmp_path / "names.csv").write_text(f'cluster,name,note\n0,cats,"{cell}"\n1,"{cell}",\n')
-    assert read_table(tmp_path / "names.csv", ["cluster", "name"]) == [("0", "cats"), ("1", cell)]
+    assert read_columns(tmp_path / "names.csv", ["cluster", "name"]) == [("0", "cats"), ("1", cell)]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_cell_may_have_several_lines(tmp_path, cell):
 def test_no_cell_or_row_is_dropped(tmp_path, text, message):
     (tmp_path / "names.csv").write_text(text)
     with pytest.raises(DataError, match=message):
-        read_table(tmp_path / "names.csv", ["cluster", "name"])
+        read_columns(tmp_path / "names.csv", ["cluster", "name"])
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_no_cell_or_row_is_dropped(tmp_path, text, message):
 )
 def test_a_name_may_hold_a_comma(tmp_path, text):
     (tmp_path / "names.csv").write_text(text)
-    assert read_table(tmp_path / "names.csv", ["cluster", "name"]) == [("0", "cats, black"), ("1", "")]
+    assert read_columns(tmp_path / "names.csv", ["cluster", "name"]) == [("0", "cats, black"), ("1", "")]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_name_may_hold_a_comma(tmp_path, text):
 )
 def test_a_table_gives_the_named_columns(tmp_path, text):
     (tmp_path / "a.csv").write_bytes(text.encode())
-    assert read_table(tmp_path / "a.csv", ["id", "cluster"]) == [(" a,b;c.png", "0"), ("é.png", "1")]
+    assert read_columns(tmp_path / "a.csv", ["id", "cluster"]) == [(" a,b;c.png", "0"), ("é.png", "1")]
 
 
 @pytest.mark.parametrize(
@@ -105,4 +105,4 @@ def test_an_unreadable_table_says_why(tmp_path, content, message):
     if content is not None:
         (tmp_path / "a.csv").write_bytes(content)
     with pytest.raises(DataError, match=message):
-        read_table(tmp_path / "a.csv", ["id", "cluster"])
+        read_columns(tmp_path / "a.csv", ["id", "cluster"])

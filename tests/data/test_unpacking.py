@@ -14,7 +14,7 @@ import pytest
 from equipart.clusters.inputs import open_inputs
 from equipart_data import open_source
 from equipart_data.sources import unpacking
-from equipart_data.sources.shards import parquet_shards
+from equipart_data.sources.shards import parquet as parquet_shards
 from shard_samples import encoded, write_tar
 
 MIB = 2**20

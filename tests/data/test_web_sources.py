@@ -14,7 +14,7 @@ from data_samples import contents
 
 from equipart.clusters import cluster, predict
 from equipart.clusters.inputs import open_inputs
-from equipart.training.evaluation.eval_command import evaluate
+from equipart.training.evaluate import evaluate
 from equipart_data import DataError, open_source
 from equipart_data.sources.credentials import VARIABLE, hide_credentials, with_credentials, without_credentials
 from equipart_data.sources.shards import storage

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from equipart.distributed import RankFailure, all_reduce, barrier, batch_norm, convert_batch_norm, get_rank, new_group
-from equipart.distributed.batch_norm_cuda import CudaBatchNorm
+from equipart.distributed import RankFailure, all_reduce, barrier, convert_batch_norm, get_rank, new_group
+from equipart.distributed.batch_norm import layers as batch_norm
+from equipart.distributed.batch_norm.eager import CudaBatchNorm
 from simulated_device.operators import CUDA_ONLY
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

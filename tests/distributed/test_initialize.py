@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from equipart import distributed as d
-from equipart.distributed.environment import RankInfo, read_rank_info
+from equipart.distributed.startup.rendezvous import RankInfo, read_rank_info
 from equipart.errors import InputError
 from equipart.launch.processes import Hosts
 from fresh_ranks import results, run_fresh

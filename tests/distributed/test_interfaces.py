@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from equipart.distributed import interfaces
+from equipart.distributed.startup import rendezvous as interfaces
 
 ADDRESSES = {"lo": ["127.0.0.1", "::1"], "eth0": ["fe80::1", "192.0.2.7"], "ib0": ["198.51.100.7"]}
 

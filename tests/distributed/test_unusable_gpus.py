@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from equipart import cli
-from equipart.distributed import gpus, initialize
+from equipart.distributed import initialize
+from equipart.distributed.startup import initialization as gpus
 from equipart.errors import InputError
 
 OLD_DRIVER = r"cannot use this machine's Tesla T4 \(the NVIDIA driver is 535\).*install driver 580 or newer"

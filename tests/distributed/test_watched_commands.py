@@ -12,7 +12,7 @@ import pytest
 from clusters.cluster_cases import contents
 from commands import equipart
 from equipart.clusters import cluster
-from equipart.distributed.stopping import stop_point
+from equipart.distributed.stop import stop_point
 from small_runs import small_run, write_patterns
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,8 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
 
 from equipart.distributed import get_rank
-from equipart.evaluation import cluster_scores, knn, knn_accuracy, linear_probe_accuracy
+from equipart.evaluation import classifiers as knn
+from equipart.evaluation import cluster_scores, knn_accuracy, linear_probe_accuracy
 
 
 def blobs(rows, seed):

@@ -15,8 +15,7 @@ from typer.testing import CliRunner
 
 from equipart.cli.check import check
 from equipart.errors import InputError
-from equipart.launch.check.operations import OPERATIONS, Trial
-from equipart.launch.check.verify import run_check
+from equipart.launch.check.verify import OPERATIONS, Trial, run_check
 from equipart.launch.processes import Hosts, run_ranks
 from equipart.launch.sagemaker import sagemaker_hosts, start_sagemaker_ranks
 from fresh_ranks import results, run_fresh

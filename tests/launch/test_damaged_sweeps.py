@@ -13,13 +13,13 @@ from contextlib import suppress
 import pytest
 from sweep_cases import printed, rows, sweep_overrides
 
-from equipart.common.run_files import read_summary
 from equipart.errors import InputError
 from equipart.launch.sweep import slurm
 from equipart.launch.sweep.grid import expand
 from equipart.launch.sweep.jobs import Job
 from equipart.launch.sweep.local import Runner
-from equipart.launch.sweep.matching import place_jobs
+from equipart.launch.sweep.start import place_jobs
+from equipart.storage.records import read_summary
 from small_runs import small_run, write_patterns
 
 ABSENT = object()

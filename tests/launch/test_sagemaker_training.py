@@ -3,11 +3,11 @@
 import pytest
 
 from commands import equipart
-from equipart.cli.hyperparameters import to_overrides
+from equipart.cli.hydra_main import to_overrides
 from equipart.clusters import ClusterModel
-from equipart.common.run_files import read_config, read_summary
 from equipart.errors import InputError
 from equipart.launch.processes import Hosts
+from equipart.storage.records import read_config, read_summary
 from equipart.training import compose_settings
 from small_runs import small_overrides, write_patterns
 

@@ -12,8 +12,8 @@ import pytest
 from sweep_cases import column, printed, rows, sweep_overrides
 
 from commands import ROOT, assert_same_run, equipart, wait_for
-from equipart.common.run_files import read_summary
 from equipart.errors import InputError
+from equipart.storage.records import read_summary
 from equipart.training.checkpoints import Checkpoints
 from scripted import ANNOUNCEMENT, cue, scripted
 from small_runs import small_overrides, write_patterns

@@ -14,11 +14,11 @@ from tensorboard.plugins.base_plugin import TBContext
 from tensorboard.plugins.hparams.hparams_plugin import HParamsPlugin
 from werkzeug.test import Client
 
-from equipart.common.files import lock_folder, write_json
-from equipart.common.run_files import read_config, read_summary
 from equipart.errors import InputError
-from equipart.launch.sweep.failures import first_error
 from equipart.launch.sweep.jobs import Job, mark_attempt
+from equipart.launch.sweep.status import first_error
+from equipart.storage.files import lock_folder, write_json
+from equipart.storage.records import read_config, read_summary
 from small_runs import small_run, write_patterns
 
 

@@ -10,10 +10,10 @@ import pytest
 from sweep_cases import column, printed, rows, sweep_overrides
 
 from commands import equipart, wait_for
-from equipart.common.run_files import read_config, read_summary
 from equipart.errors import InputError
 from equipart.launch.sweep.jobs import Job
 from equipart.launch.sweep.local import Runner
+from equipart.storage.records import read_config, read_summary
 from scripted import cue, scripted
 from small_runs import logged, small_overrides, write_patterns
 

@@ -12,9 +12,9 @@ import transformers
 from torch import nn
 
 from equipart.clusters.export.networks import write_encoder
-from equipart.common.tensor_file import load_tensors, save_tensors
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder, save_encoder
+from equipart.storage.tensor_file import load_tensors, save_tensors
 from equipart.training import compose_settings, train
 from equipart_data import Preprocessing
 from small_runs import write_patterns

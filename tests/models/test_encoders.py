@@ -7,7 +7,7 @@ import torchvision
 import transformers
 from safetensors.torch import load_file
 
-from equipart.clusters.embedding import with_weights_in
+from equipart.clusters.embed import with_weights_in
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder, save_encoder
 from equipart_data import Preprocessing

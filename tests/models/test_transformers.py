@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 
 from commands import assert_same_run
 from equipart.clusters.model import ClusterModel
-from equipart.common.tensor_file import load_tensors, save_tensors
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder, save_encoder
 from equipart.models.encoder import join_encoders
+from equipart.storage.tensor_file import load_tensors, save_tensors
 from equipart.training import compose_settings, train
 from small_runs import assert_same_steps, last_state, write_patterns
 

@@ -17,10 +17,10 @@ from torch import nn
 
 from commands import equipart
 from equipart.clusters.export.networks import write_encoder
-from equipart.common.tensor_file import with_prefix
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder, save_encoder
 from equipart.models.encoder import join_encoders
+from equipart.storage.tensor_file import with_prefix
 from published import publish_dinov2
 from small_runs import small_run, write_patterns
 

@@ -15,7 +15,7 @@ from unittest import mock
 import torch._dynamo  # noqa: F401  Its tables of torch's functions must be made from the unpatched ones.
 import torch.distributed as dist
 
-from equipart_data.augment import warping
+from equipart_data.augment import render as warping
 from simulated_device.device import Device
 from simulated_device.rules import Rules
 from simulated_device.runtime import cuda_patches, distributed_patches

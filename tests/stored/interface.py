@@ -14,7 +14,7 @@ import tempfile
 import typer
 
 from equipart import cli
-from equipart.common.run_files import flatten
+from equipart.storage.records import flatten
 from equipart.training import compose_settings
 from equipart.training.config.compose import CONFIG_DIR
 

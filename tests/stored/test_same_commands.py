@@ -7,7 +7,7 @@ import yaml
 
 from commands import equipart
 from equipart.common import precision as precision_module
-from equipart.common.run_files import read_config, read_summary
+from equipart.storage.records import read_config, read_summary
 from small_runs import METHODS, logged, small_overrides
 
 pytestmark = pytest.mark.slow

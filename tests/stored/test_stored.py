@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from equipart.clusters import cluster, predict
-from equipart.common.run_files import read_config
 from equipart.launch.sweep.status import find_runs, survey
 from equipart.models import load_encoder
+from equipart.storage.records import read_config
 from equipart.training import train
 from equipart.training.config.compose import to_settings
-from equipart.training.evaluation.eval_command import evaluate
+from equipart.training.evaluate import evaluate
 from small_runs import METHODS, logged
 
 

@@ -12,9 +12,9 @@ from PIL import Image
 
 from commands import assert_same_run, equipart
 from equipart.clusters import ClusterModel, cluster, export, predict
-from equipart.common.ownership import replace_text
 from equipart.errors import InputError
 from equipart.models import build_encoder, save_encoder
+from equipart.storage.ownership import replace_text
 from equipart.training import compose_settings
 from equipart_data import ImageBatch, load_folder
 from small_runs import small_run

@@ -7,9 +7,9 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from equipart.clusters import predict
-from equipart.common.run_files import read_config
 from equipart.evaluation.gain import gain_by_labels, support
 from equipart.models import load_encoder
+from equipart.storage.records import read_config
 from equipart.training import compose_settings, train
 
 pytestmark = pytest.mark.slow

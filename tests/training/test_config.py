@@ -5,12 +5,12 @@ from hydra.core.config_store import ConfigStore
 
 import equipart_data
 from commands import equipart
-from equipart.common.run_files import read_config
 from equipart.errors import InputError
 from equipart.launch.sweep.grid import expand
+from equipart.storage.records import read_config
 from equipart.training import compose_settings
 from equipart.training.config.compose import CONFIG_DIR
-from equipart.training.config.resume import completed
+from equipart.training.config.merge import fill_missing_keys
 from small_runs import small_run, write_patterns
 
 pytestmark = pytest.mark.slow
@@ -190,4 +190,6 @@ def test_a_run_that_stored_such_a_target_resumes_and_gets_its_defaults(tmp_path)
     small_run(write_patterns(tmp_path), tmp_path / "run", target, "train.max_steps=1")
     assert read_config(tmp_path / "run")["data"]["_target_"] == "equipart_data.arrays.load_arrays"
     assert small_run(tmp_path, tmp_path / "run", target, "train.max_steps=2")["restarts"] == 1
-    assert completed({"data": {"_target_": "equipart_data.folder.load_folder"}})["data"]["background"] == "white"
+    assert (
+        fill_missing_keys({"data": {"_target_": "equipart_data.folder.load_folder"}})["data"]["background"] == "white"
+    )

@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 import equipart
 from equipart.cli import app
-from equipart.common.run_files import read_summary
 from equipart.errors import InputError
-from equipart.training.evaluation.eval_command import evaluate
+from equipart.storage.records import read_summary
+from equipart.training.evaluate import evaluate
 from small_runs import small_overrides, small_run, write_patterns
 
 SCORES = "acc", "nmi", "ami", "ari", "knn", "linear"

@@ -7,10 +7,10 @@ from PIL import Image
 
 from commands import equipart
 from equipart.clusters import ClusterModel, cluster, predict
-from equipart.clusters.csv_files import read_clusters
-from equipart.common.run_files import read_summary
+from equipart.clusters.folder.tables import read_clusters
 from equipart.models import build_encoder, load_encoder, save_encoder
-from equipart_data.loading.decoding import Decoder
+from equipart.storage.records import read_summary
+from equipart_data.decoding.decoder import Decoder
 from published import publish_dinov2
 
 pytestmark = pytest.mark.slow

@@ -10,8 +10,8 @@ import torch
 from clusters.cluster_cases import write_images
 from equipart.methods import Queue, SwAV
 from equipart.models import build_encoder
+from equipart.training.logging.profiling import Stopwatch
 from equipart.training.step import Trainer
-from equipart.training.stopwatch import Stopwatch
 from equipart_data import MultiCrop
 from simulated_device import simulated_device
 from small_runs import logged, small_run, write_patterns

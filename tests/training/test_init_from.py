@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from commands import assert_same_run
-from equipart.common.run_files import read_config
 from equipart.errors import InputError
+from equipart.storage.records import read_config
 from equipart.training import compose_settings, train
 from small_runs import METHODS, last_state, logged, small_run, write_patterns
 

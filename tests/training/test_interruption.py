@@ -13,13 +13,13 @@ import torch
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from commands import ROOT, assert_same_run, equipart, started
-from equipart.common.files import is_locked, lock_folder
-from equipart.common.run_files import read_summary
-from equipart.common.tensor_file import load_tensors
 from equipart.errors import InputError
+from equipart.storage.files import is_locked, lock_folder
+from equipart.storage.records import read_summary
+from equipart.storage.tensor_file import load_tensors
 from equipart.training import run
+from equipart.training import scoring as scorer
 from equipart.training.checkpoints import Checkpoints
-from equipart.training.evaluation import scorer
 from scripted import cue, scripted
 from small_runs import logged, small_overrides, small_run, write_patterns
 

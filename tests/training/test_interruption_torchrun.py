@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from commands import TRAIN, assert_same_run, equipart, started, wait_for
-from equipart.common.run_files import read_summary
-from equipart.common.tensor_file import load_tensors
+from equipart.storage.records import read_summary
+from equipart.storage.tensor_file import load_tensors
 from scripted import cue, scripted
 from small_runs import small_overrides, write_patterns
 

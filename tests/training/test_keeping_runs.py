@@ -11,14 +11,16 @@ from PIL import Image
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from commands import assert_same_run
-from equipart.common.run_files import read_summary
 from equipart.errors import InputError
 from equipart.methods import SwAV
-from equipart.training import compose_settings, log_files, loggers, run_folder, train
+from equipart.storage.records import read_summary
+from equipart.training import compose_settings, run_folder, train
+from equipart.training.batches import ReadFailures
 from equipart.training.checkpoints import Checkpoints
-from equipart.training.evaluation.eval_command import evaluate
-from equipart.training.image_record import ImageRecord
-from equipart.training.read_failures import ReadFailures
+from equipart.training.evaluate import evaluate
+from equipart.training.logging import logger as loggers
+from equipart.training.logging import sinks as log_files
+from equipart.training.run_images import ImageRecord
 from equipart_data import Images
 from small_runs import logged, small_run, write_patterns
 

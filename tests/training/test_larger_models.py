@@ -11,7 +11,7 @@ import transformers
 from equipart.distributed.shards import local_part
 from equipart.errors import InputError
 from equipart.models import load_encoder
-from equipart.models.blocks import find_blocks
+from equipart.models.layers import find_blocks
 from equipart.training import compose_settings, train
 from equipart.training.run import Run
 from equipart.training.step import Trainer

@@ -15,7 +15,7 @@ from equipart import distributed
 from equipart.assign import spherical_kmeans
 from equipart.clusters import cluster
 from equipart.common import console
-from equipart.distributed.stopping import Interrupted, StopRequest, stop_point, stoppable
+from equipart.distributed.stop import Interrupted, StopRequest, stop_point, stoppable
 from equipart.training.step import Trainer
 from small_runs import small_run, write_patterns
 

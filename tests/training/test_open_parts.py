@@ -9,8 +9,8 @@ import torch
 import yaml
 
 from commands import ROOT, assert_same_run, equipart
-from equipart.common.run_files import read_config, read_summary
 from equipart.errors import InputError
+from equipart.storage.records import read_config, read_summary
 from equipart.training import compose_settings, train
 from equipart_data import ArrayImages, Crop, DataError, Draws, Loader, MultiCrop
 from small_runs import last_state, logged, small_run, write_patterns

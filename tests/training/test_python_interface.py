@@ -13,12 +13,12 @@ from torchvision.datasets import ImageFolder
 
 import equipart
 from commands import ROOT, assert_same_run
-from equipart.common.run_files import read_config
+from equipart.storage.records import read_config
 from equipart.training import compose_settings, train
-from equipart.training.evaluation.eval_command import evaluate
+from equipart.training.evaluate import evaluate
 from equipart_data import ArrayImages, Source, Split
-from equipart_data.loading.decoding import Decoder
-from equipart_data.sources.python_data import as_source
+from equipart_data.decoding.decoder import Decoder
+from equipart_data.sources.python import as_source
 from small_runs import logged, small_overrides, write_patterns
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ import yaml
 from PIL import Image
 
 from commands import equipart
-from equipart.common.run_files import flatten, read_config
+from equipart.storage.records import flatten, read_config
 from equipart.training import compose_settings
 from equipart.training.config.fit_to_data import fitted_config
 from equipart.training.optim.optimizer import ScheduledOptimizer

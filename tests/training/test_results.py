@@ -10,12 +10,12 @@ import pytest
 import torch
 from PIL import Image
 
-from equipart.clusters import cluster, features, predict
+from equipart.clusters import cluster, predict
+from equipart.clusters import embed as features
 from equipart.errors import InputError
 from equipart.models import load_encoder
-from equipart.training import loop
-from equipart.training.evaluation import scoring
-from equipart.training.evaluation.eval_command import evaluate
+from equipart.training import loop, scoring
+from equipart.training.evaluate import evaluate
 from fresh_ranks import run_fresh
 from small_runs import METHODS, last_state, logged, small_run, write_patterns
 

@@ -9,9 +9,9 @@ import torch
 
 from commands import ROOT, assert_same_run, equipart, started
 from equipart.common import precision as precision_module
-from equipart.common.run_files import read_config, read_summary
-from equipart.common.tensor_file import load_tensors, save_tensors
 from equipart.errors import InputError
+from equipart.storage.records import read_config, read_summary
+from equipart.storage.tensor_file import load_tensors, save_tensors
 from equipart.training import compose_settings, train
 from small_runs import last_state, small_overrides, small_run, write_patterns
 

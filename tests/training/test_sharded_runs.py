@@ -6,9 +6,9 @@ import yaml
 
 from equipart.clusters import cluster, predict
 from equipart.errors import InputError
-from equipart.training.read_failures import ReadFailures
+from equipart.training.batches import ReadFailures
 from equipart_data import Blocks, epoch_batches
-from equipart_data.loading import fetching
+from equipart_data import images as fetching
 from shard_samples import encoded, samples, write_archive, write_folder, write_parquet, write_tar, write_webdataset
 from small_runs import logged, small_run
 

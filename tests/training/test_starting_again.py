@@ -8,10 +8,10 @@ import pytest
 
 import equipart
 from commands import equipart as command
-from equipart.common.ownership import replace_json
-from equipart.common.run_files import read_config, read_summary
 from equipart.errors import InputError
 from equipart.launch.sweep.jobs import Job
+from equipart.storage.ownership import replace_json
+from equipart.storage.records import read_config, read_summary
 from equipart.training import compose_settings, loop, train
 from equipart.training.step import Trainer
 from equipart_data import load_arrays

@@ -14,11 +14,11 @@ import yaml
 
 from commands import ROOT, equipart
 from equipart import cli
-from equipart.common.run_files import read_config
 from equipart.errors import InputError
+from equipart.storage.records import read_config
 from equipart.training import Tracker, compose_settings, train
+from equipart.training.logging import logger as background
 from equipart.training.step import Trainer
-from equipart.training.trackers import background
 from small_runs import logged, small_overrides, small_run, write_patterns
 
 NO_REPORTING = {

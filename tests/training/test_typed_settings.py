@@ -10,10 +10,10 @@ import yaml
 
 import equipart
 from commands import equipart as command
-from equipart.common.run_files import read_config, read_summary
-from equipart.common.tensor_file import read_header
 from equipart.errors import InputError
 from equipart.launch.sweep.grid import expand
+from equipart.storage.records import read_config, read_summary
+from equipart.storage.tensor_file import read_header
 from equipart.training import Tracker, compose_settings
 from equipart_data import load_arrays
 from shard_samples import samples, write_folder

@@ -4,7 +4,7 @@ import math
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
@@ -14,14 +14,15 @@ from typing import Self
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
+from equipart_data.decoding.formats import supported_formats
+from equipart_data.decoding.levels import shown_bands
 from equipart_data.errors import DataError
+from equipart_data.images import ArrayImages, Images, reading_steps
 from equipart_data.loading.batch import ImageBatch, to_device
-from equipart_data.loading.fetching import reading_steps
-from equipart_data.loading.formats.opening import supported_formats
-from equipart_data.loading.image_blocks import Blocks
-from equipart_data.loading.images import ArrayImages, Images
+from equipart_data.loading.blocks import Blocks
 from equipart_data.loading.workers import Chunk, WorkerPool
 
 DEFAULT_TIMEOUT_SECONDS = 1800
@@ -240,3 +241,39 @@ def _allocate_host_buffer(device: torch.device, length: int) -> Tensor:
         return torch.empty(length, dtype=torch.uint8)
     with torch.cuda.device(device):  # A new thread would otherwise open a context on GPU 0.
         return torch.empty(length, dtype=torch.uint8, pin_memory=True)
+
+
+# Thumbnails, for reports.
+
+_GREY = 128
+_BATCH_SIZE = 128
+
+
+def thumbnails(images: Images, indices: Sequence[int] | np.ndarray, size: int) -> np.ndarray:
+    """Makes square thumbnails of whole images. Of more than three bands, the first three are shown as RGB.
+
+    Args:
+        images: the set to read from.
+        indices: the N images to show.
+        size: the side of a thumbnail, in pixels.
+
+    Returns:
+        uint8 `[N, size, size, 3]`. An unreadable image gives a grey tile.
+    """
+    tiles = np.full((len(indices), size, size, 3), _GREY, dtype=np.uint8)
+    for position, image in previews(images, indices, 3 * size):
+        tiles[position] = np.asarray(image.resize((size, size)))
+    return tiles
+
+
+def previews(images: Images, indices: Sequence[int] | np.ndarray, max_side: int) -> Iterator[tuple[int, Image.Image]]:
+    """Yields each readable image's position in `indices`, and the whole image in RGB, reduced if it is a large file."""
+    bands = shown_bands(range(images.channels))
+    starts = range(0, len(indices), _BATCH_SIZE)
+    requests = [np.asarray(indices[start : start + _BATCH_SIZE]) for start in starts]
+    with Loader(images, "cpu", max_side=max_side) as loader:
+        for start, request, batch in zip(starts, requests, loader.load(requests), strict=True):
+            positions = start + np.flatnonzero(np.isin(request, batch.indices))
+            for position, pixels in zip(positions.tolist(), batch, strict=True):
+                shown = pixels.numpy()[..., bands]
+                yield position, Image.fromarray(shown[..., 0] if shown.shape[2] == 1 else shown).convert("RGB")

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.utils.data import Sampler
 
 from equipart_data.errors import DataError
-from equipart_data.loading.image_blocks import Blocks, block_numbers
+from equipart_data.loading.blocks import Blocks, block_numbers
 from equipart_data.randomness import BLOCK_STREAM, ORDER_STREAM, sample_keys
 
 _CHUNK_IMAGES = 2**18  # Temporary arrays for a whole set of many millions would take most of a rank's memory.

@@ -1,116 +1,174 @@
-"""Image files in a folder of any layout, in a list of paths, or in shards."""
+"""Finds the image files under a folder. Only a file whose name does not say what it holds is opened."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from equipart_data.decoding.formats import SIGNATURE_BYTES, has_image_signature
 from equipart_data.errors import DataError
-from equipart_data.loading.decoding import MAX_PIXELS, Bands, Decoder
-from equipart_data.loading.images import FileImages
-from equipart_data.loading.levels import ValueRange
-from equipart_data.sources.layout import infer_layout
-from equipart_data.sources.metadata import with_metadata
-from equipart_data.sources.path_list import read_path_list
-from equipart_data.sources.reading import cache_folder, prepare_reading
-from equipart_data.sources.scan import KNOWN_SUFFIXES, Progress, holds_image, parse_suffixes, scan
-from equipart_data.sources.shards.listing import Wanted
-from equipart_data.sources.shards.parquet_shards import is_plain_table
-from equipart_data.sources.shards.shard_formats import is_parquet, is_shard
-from equipart_data.sources.shards.shard_set import find_shards
-from equipart_data.sources.shards.shard_source import load_shards, shards_in_folder
-from equipart_data.sources.shards.storage import is_pattern, locate
-from equipart_data.sources.source import FoundFiles, Source, build_source, no_images
+from equipart_data.images import printable
+from equipart_data.sources.tables.columns import holds_image_column
+
+# Runs that stored no `data.suffixes` were trained on these files alone.
+BASIC_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
+)
+IMAGE_SUFFIXES = (
+    *BASIC_SUFFIXES,
+    *(".heic", ".heif", ".hif", ".dcm", ".dicom", ".ima", ".btf", ".tf8", ".gtiff", ".geotiff", ".lsm", ".j2k", ".jpx"),
+)
+_UNSUPPORTED_SUFFIXES = (
+    *(".jxl", ".svg", ".psd", ".exr", ".tga", ".ico", ".pcx", ".dds", ".qoi", ".xcf", ".eps"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".pef", ".srw"),
+    *(".nii", ".nii.gz", ".nrrd", ".mha", ".mrc", ".fits", ".czi", ".lif", ".nd2", ".oib", ".svs", ".ndpi", ".mrxs"),
+)
+KNOWN_SUFFIXES = IMAGE_SUFFIXES + _UNSUPPORTED_SUFFIXES
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+# Files that may hold many images and are not read, with what to do.
+_CONTAINERS = {
+    ".arrow": "Arrow files are not read; write Parquet, with datasets.load_from_disk(FOLDER).to_parquet(FILE)",
+    **dict.fromkeys((".7z", ".rar", ".tar.zst", ".tar.lz4"), "such an archive is not read; unpack it"),
+    **dict.fromkeys((".tfrecord", ".tfrecords", ".mdb", ".lance"), "this format is not read; write tar or Parquet"),
+}
+_LISTED_SUFFIXES = (*KNOWN_SUFFIXES, *ARCHIVE_SUFFIXES, *_CONTAINERS)
+# Data sets keep one of these beside each image, so opening them would slow the scan.
+_SIDECAR_SUFFIXES = (".txt", ".json", ".xml", ".xmp", ".csv", ".cls", ".npy", ".npz", ".mat", ".pt", ".tfw", ".prj")
+_SUFFIX = re.compile(r"\.[a-z][a-z0-9]{0,9}$")  # not the end of a DICOM's number, or of photo.jpg?width=200
+# Folders in which programs keep copies of files.
+_IGNORED_NAMES = frozenset(
+    ["__MACOSX", "@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information", ".git", ".ipynb_checkpoints"]
+)
+PROGRESS_INTERVAL = 1000  # images
+
+Progress = Callable[[int], None]
 
 
-def load_folder(
-    root: str | Path,
-    *,
-    image_root: str | Path | None = None,
-    image_column: str | None = None,
-    labels: bool | None = None,
-    channels: int = 3,
-    background: str = "auto",
-    value_range: ValueRange = "source",
-    bands: Bands = None,
-    suffixes: Sequence[str] | None = None,
-    max_pixels: int = MAX_PIXELS,
-    cache: str | Path | None = None,
-    cache_side: int = 384,
-    fresh: bool = False,
-    progress: Progress | None = None,
-) -> Source:
-    """Finds image files and their labels, and looks at a sample of the training images.
+def scan(
+    root: Path, progress: Progress | None = None, suffixes: Sequence[str] | None = None
+) -> tuple[list[str], list[tuple[str, str]]]:
+    """Returns the sorted image paths, relative to `root`, and (id, reason) for unusable images.
 
-    Args:
-        root: a folder, one image file, or a table of paths or ids; or zip, tar or Parquet shards: one, a folder, a
-            pattern such as `train-{000..099}.tar`, or a URL such as `s3://bucket/folder`.
-        image_root: the folder in which to look for a table's files. By default, the table's own.
-        image_column: of several columns or WebDataset fields of images, the one to use. By default, `image`.
-        labels: whether the top folders are classes. By default they are if the images lie directly in them.
-            True also takes a table's only other column as its labels, and False ignores all labels.
-        channels: 3 for colour, 1 for grey.
-        background: the colour behind transparent pixels, by name or as #rrggbb. "auto" is white, or grey behind a
-            white figure.
-        value_range: the black and white levels of images with more than 8 bits. "source" measures one range per band
-            on the sample, and a mapping gives ranges that were measured before. A pair such as [0, 4095] serves all
-            bands, "image" takes each image's minimum and maximum, and None the full range of the file's type.
-        bands: "all", or the numbers of the bands to read, from 0. They replace `channels`, and none counts as alpha.
-        suffixes: in a folder, use only files with these suffixes, such as [".tif"]. Other images are skipped.
-        max_pixels: larger images are refused before they are decoded.
-        cache: a folder outside the source in which to keep decoded images.
-        cache_side: with a cache, images are downscaled so that their longer side is at most this.
-        fresh: list the shards again, whatever index is stored.
-        progress: called periodically with the number of images found so far.
-
-    Returns:
-        A source whose splits hold `FileImages`, unless they are in shards or in an object store.
+    Symbolic links are followed last, so a folder is visited once, under its real name if it has one below `root`.
     """
-    decoder = Decoder(channels, background, value_range, max_pixels, bands)
-    location = locate(root)
-    cache = cache_folder(cache, Path(location))
-    is_local = isinstance(location, Path) and (location.exists() or not is_pattern(str(location)))
+    wanted = None if suffixes is None else parse_suffixes(suffixes)
+    names: list[str] = []
+    skipped: list[tuple[str, str]] = []
+    visited: set[tuple[int, int]] = set()
+    folders = [""]
+    links: deque[str] = deque()
+    while folders or links:
+        prefix = folders.pop() if folders else links.popleft()
+        try:
+            status = (root / prefix).stat()
+            inode = (status.st_dev, status.st_ino)
+            if inode in visited:
+                continue
+            visited.add(inode)
+            with os.scandir(root / prefix) as listing:
+                entries = sorted(listing, key=lambda entry: entry.name)
+        except OSError as error:
+            if not prefix:
+                raise DataError(f"{root} cannot be listed: {error.strerror}") from None
+            skipped.append((printable(prefix), f"folder cannot be listed: {error.strerror}"))
+            continue
+
+        for entry in entries:
+            if entry.name.startswith("._") or entry.name in _IGNORED_NAMES:
+                continue
+            name = prefix + entry.name
+            if _false_on_error(entry.is_dir):
+                if entry.name.startswith("."):
+                    if _has_image_names(entry.path):
+                        skipped.append((printable(name + "/"), "hidden folder"))
+                elif not entry.is_symlink():
+                    folders.append(name + "/")
+                elif not root.resolve().is_relative_to(Path(entry.path).resolve()):  # A link to an ancestor is a loop.
+                    links.append(name + "/")
+            elif looks_like_image(entry.name.lower(), wanted, partial(holds_image, entry.path)):
+                if reason := why_unused(entry.name.lower(), wanted) or _why_not_a_file(entry):
+                    skipped.append((printable(name), reason))
+                    continue
+                names.append(name)
+                if progress and len(names) % PROGRESS_INTERVAL == 0:
+                    progress(len(names))
+            elif entry.is_symlink() and not _false_on_error(entry.is_file) and not name.endswith(_SIDECAR_SUFFIXES):
+                skipped.append((printable(name), "broken link"))  # It may have led to a folder.
+            elif name.lower().endswith(".parquet") and holds_image_column(Path(entry.path)):
+                skipped.append((printable(name), "a Parquet file among image files; name it as the source to read it"))
+    if progress:
+        progress(len(names))
+    return sorted(names), sorted(skipped)
+
+
+def holds_image(location: str | Path) -> bool:
+    """Whether `location` is a regular file that starts as an image does."""
     path = Path(location)
-    is_table = is_local and path.exists() and not path.is_dir() and _is_table(path)
-    if image_root is not None and not is_table:
-        raise DataError(f"--root or data.image_root is for a table of images, and {location} is not one")
-
-    image_column = None if image_column is None else str(image_column)
-    wanted = Wanted(None if suffixes is None else parse_suffixes(suffixes), image_column)
-    read_shards = partial(load_shards, decoder=decoder, labels=labels, wanted=wanted, fresh=fresh, progress=progress)
-    if not is_local or (is_shard(path.name) and path.is_file() and not is_table):
-        shards = find_shards(location)
-        return prepare_reading(read_shards(shards), shards.location, cache, cache_side)
-    if path.is_dir():
-        names, skipped = scan(path, progress, suffixes)
-        # A run that has stored its suffixes goes on with the files that it had.
-        if not (names and suffixes) and (source := shards_in_folder(path, names, skipped, read_shards)):
-            return prepare_reading(source, str(path.resolve()), cache, cache_side)
-        found = with_metadata(FoundFiles(path, infer_layout(names, labels), skipped))
-    elif is_table:
-        folder = Path(image_root).expanduser() if image_root else None
-        found = read_path_list(path, folder, image_column, labels, progress)
-    elif path.exists():
-        found = FoundFiles(path.parent, {"train": {path.name: None}}, [])
-    else:
-        raise DataError(f"{path} does not exist")
-    if not found.labels.get("train"):
-        raise no_images(path, found.skipped)
-    return prepare_reading(_file_source(found, decoder, labels), str(found.folder.resolve()), cache, cache_side)
+    try:
+        if not path.is_file():  # Opening a pipe would block.
+            return False
+        with path.open("rb", buffering=0) as file:
+            return has_image_signature(file.read(SIGNATURE_BYTES))
+    except OSError:
+        return False
 
 
-def _is_table(path: Path) -> bool:
-    if is_shard(path.name):
-        return is_parquet(path.name) and is_plain_table(path)
-    return not path.name.lower().endswith(KNOWN_SUFFIXES) and not holds_image(path)
+def parse_suffixes(suffixes: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(suffixes, str) or not suffixes or not all(isinstance(suffix, str) for suffix in suffixes):
+        raise DataError(f"suffixes must be a list such as [.tif, .tiff], not {suffixes!r}")
+    return tuple(suffix.lower() for suffix in suffixes)
 
 
-def _file_source(found: FoundFiles, decoder: Decoder, labels: bool | None) -> Source:
-    splits = {}
-    for split, class_by_file in found.labels.items():
-        images = FileImages(found.folder, list(class_by_file), decoder=decoder)
-        class_names = list(class_by_file.values())
-        if labels is False:
-            class_names = [None] * len(images)
-        splits[split] = (images, class_names)
-    return replace(build_source(splits, skipped=found.skipped), notes=found.notes)
+def is_litter(path: str) -> bool:
+    """Whether `scan` would pass over a file at this relative path without listing it."""
+    *folders, name = path.split("/")
+    return name.startswith("._") or not _IGNORED_NAMES.isdisjoint(folders)
+
+
+def in_hidden_folder(path: str) -> bool:
+    return any(folder.startswith(".") and folder != ".." for folder in path.split("/")[:-1])
+
+
+def looks_like_image(name: str, wanted: tuple[str, ...] | None, has_signature: Callable[[], bool]) -> bool:
+    """Whether a file is to be used, or else listed as skipped. `name` is in lower case."""
+    if name.endswith(_LISTED_SUFFIXES) or (wanted and name.endswith(wanted)):
+        return True
+    return not name.endswith(_SIDECAR_SUFFIXES) and has_signature()
+
+
+def why_unused(name: str, wanted: tuple[str, ...] | None) -> str | None:
+    """Why a file that looks like an image is left out, or None if it is used."""
+    if name.startswith("."):
+        return "hidden file"
+    if not name.endswith(wanted or IMAGE_SUFFIXES):
+        if name.endswith(_UNSUPPORTED_SUFFIXES):
+            return f"{Path(name.removesuffix('.gz')).suffix} files are not supported"
+        if name.endswith(ARCHIVE_SUFFIXES):
+            return "an archive among image files; name it as the source to read it"
+        if remedy := next((remedy for suffix, remedy in _CONTAINERS.items() if name.endswith(suffix)), None):
+            return remedy
+        if wanted:
+            return "its suffix is not among data.suffixes"
+        if _SUFFIX.search(name):  # such as a backup, a partial download, or a raster's overviews
+            return f"holds an image, but {Path(name).suffix} is not an image's suffix"
+    return None
+
+
+def _has_image_names(folder: str) -> bool:
+    return any(name.lower().endswith(_LISTED_SUFFIXES) for _, _, names in os.walk(folder) for name in names)
+
+
+def _why_not_a_file(entry: os.DirEntry[str]) -> str | None:
+    if not _false_on_error(entry.is_file):
+        return "broken link" if entry.is_symlink() else "not a regular file"
+    return None
+
+
+def _false_on_error(check: Callable[[], bool]) -> bool:
+    try:
+        return check()
+    except OSError:  # A link to itself, or to a path without permission.
+        return False

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+from equipart_data.decoding.calibration import calibrate
 from equipart_data.errors import DataError
+from equipart_data.images import DecodedImages
 from equipart_data.loading.cache import ImageCache
-from equipart_data.loading.calibration import calibrate
-from equipart_data.loading.images import DecodedImages
 from equipart_data.sources.source import Source
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from equipart_data.errors import DataError
-from equipart_data.loading.images import Images
+from equipart_data.images import Images
 
 LabelsBySplit = dict[str, dict[str, str | None]]  # split -> file name -> class name
 

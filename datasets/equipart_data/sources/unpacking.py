@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from equipart_data.errors import DataError
-from equipart_data.sources.refusal import RefusalError
+from equipart_data.errors import DataError, RefusalError
 
 ALWAYS_ALLOWED_BYTES = 2**28
 _MAX_RATIO = 20  # Images' files hardly shrink, and raw pixels or numbers to about a fifth.

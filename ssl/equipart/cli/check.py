@@ -37,8 +37,8 @@ def check(
     if success_file:
         success_file.unlink(missing_ok=True)
 
-    from equipart.distributed.environment import read_rank_info
-    from equipart.distributed.gpus import usable_gpus
+    from equipart.distributed.startup.initialization import usable_gpus
+    from equipart.distributed.startup.rendezvous import read_rank_info
     from equipart.launch.sagemaker import sagemaker_hosts, start_sagemaker_ranks
 
     backend_name = None if backend == "auto" else backend

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.machinery import all_suffixes
 from pathlib import Path
@@ -11,16 +12,17 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from equipart.cli.hyperparameters import to_overrides
-from equipart.common.run_files import score
 from equipart.common.signals import Stopped, run_or_exit
 from equipart.common.targets import add_working_folder
 from equipart.distributed import destroy_process_group, on_rank0
 from equipart.errors import InputError, one_line_errors
 from equipart.launch.sagemaker import copy_results, sagemaker_model_dir
+from equipart.storage.records import score
 from equipart.training.config.compose import (
     complete_overrides,
     compose_request,
@@ -35,8 +37,8 @@ from equipart.training.config.overrides import as_typed, escape_interpolations, 
 from equipart.training.config.request import CONFIG_DIR, GROUPS, search_path_override
 from equipart.training.config.settings import COMPONENTS
 from equipart.training.config.yaml_files import redirect_search_path, use_file_source
+from equipart.training.logging.messages import run_dir_override
 from equipart.training.loop import train
-from equipart.training.messages import run_dir_override
 from equipart_data.sources.credentials import hide_credentials
 
 _TORCHRUN_FLAG_PREFIXES = (
@@ -180,3 +182,39 @@ def _allow_keys_of_swept_groups(arguments: list[str]) -> list[str]:
         swept |= set(COMPONENTS)
     prefixes = tuple(f"{group}." for group in swept.intersection(COMPONENTS))
     return [f"++{argument}" if argument.startswith(prefixes) else argument for argument in arguments]
+
+
+# Turns SageMaker's hyperparameters, which arrive as `--key value`, into Hydra's `key=value`.
+
+_HYDRA_FLAGS = (
+    *("help", "hydra-help", "version", "cfg", "resolve", "package", "run", "multirun", "shell-completion"),
+    *("config-path", "config-name", "config-dir", "experimental-rerun", "info"),
+)
+
+
+def to_overrides(arguments: Sequence[str]) -> list[str]:
+    """Hydra's own flags, and arguments that are overrides already, stay as they are."""
+    kept = []
+    overrides = []
+    remaining = iter(arguments)
+    for argument in remaining:
+        key, has_value, attached = argument.removeprefix("--").partition("=")
+        if argument.startswith("--") and key not in _HYDRA_FLAGS:
+            value = attached if has_value else next(remaining, None)
+            if value is None or (value.startswith("--") and not has_value):
+                raise InputError(f"{argument} needs a value")
+            overrides.append(_to_override(key, value))
+        elif "=" in argument and not argument.startswith("-"):
+            overrides.append(argument)
+        else:
+            kept.append(argument)
+    return kept + overrides  # Hydra takes no flag between two overrides.
+
+
+def _to_override(key: str, value: str) -> str:
+    """SageMaker passes None as an empty text, and quotes nothing: a path may hold a comma or an equals sign."""
+    override = f"{key}={value or 'null'}"
+    with suppress(HydraException):
+        if not OverridesParser.create().parse_override(override).is_sweep_override():
+            return override
+    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"

@@ -32,7 +32,7 @@ def evaluate(
 ) -> None:
     """Score a run or an encoder against labels: matched accuracy, NMI, AMI, ARI, kNN and a linear probe."""
     from equipart.distributed import destroy_process_group
-    from equipart.training.evaluation.eval_command import evaluate as evaluate_run
+    from equipart.training.evaluate import evaluate as evaluate_run
 
     # A stored run's settings cannot be changed here, so advice on them would not help.
     with memory_advice("use more ranks under torchrun, or leave a small GPU out with --device cpu", overrule=True):

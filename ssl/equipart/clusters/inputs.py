@@ -1,29 +1,140 @@
 """What is to be clustered: the images of all splits end to end, or the rows of a file of embeddings."""
 
+import os
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from PIL import Image
 
-from equipart.clusters.in_memory import InMemory, decoder_from
 from equipart.common.console import ProgressDisplay, say
 from equipart.distributed import broadcast_object, generalized_all_gather, get_world_size, on_rank0
 from equipart.errors import InputError
 from equipart_data import DataError, FileImages, Images, Source, open_source
-from equipart_data.loading.ids import ChainedIds
-from equipart_data.loading.images import printable
-from equipart_data.sources.class_names import number_labels
-from equipart_data.sources.embedding_files import (
+from equipart_data.decoding.decoder import Decoder, decoder_options
+from equipart_data.ids import ChainedIds
+from equipart_data.images import printable
+from equipart_data.labels import number_labels
+from equipart_data.sources.arrays import array_source, as_batch
+from equipart_data.sources.embeddings import (
     TABLE_SUFFIXES,
     Embeddings,
     find_pictures,
     names_images,
     read_embeddings,
 )
-from equipart_data.sources.shards.shard_images import ShardImages
+from equipart_data.sources.python import as_source, images_and_labels, is_array, is_frame, to_content, to_numpy
+from equipart_data.sources.reading import prepare_reading
+from equipart_data.sources.shards.images import ShardImages
+from equipart_data.sources.shards.storage import locate
+from equipart_data.sources.source import build_source, split_name
+
+# Sources that a program hands over: an array of embeddings or of images, or a list of paths.
+
+SourceArgument = str | Path | np.ndarray | torch.Tensor | Iterable[str | Path]
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    # embeddings [N, D], images [N, H, W] or [N, H, W, C], paths, or a tuple of images of several types
+    content: np.ndarray | list[str] | tuple[np.ndarray, ...]
+
+    def __str__(self) -> str:
+        return "the list of paths" if isinstance(self.content, list) else "the array"
+
+    @property
+    def matrix(self) -> np.ndarray | None:
+        """The embeddings [N, D], or None for images."""
+        return self.content if isinstance(self.content, np.ndarray) and self.content.ndim == 2 else None
+
+    def open_images(self, options: Mapping[str, Any]) -> Source:
+        """With the `options` of `open_source`."""
+        reading = {key: options[key] for key in ("bands", "value_range") if key in options}
+        if isinstance(self.content, tuple):
+            return as_source(list(self.content), decoder_from({"bands": "all"} | reading))
+        if isinstance(self.content, np.ndarray):
+            return array_source({"train": {"images": images_for(self.content, options)}}, {"train": self}, **reading)
+        root = Path(options.get("image_root") or ".").expanduser()
+        files = FileImages(root, self.content, decoder=decoder_from(options))
+        return prepare_reading(build_source({"train": (files, [None] * len(files))}), str(root), None, 0)
+
+
+def resolve_source(source: SourceArgument) -> str | Path | InMemory:
+    """A URL, a path, or the checked content."""
+    if isinstance(source, str | os.PathLike):
+        return locate(source)
+    if isinstance(source, Image.Image):
+        source = [source]  # type: ignore[list-item]
+    if isinstance(source, Mapping):
+        raise InputError("the source must be one set of images or embeddings, not a dict; pass one of its values")
+    if is_frame(source):
+        source = _content_of_frame(source)
+    if isinstance(source, Iterable) and getattr(source, "ndim", 1) == 1:
+        source = list(source)
+        if source and all(isinstance(item, str | os.PathLike) for item in source):
+            paths = (str(Path(item).expanduser()) for item in source)
+            return InMemory(list(dict.fromkeys(paths)))  # As in a table, a file that is listed twice counts once.
+        source = list(map(_values_of, source))
+
+    wanted = "the source must be a path, a list of paths, embeddings [rows, 2 or more dimensions] or an array of images"
+    try:
+        array = to_numpy(source)
+    except ValueError:
+        raise InputError(f"{wanted}; its items differ in shape") from None
+    if array.size == 0:
+        raise InputError(f"{wanted}; it is empty")
+    if array.dtype.kind not in "biuf" or array.ndim not in (2, 3, 4) or array.shape[1:] == (1,):
+        raise InputError(f"{wanted}, not {array.dtype} {list(array.shape)}")
+    if array.ndim == 4 and isinstance(source, list) and len({np.asarray(item).dtype for item in source}) > 1:
+        return InMemory(tuple(map(np.asarray, source)))  # Each type has its own white, which stacking would lose.
+    return InMemory(array)
+
+
+def _content_of_frame(frame: Any) -> Any:
+    """Embeddings if all of a DataFrame's columns are numbers, and else its images."""
+    kinds = [dtype.kind for dtype in frame.dtypes]
+    if set(kinds) <= set("biuf"):
+        has_gaps = frame.isna().any(axis=None) or not all(isinstance(dtype, np.dtype) for dtype in frame.dtypes)
+        return frame.to_numpy(float, na_value=np.nan) if has_gaps or "b" in kinds else frame.to_numpy()
+    if kinds.count("f") > 1:
+        raise InputError(
+            "a DataFrame holds both numbers and other columns; "
+            "pass frame['NAME'] for its paths, or frame.select_dtypes('float') for its embeddings"
+        )
+    try:
+        return images_and_labels(frame)[0]
+    except DataError as error:
+        raise InputError(str(error)) from None
+
+
+def _values_of(item: Any) -> Any:
+    """An item of a list, such that stacking gives embeddings [N, D] or images with an axis for their bands."""
+    if isinstance(item, Image.Image):
+        is_plain = item.mode.startswith(("I", "F")) or (item.mode in ("L", "RGB") and not item.has_transparency_data)
+        item = np.asarray(item) if is_plain else Decoder()(to_content(item))
+    if is_array(item):
+        return np.atleast_3d(to_numpy(item)) if item.ndim == 2 else to_numpy(item)
+    return item
+
+
+def images_for(values: np.ndarray, reading: Mapping[str, Any]) -> np.ndarray:
+    """`values` as a batch, also if it is one image with the bands of those that `reading` was made for."""
+    ranges = reading.get("value_range")
+    counts = [len(each) for each in ranges.values() if isinstance(each, list)] if isinstance(ranges, Mapping) else []
+    bands = reading.get("bands")
+    if not counts and isinstance(bands, list) and bands == list(range(len(bands))):
+        counts = [len(bands)]
+    return as_batch(values, counts or [reading.get("channels", 1)])
+
+
+def decoder_from(options: Mapping[str, Any]) -> Decoder:
+    """The decoder that `open_source` would start from with these `options`."""
+    return Decoder(**{"value_range": "source", **decoder_options(options)})
+
 
 Failures = list[tuple[int, str]]  # (row, reason)
 BAD_EMBEDDING = "its embedding"  # begins the reason of a row that was read, but whose features are of no use
@@ -220,3 +331,32 @@ def _share(source: Source | None) -> Source:
             raise InputError(f"rank {rank} finds other images in the shards than rank 0; do all see the same files?")
     assert source is not None
     return source
+
+
+# Which split is scored.
+
+
+def with_scored_split(inputs: Inputs, wanted: str | None, setting: str) -> Inputs:
+    """`wanted` is a split's name, "auto" to prefer the validation split, or None to prefer the test split.
+
+    `setting` is where the user typed it.
+    """
+    if wanted is None:
+        return inputs
+    if wanted == "auto":
+        return replace(inputs, chosen_split="val" if inputs.has_labels("val") else None)
+    name = wanted if wanted in inputs.splits else split_name(wanted) or wanted
+    if name == "val" and _is_renamed_validation(inputs):
+        name = "test"
+    if not inputs.has_labels(name):
+        labelled = ", ".join(filter(inputs.has_labels, inputs.splits)) or "none"
+        raise InputError(f"{setting}{wanted}: the data has no such split with labels; it has {labelled}")
+    return replace(inputs, chosen_split=name)
+
+
+def _is_renamed_validation(inputs: Inputs) -> bool:
+    """A source without a test split calls its validation split so, but the ids still tell."""
+    if "val" in inputs.splits or "test" not in inputs.splits:
+        return False
+    first_id = inputs.ids[inputs.splits["test"].start]
+    return split_name(first_id.split("/")[0]) == "val"

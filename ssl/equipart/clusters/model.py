@@ -1,25 +1,114 @@
 """All that is needed to give a new image its cluster."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from equipart.assign import nearest_centroid
 from equipart.assign.kmeans.unit_rows import unit_rows
-from equipart.clusters.blend import Blend
+from equipart.clusters.embed import chunk_rows
 from equipart.clusters.outliers import OutlierModel
-from equipart.clusters.points import PointCentres
-from equipart.common.run_files import MODEL_FILE
-from equipart.common.staging import settle
-from equipart.common.tensor_file import is_others_file, load_tensors, save_tensors, under_prefix, with_prefix
 from equipart.errors import InputError
 from equipart.models import Encoder, Head
 from equipart.models.encoder import not_an_encoder
-from equipart.models.first_layer import RGB_OR_GREY
+from equipart.models.layers import RGB_OR_GREY
+from equipart.storage.records import MODEL_FILE
+from equipart.storage.staging import settle
+from equipart.storage.tensor_file import is_others_file, load_tensors, save_tensors, under_prefix, with_prefix
 from equipart_data import Images
-from equipart_data.loading.images import DecodedImages
+from equipart_data.images import DecodedImages
+
+# The feature spaces that a model clusters in, where a row of features holds several.
+
+
+class Blend(nn.Module):
+    """Picks the `spans` of columns from features [N, `dim`], and joins them with equal weight.
+
+    Each is given unit length before and after `mean` is subtracted and `scale` applied.
+    """
+
+    mean: Tensor  # [dim]
+    scale: Tensor  # [dim]
+
+    def __init__(self, dim: int, spans: Sequence[Sequence[int]]) -> None:
+        super().__init__()
+        self.dim = dim
+        self.spans = [slice(start, stop) for start, stop in spans]
+        self.options: dict[str, Any] = {"dim": dim, "spans": [list(span) for span in spans]}
+        self.register_buffer("mean", torch.zeros(dim))
+        self.register_buffer("scale", torch.ones(dim))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """[N, dim] -> unit vectors [N, the spans' widths]"""
+        return unit_rows(torch.cat(self.spaces(features), dim=1))
+
+    def spaces(self, features: Tensor) -> list[Tensor]:
+        """Unit vectors [N, width] for each span."""
+        return [unit_rows((unit_rows(features[:, span]) - self.mean[span]) * self.scale[span]) for span in self.spans]
+
+
+# Clusters by Euclidean distance, for points of few dimensions such as UMAP's, whose directions mean nothing.
+
+MetricName = Literal["auto", "cosine", "euclidean"]
+
+_MAX_EUCLIDEAN_DIM = 10
+_PROBED_ROWS = 10_000
+_UNIT_TOLERANCE = 0.01  # leaves room for 16-bit rounding
+_CAP_ANGLE = 0.25  # in radians, at which a typical centre lies from the cap's pole
+
+
+def is_euclidean(metric: MetricName, method: str, matrix: np.ndarray) -> bool:
+    """Under `auto`, whether `matrix` [N, D] has few dimensions, and rows that are not all unit vectors."""
+    if metric == "euclidean" and method == "neighbours":
+        raise InputError("the method neighbours compares directions; with the Euclidean metric, leave it out")
+    if metric != "auto":
+        return metric == "euclidean"
+    if method == "neighbours" or matrix.shape[1] > _MAX_EUCLIDEAN_DIM:
+        return False
+    rows = matrix[:: len(matrix) // _PROBED_ROWS + 1].astype(np.float64)
+    lengths = np.hypot.reduce(rows, axis=1, initial=0)
+    lengths = lengths[np.isfinite(lengths) & (lengths > 0)]
+    return not (len(lengths) and np.allclose(lengths, 1, atol=_UNIT_TOLERANCE))
+
+
+class PointCentres(nn.Module):
+    """The `centres` [K, D] of clusters of points. `spread` [] is the points' root mean square distance from them."""
+
+    centres: Tensor
+    spread: Tensor
+
+    def __init__(self, centres: Tensor, spread: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("centres", centres)
+        self.register_buffer("spread", spread)
+
+    def distances(self, points: Tensor) -> Tensor:
+        """[N, D] -> float64 [N, K]"""
+        # A matrix product would lose the small distances between points that are far from the origin.
+        return torch.cdist(points.double(), self.centres.double(), compute_mode="donot_use_mm_for_euclid_dist")
+
+    def assign(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Each of `points`' [N, D] nearest centre [N], and a score [N]: 1 at the centre, and 0.5 at `spread`."""
+        nearest = [self.distances(chunk).min(1) for chunk in points.split(chunk_rows(len(self.centres)))]
+        distances, clusters = (torch.cat(column) for column in zip(*nearest, strict=True))
+        ratios = distances / self.spread.clamp(min=torch.finfo(torch.float32).tiny)
+        return clusters, (1 / (1 + ratios.square())).float()
+
+    def lift(self, points: Tensor) -> Tensor:
+        """`points` [N, D] as unit vectors [N, D + 1] on a nearly flat cap, where angles stand for distances.
+
+        The report and the choice of K compare directions, and get these.
+        """
+        centres = self.centres.double()
+        middle = centres.median(0).values
+        radius = (centres - middle).norm(dim=1).median() + self.spread
+        offsets = (points - middle) * _CAP_ANGLE / torch.where(radius > 0, radius, 1)
+        return unit_rows(F.pad(offsets, (0, 1), value=1)).float()
 
 
 class ClusterModel(nn.Module):

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from equipart.clusters.embedding import open_loader
+from equipart.clusters.embed import open_loader
 from equipart.common.console import say
 from equipart.distributed import on_rank0
 from equipart.errors import InputError
 from equipart.models import Encoder
-from equipart.models.first_layer import RGB_OR_GREY
+from equipart.models.layers import RGB_OR_GREY
 from equipart_data import Images
-from equipart_data.loading.images import DecodedImages
+from equipart_data.images import DecodedImages
 
 _SAMPLE_SIZE = 256
 _BATCH_SIZE = 16

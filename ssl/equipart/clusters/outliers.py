@@ -14,7 +14,7 @@ import torch
 from scipy.stats import betabinom
 from torch import Tensor
 
-from equipart.clusters.features import chunk_rows
+from equipart.clusters.embed import chunk_rows
 
 _COVERAGE = 0.99  # the fraction of images like the fitted ones that stay under the threshold
 _MIN_THRESHOLD = 1e-3  # If the fitted images are all equal, rounding must not make outliers.

@@ -12,9 +12,8 @@ from torch.distributed import ProcessGroup
 
 from equipart.assign import nearest_centroid
 from equipart.assign.kmeans.unit_rows import unit_rows
-from equipart.clusters.duplicates.finder import find_duplicates
-from equipart.clusters.duplicates.pairs import Duplicates
-from equipart.clusters.features import Features, chunk_rows, gather_to_first
+from equipart.clusters.duplicates.finder import Duplicates, find_duplicates
+from equipart.clusters.embed import Features, chunk_rows, gather_to_first
 from equipart.clusters.inputs import Failures, Inputs
 from equipart.clusters.model import ClusterModel
 from equipart.clusters.outliers import OutlierModel, fit_outlier_model

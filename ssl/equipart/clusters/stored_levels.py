@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from equipart.clusters.csv_files import write_skipped
+from equipart.clusters.folder.tables import write_skipped
 from equipart.clusters.inputs import Inputs
 from equipart.common.console import say, warn
-from equipart.common.staging import staged
 from equipart.distributed import generalized_all_gather, get_rank, get_world_size, share
-from equipart_data.loading.images import DecodedImages
-from equipart_data.loading.range_fit import Misfits
-from equipart_data.loading.survey import survey
+from equipart.storage.staging import staged
+from equipart_data.decoding.spreads import Misfits, survey
+from equipart_data.images import DecodedImages
 
 
 def reading_for_model(reading: Mapping[str, Any]) -> dict[str, Any]:

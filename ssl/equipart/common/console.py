@@ -12,6 +12,9 @@ from datetime import timedelta
 from typing import ClassVar, Self
 
 import rich.progress
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -118,3 +121,13 @@ class ProgressDisplay:
 def _is_rank0() -> bool:
     dist = sys.modules.get("torch.distributed")  # Not imported here, so that `equipart status` is instant.
     return dist is None or not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+
+
+# The tables of `equipart check`.
+
+
+def print_table(headings: list[str], lines: list[list[str]]) -> None:
+    table = Table(*headings, box=box.SIMPLE_HEAD)
+    for line in lines:
+        table.add_row(*line)
+    Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)

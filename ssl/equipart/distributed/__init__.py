@@ -1,16 +1,36 @@
 """Process groups and collectives that give the same answers on gloo, on NCCL and in a single process."""
 
-from equipart.distributed.batch_norm import convert_batch_norm
-from equipart.distributed.collectives import all_reduce, barrier, broadcast, gather, reduce, reduce_scatter, scatter
-from equipart.distributed.dicts import reduce_dict
-from equipart.distributed.differentiable import (
+from equipart.distributed.batch_norm.layers import convert_batch_norm
+from equipart.distributed.collectives.gathers import (
+    all_gather,
+    all_gather_cat,
     all_gather_with_grad,
     diff_all_gather,
     diff_all_reduce,
     diff_copy,
     diff_scatter,
 )
-from equipart.distributed.gathers import all_gather, all_gather_cat
+from equipart.distributed.collectives.objects import (
+    broadcast_object,
+    generalized_all_gather,
+    generalized_gather,
+    on_rank0,
+    reduce_dict,
+    shared_random_seed,
+)
+from equipart.distributed.collectives.tensors import (
+    all_reduce,
+    barrier,
+    broadcast,
+    gather,
+    irecv,
+    isend,
+    recv,
+    reduce,
+    reduce_scatter,
+    scatter,
+    send,
+)
 from equipart.distributed.groups import (
     destroy_process_group,
     get_global_gloo_group,
@@ -21,15 +41,7 @@ from equipart.distributed.groups import (
     print_if_rank0,
     share,
 )
-from equipart.distributed.objects import (
-    broadcast_object,
-    generalized_all_gather,
-    generalized_gather,
-    on_rank0,
-    shared_random_seed,
-)
-from equipart.distributed.point_to_point import irecv, isend, recv, send
-from equipart.distributed.startup import initialize
+from equipart.distributed.startup.initialization import initialize
 from equipart.distributed.watchdog import watch_ranks
 from equipart.errors import RankFailure
 

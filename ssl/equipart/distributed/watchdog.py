@@ -5,6 +5,7 @@ to detect a failure posts the message (the verdict), and all adopt it. Otherwise
 look dead too.
 """
 
+import functools
 import json
 import os
 import re
@@ -16,16 +17,74 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch.distributed as dist
 
-from equipart.distributed.collectives import barrier
-from equipart.distributed.groups import get_global_gloo_group, get_rank, get_world_size, world_store
-from equipart.distributed.objects import generalized_all_gather, shared_random_seed
-from equipart.distributed.progress import IdleTimer, ProgressCounter
-from equipart.distributed.rendezvous import name_ranks
+from equipart.distributed.collectives.objects import generalized_all_gather, shared_random_seed
+from equipart.distributed.collectives.tensors import barrier
+from equipart.distributed.groups import (
+    get_global_gloo_group,
+    get_rank,
+    get_world_size,
+    is_dist_initialized,
+    world_store,
+)
+from equipart.distributed.startup.initialization import initialize
+from equipart.distributed.startup.rendezvous import name_ranks, read_rank_info
+from equipart.distributed.stop import StopRequest
 from equipart.errors import RankFailure, describe_error
+
+# The signs of progress that the watchdog reads.
+
+_num_other_exchanges = 0
+
+
+def count_exchange() -> None:
+    """Count communication that all ranks perform outside the world's groups, such as a halo exchange."""
+    global _num_other_exchanges
+    _num_other_exchanges += 1
+
+
+class _Mark(NamedTuple):
+    number: int
+    label: str
+    num_collectives: int  # started before the mark
+
+
+class ProgressCounter:
+    """Counts marks and collectives. On any backend, a rank that holds up the others has started fewer collectives."""
+
+    def __init__(self) -> None:
+        self._groups: set[Any] = {group for group in (dist.group.WORLD, get_global_gloo_group()) if group is not None}
+        self._last_mark = _Mark(0, "", self._count_collectives())  # One object, because another thread reads it.
+
+    def mark(self, label: str) -> None:
+        self._last_mark = _Mark(self._last_mark.number + 1, label, self._count_collectives())
+
+    def read(self) -> tuple[list[int], str]:
+        """The position `[marks, collectives since the last mark]`, which orders the ranks, and the last label."""
+        mark = self._last_mark
+        return [mark.number, self._count_collectives() - mark.num_collectives], mark.label
+
+    def _count_collectives(self) -> int:
+        return _num_other_exchanges + sum(group._get_sequence_number_for_group() for group in self._groups)
+
+
+class IdleTimer:
+    """For how many `seconds` the thread that made it has used no processor time. Stays 0 where that is unknown."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._used = 0.0
+        has_clock = hasattr(time, "pthread_getcpuclockid")
+        self._clock = time.pthread_getcpuclockid(threading.get_ident()) if has_clock else time.CLOCK_MONOTONIC
+
+    def update(self, elapsed: float) -> None:
+        used = time.clock_gettime(self._clock)
+        self.seconds = self.seconds + elapsed if used == self._used else 0
+        self._used = used
+
 
 _MAX_SILENCE_SECONDS = 120.0  # A heartbeat needs only the GIL, however slow the work is.
 _MAX_HOSTS_LISTED = 4
@@ -256,3 +315,27 @@ def _is_communication_error(error: Exception) -> bool:
     if isinstance(error, dist.DistError | RankFailure):
         return True
     return type(error) is RuntimeError and _COMMUNICATION_ERROR.search(str(error)) is not None
+
+
+# Time limits for the commands that have no setting for them: `cluster`, `predict` and `eval`.
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_TIMEOUT_SECONDS = 1800
+_WATCHDOG_LEAD_SECONDS = 30  # The watchdog must time out before the collectives do, as only it can name the late rank.
+
+
+def watched_command(command: Callable[P, T]) -> Callable[P, T]:
+    """Make `command`, which has the keyword `device`, end with the name of any rank that dies or hangs."""
+
+    @functools.wraps(command)
+    def watched(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not is_dist_initialized() and read_rank_info() is not None:
+            initialize(device=str(kwargs.get("device", "auto")), timeout=_TIMEOUT_SECONDS + _WATCHDOG_LEAD_SECONDS)
+        # Nothing asks for a stop here. But the polls let rank 0 notice a dead rank in the middle of its own long work,
+        # and let the waiting ranks return to Python, which handles Ctrl-C.
+        with watch_ranks(timeout=_TIMEOUT_SECONDS, idle_timeout=2 * _TIMEOUT_SECONDS), StopRequest().honoured():
+            return command(*args, **kwargs)
+
+    return watched

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from equipart.assign import spherical_kmeans
-from equipart.evaluation.knn import knn_accuracy
+from equipart.evaluation.classifiers import knn_accuracy
 
 MIN_IMAGES = 200  # for `support`
 

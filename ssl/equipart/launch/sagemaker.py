@@ -6,10 +6,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from equipart.common.ownership import replacing
-from equipart.distributed.environment import integer_variable, read_rank_info
+from equipart.distributed.startup.rendezvous import integer_variable, read_rank_info
 from equipart.errors import InputError
 from equipart.launch.processes import Hosts, run_ranks
+from equipart.storage.ownership import replacing
 
 _DEFAULT_PORT = 29500
 _RESULT_FILES = (

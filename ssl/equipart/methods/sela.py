@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from equipart.assign import power_law_prior, sinkhorn_potentials
 from equipart.common.console import ProgressDisplay
 from equipart.common.validation import Count, NonNegative, Positive, Several
-from equipart.distributed.stopping import stop_point, stoppable
+from equipart.distributed.stop import stop_point, stoppable
 from equipart.methods.base import Batch, Setup
 from equipart.methods.pseudo_labels import PseudoLabelMethod
 from equipart.models import Encoder, Head

@@ -3,9 +3,12 @@
 import importlib
 import inspect
 import logging
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -15,11 +18,11 @@ from torch import Tensor, nn
 from equipart.common.passwords import map_texts
 from equipart.common.targets import resolve_target
 from equipart.errors import InputError, is_out_of_memory
-from equipart.models.first_layer import fit_first_layer, set_input_channels
-from equipart.models.pooling import pooling_option
-from equipart.models.processors import read_processor
+from equipart.models.huggingface import pooling_option, read_processor
+from equipart.models.layers import fit_first_layer, set_input_channels
 from equipart.models.saved_names import quiet_loading
 from equipart.models.tiny import TinyNet
+from equipart.storage.trust import check_nested_targets, check_stored_module, is_foreign, is_trusted, refusal, walk
 from equipart_data.sources.credentials import with_credentials
 
 IMAGENET_COLOURS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -282,3 +285,77 @@ def _import_extra(extra: str) -> ModuleType:
         raise InputError(
             f"{extra}: encoders need the extra '{extra}'. Install it with: pip install {package}"
         ) from error
+
+
+# What an encoder computed when it was stored, where today's defaults would give other features.
+
+# DINO, MAE and MoCo train these with ImageNet's statistics. timm's default weights have 0.5.
+SELF_SUPERVISED_VITS = re.compile(r"timm:vit_[a-z0-9]+_patch\d+_\d+")
+_TIMM_FEATURE_OPTIONS = ("num_heads", "global_pool", "act_layer")  # No tensor's shape shows them.
+
+
+def feature_options(name: str, description: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Arguments of `build_encoder` for a run's stored encoder. Checkpoints of format 1 may have no `description`.
+
+    None stands for the library's default.
+    """
+    options = description["architecture"]["options"] if description else {}
+    if name.startswith("hf:"):
+        return {"pooling": options.get("pooling", "tokens")}
+    if name.startswith("timm:"):
+        return {key: options.get(key) for key in _TIMM_FEATURE_OPTIONS}
+    return {key: options[key] for key in ("transform_input",) if name in INCEPTIONS and key in options}
+
+
+def format_1_normalisation(name: str, backbone: Any) -> dict[str, Any]:
+    """The mean and std of a run whose checkpoint does not describe its encoder. Empty if they are today's."""
+    if SELF_SUPERVISED_VITS.fullmatch(name):
+        return {key: backbone.pretrained_cfg[key] for key in ("mean", "std")}
+    return dict(IMAGENET_COLOURS) if name == "efficientnet_v2_l" else {}
+
+
+def upgrade_inception(
+    options: Mapping[str, Any], weights: Mapping[str, Tensor]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Format 1 kept the auxiliary classifiers, and left out the `transform_input` that published weights turn on."""
+    variances = [tensor for name, tensor in weights.items() if name.endswith("running_var")]
+    # No run could train with the auxiliary classifiers on, so with them, used statistics are published ones.
+    is_published = "aux_logits" not in options and any(bool((variance != 1).any()) for variance in variances)
+    kept = {name: tensor for name, tensor in weights.items() if name.partition(".")[0] not in AUXILIARY_CLASSIFIERS}
+    return {"transform_input": is_published, **options}, kept
+
+
+# What a stored file may ask of an encoder's class or library.
+
+# With these, transformers and the libraries built on it run code that comes with a model.
+_REMOTE_CODE_OPTIONS = ("trust_remote_code", "allow_all_kernels", "use_kernels")
+
+
+def check_stored_encoder(name: str, options: Mapping[str, Any], folder: Path | None) -> None:
+    """Refuse an architecture from `folder` that would run code of its choosing. `make_backbone` checks the class."""
+    library, _, path = name.partition(":")
+    if library == "class":
+        check_stored_module(path, folder)
+    check_nested_targets(dict(options), folder)
+    for key, value in _risky_options(dict(options), folder):
+        if not is_trusted(key):
+            raise refusal(key, folder, f"is set to {value} and may make the encoder {name} run other code")
+
+
+def _risky_options(options: dict[str, Any], folder: Path | None) -> list[tuple[str, Any]]:
+    risky = []
+    for key, value in walk(options):
+        runs_remote_code = key in _REMOTE_CODE_OPTIONS and bool(value)
+        allows_pickles = key == "weights_only" and not value
+        # transformers takes `owner/repository` for a kernel to download. A model of several parts has its own under "".
+        is_hub_kernel = ("_implementation" in key or key == "") and "/" in str(value)
+        if runs_remote_code or allows_pickles or is_hub_kernel or _names_foreign_file(key, value, folder):
+            risky.append((key, value))
+    return risky
+
+
+def _names_foreign_file(key: str, value: Any, folder: Path | None) -> bool:
+    """A constructor may unpickle the file that it is given. transformers never reads its `_name_or_path`."""
+    if folder is None or not isinstance(value, str) or key == "_name_or_path":
+        return False
+    return os.path.exists(value) and is_foreign(Path(value), folder)  # noqa: PTH110 (Path fails on long text)

@@ -7,13 +7,18 @@ from typing import Any
 
 from equipart.common.validation import Positive
 from equipart.errors import InputError
-from equipart.models.backbones import IMAGENET_COLOURS, Backbone, make_backbone, upstream_options
-from equipart.models.earlier_encoders import SELF_SUPERVISED_VITS, feature_options
+from equipart.models.backbones import (
+    IMAGENET_COLOURS,
+    SELF_SUPERVISED_VITS,
+    Backbone,
+    feature_options,
+    make_backbone,
+    upstream_options,
+)
 from equipart.models.encoder import Encoder
-from equipart.models.first_layer import RGB_OR_GREY, reverse_colours
 from equipart.models.joined import is_joined
-from equipart.models.weight_files import WeightFile, describe_weights
-from equipart.models.weights import find_network
+from equipart.models.layers import RGB_OR_GREY, reverse_colours
+from equipart.models.weights import WeightFile, describe_weights, find_network
 from equipart_data import Preprocessing
 
 _RESNETS = ("resnet", "resnext", "wide_resnet")

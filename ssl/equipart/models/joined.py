@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from equipart.models.pooling import end_to_end
+from equipart.models.huggingface import end_to_end
 from equipart_data import Preprocessing
 
 _PREFIX = "joined("

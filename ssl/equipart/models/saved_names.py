@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equipart.common.tensor_file import under_prefix, with_prefix
+from equipart.storage.tensor_file import under_prefix, with_prefix
 
 State = Mapping[str, Tensor]
 

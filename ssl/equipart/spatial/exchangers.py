@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from equipart.distributed import all_gather, get_rank
 from equipart.distributed.groups import global_ranks, group_device
-from equipart.distributed.progress import count_exchange
+from equipart.distributed.watchdog import count_exchange
 
 # Waits, and returns the received tensors by the sender's rank in the group. A missing neighbour is left out.
 Receive = Callable[[], dict[int, Tensor]]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from equipart.distributed.memory_format import memory_format_of
+from equipart.distributed.batch_norm.eager import memory_format_of
 from equipart.spatial.exchangers import HaloExchanger
 from equipart.spatial.geometry import HaloPlan, intersect
 

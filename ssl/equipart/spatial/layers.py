@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from equipart.distributed import diff_all_reduce, diff_copy
-from equipart.distributed.gathers import all_gather_ints
+from equipart.distributed.collectives.gathers import all_gather_ints
 from equipart.errors import InputError
 from equipart.spatial.convolution import Convolution, ConvolveWhileWaiting, WaitThenConvolve
 from equipart.spatial.exchangers import HaloExchanger

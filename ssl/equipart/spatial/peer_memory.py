@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from equipart.distributed.collectives.mailboxes import HostMailbox, Mailbox, connect_mailboxes
 from equipart.distributed.groups import group_timeout
-from equipart.distributed.host_mailbox import HostMailbox
-from equipart.distributed.mailboxes import Mailbox, connect_mailboxes
 from equipart.errors import InputError
 from equipart.spatial.exchangers import HaloExchanger, Receive
 

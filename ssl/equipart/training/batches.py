@@ -1,18 +1,87 @@
 """Global batches, cut into micro-batches and then into the ranks' shards."""
 
+import copy
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice, tee
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from equipart.clusters.inputs import check_mostly_readable
+from equipart.common.console import warn
+from equipart.common.schema import TrainSettings
 from equipart.distributed import generalized_all_gather, get_rank, get_world_size, share
+from equipart.storage.ownership import RECORDS_FOLDER
+from equipart.training.logging.profiling import Stopwatch
 from equipart.training.optim.schedules import Schedule
-from equipart.training.read_failures import ReadFailures
-from equipart.training.stopwatch import Stopwatch
-from equipart_data import ImageBatch, Loader, epoch_batches
+from equipart_data import Blocks, ImageBatch, Images, Loader, Source, epoch_batches
+from equipart_data.images import DecodedImages, FetchedImages
+from equipart_data.loading.cache import ImageCache
+
+# Counting the images that training could not read, and stopping when that is most of them.
+
+_MIN_READS = 200  # before concluding that most images are unreadable
+_WINDOW_READS = 2000  # Only the latest reads count, so that an outage late in a long run is noticed too.
+_WINDOW_BLOCKS = 64  # In block order, one damaged shard's failures come together, and would look like an outage.
+_MAX_LISTED = 100
+
+
+class ReadFailures:
+    """The same on all ranks. `ids` names the images, and `blocks` says that they come in the order of those blocks."""
+
+    def __init__(self, ids: Sequence[str], blocks: Blocks | None = None) -> None:
+        self.failed_reads = 0
+        self.indices: set[int] = set()  # of the images that have failed at least once
+        self.latest: str | None = None  # an id, and the reason
+        self._ids = ids
+        self._window: deque[tuple[int, dict[int, str]]] = deque()  # each batch's size and failures
+        self._window_reads = 0
+        self._window_failures = 0
+        block_reads = 0 if blocks is None else _WINDOW_BLOCKS * int(np.diff(blocks.starts).max())
+        self._min_reads = min(max(_MIN_READS, block_reads), len(ids))
+        self._max_reads = max(_WINDOW_READS, block_reads)
+
+    def record(self, batch_size: int, failures: dict[int, str]) -> None:
+        """Add a batch, with the reason for each index that failed."""
+        self._window.append((batch_size, failures))
+        self._window_reads += batch_size
+        self._window_failures += len(failures)
+        while self._window_reads - self._window[0][0] >= self._max_reads:
+            oldest_size, oldest_failures = self._window.popleft()
+            self._window_reads -= oldest_size
+            self._window_failures -= len(oldest_failures)
+        if not failures:
+            return
+        self.failed_reads += len(failures)
+        self.indices |= failures.keys()
+        index = min(failures)
+        self.latest = f"{self._ids[index]}: {failures[index]}"
+
+        tried = min(self._window_reads, len(self._ids))
+        if tried >= self._min_reads and 2 * self._window_failures > tried:
+            recent = {index: reason for _, failed in self._window for index, reason in failed.items()}
+            check_mostly_readable(self._ids, list(recent.items()), tried)
+
+    def summary(self) -> dict[str, Any]:
+        listed = [self._ids[index] for index in sorted(self.indices)[:_MAX_LISTED]]
+        return {"files": len(self.indices), "failed_reads": self.failed_reads, "ids": listed}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        if not self.indices:
+            return {}
+        return {"indices": torch.tensor(sorted(self.indices)), "failed_reads": torch.tensor(self.failed_reads)}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        if state:
+            self.indices = set(state["indices"].tolist())
+            self.failed_reads = int(state["failed_reads"])
 
 
 @dataclass(frozen=True)
@@ -101,3 +170,51 @@ def _gather_failures(local: list[ImageBatch]) -> dict[int, str]:
     for rank_failures in generalized_all_gather([failure for images in local for failure in images.failures]):
         failures.update(rank_failures)
     return failures
+
+
+# Whether a run shuffles all its images, or blocks of them.
+
+
+def resolve_shuffle(train: dict[str, Any], images: Images, *, is_resumed: bool) -> None:
+    """Write what follows from the storage into the config's section `train`. An `auto` that stays means `all`."""
+    shuffle = train.get("shuffle", "auto")
+    if isinstance(images, FetchedImages) and images.needs_block_order:
+        # A run that has moved from a disk to an object store keeps its order.
+        if shuffle == "auto" and (images.is_packed or not is_resumed):
+            train["shuffle"] = "blocks"
+        elif shuffle != "blocks":
+            cost = "decoding a whole block" if images.is_packed else "a request"
+            warn(f"in this order each image costs {cost}; train.shuffle=blocks is faster")
+    if train.get("shuffle") == "blocks" and train.get("shuffle_window") is None:
+        train["shuffle_window"] = images.blocks().window
+
+
+def shuffled_blocks(options: TrainSettings, images: Images) -> Blocks | None:
+    if options.shuffle != "blocks":
+        return None
+    blocks = images.blocks()
+    return replace(blocks, window=options.shuffle_window or blocks.window)
+
+
+# `train.cache_images`: a small network would otherwise spend most of its time decoding large photographs.
+
+_SIDE_IN_VIEWS = 4  # enough for a small crop
+_MAX_BYTES = 2**32
+
+
+def with_run_cache(source: Source, run_dir: Path, view_size: int) -> Source:
+    """`source` with a cache of its training images in `run_dir`, unless it has one, needs none, or is too large."""
+    train = source.splits["train"]
+    if not isinstance(train.images, DecodedImages) or train.images.cache or train.images.size:
+        return source
+    images = copy.copy(train.images)
+    side = _SIDE_IN_VIEWS * view_size
+    if len(images) * side**2 * images.channels > _MAX_BYTES:
+        return source
+    images.cache = ImageCache(run_dir / RECORDS_FOLDER, side, images.channels, str(images.decoder))
+    return replace(source, splits=source.splits | {"train": replace(train, images=images)})
+
+
+def delete_run_cache(run_dir: Path) -> None:
+    for path in run_dir.glob(f"{RECORDS_FOLDER}/images-*.bin"):
+        path.unlink()

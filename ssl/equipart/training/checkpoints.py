@@ -3,21 +3,25 @@
 import copy
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from equipart.common.console import warn
-from equipart.common.tensor_file import DamagedFile, load_tensors, read_header, save_tensors, under_prefix, with_prefix
-from equipart.distributed import get_rank
+from equipart.distributed import get_rank, on_rank0
 from equipart.distributed.shards import gather_whole
 from equipart.errors import InputError
+from equipart.methods import FeatureBank, Method, Queue
+from equipart.models import Encoder
+from equipart.models.backbones import feature_options, format_1_normalisation
 from equipart.models.saved_names import from_saved_names, loadable_state, to_saved_names
+from equipart.storage.tensor_file import DamagedFile, load_tensors, read_header, save_tensors, under_prefix, with_prefix
 
 
 @dataclass(frozen=True)
@@ -128,3 +132,94 @@ class Checkpoints:
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step_{step:08d}.safetensors"
+
+
+# A run's encoder: new, or as its checkpoint had it.
+
+ENCODER_KEYS = "method.student.encoder.backbone."
+_FORMAT_1_MAX_UNCROPPED_SIZE = 96
+_TIMM_REPOSITORIES = ("timm:hf-hub:", "timm:local-dir:")  # Building one asks its repository.
+
+
+def encoder_of_checkpoint(
+    build: Callable[..., Encoder], node: dict[str, Any], checkpoint: Checkpoint, folder: Path | None
+) -> Encoder:
+    """An encoder for the checkpoint's weights to be loaded into, which needs no `encoder.weights`.
+
+    `build` makes a new one from `node`, the config's section `encoder`. `folder` is where the checkpoint lies.
+    """
+    name = node.get("name", "")
+    weights = node.get("weights")
+    state = under_prefix(ENCODER_KEYS, checkpoint.state)
+    _check_optimizer_order(checkpoint)
+    if checkpoint.encoder is not None and (weights is not None or name.startswith(_TIMM_REPOSITORIES)):
+        return Encoder.restore(checkpoint.encoder, state, folder=folder)
+
+    kept = feature_options(name, checkpoint.encoder)
+    options = {key: value for key, value in kept.items() if value is not None or key not in node}
+    if weights is not None and not Path(weights).exists():
+        warn(f"{weights} is gone, so images are normalised as is usual for this encoder")
+        has_small_stem = "layer1.0.conv1.weight" in state and state["conv1.weight"].shape[-1] == 3
+        options |= {"weights": None, "pretrained": False, "small_stem": has_small_stem}
+    encoder = build(**options)
+    if checkpoint.encoder is None:
+        crop_fraction = encoder.published_crop if encoder.preprocessing.size > _FORMAT_1_MAX_UNCROPPED_SIZE else 1.0
+        stored: dict[str, Any] = format_1_normalisation(name, encoder.backbone) | {"crop_fraction": crop_fraction}
+    else:
+        stored = {key: checkpoint.encoder["preprocessing"][key] for key in ("mean", "std", "crop_fraction")}
+        encoder.origin = checkpoint.encoder.get("origin", encoder.origin)
+    encoder.preprocessing = replace(encoder.preprocessing, **stored)
+    return encoder
+
+
+def _check_optimizer_order(checkpoint: Checkpoint) -> None:
+    """The state of `optim._target_` is stored by position, and transformers 5 reordered many models' parameters."""
+    architecture = (checkpoint.encoder or {}).get("architecture", {})
+    if "optimizer.outline" in checkpoint.state and architecture.get("name", "").startswith("hf:"):
+        used = architecture["options"]["config"].get("transformers_version")
+        if used and used.partition(".")[0] != version("transformers").partition(".")[0]:
+            raise InputError(
+                f"the state of optim._target_ fits the parameters of transformers {used}. Resume after "
+                f"pip install transformers=={used}, or start a new run from this one with init_from="
+            )
+
+
+# `init_from`: starting a new run from the networks of an earlier one.
+
+
+def load_initial(run_dir: Path) -> Checkpoint:
+    """The run's newest checkpoint, with the method's state alone. Collective."""
+
+    def load() -> Checkpoint:
+        checkpoint = Checkpoints(run_dir).load_newest()
+        if checkpoint is None:
+            raise InputError(f"init_from: {run_dir} has no checkpoint")
+        state = {name: tensor for name, tensor in checkpoint.state.items() if name.startswith("method.")}
+        origin = {"origin": f"the run {run_dir.absolute().name}"}
+        return Checkpoint(checkpoint.step, state, checkpoint.encoder and checkpoint.encoder | origin)
+
+    return on_rank0(load)
+
+
+def copy_networks(method: Method, initial: Checkpoint, run_dir: str) -> None:
+    """Load all networks, prototypes and teachers. Queues, banks and pseudo-labels belong to the earlier images."""
+    stored = loadable_state(method, under_prefix("method.", initial.state))
+    memories = [f"{name}." for name, part in method.named_modules() if isinstance(part, FeatureBank | Queue)]
+    own_buffers = dict(method.named_buffers(recurse=False))
+    state = {}
+    for name, tensor in method.state_dict().items():
+        fits = name in stored and stored[name].shape == tensor.shape
+        if name.startswith(tuple(memories)):
+            continue
+        if name in own_buffers and not (fits and tensor.is_floating_point()):
+            continue
+        if not fits:
+            found = "is missing"
+            if name in stored:
+                found = f"has the shape {list(stored[name].shape)}, not {list(tensor.shape)}"
+            raise InputError(
+                f"init_from: {run_dir} has other networks: its {name} {found}. "
+                f"To start from its encoder alone, use encoder.weights={run_dir}"
+            )
+        state[name] = stored[name]
+    method.load_state_dict(state, strict=False)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from equipart.common.targets import OWN_PACKAGES, resolve_target, top_level
-from equipart.common.trust import is_installed, is_written_for_equipart
+from equipart.storage.trust import is_installed, is_written_for_equipart
 from equipart.training.config.settings import Settings
 
 _OWN_METHODS = ("equipart.methods.", "equipart.assign")  # the part of equipart that defines a built-in method

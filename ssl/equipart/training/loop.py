@@ -14,24 +14,22 @@ from equipart.common.console import ProgressDisplay, say, warn
 from equipart.common.precision import fastest_precision
 from equipart.distributed import initialize, on_rank0, watch_ranks
 from equipart.errors import InputError
+from equipart.training.batches import delete_run_cache, resolve_shuffle, with_run_cache
 from equipart.training.checkpoints import Checkpoints
 from equipart.training.config.compose import with_config
 from equipart.training.config.fit_to_data import fitted_config
-from equipart.training.config.resume import stored_precision
+from equipart.training.config.merge import stored_precision
 from equipart.training.config.settings import Settings
-from equipart.training.evaluation.final import finish_run
-from equipart.training.loggers import Logger, open_logger
-from equipart.training.messages import print_outcome, print_setup
-from equipart.training.monitor import Monitor
-from equipart.training.profiling import profiled
-from equipart.training.resumed_images import resumed_source, scored_fingerprint
+from equipart.training.final import finish_run
+from equipart.training.logging.logger import Logger, make_tracker, open_logger, tracking
+from equipart.training.logging.messages import print_outcome, print_setup
+from equipart.training.logging.monitor import Monitor
+from equipart.training.logging.profiling import profiled
 from equipart.training.run import Run
-from equipart.training.run_cache import delete_run_cache, with_run_cache
 from equipart.training.run_folder import RunFolder
-from equipart.training.shuffling import resolve_shuffle
+from equipart.training.run_images import resumed_source, scored_fingerprint
 from equipart.training.step import Trainer
 from equipart.training.stop_signals import Interrupted, StopSignals
-from equipart.training.trackers.background import make_tracker, tracking
 from equipart_data import DataError, Source
 
 _WATCHDOG_LEAD_SECONDS = 30  # The watchdog must time out before the collectives do, as only it can name the late rank.

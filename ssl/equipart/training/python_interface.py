@@ -12,20 +12,19 @@ import numpy as np
 import torch
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from equipart.clusters.in_memory import decoder_from
-from equipart.clusters.inputs import load_source
+from equipart.clusters.inputs import decoder_from, load_source
 from equipart.clusters.stored_levels import reading_for_model
-from equipart.common.run_files import has_progress
+from equipart.storage.records import has_progress
 from equipart.training.config.compose import complete_overrides, compose_request, plain_errors, settings_for, typed_runs
+from equipart.training.config.merge import earlier_attempt
 from equipart.training.config.overrides import as_typed, exact_path, typed_path
-from equipart.training.config.restart import earlier_attempt
 from equipart.training.config.settings import Settings
 from equipart.training.loop import train_in_folder
 from equipart.training.train_result import TrainResult
 from equipart_data import ArrayImages
-from equipart_data.loading.decoding import decoder_options
-from equipart_data.loading.images import DecodedArray
-from equipart_data.sources.python_data import as_source
+from equipart_data.decoding.decoder import decoder_options
+from equipart_data.images import DecodedArray
+from equipart_data.sources.python import as_source
 
 _PASSED_DATA = "equipart_data.passed_from_python"
 _FOLDER_DATA = "equipart_data.load_folder"

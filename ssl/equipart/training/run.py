@@ -11,17 +11,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from equipart.clusters.embedding import open_loader
-from equipart.clusters.encoder_choice import DEFAULT_POOLING, EncoderChoice
-from equipart.clusters.inputs import Inputs
+from equipart.clusters.commands.encoders import DEFAULT_POOLING, EncoderChoice
+from equipart.clusters.embed import open_loader
+from equipart.clusters.inputs import Inputs, with_scored_split
 from equipart.clusters.normalisation import normalise_again, normalise_from_data
 from equipart.common.precision import Precision
 from equipart.common.seeding import seed_torch
-from equipart.common.tensor_file import under_prefix, with_prefix
 from equipart.distributed import convert_batch_norm, get_world_size, new_group
-from equipart.distributed.batch_norm import batch_norm_group
+from equipart.distributed.batch_norm.layers import batch_norm_group
 from equipart.distributed.shards import split_like
-from equipart.distributed.stopping import StopRequest
+from equipart.distributed.stop import StopRequest
 from equipart.errors import InputError, add_memory_advice, is_out_of_memory, memory_advice
 from equipart.evaluation.health import HealthMonitor
 from equipart.methods import Method, Setup
@@ -29,21 +28,23 @@ from equipart.models import Encoder, Network
 from equipart.models.drop_path import draw_per_image
 from equipart.models.encoder import join_encoders
 from equipart.spatial import convert_network, halo_exchanger, spatial_groups
-from equipart.training.batches import BatchIterator
-from equipart.training.checkpoints import Checkpoint, state_to_load, state_to_store
+from equipart.storage.tensor_file import under_prefix, with_prefix
+from equipart.training.batches import BatchIterator, ReadFailures, shuffled_blocks
+from equipart.training.checkpoints import (
+    Checkpoint,
+    copy_networks,
+    encoder_of_checkpoint,
+    load_initial,
+    state_to_load,
+    state_to_store,
+)
 from equipart.training.config.fit_to_data import count_clusters
 from equipart.training.config.limits import advice_for_encoder, advice_for_method, advice_for_step
 from equipart.training.config.recipe import is_pretrained
 from equipart.training.config.settings import Settings
-from equipart.training.evaluation.splits import with_scored_split
-from equipart.training.initial_networks import copy_networks, load_initial
+from equipart.training.memory import ShardedMethod, recompute_blocks
 from equipart.training.optim.optimizer import ScheduledOptimizer
 from equipart.training.optim.schedules import Schedule
-from equipart.training.read_failures import ReadFailures
-from equipart.training.recomputation import recompute_blocks
-from equipart.training.run_encoder import encoder_of_checkpoint
-from equipart.training.sharding import ShardedMethod
-from equipart.training.shuffling import shuffled_blocks
 from equipart_data import MultiCrop, Source
 from equipart_data.augment.views import Augmentation
 

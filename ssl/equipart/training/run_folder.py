@@ -7,25 +7,114 @@ from typing import Any, Self
 
 import yaml
 
+from equipart.clusters.folder.output import RESULT_FILES, STAGED_FILES
 from equipart.common.console import say, warn
-from equipart.common.files import lock_folder
-from equipart.common.ownership import is_own, replace_json, replace_text
-from equipart.common.run_files import CONFIG_FILE, FORMAT_VERSION, SUMMARY_FILE, has_checkpoint, has_progress
 from equipart.common.schema import mark_of
-from equipart.common.staging import complete_move
 from equipart.distributed import get_rank, on_rank0
 from equipart.errors import InputError, RankFailure, describe_error
+from equipart.models.encoder import ENCODER_FILE
+from equipart.storage.files import lock_folder
+from equipart.storage.ownership import adopt, is_own, replace_json, replace_text, was_written
+from equipart.storage.records import (
+    BASELINE_FILE,
+    CONFIG_FILE,
+    FORMAT_VERSION,
+    MODEL_FILE,
+    SUMMARY_FILE,
+    has_checkpoint,
+    has_progress,
+    lost_results,
+    read_summary,
+)
+from equipart.storage.staging import check_staging_is_ours, complete_move
+from equipart.storage.tensor_file import load_tensors, stored_kind
+from equipart.training.checkpoints import Checkpoints
 from equipart.training.code_version import code_hashes
-from equipart.training.config.restart import REQUEST_FILE, request_kept, restarted
-from equipart.training.config.resume import Differences, differences, resumed, retuned
+from equipart.training.config.merge import (
+    REQUEST_FILE,
+    Differences,
+    find_differences,
+    request_kept,
+    restarted,
+    resumed,
+    retuned,
+)
 from equipart.training.config.settings import Settings
-from equipart.training.folder_checks import adopt_early_files, check_new_run, check_staging, has_whole_results
-from equipart.training.image_record import ImageRecord
-from equipart.training.resumed_images import resumed_source
+from equipart.training.logging.sinks import METRICS_FILE, TENSORBOARD_FOLDER, warn_of_lost_lines
+from equipart.training.run_images import RECORD_FILE, ImageRecord, resumed_source
 from equipart.training.stored_records import config_in_checkpoint, stored_config, stored_summary
 from equipart.training.unnamed_runs import unnamed_folder
 from equipart_data import Source
 from equipart_data.sources.credentials import hide_credentials
+
+# Whose files a run's folder holds, and whether a finished run still has its results.
+
+_KINDS = {MODEL_FILE: "cluster model", ENCODER_FILE: "encoder", BASELINE_FILE: "baseline"}
+_RUN_FILES = (
+    CONFIG_FILE,
+    METRICS_FILE,
+    RECORD_FILE,
+    *RESULT_FILES,
+    *_KINDS,
+    f"{TENSORBOARD_FOLDER}/projector_config.pbtxt",
+)
+
+
+def check_staging(run_dir: Path) -> None:
+    check_staging_is_ours(run_dir, STAGED_FILES)
+
+
+def check_new_run(run_dir: Path, summary: dict[str, Any]) -> None:
+    """Refuse to start from step 0 where that would lose something. `summary` is that of an earlier attempt."""
+    has_begun = bool(summary) or is_own(run_dir / CONFIG_FILE)
+    found = [name for name in _RUN_FILES if (run_dir / name).exists()]
+    if found and not has_begun:
+        raise InputError(f"{run_dir} holds files that a run would overwrite: {', '.join(found)}; use another run_dir")
+    step = summary.get("step")
+    if step and summary.get("status") in ("stopped", "collapsed"):
+        raise InputError(f"{run_dir} has lost its checkpoint of step {step}; restore it, or use a new run_dir")
+    if not summary and (run_dir / ENCODER_FILE).exists():
+        raise InputError(f"{run_dir} holds a trained encoder, but no {SUMMARY_FILE} or checkpoint; use a new run_dir")
+    if step:
+        warn(f"{run_dir} ended at step {step} with no checkpoint, so it starts again")
+
+
+def adopt_early_files(run_dir: Path) -> None:
+    """A run may have no record of its files. These show whose they are, while a table may have been edited."""
+    if was_written(run_dir / SUMMARY_FILE):
+        return
+    adopt(run_dir / CONFIG_FILE)
+    for name, kind in _KINDS.items():
+        if stored_kind(run_dir / name) == kind:
+            adopt(run_dir / name)
+    if read_summary(run_dir, strict=False):
+        adopt(run_dir / SUMMARY_FILE)
+
+
+def has_whole_results(run_dir: Path) -> bool:
+    """False if a finished run has lost some of its results, and can make them again."""
+    lost = lost_results(run_dir)
+    lost += [name for name in (MODEL_FILE, ENCODER_FILE) if name not in lost and _is_damaged(run_dir / name)]
+    if not lost:
+        warn_of_lost_lines(run_dir / METRICS_FILE, Checkpoints(run_dir).newest_header().get("metrics_lines", 0))
+        for path in (run_dir / name for name in RESULT_FILES):
+            if was_written(path) and not is_own(path):
+                say(f"{path} has changed since the run wrote it; to have it made again, move it away")
+        return True
+    if not has_checkpoint(run_dir):
+        warn(f"{run_dir} has lost {', '.join(lost)}, and has no checkpoint to make its results again from")
+        return True
+    warn(f"{run_dir} has lost {', '.join(lost)}, so its results are made again from the checkpoint")
+    return False
+
+
+def _is_damaged(path: Path) -> bool:
+    try:
+        load_tensors(path, _KINDS[path.name])
+    except InputError:
+        return True
+    return False
+
 
 _KEPT_ON_RESUME = ("loss", "skipped_steps", "unreadable", "initial", "health", "choices", "changes")  # of the summary
 _MAX_LISTED = 5
@@ -173,7 +262,7 @@ class RunFolder:
         request = self._settings.request
         stored, damage = stored_config(self.path)
         config = resumed(stored, self.summary.get("choices", {}), request)
-        changes = differences(stored, config)
+        changes = find_differences(stored, config)
         refused = {key: values for key, values in changes.items() if mark_of(key).on_resume == "fixed"}
         edits = self._edits(stored)
         if edits:
@@ -209,7 +298,7 @@ class RunFolder:
     def _edits(self, stored: dict[str, Any]) -> Differences:
         """What someone has changed in `config.yaml`."""
         original = None if is_own(self.path / CONFIG_FILE) else config_in_checkpoint(self.path)
-        return differences(original, stored) if original else {}
+        return find_differences(original, stored) if original else {}
 
 
 def _list_changes(changes: Differences, template: str) -> str:

@@ -19,12 +19,12 @@ from equipart.common.precision import upload
 from equipart.common.seeding import derive_seed, seed_torch
 from equipart.distributed import all_gather_with_grad, all_reduce, get_rank, get_world_size, share
 from equipart.distributed.shards import is_sharded
-from equipart.distributed.stopping import Interrupted
+from equipart.distributed.stop import Interrupted
 from equipart.evaluation.health import START_IMAGES
 from equipart.methods import Batch, Method, Views
 from equipart.models.drop_path import KEY_LIMIT, draws
 from equipart.training.batches import MicroBatch
-from equipart.training.recomputation import statistics_kept
+from equipart.training.memory import statistics_kept
 from equipart.training.run import Run
 from equipart_data.randomness import METHOD_STREAM, sample_keys
 

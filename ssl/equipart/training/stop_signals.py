@@ -11,7 +11,7 @@ from torch.distributed import ReduceOp
 
 from equipart.common.signals import STOP_SIGNALS
 from equipart.distributed import all_reduce, get_global_gloo_group
-from equipart.distributed.stopping import Interrupted, StopRequest
+from equipart.distributed.stop import Interrupted, StopRequest
 
 __all__ = ["Interrupted", "StopSignals"]
 

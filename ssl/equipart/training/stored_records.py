@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from equipart.common.ownership import is_own
 from equipart.common.passwords import map_texts, without_stored_password
-from equipart.common.run_files import CONFIG_FILE, SUMMARY_FILE, UnusableRecord, flatten, read_config, read_summary
 from equipart.errors import InputError
+from equipart.storage.ownership import is_own
+from equipart.storage.records import CONFIG_FILE, SUMMARY_FILE, UnusableRecord, flatten, read_config, read_summary
 from equipart.training.checkpoints import Checkpoints
 from equipart.training.config.stored_reading import with_earlier_reading
 

@@ -9,23 +9,21 @@ import numpy as np
 import torch
 from PIL import Image
 
-from equipart.clusters.csv_files import read_clusters, safe_id
-from equipart.clusters.embedding import embed
-from equipart.clusters.features import Features, collect
-from equipart.clusters.in_memory import decoder_from, images_for
-from equipart.clusters.inputs import Inputs, check_mostly_readable, load_source
+from equipart.clusters.embed import Features, collect, embed
+from equipart.clusters.folder.output import CLUSTERS_FILE
+from equipart.clusters.folder.tables import read_clusters, safe_id
+from equipart.clusters.inputs import Inputs, check_mostly_readable, decoder_from, images_for, load_source
 from equipart.clusters.model import ClusterModel
 from equipart.clusters.normalisation import check_bands
 from equipart.clusters.stored_levels import find_misfits, reading_for_model
-from equipart.clusters.writer import CLUSTERS_FILE
 from equipart.common.console import warn
 from equipart.common.precision import Precision
 from equipart.distributed import generalized_all_gather, initialize
 from equipart.errors import InputError
 from equipart.models import Encoder
 from equipart_data import Source, open_source
-from equipart_data.loading.decoding import Decoder
-from equipart_data.sources.python_data import as_source, is_array, to_numpy
+from equipart_data.decoding.decoder import Decoder
+from equipart_data.sources.python import as_source, is_array, to_numpy
 
 
 @dataclass(frozen=True, eq=False)

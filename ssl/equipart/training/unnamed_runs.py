@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from equipart.common.files import write_text
+from equipart.storage.files import write_text
 
 
 def unnamed_folder(config: dict[str, Any]) -> Path:

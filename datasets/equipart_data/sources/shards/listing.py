@@ -9,12 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from equipart_data.decoding.formats import SIGNATURE_BYTES, has_image_signature
 from equipart_data.errors import DataError, describe
-from equipart_data.loading.formats.opening import SIGNATURE_BYTES, has_image_signature
-from equipart_data.loading.images import printable
-from equipart_data.sources.image_columns import choose_column
-from equipart_data.sources.metadata import METADATA_NAMES, NO_CELLS, Cells, metadata_cells, metadata_key
-from equipart_data.sources.scan import (
+from equipart_data.images import printable
+from equipart_data.sources.folder import (
     PROGRESS_INTERVAL,
     Progress,
     in_hidden_folder,
@@ -22,7 +20,9 @@ from equipart_data.sources.scan import (
     looks_like_image,
     why_unused,
 )
-from equipart_data.sources.tables import LABEL_TITLES, as_cell, find_title
+from equipart_data.sources.tables.columns import choose_column
+from equipart_data.sources.tables.metadata import METADATA_NAMES, NO_CELLS, Cells, metadata_cells, metadata_key
+from equipart_data.sources.tables.read import LABEL_TITLES, as_cell, find_title
 from equipart_data.sources.unpacking import growth, unpack_limit
 
 WHOLE_SHARD = ""  # in place of a member's name
@@ -74,7 +74,7 @@ def is_damage(error: Exception) -> bool:
     return getattr(error, "errno", None) is None
 
 
-def damaged(error: Exception) -> str:
+def describe_damage(error: Exception) -> str:
     return f"the shard is damaged ({describe(error)})"
 
 

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from equipart.assign.kmeans import pruning, search
 from equipart.assign.kmeans.unit_rows import UnitRows
 from equipart.distributed import all_reduce, get_rank, get_world_size
-from equipart.distributed.stopping import stop_point, stoppable
+from equipart.distributed.stop import stop_point, stoppable
 
 _MAX_RESEEDS = 128  # Per iteration.
 _GPU_CHECK_EVERY = 4  # A check for convergence waits for the device. Iterations past convergence change nothing.

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from equipart.assign.kmeans.unit_rows import UnitRows
 from equipart.common.precision import upload
 from equipart.distributed import all_reduce
-from equipart.distributed.stopping import stop_point
+from equipart.distributed.stop import stop_point
 from equipart.errors import InputError
 
 _SAMPLE_ROWS = 16_384

@@ -15,7 +15,7 @@ from equipart.assign.kmeans.plus_plus import draw_sample, pick_centroids
 from equipart.assign.kmeans.unit_rows import Matrix, UnitRows, as_tensor, unit_rows
 from equipart.common.console import ProgressDisplay
 from equipart.distributed import all_reduce, generalized_all_gather, get_rank
-from equipart.distributed.stopping import stoppable
+from equipart.distributed.stop import stoppable
 from equipart.errors import InputError
 
 

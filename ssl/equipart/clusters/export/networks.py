@@ -16,14 +16,14 @@ from PIL import Image
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from equipart.clusters.folder.tables import Names
 from equipart.clusters.model import ClusterModel
-from equipart.clusters.names import Names
 from equipart.common.console import say
-from equipart.common.files import share_like_folder, write_json
 from equipart.errors import InputError
 from equipart.models import Encoder
 from equipart.models.backbones import TIMM_ANY_SIZE
 from equipart.models.joined import Joined, joined_name
+from equipart.storage.files import share_like_folder, write_json
 
 FORMAT_VERSION = 1  # of encoder.json and of the ONNX metadata
 _HUB_NAME = re.compile(r"\w[\w.@-]*(/\w[\w.@-]*)?")

@@ -16,8 +16,7 @@ from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
 from equipart.assign import spherical_kmeans
-from equipart.clusters.fit.diffusion import Diffusion
-from equipart.clusters.fit.graph import link_matrix, links_between, merge, smooth
+from equipart.clusters.fit.graph import Diffusion, link_matrix, links_between, merge, smooth
 from equipart.clusters.fit.projection import nearest_neighbours, neighbour_count
 
 # The times of diffusion, by the number of neighbours as a multiple of the projection's.

@@ -1,5 +1,7 @@
 """From stored features to a model. One rank finds the clusters in a bounded sample, and all ranks refine them."""
 
+import heapq
+import math
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,21 +11,19 @@ from typing import Literal, Self, TypeVar
 
 import numpy as np
 import torch
+from sklearn.cluster import KMeans
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
 from equipart.assign import spherical_kmeans
-from equipart.clusters.blend import Blend
-from equipart.clusters.features import StoredFeatures, concatenate
+from equipart.clusters.embed import StoredFeatures, concatenate
 from equipart.clusters.fit.candidates import best_clusters
 from equipart.clusters.fit.choose_k import Choice, choose_k, initial_values, separation
-from equipart.clusters.fit.euclidean import fit_centres
 from equipart.clusters.fit.projection import fit_projection, with_memberships
 from equipart.clusters.fit.spaces import choose_blend
-from equipart.clusters.fit.two_level import two_level_kmeans
-from equipart.clusters.model import ClusterModel, point_model, unfitted_model
-from equipart.clusters.points import PointCentres
+from equipart.clusters.model import Blend, ClusterModel, PointCentres, point_model, unfitted_model
+from equipart.common.console import ProgressDisplay
 from equipart.distributed import all_reduce, get_rank, get_world_size, on_rank0, share
 from equipart.models import Head
 
@@ -237,3 +237,58 @@ def _allowing_empty_clusters() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         yield
+
+
+# Plain k-means, for points that are clustered by distance.
+
+_EUCLIDEAN_ITERS = 100
+
+
+def fit_centres(
+    points: Tensor, k: int, *, start: Tensor | None = None, restarts: int = 1, seed: int = 0
+) -> tuple[PointCentres, Tensor]:
+    """Cluster `points` [N, D], from the centres `start` [K, D] or else from k-means++. Also gives the sizes [K]."""
+    init = "k-means++" if start is None else start.cpu().double().numpy()
+    kmeans = KMeans(k, init=init, n_init=restarts, max_iter=_EUCLIDEAN_ITERS, random_state=seed % 2**32, copy_x=False)
+    kmeans.fit(points.cpu().double().numpy())
+    spread = torch.tensor(np.sqrt(kmeans.inertia_ / len(points)))
+    sizes = torch.from_numpy(np.bincount(kmeans.labels_, minlength=k))
+    return PointCentres(torch.from_numpy(kmeans.cluster_centers_), spread), sizes
+
+
+# k-means for very many clusters: about sqrt(K) coarse cells, each of which is then clustered alone.
+#
+# An iteration compares a point with about 2 sqrt(K) centroids in place of K.
+
+_CELL_ITERS = 10
+
+
+def two_level_kmeans(points: Tensor, k: int, *, seed: int, group: ProcessGroup | None) -> Tensor:
+    """Centroids [K, E] for all ranks' unit `points` [N, E], of which there are at least `k`. Collective."""
+    num_cells = math.isqrt(k)
+    _, cells, cosines = spherical_kmeans(points, num_cells, _CELL_ITERS, seed=seed, group=group)
+    totals = torch.zeros(num_cells, 2, dtype=torch.float64, device=points.device)
+    totals.index_add_(0, cells, torch.stack([torch.ones_like(cosines), 1 - cosines], dim=1).double())
+    all_reduce(totals, group=group)
+    sizes, spreads = totals.T.tolist()
+
+    centroids = []
+    with ProgressDisplay("splitting coarse cluster", num_cells, delay=1) as progress:
+        for cell, count in enumerate(_apportion(k, sizes, spreads)):
+            progress.update(cell + 1)
+            if count:
+                centroids.append(spherical_kmeans(points[cells == cell], count, _CELL_ITERS, seed=seed, group=group)[0])
+    return torch.cat(centroids)
+
+
+def _apportion(k: int, sizes: list[float], spreads: list[float]) -> list[int]:
+    """Share out `k` centroids in proportion to the cells' `spreads`: at least one, and at most one for each point."""
+    counts = [int(size > 0) for size in sizes]
+    claims = [(-spread, cell) for cell, spread in enumerate(spreads) if sizes[cell] > 1]
+    heapq.heapify(claims)
+    for _ in range(k - sum(counts)):
+        _, cell = heapq.heappop(claims)
+        counts[cell] += 1
+        if counts[cell] < sizes[cell]:
+            heapq.heappush(claims, (-spreads[cell] / counts[cell], cell))
+    return counts

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from equipart.common.console import ProgressDisplay
-from equipart.distributed.stopping import stop_point
+from equipart.distributed.stop import stop_point
 from equipart.models import Head
 
 _NEIGHBOURS = 10

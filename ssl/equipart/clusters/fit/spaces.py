@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from equipart.assign.kmeans.unit_rows import unit_rows
-from equipart.clusters.blend import Blend
-from equipart.clusters.fit.diffusion import Diffusion
+from equipart.clusters.fit.graph import Diffusion
 from equipart.clusters.fit.projection import fit_projection, nearest_neighbours, neighbour_count
-from equipart.models.pooling import LATER_LENGTH
+from equipart.clusters.model import Blend
+from equipart.models.huggingface import LATER_LENGTH
 
 _MAX_SPACES = 16
 _ROUNDING = 1e-5

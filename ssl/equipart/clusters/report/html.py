@@ -1,16 +1,28 @@
 """Renders the page. The scripts in `page/` draw it."""
 
+import hashlib
+import json
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from string import ascii_uppercase
+from typing import Any
 
 import jinja2
+import numpy as np
+from PIL import Image
+from torch import Tensor
 
 from equipart.clusters.fit.choose_k import Choice
-from equipart.clusters.names import Names
-from equipart.clusters.report.page_data import page_data, search_index
-from equipart.clusters.report.selection import select_images
+from equipart.clusters.folder.tables import Names
+from equipart.clusters.inputs import Inputs
+from equipart.clusters.report.map_layout import lay_out
+from equipart.clusters.report.pictures import Selection, select_images, sprite_sheets
 from equipart.clusters.result import Result
-from equipart.common.files import write_text
+from equipart.storage.files import write_text
+from equipart_data import DataError, Images
+from equipart_data.decoding.decoder import Picture
+from equipart_data.images import DecodedImages, printable
 
 _SKIPPED_ROWS = 500
 
@@ -45,3 +57,147 @@ def write_report(
         skipped=result.skipped[:_SKIPPED_ROWS],
     )
     write_text(path, page.encode(errors="replace").decode())  # A file's name need not be valid UTF-8.
+
+
+# The JSON that the page's scripts draw. An *item* is an index into the lists under "items".
+
+SEARCHABLE = 200_000  # ids, besides those with a picture; and as many skipped ones
+
+
+def page_data(result: Result, selection: Selection, names: Names) -> dict[str, Any]:
+    inputs = result.inputs
+    shown = selection.shown
+    outlier_model, _ = result.outliers
+    defects = result.defects
+
+    def items(indices: np.ndarray | int) -> Any:
+        return np.searchsorted(shown, indices).tolist()
+
+    clusters = [
+        {
+            "size": size,
+            "name": names.by_cluster.get(cluster, ""),
+            "typical": items(selection.typical[cluster]),
+            "borderline": items(selection.borderline[cluster]),
+        }
+        for cluster, size in enumerate(result.sizes.tolist())
+    ]
+    duplicates = [
+        {
+            "size": len(result.duplicates.groups[number]),
+            "items": items(members),
+            "similarities": result.duplicates.best_similarities[members].round(3).tolist(),
+            "files": describe_copies(inputs, result.rows[members]),
+        }
+        for number, members in enumerate(selection.duplicates)
+    ]
+    scored = inputs.split_slice(result.rows, inputs.scored_split)
+    return {
+        "noun": inputs.noun,
+        "root": inputs.root and {"path": printable(inputs.root), "url": Path(inputs.root).as_uri()},
+        "fingerprint": _fingerprint(result, names),
+        "items": _describe_items(result, shown),
+        "clusters": clusters,
+        "outliers": items(selection.outliers),
+        "outlierThreshold": outlier_model.threshold,
+        "defects": {items(index): defects[index] for index in selection.outliers.tolist() if index in defects},
+        "duplicates": duplicates,
+        "classes": inputs.classes,
+        "confusion": _count_labels(result, scored),
+        "labelCounts": _count_labels(result, slice(None)) if len(inputs.splits) > 1 else None,
+        "pictures": sprite_sheets(inputs, result.rows[shown]) if inputs.images else None,
+    }
+
+
+def search_index(result: Result, selection: Selection) -> dict[str, Any]:
+    """What the search box looks through."""
+    indices = np.union1d(np.arange(min(len(result.rows), SEARCHABLE)), selection.shown)
+    return {
+        "ids": [result.ids[index] for index in indices],
+        "numbers": result.assignments.clusters[indices].tolist(),
+        "skipped": result.skipped[:SEARCHABLE],
+    }
+
+
+def _describe_items(result: Result, shown: np.ndarray) -> dict[str, Any]:
+    assignments = result.assignments
+    _, outlier_scores = result.outliers
+    x, y = _rounded(lay_out(assignments.embedding_sketch[shown].float()).T, 4)
+    return {
+        "id": [result.ids[index] for index in shown],
+        "cluster": assignments.clusters[shown].tolist(),
+        "rival": assignments.rivals[shown].tolist(),
+        "score": _rounded(assignments.scores[shown], 3),
+        "outlier": _rounded(outlier_scores[shown], 3),
+        "label": result.inputs.labels[result.rows[shown]].tolist(),
+        "x": x,
+        "y": y,
+    }
+
+
+def _count_labels(result: Result, part: slice) -> Any:
+    """[class, cluster, count] for each pair that occurs in a `part` of the result's rows."""
+    labels = result.inputs.labels[result.rows[part]].astype(np.int64)
+    clusters = result.assignments.clusters[part].numpy()
+    cells, counts = np.unique((labels * result.k + clusters)[labels >= 0], return_counts=True)
+    return np.stack([*np.divmod(cells, result.k), counts], axis=1).tolist()
+
+
+def _fingerprint(result: Result, names: Names) -> str:
+    """Names that are typed and not yet saved stay in the browser under this, so no other report shows them."""
+    digest = hashlib.sha256(result.assignments.scores.numpy().tobytes())
+    digest.update(result.assignments.clusters.numpy().tobytes())
+    digest.update(json.dumps(names.by_cluster).encode())
+    return digest.hexdigest()[:16]
+
+
+def _rounded(values: Tensor, decimals: int) -> Any:
+    return values.double().round(decimals=decimals).tolist()
+
+
+# What tells near-duplicates apart, for whoever must choose which to keep.
+
+
+def describe_copies(inputs: Inputs, rows: np.ndarray) -> list[dict[str, Any]]:
+    """For one group's ascending `rows` [N]: `pixels`, `bytes`, and a `twin` letter that exact copies share."""
+    facts = []
+    for images, first_row, part in inputs.by_split(rows):
+        facts += [_read_facts(images, row - first_row) for row in rows[part].tolist()]
+    if not inputs.images:
+        assert inputs.matrix is not None
+        facts = [(None, None, _digest(inputs.matrix[row].tobytes())) for row in rows]
+
+    counts = Counter(digest for _, _, digest in facts if digest is not None)
+    repeated = [digest for digest, count in counts.items() if count > 1]
+    letters: dict[bytes | None, str] = {digest: _letter(number) for number, digest in enumerate(repeated)}
+    return [{"pixels": pixels, "bytes": size, "twin": letters.get(digest)} for pixels, size, digest in facts]
+
+
+def _read_facts(images: Images, index: int) -> tuple[tuple[int, int] | None, int | None, bytes | None]:
+    """The width and height, the file's size and its digest. Each is None if it is unknown."""
+    try:
+        content = images.content(index) if isinstance(images, DecodedImages) else images.read_reduced(index, None)
+        if isinstance(content, np.ndarray):
+            return (content.shape[1], content.shape[0]), None, _digest(content.tobytes())
+        assert isinstance(images, DecodedImages)
+        size = images.decoder.apply(lambda picture, _: _size(picture), content)
+        encoded = content.read_bytes() if isinstance(content, Path) else content
+    except (DataError, OSError):  # It has gone since it was embedded.
+        return None, None, None
+    return size, len(encoded), _digest(encoded)
+
+
+def _size(picture: Picture) -> tuple[int, int]:
+    if isinstance(picture, Image.Image):
+        return picture.size
+    return picture.values.shape[1], picture.values.shape[0]
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()
+
+
+def _letter(number: int) -> str:
+    """A to Z, then AA, BB and so on."""
+    rounds, place = divmod(number, len(ascii_uppercase))
+    return ascii_uppercase[place] * (rounds + 1)

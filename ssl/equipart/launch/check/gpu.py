@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from equipart.common.console import print_table
 from equipart.launch.check import workloads
 from equipart.launch.check.isolation import Failure, run_isolated
-from equipart.launch.check.table import print_table
 from equipart_data import kernel_switch
 
 _SWITCH = "EQUIPART_KERNELS"

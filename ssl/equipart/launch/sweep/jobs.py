@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from equipart.common.ownership import adopt, replace_text
 from equipart.common.passwords import without_stored_password
-from equipart.common.run_files import FORMAT_VERSION, UnusableRecord, read_record
 from equipart.common.schema import SECTIONS, defining_settings
 from equipart.common.validation import check_arguments
 from equipart.errors import InputError
+from equipart.storage.ownership import adopt, replace_text
+from equipart.storage.records import FORMAT_VERSION, UnusableRecord, read_record
 
 JOB_FILE = "job.json"
 LOG_FILE = "log.txt"

@@ -15,10 +15,10 @@ from shutil import rmtree
 from typing import Self
 
 from equipart.common.console import warn
-from equipart.common.files import lock_folder
 from equipart.common.schema import TrainSettings
 from equipart.common.signals import STOP_SIGNALS
 from equipart.launch.sweep.jobs import LOG_FILE, Job, mark_attempt
+from equipart.storage.files import lock_folder
 
 CANCEL_FILE = "cancel"  # in a runner's folder
 

@@ -19,27 +19,33 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from equipart.common.passwords import map_texts
-from equipart.common.run_files import flatten, has_progress, put
 from equipart.common.schema import FitSettings
 from equipart.common.validation import check_arguments, unknown_key
 from equipart.errors import InputError
-from equipart.training.config.components import (
+from equipart.storage.records import flatten, has_progress, put
+from equipart.training.config.limits import check_limits
+from equipart.training.config.merge import (
+    check_stored_config,
+    earlier_attempt,
+    fill_missing_keys,
+    inherited,
+    restarted,
+    resumed,
+    state_roles,
+)
+from equipart.training.config.overrides import PATH_KEYS, as_typed, typed_path
+from equipart.training.config.recipe import apply_recipe, check_weights_to_keep
+from equipart.training.config.request import CONFIG_DIR, GROUPS, Request, Sources
+from equipart.training.config.settings import (
+    COMPONENTS,
     Bound,
+    Settings,
     bind_encoder,
     bind_optional,
     bind_target,
     build_crops,
     nest_optimizer_arguments,
 )
-from equipart.training.config.inherit import inherited
-from equipart.training.config.limits import check_limits
-from equipart.training.config.overrides import PATH_KEYS, as_typed, typed_path
-from equipart.training.config.recipe import apply_recipe, check_weights_to_keep
-from equipart.training.config.request import CONFIG_DIR, GROUPS, Request, Sources
-from equipart.training.config.restart import earlier_attempt, restarted
-from equipart.training.config.resume import completed, resumed, state_roles
-from equipart.training.config.settings import COMPONENTS, Settings
-from equipart.training.config.stored_names import check_stored_config
 from equipart.training.config.stored_reading import drop_unasked_options
 from equipart.training.config.yaml_files import redirect_search_path, use_file_source
 from equipart.training.optim.custom import bind_optimizer
@@ -139,7 +145,7 @@ def complete_overrides(arguments: Sequence[str], *, has_own_defaults: bool = Fal
     """
     keys: set[str] = set()
     for config in _typed_configs(arguments):
-        keys |= flatten(completed(config)).keys() - {"run_dir", "init_from"}
+        keys |= flatten(fill_missing_keys(config)).keys() - {"run_dir", "init_from"}
     completed_arguments = []
     for argument in arguments:
         key = argument.partition("=")[0]

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from equipart.clusters.embedding import open_loader
+from equipart.clusters.embed import open_loader
 from equipart.common.console import warn
-from equipart.common.run_files import flatten, put
 from equipart.common.schema import FitSettings
 from equipart.errors import InputError, memory_advice
 from equipart.models.encoder import Encoder
 from equipart.models.factory import trained_size
+from equipart.storage.records import flatten, put
 from equipart.training.config.limits import advice_for_encoder
 from equipart.training.config.recipe import is_transformer
 from equipart.training.config.settings import Settings

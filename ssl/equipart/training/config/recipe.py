@@ -9,8 +9,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from equipart.common.run_files import flatten
 from equipart.errors import InputError
+from equipart.storage.records import flatten
 from equipart.training.config.request import Request, Sources, shipped_values
 
 _FINETUNE = "finetune"  # the preset, and the views, for a pretrained encoder

@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
-from equipart.common.run_files import flatten
+from equipart.storage.records import flatten
 from equipart.training.config.overrides import exact_path
 from equipart.training.config.yaml_files import SCHEME, read_yaml
 

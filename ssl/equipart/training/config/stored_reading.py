@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from equipart.common.run_files import flatten
+from equipart.storage.records import flatten
 from equipart_data import Images
-from equipart_data.loading.images import DecodedImages
-from equipart_data.loading.levels import EARLIER, to_check
-from equipart_data.sources.scan import BASIC_SUFFIXES
+from equipart_data.decoding.levels import EARLIER, to_check
+from equipart_data.images import DecodedImages
+from equipart_data.sources.folder import BASIC_SUFFIXES
 
 _FOLDER_LOADERS = ("equipart_data.load_folder", "equipart_data.open_source")
 _FOLDER_ONLY_OPTIONS = ("bands", "suffixes", "image_root", "image_column")

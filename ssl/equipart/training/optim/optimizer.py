@@ -10,9 +10,9 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from equipart.common.precision import Precision
 from equipart.common.schema import OptimSettings
-from equipart.common.tensor_file import under_prefix
 from equipart.methods import Method
-from equipart.models.blocks import block_depths
+from equipart.models.layers import block_depths
+from equipart.storage.tensor_file import under_prefix
 from equipart.training.optim.custom import CustomOptimizer
 from equipart.training.optim.lars import LARS
 from equipart.training.optim.local_weights import LocalWeights

@@ -1,1 +1,0 @@
-"""Opening image files, by format."""

@@ -1,0 +1,206 @@
+"""Embeddings with their images' names and labels, from NumPy, PyTorch, Parquet and text files."""
+
+import pickle
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from equipart_data.decoding.calibration import calibrate
+from equipart_data.decoding.decoder import Decoder
+from equipart_data.errors import DataError, describe
+from equipart_data.images import FileImages
+from equipart_data.sources.arrays import IMAGE_KEYS
+from equipart_data.sources.folder import KNOWN_SUFFIXES
+from equipart_data.sources.tables.path_list import PathFinder, finders
+from equipart_data.sources.tables.read import LABEL_TITLES, PATH_TITLES, as_cell, find_title
+from equipart_data.sources.tables.vectors import VECTOR_TITLES, Columns, read_parquet_columns, read_text_columns
+from equipart_data.sources.unpacking import check_zipped_arrays
+
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (*_TEXT_SUFFIXES, ".parquet")
+_SAMPLE_NAMES = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    matrix: np.ndarray  # [N, D]
+    names: list[str] | None = None
+    labels: list[str] | None = None  # as written
+    doubtful_title: str | None = None  # of a table's first column of numbers, if they may be ratings or the like
+    skipped: list[tuple[str, str]] = field(default_factory=list)  # (id, reason)
+
+
+def read_embeddings(path: Path) -> Embeddings | None:
+    """None if `path` holds no vectors: it may then hold images, or list them."""
+    if not path.is_file():
+        return None
+    suffix = path.suffix.lower()
+    columns = None
+    if suffix in (".npy", ".npz", ".pt", ".pth"):
+        check_zipped_arrays(path)
+        values = _numpy_columns(path) if suffix in (".npy", ".npz") else _torch_columns(path)
+        columns = None if values is None else Columns(values)
+    elif suffix == ".parquet":
+        columns = read_parquet_columns(path)
+    elif suffix in _TEXT_SUFFIXES:
+        columns = read_text_columns(path)
+    if columns is None:
+        return None
+    return replace(_from_columns(path, columns.values), doubtful_title=columns.doubtful_title, skipped=columns.skipped)
+
+
+def names_images(path: Path, names: list[str], image_root: Path | None) -> bool:
+    """Whether any of a sample of the `names` in `path` is found as a file."""
+    return _finder_of(path, names, image_root) is not None
+
+
+def find_pictures(path: Path, names: list[str], image_root: Path | None, decoder: Decoder) -> FileImages | None:
+    """The files that the embeddings in `path` name, or None if a sample of them is not found."""
+    finder = _finder_of(path, names, image_root)
+    if finder is None:
+        return None
+    matches = map(finder.matches, names)
+    # A name that means several files gets no picture, like one that means none.
+    files = [found[0] if len(found) == 1 else name for name, found in zip(names, matches, strict=True)]
+    images = FileImages(finder.folder, files, decoder=decoder)
+    images.set_decoder(calibrate(images)[0])
+    return images
+
+
+def _finder_of(path: Path, names: list[str], image_root: Path | None) -> PathFinder | None:
+    sample = names[:: len(names) // _SAMPLE_NAMES + 1]
+    return next((finder for finder in finders(path, image_root, None) if any(map(finder.matches, sample))), None)
+
+
+def _from_columns(path: Path, columns: dict[str, Any]) -> Embeddings:
+    matrices = [title for title, values in columns.items() if _is_matrix(values)]
+    title = find_title(matrices, VECTOR_TITLES) or (matrices[0] if len(matrices) == 1 else None)
+    if title is None and matrices:
+        raise DataError(f"{path} holds several matrices ({', '.join(matrices[:5])}); name one of them embeddings")
+    if title is None:
+        arrays = [values for values in columns.values() if isinstance(values, np.ndarray)]
+        found = ", ".join(f"{array.dtype} {list(array.shape)}" for array in arrays[:5])
+        raise DataError(f"{path} must hold real numbers [rows, 2 or more dimensions], not {found or 'nothing'}")
+    matrix = columns[title]
+
+    others = {key: values for key, values in columns.items() if key not in matrices and _is_column(values)}
+    cells = {key: _as_cells(values) for key, values in others.items()}
+    label_title = find_title(cells, (*LABEL_TITLES, "targets", "y"))
+    with_suffix = [key for key, values in cells.items() if _has_image_names(values)]
+    texts = [key for key, values in cells.items() if key != label_title and _are_names(values, len(matrix))]
+    name_title = find_title(with_suffix or cells, PATH_TITLES) or next(iter(with_suffix + texts), None)
+    for key in (name_title, label_title):
+        if key is not None and len(cells[key]) != len(matrix):
+            raise DataError(f"{path} has {len(matrix)} embeddings, and {len(cells[key])} values in {key}")
+    return Embeddings(matrix, cells[name_title] if name_title else None, cells[label_title] if label_title else None)
+
+
+def _is_matrix(values: Any) -> bool:
+    is_real = isinstance(values, np.ndarray) and values.dtype.kind in "biuf"
+    return is_real and values.ndim == 2 and len(values) >= 1 and values.shape[1] >= 2
+
+
+def _is_column(values: Any) -> bool:
+    return isinstance(values, list) or (isinstance(values, np.ndarray) and values.ndim in (1, 2))
+
+
+def _has_image_names(cells: list[str]) -> bool:
+    return any(cell.lower().endswith(KNOWN_SUFFIXES) for cell in cells[:_SAMPLE_NAMES])
+
+
+def _are_names(cells: list[str], count: int) -> bool:
+    """Whether a column with an unknown title holds one distinct text for each row."""
+    return len(set(cells)) == len(cells) == count and any(map(str.isalpha, cells[0].replace("e", "")))
+
+
+def _as_cells(values: Any) -> list[str]:
+    values = values.tolist() if isinstance(values, np.ndarray) else values
+    return [as_cell(value.decode(errors="backslashreplace") if isinstance(value, bytes) else value) for value in values]
+
+
+def _numpy_columns(path: Path) -> dict[str, Any] | None:
+    try:
+        content = np.load(path, mmap_mode="r")
+        if isinstance(content, np.ndarray):
+            return {"embeddings": content} if content.ndim <= 2 else None
+        with content:
+            if any(key.lower() in IMAGE_KEYS and _stored_ndim(content, key) > 2 for key in content):
+                return None
+            return {key: _npz_array(path, content, key) for key in content}
+    except DataError:
+        raise
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        raise DataError(f"{path} is not a whole NumPy array of numbers") from None
+
+
+def _stored_ndim(content: Any, key: str) -> int:
+    """From the header alone, since the array may be a large set of images."""
+    with content.zip.open(f"{key}.npy") as file:
+        is_first_version = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        return len(read_header(file)[0])
+
+
+def _npz_array(path: Path, content: Any, key: str) -> np.ndarray:
+    try:
+        return np.asarray(content[key])
+    except ValueError as error:
+        if "pickle" not in str(error):
+            raise
+        raise DataError(
+            f"{path}: {key} holds Python objects, and loading those can run code. "
+            f"Save it as np.array({key}, dtype=str), or as numbers"
+        ) from None
+
+
+def _torch_columns(path: Path) -> dict[str, Any]:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise DataError(
+            f"{path} is damaged, or holds Python objects, and loading those can run code. "
+            "Save only tensors, and the names as a list of str"
+        ) from None
+    except Exception as error:  # torch raises many exception types for damaged files.
+        raise DataError(f"{path} cannot be read: {describe(error).partition('. ')[0]}") from None
+
+    if _are_vectors(content):
+        content = {"embeddings": content}
+    elif isinstance(content, list | tuple):
+        content = {_title_by_type(item): item for item in content}
+    elif not isinstance(content, Mapping):
+        content = {"embeddings": content}
+    elif _are_vectors(list(content.values())) and len(content) > 1:  # file name -> vector
+        content = {"names": list(content), "embeddings": list(content.values())}
+    return {str(key): _from_torch(value) for key, value in content.items() if not isinstance(value, Mapping)}
+
+
+def _are_vectors(values: Any) -> bool:
+    """Whether `values` is a list of tensors, all [D] or all [1, D]."""
+    if not isinstance(values, list | tuple) or not all(isinstance(value, torch.Tensor) for value in values):
+        return False
+    return len({value.shape for value in values}) == 1 and values[0].shape[:-1] in ((), (1,)) and values[0].ndim > 0
+
+
+def _title_by_type(item: Any) -> str:
+    if not isinstance(item, torch.Tensor):
+        return "names" if isinstance(item, list | tuple) and all(isinstance(name, str) for name in item) else "labels"
+    return "embeddings" if item.ndim > 1 else "labels"
+
+
+def _from_torch(value: Any) -> Any:
+    if _are_vectors(value):
+        value = torch.stack([vector.reshape(-1) for vector in value])
+    if isinstance(value, list | tuple):
+        return [as_cell(item.tolist() if isinstance(item, torch.Tensor) else item) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return None
+    value = value.detach().to_dense()
+    is_in_numpy = not value.is_floating_point() or value.dtype in (torch.float16, torch.float32, torch.float64)
+    return (value if is_in_numpy else value.float()).numpy()

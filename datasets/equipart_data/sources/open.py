@@ -1,0 +1,146 @@
+"""Detects which kind of source a path holds."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from equipart_data.decoding.decoder import MAX_PIXELS, Bands, Decoder
+from equipart_data.decoding.levels import ValueRange
+from equipart_data.errors import DataError
+from equipart_data.images import FileImages
+from equipart_data.sources.arrays import array_files, load_arrays
+from equipart_data.sources.folder import KNOWN_SUFFIXES, Progress, holds_image, parse_suffixes, scan
+from equipart_data.sources.layout import infer_layout
+from equipart_data.sources.reading import cache_folder, prepare_reading
+from equipart_data.sources.shards.find import find_shards
+from equipart_data.sources.shards.formats import is_parquet, is_shard
+from equipart_data.sources.shards.listing import Wanted
+from equipart_data.sources.shards.parquet import is_plain_table
+from equipart_data.sources.shards.source import load_shards, shards_in_folder
+from equipart_data.sources.shards.storage import is_pattern, is_url, locate
+from equipart_data.sources.source import FoundFiles, Source, build_source, no_images
+from equipart_data.sources.standard import idx_files, load_idx
+from equipart_data.sources.tables.metadata import with_metadata
+from equipart_data.sources.tables.path_list import read_path_list
+
+
+def open_source(path: str | Path, **options: Any) -> Source:
+    """Opens a source of any kind.
+
+    Args:
+        path: anything that `load_folder` takes, an .npz or .npy file, or a folder with train.npz or IDX files.
+        **options: passed to `load_folder`. Arrays take only `bands` and `value_range`, and IDX files none.
+
+    Returns:
+        The source's splits and classes.
+    """
+    if is_url(path):
+        return load_folder(path, **options)
+    path = Path(path).expanduser()
+    array_options = {key: options[key] for key in ("bands", "value_range") if key in options}
+    if path.is_dir():
+        if "train" in array_files(path):
+            return load_arrays(path, **array_options)
+        if "train" in idx_files(path):
+            return load_idx(path)
+    elif path.suffix.lower() in (".npz", ".npy"):
+        return load_arrays(path, **array_options)
+    return load_folder(path, **options)
+
+
+# Image files in a folder of any layout, in a list of paths, or in shards.
+
+
+def load_folder(
+    root: str | Path,
+    *,
+    image_root: str | Path | None = None,
+    image_column: str | None = None,
+    labels: bool | None = None,
+    channels: int = 3,
+    background: str = "auto",
+    value_range: ValueRange = "source",
+    bands: Bands = None,
+    suffixes: Sequence[str] | None = None,
+    max_pixels: int = MAX_PIXELS,
+    cache: str | Path | None = None,
+    cache_side: int = 384,
+    fresh: bool = False,
+    progress: Progress | None = None,
+) -> Source:
+    """Finds image files and their labels, and looks at a sample of the training images.
+
+    Args:
+        root: a folder, one image file, or a table of paths or ids; or zip, tar or Parquet shards: one, a folder, a
+            pattern such as `train-{000..099}.tar`, or a URL such as `s3://bucket/folder`.
+        image_root: the folder in which to look for a table's files. By default, the table's own.
+        image_column: of several columns or WebDataset fields of images, the one to use. By default, `image`.
+        labels: whether the top folders are classes. By default they are if the images lie directly in them.
+            True also takes a table's only other column as its labels, and False ignores all labels.
+        channels: 3 for colour, 1 for grey.
+        background: the colour behind transparent pixels, by name or as #rrggbb. "auto" is white, or grey behind a
+            white figure.
+        value_range: the black and white levels of images with more than 8 bits. "source" measures one range per band
+            on the sample, and a mapping gives ranges that were measured before. A pair such as [0, 4095] serves all
+            bands, "image" takes each image's minimum and maximum, and None the full range of the file's type.
+        bands: "all", or the numbers of the bands to read, from 0. They replace `channels`, and none counts as alpha.
+        suffixes: in a folder, use only files with these suffixes, such as [".tif"]. Other images are skipped.
+        max_pixels: larger images are refused before they are decoded.
+        cache: a folder outside the source in which to keep decoded images.
+        cache_side: with a cache, images are downscaled so that their longer side is at most this.
+        fresh: list the shards again, whatever index is stored.
+        progress: called periodically with the number of images found so far.
+
+    Returns:
+        A source whose splits hold `FileImages`, unless they are in shards or in an object store.
+    """
+    decoder = Decoder(channels, background, value_range, max_pixels, bands)
+    location = locate(root)
+    cache = cache_folder(cache, Path(location))
+    is_local = isinstance(location, Path) and (location.exists() or not is_pattern(str(location)))
+    path = Path(location)
+    is_table = is_local and path.exists() and not path.is_dir() and _is_table(path)
+    if image_root is not None and not is_table:
+        raise DataError(f"--root or data.image_root is for a table of images, and {location} is not one")
+
+    image_column = None if image_column is None else str(image_column)
+    wanted = Wanted(None if suffixes is None else parse_suffixes(suffixes), image_column)
+    read_shards = partial(load_shards, decoder=decoder, labels=labels, wanted=wanted, fresh=fresh, progress=progress)
+    if not is_local or (is_shard(path.name) and path.is_file() and not is_table):
+        shards = find_shards(location)
+        return prepare_reading(read_shards(shards), shards.location, cache, cache_side)
+    if path.is_dir():
+        names, skipped = scan(path, progress, suffixes)
+        # A run that has stored its suffixes goes on with the files that it had.
+        if not (names and suffixes) and (source := shards_in_folder(path, names, skipped, read_shards)):
+            return prepare_reading(source, str(path.resolve()), cache, cache_side)
+        found = with_metadata(FoundFiles(path, infer_layout(names, labels), skipped))
+    elif is_table:
+        folder = Path(image_root).expanduser() if image_root else None
+        found = read_path_list(path, folder, image_column, labels, progress)
+    elif path.exists():
+        found = FoundFiles(path.parent, {"train": {path.name: None}}, [])
+    else:
+        raise DataError(f"{path} does not exist")
+    if not found.labels.get("train"):
+        raise no_images(path, found.skipped)
+    return prepare_reading(_file_source(found, decoder, labels), str(found.folder.resolve()), cache, cache_side)
+
+
+def _is_table(path: Path) -> bool:
+    if is_shard(path.name):
+        return is_parquet(path.name) and is_plain_table(path)
+    return not path.name.lower().endswith(KNOWN_SUFFIXES) and not holds_image(path)
+
+
+def _file_source(found: FoundFiles, decoder: Decoder, labels: bool | None) -> Source:
+    splits = {}
+    for split, class_by_file in found.labels.items():
+        images = FileImages(found.folder, list(class_by_file), decoder=decoder)
+        class_names = list(class_by_file.values())
+        if labels is False:
+            class_names = [None] * len(images)
+        splits[split] = (images, class_names)
+    return replace(build_source(splits, skipped=found.skipped), notes=found.notes)

@@ -1,0 +1,253 @@
+"""The images of one split of a set of shards."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from equipart_data.decoding.decoder import Decoder
+from equipart_data.errors import DataError
+from equipart_data.ids import LazyIds, PackedIds
+from equipart_data.images import FetchedImages, Fetcher, file_or_raise, printable
+from equipart_data.loading.blocks import WINDOW_BLOCKS, WINDOW_BYTES, Blocks, Fetched
+from equipart_data.sources.shards.find import LOOSE_FILES
+from equipart_data.sources.shards.formats import describe_unreachable, is_parquet, read_shard
+from equipart_data.sources.shards.index import SplitIndex
+from equipart_data.sources.shards.indexing import IndexRequest, IndexStore
+from equipart_data.sources.shards.parquet import named_file, named_files
+from equipart_data.sources.shards.storage import in_threads
+from equipart_data.sources.source import no_images
+
+_MIN_WINDOW_BLOCKS = 2
+_SAMPLE_BYTES = 2**28  # of blocks that are read whole to look at a few images
+_MIN_SAMPLE_BLOCKS = 2
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What is enough to recognise a split's shards later. It holds nothing for each image, and is fit for JSON."""
+
+    shards: dict[str, list[int]]  # name -> [number of images, checksum]
+    block_sizes: list[int]
+    fingerprint: str
+
+
+class ShardImages(FetchedImages):
+    """`index` is that of `split` in what `request` gives. A pickle leaves it out, and loads it again."""
+
+    def __init__(self, request: IndexRequest, split: str, index: SplitIndex, decoder: Decoder) -> None:
+        super().__init__(decoder)
+        self._request = request
+        self._split = split
+        self._storage = request.found.storage
+        self.is_remote = self._storage.is_remote
+        if self.is_remote:
+            self.num_probes = 16
+        self._use(index)
+
+    def _use(self, index: SplitIndex) -> None:
+        self.ids = PackedIds(index.id_text, index.id_starts)
+        self.num_bytes = int(index.num_bytes[0])
+        self.is_packed = bool(index.shard_is_packed.any())
+        self._shards = [self._request.found.shards[number] for number in index.shard_numbers]
+        self._index = index
+        self._fetchers: dict[int, Fetcher] = {}  # by process, as a fork must not inherit a lock
+        self._named_files: dict[int, dict[int, list[str]]] = {}  # by shard and row group
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict.fromkeys(["ids", "_index", "_fetchers", "_named_files"])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        index = self._request.load(IndexStore(self._storage.folder), lambda _: None)
+        if self._split not in index.splits:
+            raise no_images(self._request.found.location, index.skipped)
+        self._use(index.splits[self._split])
+
+    def content(self, index: int) -> bytes | Path:
+        """Returns the file of image `index`."""
+        index = range(len(self))[index]
+        if not self.is_packed:
+            return file_or_raise(self._read_part(self._part_of(index), [index])[0])
+        if os.getpid() not in self._fetchers:
+            self._fetchers = {os.getpid(): Fetcher(self, None, _SAMPLE_BYTES)}
+        return file_or_raise(self._fetchers[os.getpid()].files([index])[0])
+
+    def fetch(self, indices: np.ndarray) -> list[Fetched]:
+        files: list[Fetched] = [""] * len(indices)
+        parts = np.searchsorted(self._index.shard_starts, indices, side="right") - 1
+        groups = [np.flatnonzero(parts == part) for part in np.unique(parts)]
+
+        def read(positions: np.ndarray) -> list[Fetched]:
+            return self._read_part(parts[positions[0]], indices[positions].tolist())
+
+        results = in_threads(read, groups) if self.is_remote else map(read, groups)
+        for positions, result in zip(groups, results, strict=True):
+            for position, file in zip(positions.tolist(), result, strict=True):
+                files[position] = file
+        return files
+
+    def stamp(self, index: int) -> str:
+        """Returns the version of the image's shard, its place in it, and the times of any file that it names."""
+        part = self._part_of(index)
+        shard = self._shards[part]
+        location = self._index.locations[index].tolist()
+        stamp = f"{self._storage.location(shard.name)} {shard.size} {shard.version} {location}"
+        if not is_parquet(shard.name):
+            return stamp
+        column = self._request.wanted.image_column
+        stamp += f" {column}"
+        with suppress(OSError, ValueError):  # Reading the image gives the reason.
+            if not self.is_remote and part not in self._named_files:
+                self._named_files[part] = {}  # A damaged shard is tried once.
+                self._named_files[part] = named_files(self._storage, shard, column)
+            if (paths := self._named_files.get(part, {}).get(location[0])) and paths[location[1]]:
+                status = named_file(self._storage, shard, paths[location[1]]).stat()
+                stamp += f" {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return stamp
+
+    def fingerprint(self) -> str:
+        """Returns a hash of the ids."""
+        return self._index.id_hash.tobytes().hex()[:16]
+
+    def blocks(self) -> Blocks:
+        """Returns the row groups, the compressed shards, or else runs of 100 images."""
+        starts = self._index.block_starts
+        fitting = WINDOW_BYTES * (len(starts) - 1) // max(self.num_bytes, 1)
+        return Blocks(starts, max(min(fitting, WINDOW_BLOCKS), _MIN_WINDOW_BLOCKS))
+
+    def outline(self) -> Outline:
+        index = self._index
+        contents = np.stack([np.diff(index.shard_starts), index.shard_checksums], axis=1).tolist()
+        names = [printable(shard.name) for shard in self._shards]
+        return Outline(
+            dict(zip(names, contents, strict=True)), np.diff(index.block_starts).tolist(), self.fingerprint()
+        )
+
+    def sample_indices(self, size: int) -> list[int]:
+        """Returns a fixed sample. From a large set of blocks that must be read whole, it draws on a few of them."""
+        if not self.is_packed or self.num_bytes <= _SAMPLE_BYTES:
+            return super().sample_indices(size)
+        starts = self._index.block_starts
+        num_blocks = len(starts) - 1
+        wanted = max(_SAMPLE_BYTES * num_blocks // (2 * self.num_bytes), _MIN_SAMPLE_BLOCKS)
+        generator = np.random.default_rng(0)
+        blocks = generator.permutation(num_blocks)[:wanted]
+        candidates = np.concatenate([np.arange(starts[block], starts[block + 1]) for block in blocks])
+        return [int(index) for index in generator.permutation(candidates)[:size]]
+
+    def _part_of(self, index: int) -> int:
+        return int(self._index.shard_starts.searchsorted(index, side="right")) - 1
+
+    def _read_part(self, part: int, indices: list[int]) -> list[Fetched]:
+        shard = self._shards[part]
+        if shard == LOOSE_FILES:
+            return in_threads(self._read_loose, indices)
+        locations = self._index.locations[indices].tolist()
+        is_packed = self._index.shard_is_packed[part]
+        return read_shard(self._storage, shard, locations, self._request.wanted, is_packed=is_packed)
+
+    def _read_loose(self, index: int) -> Fetched:
+        try:
+            return self._storage.read_ranges(self.ids[index], [(0, int(self._index.locations[index, 1]))])[0]
+        except (OSError, ValueError) as error:
+            return describe_unreachable(error)
+
+
+# Keeps the places of lost or damaged shards, so that a run goes on with the batches that it would have had.
+
+_GAP = -1
+_REASON = "its shard was lost or damaged after the run began"
+
+
+def lost_shards(earlier: Outline, now: Outline) -> list[str]:
+    """The shards that have lost some or all of their images. Raises if one has gained images, or has other ones."""
+    if list(earlier.shards.values()) == list(now.shards.values()):  # A single shard may be renamed.
+        return []
+    for name, (count, checksum) in now.shards.items():
+        if name not in earlier.shards:
+            raise DataError(f"the shard {name} is new. Move it away")
+        earlier_count, earlier_checksum = earlier.shards[name]
+        if count >= earlier_count and checksum != earlier_checksum:
+            raise DataError(f"{name or 'a file in the store'} has changed. Restore it")
+    return [name for name, content in earlier.shards.items() if now.shards.get(name) != content]
+
+
+class ShardsWithGaps(FetchedImages):
+    """The `present` images, at the indices that they had in `earlier`. A shard that has lost any is left out whole."""
+
+    def __init__(self, present: ShardImages, earlier: Outline) -> None:
+        super().__init__(present.decoder)
+        self.cache = present.cache
+        self.num_bytes = present.num_bytes
+        self.is_remote = present.is_remote
+        self.is_packed = present.is_packed
+        self._present = present
+        self._earlier = earlier
+
+        now = present.outline()
+        present_starts = dict(zip(now.shards, _starts(now).tolist(), strict=False))
+        lost = set(lost_shards(earlier, now))
+        self._names = list(earlier.shards)
+        self._starts = _starts(earlier)
+        self._present_starts = np.array([_GAP if name in lost else present_starts[name] for name in self._names])
+        self.ids = _IdsWithGaps(self, int(self._starts[-1]))
+
+    def present_indices(self, indices: np.ndarray) -> np.ndarray:
+        """The index [N] among the present images of each of `indices` [N], or -1."""
+        shards = self._starts.searchsorted(indices, side="right") - 1
+        starts = self._present_starts[shards]
+        return np.where(starts == _GAP, _GAP, starts + indices - self._starts[shards])
+
+    def content(self, index: int) -> bytes | Path:
+        """Returns the file of image `index`."""
+        if (present := self._present_index(index)) == _GAP:
+            raise DataError(_REASON)
+        return self._present.content(present)
+
+    def fetch(self, indices: np.ndarray) -> list[Fetched]:
+        present = self.present_indices(indices)
+        files = iter(self._present.fetch(present[present != _GAP]))
+        return [_REASON if index == _GAP else next(files) for index in present]
+
+    def stamp(self, index: int) -> str | None:
+        """Returns the stamp of an image that is present."""
+        present = self._present_index(index)
+        return None if present == _GAP else self._present.stamp(present)
+
+    def fingerprint(self) -> str:
+        """Returns the hash of the earlier ids."""
+        return self._earlier.fingerprint
+
+    def blocks(self) -> Blocks:
+        """Returns the earlier blocks."""
+        return Blocks(np.cumsum([0, *self._earlier.block_sizes]), self._present.blocks().window)
+
+    def id_at(self, index: int) -> str:
+        """A lost image is known by its shard and its position."""
+        if (present := self._present_index(index)) != _GAP:
+            return self._present.ids[present]
+        shard = self._starts.searchsorted(index, side="right") - 1
+        return f"{self._names[shard]}/#{index - self._starts[shard]}"
+
+    def _present_index(self, index: int) -> int:
+        return int(self.present_indices(np.array([index]))[0])
+
+
+class _IdsWithGaps(LazyIds):
+    def __init__(self, images: ShardsWithGaps, count: int) -> None:
+        self._images = images
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _at(self, index: int) -> str:
+        return self._images.id_at(index)
+
+
+def _starts(outline: Outline) -> np.ndarray:
+    return np.cumsum([0, *(count for count, _ in outline.shards.values())])

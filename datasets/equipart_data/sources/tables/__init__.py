@@ -1,0 +1,1 @@
+"""Tables: lists of images, metadata files and embeddings."""

@@ -1,0 +1,1 @@
+"""`cluster`, `predict` and `export`, from their options to their results."""

@@ -1,0 +1,103 @@
+"""`--within DIR:CLUSTER`: the images of one cluster of an earlier result."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from equipart.clusters.folder.history import History, listings
+from equipart.clusters.folder.store import Contents
+from equipart.clusters.folder.tables import CLUSTERS_FILE, Names, read_named_table, safe_id
+from equipart.clusters.inputs import Inputs
+from equipart.common.console import say
+from equipart.errors import InputError
+from equipart.storage.records import MODEL_FILE, read_summary
+from equipart.storage.tensor_file import read_header
+
+_LISTED_NAMES = 10
+
+
+@dataclass(frozen=True)
+class ParentCluster:
+    folder: Path
+    label: str  # the cluster's number or name, as it was typed
+    ids: frozenset[str]  # as in clusters.csv
+    summary: dict[str, Any]
+    has_encoder: bool
+
+    @classmethod
+    def read(cls, within: str, out: Path) -> "ParentCluster":
+        folder, label = _split(within)
+        if folder.resolve() == out.resolve():
+            raise InputError(f"--within would replace the clusters in {folder}; give a new folder as --out")
+        rows, names, k = read_named_table(folder)
+        numbers = _find_clusters(label, names, k, folder)
+        ids = frozenset(image_id for image_id, cluster in rows if cluster in numbers)
+        if not ids:
+            raise InputError(f"cluster {label} of {folder} is empty")
+        if len(numbers) > 1:
+            say(f"clusters {', '.join(map(str, sorted(numbers)))} have one name, and are taken together")
+        has_encoder = bool(read_header(folder / MODEL_FILE).get("architecture"))
+        return cls(folder, label, ids, read_summary(folder, strict=False), has_encoder)
+
+    def __str__(self) -> str:
+        return f"{self.folder.absolute()}:{self.label}"
+
+    @property
+    def source(self) -> str:
+        source = self.summary.get("source") or self.summary.get("root")  # A run has only the latter.
+        if not isinstance(source, str):
+            raise InputError(f"{self.folder} does not record a source that can be opened again; give it as SOURCE")
+        return source
+
+    @property
+    def root(self) -> str | None:
+        """Where the files are that its table names."""
+        return self.summary.get("root") if Path(self.summary.get("source") or "").is_file() else None
+
+    def select(self, inputs: Inputs) -> Inputs:
+        """`inputs` with only this cluster's images selected."""
+        selected = np.fromiter((safe_id(image_id) in self.ids for image_id in inputs.ids), bool, len(inputs))
+        found = {safe_id(inputs.ids[row]) for row in np.flatnonzero(selected).tolist()}
+        if not found:
+            raise InputError(f"the source has none of the ids in cluster {self.label}, such as {min(self.ids)}")
+        reasons = {safe_id(image_id): reason for image_id, reason in inputs.skipped}
+        gone = [(name, reasons.get(name, "it is no longer in the source")) for name in sorted(self.ids - found)]
+        return replace(inputs, selected=selected, skipped=gone)
+
+    def check_contents(self, inputs: Inputs) -> None:
+        """Refuse if the selected ids now stand for other images. For rank 0 alone."""
+        rows = np.flatnonzero(inputs.is_wanted)
+        remedy = f"repeat the command that made {self.folder}, and then this one"
+        if (history := History.load(self.folder)) is not None:
+            contents = Contents.read(inputs, self.folder, fresh=False).numbers
+            ids = [inputs.ids[row] for row in rows.tolist()]
+            is_same = np.isin(listings(ids, contents[rows]), history.listed)
+            if not is_same.all():
+                raise InputError(f"{ids[int(is_same.argmin())]} has changed since it was clustered; {remedy}")
+        elif inputs.matrix is not None and self.summary.get("images", 0) + self.summary.get("skipped", 0) != len(
+            inputs
+        ):
+            raise InputError(f"the source has {len(inputs):,} rows, unlike the one that was clustered; {remedy}")
+
+
+def _split(within: str) -> tuple[Path, str]:
+    """Both a folder and a name may have colons."""
+    colons = [place for place, character in enumerate(within) if character == ":"]
+    if not colons:
+        raise InputError(f"--within must be a folder and a cluster's number or name, such as clusters:3; not {within}")
+    is_result = [(Path(within[:place]).expanduser() / CLUSTERS_FILE).is_file() for place in colons]
+    place = colons[is_result.index(True)] if any(is_result) else colons[-1]
+    return Path(within[:place]).expanduser(), within[place + 1 :].strip()
+
+
+def _find_clusters(label: str, names: Names, k: int, folder: Path) -> set[int]:
+    if label.isdecimal() and int(label) < k:
+        merged = names.merged(k)
+        return set(np.flatnonzero(merged == merged[int(label)]).tolist())
+    if numbers := names.clusters_of(label):
+        return set(numbers)
+    known = sorted(set(names.by_cluster.values()))[:_LISTED_NAMES]
+    hint = f", with names such as {', '.join(map(repr, known))}" if known else ""
+    raise InputError(f"{folder} has no cluster {label!r}; its clusters are 0 to {k - 1}{hint}")

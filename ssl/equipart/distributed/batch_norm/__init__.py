@@ -1,0 +1,1 @@
+"""Batch norm over all ranks."""

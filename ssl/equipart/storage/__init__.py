@@ -1,0 +1,1 @@
+"""What is stored: writing it safely, and opening it in any later release."""

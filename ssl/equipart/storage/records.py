@@ -1,0 +1,104 @@
+"""Reading the folder of a run or of `cluster`. Free of torch, so that `equipart status` is instant."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from equipart.common.passwords import map_texts, without_stored_password
+from equipart.errors import InputError
+from equipart.storage.ownership import was_written
+
+FORMAT_VERSION = 2  # of a folder's layout and its tensor files
+SUMMARY_FILE = "summary.json"
+CONFIG_FILE = "config.yaml"
+MODEL_FILE = "model.safetensors"
+BASELINE_FILE = "baseline.safetensors"
+_RUN_RESULTS = ("clusters.csv", "skipped.csv", "duplicates.csv", MODEL_FILE, "encoder.safetensors")
+_LATER_RESULTS = ("report.html", "outliers.csv")
+
+
+class UnusableRecord(InputError):
+    """A JSON file is damaged, or is someone else's."""
+
+
+def read_config(run_dir: Path) -> dict[str, Any]:
+    path = run_dir / CONFIG_FILE
+    if not path.is_file():
+        raise InputError(f"{run_dir} is not a run: it has no config.yaml")
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is damaged: {' '.join(str(error).split())}") from error
+    if not isinstance(config, dict):
+        raise InputError(f"{path} is damaged: it holds no settings")
+    return dict(map_texts(without_stored_password, config))
+
+
+def read_summary(folder: Path, *, strict: bool = True) -> dict[str, Any]:
+    """The summary of a run or of `cluster`'s output. Empty if there is none, or without `strict` if it is unusable."""
+    try:
+        return read_record(folder / SUMMARY_FILE)
+    except (UnusableRecord, OSError):
+        if strict:
+            raise
+        return {}
+
+
+def has_progress(run_dir: Path) -> bool:
+    """Whether the folder holds a run that is finished, or can be resumed."""
+    return has_checkpoint(run_dir) or read_summary(run_dir).get("status") == "done"
+
+
+def has_checkpoint(run_dir: Path) -> bool:
+    return any(run_dir.glob("checkpoints/step_*.safetensors"))
+
+
+def lost_results(run_dir: Path) -> list[str]:
+    """The files of a finished run that are missing or empty. Early runs did not write all, and have no record."""
+    expected = [run_dir / name for name in _RUN_RESULTS]
+    expected += [run_dir / name for name in _LATER_RESULTS if was_written(run_dir / name)]
+    return [path.name for path in expected if not path.is_file() or path.stat().st_size == 0]
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A JSON object with a format version; empty if there is no such file."""
+    try:
+        record = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise UnusableRecord(f"{path} is damaged: {error}") from error
+    if not isinstance(record, dict) or not isinstance(record.get("version"), int):
+        raise UnusableRecord(f"{path} was not written by equipart")
+    if record["version"] > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {record['version']}, from a newer equipart; upgrade to read it")
+    return dict(map_texts(without_stored_password, record))
+
+
+def score(summary: dict[str, Any]) -> float | None:
+    """What runs are ranked by: cluster accuracy, or without labels the effective rank. None without final clusters."""
+    if "clusters" not in summary:
+        return None
+    figure: float | None = summary.get("acc", summary.get("health", {}).get("rank"))
+    return figure
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """{"a": {"b": 1}} -> {"a.b": 1}"""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def put(config: dict[str, Any], key: str, value: Any) -> None:
+    """Set the dotted `key` in a nested `config`."""
+    *parents, last = key.split(".")
+    for name in parents:
+        config = config.setdefault(name, {})
+    config[last] = value

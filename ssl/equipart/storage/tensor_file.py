@@ -1,0 +1,98 @@
+"""The one container for stored tensors: safetensors, with a JSON header, a format version and a checksum."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from equipart.errors import InputError
+from equipart.storage.files import atomic, share_like_folder
+from equipart.storage.records import FORMAT_VERSION
+
+
+class DamagedFile(InputError):
+    """The file is cut short or its bytes have changed."""
+
+
+def save_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+    """Write atomically. Each entry of `header` becomes a JSON string in the safetensors metadata."""
+    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    metadata = {key: json.dumps(value) for key, value in header.items()}
+    metadata |= {"format": "pt", "kind": kind, "version": str(FORMAT_VERSION)}
+    metadata["checksum"] = _checksum(stored, metadata)
+    with atomic(path) as partial:
+        save_file(stored, partial, metadata)
+        share_like_folder(partial)
+
+
+def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the tensors, on the CPU, and the header. Runs no code from the file."""
+    if not path.is_file():
+        raise InputError(f"{path} does not exist")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except SafetensorError as error:
+        raise DamagedFile(f"{path} is damaged: {error}") from error
+    version = metadata.get("version", "")
+    if version.isdigit() and int(version) > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}, from a newer equipart; upgrade to read it")
+    if metadata.pop("checksum", None) != _checksum(tensors, metadata):
+        raise DamagedFile(f"{path} is damaged, or was not written by equipart: its checksum does not match")
+    if metadata["kind"] != kind:
+        raise InputError(f"{path} is of the kind '{metadata['kind']}', not '{kind}'")
+    header = {key: json.loads(text) for key, text in metadata.items() if key not in ("format", "kind")}
+    return tensors, header
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """The header alone, without the check of `load_tensors`. Empty if it cannot be read."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        return {key: json.loads(text) for key, text in metadata.items() if key not in ("format", "kind", "checksum")}
+    except (SafetensorError, OSError, ValueError):
+        return {}
+
+
+def stored_kind(path: Path) -> str | None:
+    """The `kind` that a file was saved with, or None if it is not from `save_tensors`."""
+    try:
+        with safe_open(path, "pt") as file:
+            return (file.metadata() or {}).get("kind")
+    except (SafetensorError, OSError):
+        return None
+
+
+def is_others_file(path: Path) -> bool:
+    """Whether it exists, and is neither from `save_tensors` nor what is left of such a file."""
+    try:
+        with safe_open(path, "pt") as file:
+            return not {"kind", "checksum"} & (file.metadata() or {}).keys()
+    except (SafetensorError, OSError):
+        return path.is_file() and path.suffix != ".safetensors"
+
+
+def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def under_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors whose names start with `prefix`, named without it."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    checksum = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name}{tensor.dtype}{list(tensor.shape)}".encode(), checksum)
+        if tensor.numel():
+            checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"

@@ -1,1 +1,0 @@
-"""Clustering and scoring a run: during training, at its end, and in `equipart eval`."""

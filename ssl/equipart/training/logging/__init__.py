@@ -1,0 +1,1 @@
+"""What a run measures and says, and where that goes."""

@@ -1,0 +1,115 @@
+"""`parallel.shard`: FSDP2 splits the weights of the student and the teacher among the ranks.
+
+A block's weights are gathered only while it runs. Whatever a method has outside its `Network`s stays whole on every
+rank, since its loss reads such weights, the prototypes above all, without calling their module.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import checkpoint
+
+from equipart.distributed.shards import gather_whole, is_sharded
+from equipart.methods import Method, Views
+from equipart.models import Encoder, Network
+from equipart.models.drop_path import draws
+from equipart.models.layers import find_blocks
+
+
+class ShardedMethod:
+    """Shards `method` in place, and stands in for its forward pass, as DistributedDataParallel would. Collective."""
+
+    def __init__(self, method: Method, device: torch.device) -> None:
+        self._method = method
+        self._empty_result = _without_weights(method.result)
+        self._whole_result: Network | None = None
+
+        assert dist.group.WORLD is not None
+        mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
+        scalars = {weight for weight in method.parameters() if weight.ndim == 0}  # They have no rows to split.
+        shard = partial(fully_shard, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
+        for network in [part for part in method.modules() if isinstance(part, Network)]:
+            for weight in network.parameters():
+                weight.data = weight.data.contiguous()  # FSDP2 refuses the channels-last layout.
+            for block in find_blocks(network.encoder.backbone):
+                shard(block)
+            # FSDP2 loses gradients if an output that is a view, as a class token is, is then changed in place.
+            network.encoder.register_forward_hook(lambda _module, _inputs, features: features.clone())
+            for part in network.children():  # Each on its own, as a method may call the encoder or a head alone.
+                shard(part)
+            register_fsdp_forward_method(network.encoder, Encoder.forward_patches.__name__)
+        self._root = _Root(method)
+        shard(self._root, ignored_params={weight for weight in method.parameters() if not is_sharded(weight)})
+
+    def __call__(self, views: Views) -> dict[str, Tensor]:
+        self._whole_result = None
+        outputs: dict[str, Tensor] = self._root(lambda: views)
+        return outputs
+
+    def whole_result(self) -> Network:
+        """An ordinary copy of `method.result` in evaluation mode, kept until the next forward pass. Collective."""
+        if self._whole_result is None:
+            state = {name: gather_whole(tensor).clone() for name, tensor in self._method.result.state_dict().items()}
+            network = copy.deepcopy(self._empty_result)
+            network.load_state_dict(state, assign=True)
+            self._whole_result = network.to(memory_format=torch.channels_last).eval()
+        return self._whole_result
+
+
+class _Root(nn.Module):
+    """FSDP2's root. It takes the views from a function, since on a GPU FSDP2 would turn them into a plain list."""
+
+    def __init__(self, method: Method) -> None:
+        super().__init__()
+        self.method = method
+
+    def forward(self, get_views: Callable[[], Views]) -> dict[str, Tensor]:
+        outputs: dict[str, Tensor] = self.method(get_views())
+        return {name: output.clone() for name, output in outputs.items()}  # no views, as for the encoder
+
+
+def _without_weights(network: Network) -> Network:
+    placeholders = {id(weight): nn.Parameter(weight.to("meta"), requires_grad=False) for weight in network.parameters()}
+    return copy.deepcopy(network, memo=placeholders)
+
+
+# `train.activation_checkpointing`: each block keeps only its input, and runs again in the backward pass.
+
+
+def recompute_blocks(backbone: nn.Module) -> None:
+    """In place, and without a wrapper module, which would rename the weights."""
+    for block in find_blocks(backbone) or [backbone]:
+        block.forward = partial(_checkpointed, block.forward)
+
+
+@contextmanager
+def statistics_kept(module: nn.Module) -> Iterator[None]:
+    """For passes that must leave no trace in batch norm's buffers, such as the recomputation in a backward pass."""
+    layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+    buffers = [buffer for layer in layers for buffer in layer.buffers()]
+    saved = [buffer.clone() for buffer in buffers]
+    yield
+    for buffer, values in zip(buffers, saved, strict=True):
+        buffer.copy_(values)
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    keys, count = draws.keys, draws.count
+
+    def with_the_same_draws(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():  # A compiled graph repeats its own operations.
+            draws.keys, draws.count = keys, count
+        return forward(*args, **kwargs)
+
+    return checkpoint(with_the_same_draws, *args, use_reentrant=False, **kwargs)

@@ -1,1 +1,0 @@
-"""Experiment trackers, which get a copy of what a run logs."""
