@@ -12,21 +12,20 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def example(page, number):
+    return re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)[number]
+
+
+@pytest.mark.parametrize(("page", "number"), [("python", 0), ("library", 1), ("library", 2)])
+def test_example(page, number):
+    exec(example(page, number), {})
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("page", "block", "ranks"),
-    [
-        ("distributed", 1, 2),
-        ("spatial", 0, 2),
-        ("assign", 0, 1),
-        ("data", 0, 1),
-        ("python", 0, 1),
-        ("clustering", 0, 1),
-    ],
-)
-def test_example(page, block, ranks):
-    code = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)[block]
-    for ending in run_fresh(lambda: exec(code, {}), ranks).values():
+@pytest.mark.parametrize("number", [0, 3])
+def test_example_on_two_ranks(number):
+    code = example("library", number)
+    for ending in run_fresh(lambda: exec(code, {}), 2).values():
         assert ending.status == 0, ending.output
 
 
