@@ -1,8 +1,7 @@
 """What is to be clustered: the images of all splits end to end, or the rows of a file of embeddings."""
 
 import os
-import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,8 @@ import torch
 from PIL import Image
 
 from equipart.common.console import ProgressDisplay, say
-from equipart.distributed import broadcast_object, generalized_all_gather, get_world_size, on_rank0
+from equipart.distributed import on_rank0
+from equipart.distributed.sources import load_source
 from equipart.errors import InputError
 from equipart_data import DataError, FileImages, Images, Source, open_source
 from equipart_data.decoding.decoder import Decoder, decoder_options
@@ -29,7 +29,6 @@ from equipart_data.sources.embeddings import (
 )
 from equipart_data.sources.python import as_source, images_and_labels, is_array, is_frame, to_content, to_numpy
 from equipart_data.sources.reading import prepare_reading
-from equipart_data.sources.shards.images import ShardImages
 from equipart_data.sources.shards.storage import locate
 from equipart_data.sources.source import build_source, split_name
 
@@ -232,24 +231,6 @@ def open_inputs(
     return Inputs.from_source(source)
 
 
-def load_source(load: Callable[[], Source]) -> Source:
-    """Rank 0 loads first, to scan, index or download. The others are sent its files or shards, or load after it."""
-    source: Source | None = None
-
-    def load_first() -> bool:
-        nonlocal source
-        source = load()
-        if not isinstance(source, Source):
-            raise InputError(f"data._target_ must return an equipart_data.Source, not a {type(source).__name__}")
-        for note in source.notes:
-            say(note)
-        return isinstance(source.splits["train"].images, FileImages | ShardImages)
-
-    if not on_rank0(load_first):
-        return source or load()
-    return source if source is not None and get_world_size() == 1 else _share(source)
-
-
 def check_mostly_readable(ids: Sequence[str], failures: Failures, tried: int) -> None:
     """A few bad files are normal. A majority means a wrong folder, a failing disk or a broken encoder."""
     if 2 * len(failures) <= tried:
@@ -307,30 +288,6 @@ def _from_embeddings(path: Path, embeddings: Embeddings, options: Mapping[str, A
         raise InputError(f"{path} has no file names, so there is nothing to look for in --root")
     images: dict[str, Images] = {} if pictures is None else {"train": pictures}
     return Inputs(ids, {"train": range(count)}, labels, classes, embeddings.skipped, images, embeddings.matrix)
-
-
-def _share(source: Source | None) -> Source:
-    """Rank 0's `source`. The others load the index of its shards themselves, which may fail. Collective."""
-    packed = broadcast_object(b"" if source is None else pickle.dumps(source))
-    outcome: dict[str, str] | str
-    try:
-        source = source or pickle.loads(packed)
-        assert source is not None
-        outcome = {
-            name: each.images.fingerprint()
-            for name, each in source.splits.items()
-            if isinstance(each.images, ShardImages)
-        }
-    except DataError as error:
-        outcome = str(error)
-    outcomes = generalized_all_gather(outcome)
-    for rank, theirs in enumerate(outcomes):
-        if isinstance(theirs, str):
-            raise InputError(f"rank {rank}: {theirs}")
-        if theirs != outcomes[0]:
-            raise InputError(f"rank {rank} finds other images in the shards than rank 0; do all see the same files?")
-    assert source is not None
-    return source
 
 
 # Which split is scored.

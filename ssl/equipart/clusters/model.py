@@ -1,6 +1,6 @@
 """All that is needed to give a new image its cluster."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -265,10 +265,23 @@ def sort_by_size(centroids: Tensor, sizes: Tensor) -> Tensor:
     return centroids[sizes.argsort(descending=True, stable=True)]
 
 
-def reading_options(images: Images) -> dict[str, Any]:
-    """The options of `open_source` with which new files give pixels of the same kind as `images`."""
+def reading_options(images: Images, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """A model's `reading`: the options of `open_source` under which new files give pixels of the kind of `images`.
+
+    Of the `options` that `images` were opened with, it keeps those that choose among files and columns.
+    """
+    reading: dict[str, Any] = {"channels": images.channels}
     if isinstance(images, DecodedImages):
-        return images.decoder.options()
-    if images.channels not in RGB_OR_GREY:
-        return {"bands": list(range(images.channels))}
-    return {"channels": images.channels}
+        reading = images.decoder.options()
+    elif images.channels not in RGB_OR_GREY:
+        reading = {"bands": list(range(images.channels))}
+    if options and options.get("suffixes"):
+        reading["suffixes"] = list(options["suffixes"])
+    if options and options.get("image_column") is not None:
+        reading["image_column"] = options["image_column"]
+    return reading
+
+
+def reading_for_model(reading: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored `reading`, to open new images with. One without a measured range knows only 8-bit pictures: `{}`."""
+    return {**reading, "value_range": {}} if reading.get("value_range", "source") == "source" else dict(reading)

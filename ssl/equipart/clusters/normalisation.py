@@ -1,8 +1,8 @@
-"""Normalisation from the data, for bands of which an encoder's weights know nothing."""
+"""The mean and std of images' bands, for an encoder whose weights were not made for those bands."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,20 +23,48 @@ _MAX_SHIFT = 1  # of the mean, in standard deviations
 _MAX_STD_RATIO = 2
 
 
-def normalise_from_data(
-    encoder: Encoder, images: Images, workers: int | None = None, *, earlier: Mapping[str, Any] | None = None
-) -> None:
-    """Measure the mean and std of `images`, if they are bands and the encoder has none of its own. Collective.
+class BandStatistics(NamedTuple):
+    """Of pixels in 0..1."""
 
-    The mean and std of the `earlier` preprocessing stay if they fit, so that a few new files keep the embeddings valid.
+    mean: list[float]
+    std: list[float]
+
+    def fits(self, mean: Sequence[float], std: Sequence[float]) -> bool:
+        """Whether to normalise these bands with `mean` and `std` is good enough."""
+        if len(self.mean) not in (1, len(mean)):
+            return False
+        shift = np.abs(np.subtract(self.mean, mean)) / std
+        ratio = np.divide(self.std, std)
+        return bool((shift <= _MAX_SHIFT).all() and (np.maximum(ratio, 1 / ratio) <= _MAX_STD_RATIO).all())
+
+
+def measure_bands(encoder: Encoder, images: Images, workers: int | None = None) -> BandStatistics | None:
+    """Measure a sample of `images`, unless they are grey or RGB. Collective."""
+    if images.channels in RGB_OR_GREY:
+        return None
+    return on_rank0(lambda: _measure(images, encoder.preprocessing.size, workers))
+
+
+def normalise_from_data(
+    encoder: Encoder,
+    images: Images,
+    workers: int | None = None,
+    *,
+    earlier: Mapping[str, Any] | None = None,
+    measured: BandStatistics | None = None,
+) -> None:
+    """Give `encoder` the mean and std of `images`, if they are bands and it has none of its own. Collective.
+
+    Those of the `earlier` preprocessing stay if they fit, so that a few new files keep stored embeddings valid.
     """
     has_picked_bands = isinstance(images, DecodedImages) and images.decoder.bands is not None
     if encoder.has_own_normalisation or (images.channels in RGB_OR_GREY and not has_picked_bands):
         return
-    mean, std = on_rank0(lambda: _measure(images, encoder.preprocessing.size, workers))
-    if earlier and "mean" in earlier and _is_close(earlier["mean"], earlier["std"], mean, std):
+    measured = measured or on_rank0(lambda: _measure(images, encoder.preprocessing.size, workers))
+    if earlier and "mean" in earlier and measured.fits(earlier["mean"], earlier["std"]):
         encoder.preprocessing = replace(encoder.preprocessing, mean=earlier["mean"], std=earlier["std"])
         return
+    mean, std = measured
     say(f"normalisation, measured on a sample: mean {mean}, std {std}")
     repeats = len(encoder.preprocessing.mean) if images.channels == 1 else 1
     encoder.preprocessing = replace(encoder.preprocessing, mean=mean * repeats, std=std * repeats)
@@ -50,11 +78,8 @@ def normalise_again(encoder: Encoder, images: Images, workers: int | None = None
 
 
 def normalisation_fits(encoder: Encoder, images: Images) -> bool:
-    """Whether `images` are grey or RGB, or their bands have about the mean and std of `encoder`. Collective."""
-    if images.channels in RGB_OR_GREY:
-        return True
-    expected = encoder.preprocessing
-    return _is_close(expected.mean, expected.std, *on_rank0(lambda: _measure(images, expected.size, None)))
+    measured = measure_bands(encoder, images)
+    return measured is None or measured.fits(encoder.preprocessing.mean, encoder.preprocessing.std)
 
 
 def check_bands(encoder: Encoder, images: Images) -> None:
@@ -66,16 +91,8 @@ def check_bands(encoder: Encoder, images: Images) -> None:
         )
 
 
-def _is_close(old_mean: Sequence[float], old_std: Sequence[float], mean: list[float], std: list[float]) -> bool:
-    if len(mean) not in (1, len(old_mean)):
-        return False
-    shift = np.abs(np.subtract(mean, old_mean)) / old_std
-    ratio = np.divide(std, old_std)
-    return bool((shift <= _MAX_SHIFT).all() and (np.maximum(ratio, 1 / ratio) <= _MAX_STD_RATIO).all())
-
-
-def _measure(images: Images, view_size: int, workers: int | None) -> tuple[list[float], list[float]]:
-    """Each band's mean and standard deviation in 0..1. Every image counts the same, whatever its size."""
+def _measure(images: Images, view_size: int, workers: int | None) -> BandStatistics:
+    """Every image counts the same, whatever its size."""
     indices = np.sort(images.sample_indices(_SAMPLE_SIZE))
     requests = [indices[start : start + _BATCH_SIZE] for start in range(0, len(indices), _BATCH_SIZE)]
     moments = []
@@ -91,4 +108,4 @@ def _measure(images: Images, view_size: int, workers: int | None) -> tuple[list[
         raise InputError(f"none of {len(indices)} sampled images can be read; {images.ids[index]}: {reason}")
     mean, mean_square = np.mean(moments, axis=0)
     std = np.sqrt(np.maximum(mean_square - mean**2, _MIN_STD**2))
-    return mean.round(3).tolist(), std.round(3).tolist()
+    return BandStatistics(mean.round(3).tolist(), std.round(3).tolist())

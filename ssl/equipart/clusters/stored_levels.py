@@ -1,23 +1,17 @@
 """New images under a finished model: they are read as its own were, and the user learns which that spoils."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from equipart.clusters.folder.tables import write_skipped
 from equipart.clusters.inputs import Inputs
+from equipart.clusters.model import reading_for_model  # noqa: F401 MOVED
 from equipart.common.console import say, warn
 from equipart.distributed import generalized_all_gather, get_rank, get_world_size, share
 from equipart.storage.staging import staged
 from equipart_data.decoding.spreads import Misfits, survey
 from equipart_data.images import DecodedImages
-
-
-def reading_for_model(reading: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's options for `open_source`. No range at all says that it knows only 8-bit pictures."""
-    return {**reading, "value_range": {}} if reading.get("value_range", "source") == "source" else dict(reading)
 
 
 def find_misfits(inputs: Inputs) -> Misfits:
