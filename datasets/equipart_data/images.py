@@ -1,23 +1,30 @@
 """Sets of images. They hold no labels, so labels cannot leak into training."""
 
+import copy
 import hashlib
 import os
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from equipart_data.decoding.decoder import Content, Decoder, downscale_pixels
 from equipart_data.errors import DataError
-from equipart_data.loading.blocks import BLOCK_IMAGES, WINDOW_BYTES, BlockCache, Blocks, Fetched, block_numbers
+from equipart_data.identity import UNKNOWN, Manifest, Parts, content_checksum, crc32, hash64, look_up
+from equipart_data.loading.blocks import BLOCK_IMAGES, WINDOW_BYTES, BlockCache, Blocks, Fetch, Fetched
 from equipart_data.loading.cache import ImageCache
-from equipart_data.loading.workers import Fetch, Read
+from equipart_data.threads import in_threads
+
+# A manifest's sample. Files are quick to look at, so it has the sizes of many, and the checksums of some of those.
+_SAMPLE_SIZE = 64
+_MAX_FILE_SIZES = 100_000
+_MAX_CHECKSUMS = 10_000
+_MAX_CHECKSUM_BYTES = 2**28
 
 _HASH_CHUNK_IMAGES = 1024
-_HASH_CHUNK_BYTES = 2**22
+_MIN_CACHE_BYTES = 2**26
 
 
 class Images(ABC):
@@ -84,13 +91,66 @@ class Images(ABC):
         return None
 
     def checksum(self, index: int) -> int:
-        """Returns a CRC-32 of the content of image `index`, or -1 if each read gives another."""
-        first = self.pixel_checksum(index)
-        return first if first == self.pixel_checksum(index) else -1
+        """Returns a checksum of the content of image `index`, or -1 if each read gives another."""
+        first, second = (content_checksum(self.read_reduced(index, None)) for _ in range(2))
+        return first if first == second else UNKNOWN
 
-    def pixel_checksum(self, index: int) -> int:
-        """Returns a CRC-32 of image `index` as it is read."""
-        return zlib.crc32(self.read_reduced(index, None).tobytes())
+    def parts(self) -> Parts | None:
+        """Returns the files or shards that hold the images, or None if these cannot be lost one by one."""
+        return None
+
+    def manifest(self) -> Manifest:
+        """Returns what recognises this set later: its ids, and the content of as many images as are quick to read."""
+        indices = np.array(self.sample_indices(_MAX_FILE_SIZES if self.path(0) else _SAMPLE_SIZE), np.int64)
+        sizes = file_sizes(self, indices)
+        affordable = np.flatnonzero(sizes.cumsum()[:_MAX_CHECKSUMS] <= _MAX_CHECKSUM_BYTES)
+        checksums = np.full(len(indices), UNKNOWN)
+        checksums[affordable] = measure_images(self.checksum, self, indices[affordable])
+        return Manifest(len(self), self.fingerprint(), self.parts(), indices, checksums, sizes)
+
+    def full_manifest(self, earlier: Manifest | None = None, *, fresh: bool = False) -> Manifest:
+        """Finds the content of every image.
+
+        Args:
+            earlier: a full manifest. An image that has kept its stamp is not read again, unless a sample of them
+                shows that the stamps cannot be trusted.
+            fresh: read every image. Without it, those in an object store are known by their stamps alone, which saves
+                a download, unless they were read for `earlier`.
+
+        Returns:
+            A manifest whose `contents` has a number for each image.
+        """
+        indices = np.arange(len(self))
+        stamps = measure_images(self._hash_stamp, self, indices)
+        checksums = np.full(len(self), UNKNOWN)
+        if fresh or (earlier is not None and (earlier.checksums == UNKNOWN).all()):
+            earlier = None
+        if earlier is not None:
+            checksums = np.where(
+                stamps == UNKNOWN, UNKNOWN, look_up(earlier.stamps, earlier.checksums, stamps, UNKNOWN)
+            )
+            sample = np.array(self.sample_indices(_SAMPLE_SIZE), np.int64)
+            sample = sample[checksums[sample] != UNKNOWN]
+            if (measure_images(self.checksum, self, sample) != checksums[sample]).any():
+                checksums[:] = UNKNOWN
+        if fresh or earlier is not None or not (isinstance(self, FetchedImages) and self.is_remote):
+            unread = np.flatnonzero(checksums == UNKNOWN)
+            checksums[unread] = measure_images(self.checksum, self, unread)
+        return Manifest(len(self), "", indices=indices, checksums=checksums, stamps=stamps)
+
+    def with_cache(self, folder: Path, side: int, name: str = "") -> Self:
+        """Returns these images with a cache of their decoded pixels, or as they are if they are not decoded.
+
+        Args:
+            folder: where to keep the cache.
+            side: the limit for the longer side, to which the images are downscaled.
+            name: tells them from other images with the same ids, whose cache is in the same folder.
+        """
+        return self
+
+    def without_cache(self) -> Self:
+        """Returns these images in their full size, with no cache."""
+        return self
 
     def blocks(self) -> Blocks:
         """Returns the runs of images that are stored together. By default, they are 100 images long."""
@@ -109,6 +169,10 @@ class Images(ABC):
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def _hash_stamp(self, index: int) -> int:
+        stamp = self.stamp(index)
+        return UNKNOWN if stamp is None else hash64(f"{self.path(index) or self.ids[index]} {stamp}")
 
 
 class ArrayImages(Images):
@@ -158,12 +222,32 @@ class DecodedImages(Images):
     def content(self, index: int) -> Content:
         """Returns the file, the file's bytes or the values of image `index`."""
 
+    @property
+    def overrides_read(self) -> bool:
+        """Whether a subclass makes the pixels in a `read` of its own, so that `content` does not tell them."""
+        return type(self).read is not DecodedImages.read
+
     def checksum(self, index: int) -> int:
-        """Returns a CRC-32 of the file or the values of image `index`, or -1 if each read gives another."""
-        if type(self).read is not DecodedImages.read:  # A subclass overrides `read`.
+        """Returns a checksum of the file or the values of image `index`, or -1 if each read gives another."""
+        if self.overrides_read:
             return super().checksum(index)
-        first = _crc32(self.content(index))
-        return first if self.stamp(index) or first == _crc32(self.content(index)) else -1
+        first = content_checksum(self.content(index))
+        # What has a stamp is stored. A dataset's item may be random.
+        return first if self.stamp(index) or first == content_checksum(self.content(index)) else UNKNOWN
+
+    def with_cache(self, folder: Path, side: int, name: str = "") -> Self:
+        """Returns a copy with a cache in `folder` of the pixels, downscaled to `side`. `name` tells caches apart."""
+        images = copy.copy(self)
+        images.cache = ImageCache(folder, side, self.channels, f"{name} {self.fingerprint()} {self.decoder}")
+        return images
+
+    def without_cache(self) -> Self:
+        """Returns these images, or a copy of them, with no cache."""
+        if self.cache is None:
+            return self
+        images = copy.copy(self)
+        images.cache = None
+        return images
 
     def set_decoder(self, decoder: Decoder) -> None:
         """Decodes with `decoder` from now on."""
@@ -176,7 +260,7 @@ class DecodedImages(Images):
 
     def read_reduced(self, index: int, max_side: int | None) -> np.ndarray:
         """Decodes image `index` to uint8 `[H, W, C]`, with the longer side at most `max_side`."""
-        if type(self).read is not DecodedImages.read:  # A subclass overrides `read`.
+        if self.overrides_read:
             return super().read_reduced(index, max_side)
         return self._decode(index, max_side)
 
@@ -232,6 +316,7 @@ class FileImages(DecodedImages):
         self.root = Path(root).absolute()
         self._names = [os.fspath(name) for name in names]
         self.ids = [printable(name) for name in self._names]
+        self._unlisted: set[int] = set()
 
     def path(self, index: int) -> Path:
         """Returns the path of file `index`."""
@@ -239,28 +324,116 @@ class FileImages(DecodedImages):
 
     def content(self, index: int) -> Path:
         """Returns the path of file `index`."""
+        if index in self._unlisted:
+            raise DataError("no longer in the source")
         return self.path(index)
 
     def stamp(self, index: int) -> str | None:
         """Returns the size and the times of file `index`."""
+        if index in self._unlisted:
+            return None
         try:
             status = self.path(index).stat()
-        except OSError:  # The decoder raises with the reason.
+        except OSError:  # Reading it gives the reason.
             return None
         # Unlike the modification time, the change time also reveals a copy that keeps the times.
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
+    def parts(self) -> Parts | None:
+        """Returns the files. A subclass has none, since it may hold more for each image than `with_ids` would move."""
+        return Parts("file", list(self.ids)) if type(self) is FileImages else None
 
-def _crc32(content: Content) -> int:
-    if not isinstance(content, Path):
-        return zlib.crc32(content if isinstance(content, bytes) else content.tobytes())
-    if not content.is_file():  # A pipe would never end.
-        return -1
-    checksum = 0
-    with content.open("rb") as file:
-        while chunk := file.read(_HASH_CHUNK_BYTES):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
+    def with_ids(self, ids: list[str]) -> Self:
+        """Returns the files `ids` in this order, including any that are gone, which then fail when they are read."""
+        names = dict(zip(self.ids, self._names, strict=True))
+        images = copy.copy(self)
+        images.ids = ids
+        images._names = [names.get(name, name) for name in ids]
+        # A file that is away may come back, but one that was struck from a list must stay out.
+        images._unlisted = {
+            index for index, name in enumerate(ids) if name not in names and images.path(index).exists()
+        }
+        return images
+
+
+class FetchedImages(DecodedImages):
+    """Images whose files the rank may fetch for its workers: from an object store, or from a block that is read whole.
+
+    A forked worker could share neither the rank's connections, nor a block with the other workers. A subclass defines
+    `fetch` and `blocks`.
+
+    Attributes:
+        num_bytes: the size of all the images' files.
+        is_remote: whether they are in an object store.
+        is_packed: whether a whole block must be read to get one image.
+    """
+
+    num_bytes: int
+    is_remote: bool
+    is_packed: bool
+
+    @abstractmethod
+    def fetch(self, indices: np.ndarray) -> list[Fetched]:
+        """The files of the images `indices` [N]. Several threads may call it at once."""
+
+    @property
+    def needs_block_order(self) -> bool:
+        return (self.is_packed or self.is_remote) and self.num_bytes > WINDOW_BYTES
+
+    def fetcher(self, order: Blocks | None, max_bytes: int = WINDOW_BYTES) -> Fetch:
+        """`fetch`, through a cache of whole blocks where that pays. `order` says that images are asked for in it."""
+        if order is not None:  # Two windows overlap where an epoch ends.
+            window_bytes = order.window * self.num_bytes // len(order)
+            return BlockCache(self.fetch, order, max(2 * window_bytes, _MIN_CACHE_BYTES)).take
+        if self.is_packed or (self.is_remote and self.num_bytes <= max_bytes):
+            return BlockCache(self.fetch, self.blocks(), max_bytes).take
+        return self.fetch
+
+    def read_fetched(self, index: int, file: bytes | Path, max_side: int | None) -> np.ndarray:
+        """As `read_reduced`, from the `file` that was fetched for image `index`."""
+        return self._decode(index, max_side, file)
+
+
+def scores_digest(splits: Iterable[Images], labels: np.ndarray) -> str:
+    """A hash of what scores depend on: the `labels` [N], the ids and a sample's pixels, but not where the data lies."""
+    digest = hashlib.sha256(labels.tobytes())
+    for images in splits:
+        digest.update(images.fingerprint().encode())
+        digest.update(pixel_checksums(images, np.array(images.sample_indices(_SAMPLE_SIZE), np.int64)).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def pixel_checksums(images: Images, indices: np.ndarray) -> np.ndarray:
+    """The CRC-32 [N] of the pixels of each of `indices` [N], or -1 if it cannot be read or each read gives others."""
+
+    def checksum(index: int) -> int:
+        first = crc32(images.read_reduced(index, None))
+        return first if images.stamp(index) or first == crc32(images.read_reduced(index, None)) else UNKNOWN
+
+    return measure_images(checksum, images, indices, may_use_threads=False)  # Decoding sets Pillow's global limits.
+
+
+def file_sizes(images: Images, indices: np.ndarray) -> np.ndarray:
+    """The size [N] in bytes of the file of each of `indices` [N], or -1."""
+    return measure_images(
+        lambda index: path.stat().st_size if (path := images.path(index)) else UNKNOWN, images, indices
+    )
+
+
+def measure_images(
+    measure: Callable[[int], int], images: Images, indices: np.ndarray, *, may_use_threads: bool = True
+) -> np.ndarray:
+    """`measure` [N] of each of `indices` [N], or -1 where it fails."""
+
+    def try_to_measure(index: int) -> int:
+        try:
+            return measure(index)
+        except Exception:  # As in the loader, any failure means an unreadable image.
+            return UNKNOWN
+
+    is_threaded = may_use_threads and type(images) is FileImages  # Other kinds may not bear being read side by side.
+    values = in_threads(try_to_measure, indices.tolist()) if is_threaded else map(try_to_measure, indices.tolist())
+    return np.fromiter(values, np.int64)
 
 
 def _hash_array(values: np.ndarray) -> str:
@@ -281,78 +454,16 @@ def printable(name: str) -> str:
 #
 # A forked worker could not share the rank's connections, nor a block with the other workers.
 
-FetchedItem = tuple[int, bytes | Path]  # (index, file)
 
-_MIN_CACHE_BYTES = 2**26
-
-
-class FetchedImages(DecodedImages):
-    """A subclass defines `fetch` and `blocks`.
-
-    Attributes:
-        num_bytes: the size of all the images' files.
-        is_remote: whether they are in an object store.
-        is_packed: whether a whole block must be read to get one image.
-    """
-
-    num_bytes: int
-    is_remote: bool
-    is_packed: bool
-
-    @abstractmethod
-    def fetch(self, indices: np.ndarray) -> list[Fetched]:
-        """The files of the images `indices` [N]. Several threads may call it at once."""
-
-    @property
-    def needs_block_order(self) -> bool:
-        return (self.is_packed or self.is_remote) and self.num_bytes > WINDOW_BYTES
-
-    def read_fetched(self, item: FetchedItem, max_side: int | None) -> np.ndarray:
-        index, file = item
-        return self._decode(index, max_side, file)
-
-
-class Fetcher:
-    """Turns indices into the items of `read_fetched`. `blocks` says that they come in the order of those blocks."""
-
-    def __init__(self, images: FetchedImages, blocks: Blocks | None, max_bytes: int = WINDOW_BYTES) -> None:
-        self._images = images
-        self._blocks = blocks or images.blocks()
-        if blocks is not None:  # Two windows overlap where an epoch ends.
-            max_bytes = max(2 * blocks.window * images.num_bytes // len(blocks), _MIN_CACHE_BYTES)
-        fits_in_memory = images.num_bytes <= max_bytes
-        self._cache = None
-        if blocks is not None or images.is_packed or (images.is_remote and fits_in_memory):
-            self._cache = BlockCache(self._load_block, max_bytes)
-
-    def __call__(self, indices: Sequence[int]) -> list[FetchedItem | str]:
-        files = self.files(indices)
-        return [file if isinstance(file, str) else (index, file) for index, file in zip(indices, files, strict=True)]
+class Fetcher:  # MOVED to FetchedImages.fetcher
+    def __init__(self, images: FetchedImages, blocks: Blocks | None, max_bytes: int) -> None:
+        self._fetch = images.fetcher(blocks, max_bytes)
 
     def files(self, indices: Sequence[int]) -> list[Fetched]:
-        if self._cache is None:
-            return self._images.fetch(np.array(indices, dtype=np.int64))
-        by_block: dict[int, list[int]] = {}
-        for index, block in zip(indices, block_numbers(self._blocks, indices).tolist(), strict=True):
-            by_block.setdefault(block, []).append(index)
-        files: dict[int, Fetched] = {}
-        for block, members in by_block.items():
-            first = int(self._blocks.starts[block])
-            files.update(zip(members, self._cache.take(block, [index - first for index in members]), strict=True))
-        return [files[index] for index in indices]
-
-    def _load_block(self, block: int) -> list[Fetched]:
-        return self._images.fetch(np.arange(*self._blocks.starts[block : block + 2]))
+        return self._fetch(np.array(indices))
 
 
-def reading_steps(images: Images, max_side: int | None, blocks: Blocks | None) -> tuple[Read, Fetch]:
-    """What a worker does with an item, and how the rank turns indices into items."""
-    if isinstance(images, FetchedImages) and (images.is_remote or images.is_packed or blocks is not None):
-        return partial(images.read_fetched, max_side=max_side), Fetcher(images, blocks)
-    return partial(images.read_reduced, max_side=max_side), list
-
-
-def file_or_raise(fetched: Fetched) -> bytes | Path:
+def file_or_raise(fetched: Fetched) -> bytes | Path:  # MOVED to the shards
     if isinstance(fetched, str):
         raise DataError(fetched)
     return fetched

@@ -199,18 +199,18 @@ def test_large_png_metadata_does_not_cost_the_picture(tmp_path):
     "options", [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"subsampling": 0}], ids=str
 )
 @pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
-def test_a_jpeg_may_lack_its_last_bytes_but_not_its_half(mode, options):
+def test_a_jpeg_may_lack_its_end_marker_but_none_of_its_pixels(mode, options):
     picture = scene(240, 320)
     picture = Image.blend(picture, Image.fromarray(noise(240, 320)), 0.1)
-    picture.paste((128, 128, 128), (0, 0, 320, 100))  # as grey as what is lost
     file = io.BytesIO()
     picture.convert(mode).save(file, "JPEG", quality=90, **options)
     content = file.getvalue()
-    for lost in (1, 2, 20):
-        assert difference(Decoder()(content[:-lost]), Decoder()(content)) < 1
+    for lost in (1, 2):
+        assert np.array_equal(Decoder()(content[:-lost]), Decoder()(content))
     assert Decoder()(content[:-2], 80).shape == (60, 80, 3)
-    with pytest.raises(DataError, match="truncated"):
-        Decoder()(content[: len(content) // 2])
+    for lost in (200, len(content) // 2):
+        with pytest.raises(DataError, match="truncated"):
+            Decoder()(content[:-lost])
 
 
 @pytest.mark.parametrize(

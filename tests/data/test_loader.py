@@ -182,16 +182,6 @@ def test_a_wait_ends_at_the_time_limit_with_its_cause(count, fault, cause):
     assert children(os.getpid()) <= others
 
 
-def test_a_wait_can_be_ended_by_the_caller():
-    def give_up():
-        raise InterruptedError
-
-    with Loader(Generated(faults={0: lambda: time.sleep(600)}), "cpu", workers=1) as loader:
-        loader.while_waiting = give_up
-        with pytest.raises(InterruptedError):
-            next(loader.load([np.arange(4)]))
-
-
 RANK = """
 import time
 from equipart_data import Images, Loader

@@ -1,4 +1,4 @@
-"""Draws the random parameters of a batch's views, on the host.
+"""The settings of a kind of view, and the random parameters that are drawn from them on the host.
 
 The PyTorch path and the kernels apply the same parameters, so a view is the same on any device.
 """
@@ -15,6 +15,19 @@ from equipart_data.errors import DataError
 from equipart_data.randomness import uniform
 
 # The settings of one kind of view.
+
+# The rows of `ViewParameters.colour`. The first four also number the jitter operations in JITTER_ORDER.
+BRIGHTNESS, CONTRAST, SATURATION, HUE, JITTER_ORDER, GAMMA, GREY, BLUR_SIGMA, SOLARIZE = range(9)
+IDENTITY_COLOUR = np.array([1.0, 1, 1, 0, 0, 1, 0, 0, 0])  # the value of each row that changes nothing
+
+ELASTIC_GRID = 4  # control points per side
+WARP_TERMS = 3 + ELASTIC_GRID**2  # x, y, 1 and the control points
+
+# The 24 orders of the jitter operations, packed at two bits per step, first step lowest. Zero means no jitter.
+_JITTER_ORDERS = np.array([a | (b << 2) | (c << 4) | (d << 6) for a, b, c, d in itertools.permutations(range(4))])
+_CROP_ATTEMPTS = 10
+# Random substreams. Renumbering them would change the views of every run.
+_BOX, _BOX_RETRIES, _FLIP, _AFFINE, _ELASTIC, _GAMMA, _JITTER, _EFFECTS, _ROT90 = range(9)
 
 _MAX_VALUES = {
     **dict.fromkeys(["flip", "vflip", "rot90", "shift", "elastic", "jitter", "grey", "blur", "solarize"], 1.0),
@@ -110,20 +123,6 @@ class Crop:
 
 def _is_finite_number(value: object) -> bool:
     return isinstance(value, Real) and math.isfinite(value)
-
-
-# The rows of `ViewParameters.colour`. The first four also number the jitter operations in JITTER_ORDER.
-BRIGHTNESS, CONTRAST, SATURATION, HUE, JITTER_ORDER, GAMMA, GREY, BLUR_SIGMA, SOLARIZE = range(9)
-IDENTITY_COLOUR = np.array([1.0, 1, 1, 0, 0, 1, 0, 0, 0])  # the value of each row that changes nothing
-
-ELASTIC_GRID = 4  # control points per side
-WARP_TERMS = 3 + ELASTIC_GRID**2  # x, y, 1 and the control points
-
-# The 24 orders of the jitter operations, packed at two bits per step, first step lowest. Zero means no jitter.
-_JITTER_ORDERS = np.array([a | (b << 2) | (c << 4) | (d << 6) for a, b, c, d in itertools.permutations(range(4))])
-_CROP_ATTEMPTS = 10
-# Random substreams. Renumbering them would change the views of every run.
-_BOX, _BOX_RETRIES, _FLIP, _AFFINE, _ELASTIC, _GAMMA, _JITTER, _EFFECTS, _ROT90 = range(9)
 
 
 @dataclass(frozen=True, eq=False)

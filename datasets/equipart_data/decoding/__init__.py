@@ -1,1 +1,1 @@
-"""From a file to 8-bit pixels."""
+"""From a file or an array of any depth to 8-bit pixels."""

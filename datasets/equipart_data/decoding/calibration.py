@@ -3,15 +3,15 @@
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
 
-from equipart_data.decoding.decoder import Decoder, Picture
-from equipart_data.decoding.formats import is_deep_colour, is_deep_grey, load_raster
+from equipart_data.decoding.decoder import Decoder
+from equipart_data.decoding.formats import Picture, is_deep, load_raster
 from equipart_data.decoding.levels import (
     EARLIER,
     MeasuredRanges,
@@ -24,11 +24,11 @@ from equipart_data.decoding.levels import (
 from equipart_data.decoding.spreads import (
     Misfits,
     Spread,
+    adapt_ranges,
     check_one_scale,
-    serving_all,
+    choose_surveyed,
     still_fit,
     survey,
-    survey_order,
 )
 from equipart_data.decoding.tiff import has_unread_pages, num_stored_bands
 from equipart_data.errors import DataError, MissingExtraError
@@ -53,7 +53,7 @@ class _Probe:
     has_unread_pages: bool
     num_decoded: int = 0  # values
     raster: Raster | None = None  # if it was decoded; cut down to one pixel
-    samples: np.ndarray | None = None  # [N, C]
+    samples: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))  # [N, C], if it was decoded
 
 
 def calibrate(images: DecodedImages, *others: DecodedImages) -> tuple[Decoder, list[str]]:
@@ -74,15 +74,17 @@ def calibrate(images: DecodedImages, *others: DecodedImages) -> tuple[Decoder, l
     if any(probe.has_unread_pages for probe in probes):
         notes.append(_describe_stacks(decoder))
 
-    deep = [probe for probe in probes if probe.raster and probe.raster.is_deep]
-    spreads = [Spread.of(images.ids[p.index], p.raster, p.samples, decoder) for p in deep]  # type: ignore[arg-type]
+    deep = [(probe.index, probe.raster, probe.samples) for probe in probes if probe.raster and probe.raster.is_deep]
+    spreads = [Spread.of(images.ids[index], raster, samples, decoder) for index, raster, samples in deep]
     if is_measured(decoder.value_range):
         stored: Any = decoder.value_range if isinstance(decoder.value_range, Mapping) else None
-        ranges = _measure([(probe.raster, probe.samples) for probe in deep], stored or {}, stored is not None)
-        if stored is None and deep:
+        ranges = _measure(
+            [(raster, samples) for _, raster, samples in deep], stored or {}, for_model=stored is not None
+        )
+        if stored is None and deep:  # Nothing is fixed yet, so the ranges can be made to serve the other images too.
             spreads += _survey_the_rest([images, *others], decoder, probes)
-            ranges = _measure([(each.raster, each.quantiles) for each in spreads], ranges, False)
-            ranges = serving_all(ranges, spreads)
+            ranges = _measure([(each.raster, each.quantiles) for each in spreads], ranges, for_model=False)
+            ranges = adapt_ranges(ranges, spreads)
         if not stored:
             check_one_scale(spreads)
         if earlier and still_fit(earlier, ranges, spreads):
@@ -103,7 +105,7 @@ def _survey_the_rest(splits: list[DecodedImages], decoder: Decoder, probes: list
     spreads: list[Spread] = []
     for images in splits:
         seen = {probe.index for probe in probes if images is splits[0]}
-        indices = [index for index in survey_order(images, limit) if index not in seen]
+        indices = [index for index in choose_surveyed(images, limit) if index not in seen]
         spreads += survey(images, sorted(indices), decoder)
     return spreads
 
@@ -138,14 +140,13 @@ def _probe(index: int, decoder: Decoder, checks_alpha: bool, picture: Picture, f
     is_stack = picture.has_unread_pages if isinstance(picture, Raster) else has_unread_pages(picture)
     if isinstance(picture, Image.Image):
         has_alpha = picture.mode in ("LA", "RGBA")
-        is_deep = is_deep_grey(picture) or is_deep_colour(picture)
-        if picture.mode not in ("L", "I", "F", "LA", "RGB", "RGBA") and not is_deep:  # Such modes are converted.
-            if decoder.bands is None:
-                return _Probe(index, 3, has_alpha=False, has_unread_pages=is_stack)
-        else:
+        if is_deep(picture) or picture.mode in ("L", "LA", "RGB", "RGBA"):
             num_bands = num_stored_bands(picture)
-            if not (is_deep and decoder.value_range not in (None, "image")) and not (has_alpha and checks_alpha):
+            needs_range = is_deep(picture) and decoder.value_range not in (None, "image")
+            if not needs_range and not (has_alpha and checks_alpha):
                 return _Probe(index, num_bands, has_alpha, is_stack)
+        elif decoder.bands is None:  # Any other mode is converted to RGB.
+            return _Probe(index, 3, has_alpha=False, has_unread_pages=is_stack)
         picture = load_raster(picture, file)
     return _Probe(
         index,
@@ -164,7 +165,7 @@ def _needs_measuring(probe: _Probe, decoder: Decoder) -> bool:
     return stored_ranges(probe.raster, decoder.value_range) is None
 
 
-def _measure(images: list[tuple[Any, Any]], known: MeasuredRanges, for_model: bool) -> MeasuredRanges:
+def _measure(images: list[tuple[Raster, np.ndarray]], known: MeasuredRanges, *, for_model: bool) -> MeasuredRanges:
     """`known`, and the ranges of the other kinds among `images`, each of which is a raster and its samples [N, C]."""
     by_kind: dict[str, list[tuple[Raster, np.ndarray]]] = {}
     for raster, samples in images:
@@ -219,7 +220,7 @@ def _describe_stacks(decoder: Decoder) -> str:
 
 
 def _has_partial_alpha(probe: _Probe) -> bool:
-    assert probe.raster is not None and probe.samples is not None
+    assert probe.raster is not None
     alpha = probe.samples[:, probe.raster.alpha_band]
     is_partial = (alpha > 0) & (alpha < probe.raster.type_maximum)
     return bool(is_partial.mean() >= _MIN_PARTIAL_ALPHA)

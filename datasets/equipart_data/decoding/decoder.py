@@ -6,30 +6,33 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageColor, ImageOps
 
 from equipart_data.decoding.formats import (
+    Picture,
+    add_end_marker,
     is_deep_colour,
     is_deep_grey,
     load_8_bit,
     load_raster,
     open_picture,
     pillow_settings,
-    with_end_marker,
 )
 from equipart_data.decoding.levels import Raster, ValueRange, alpha_of, parse_value_range, to_8_bit
 from equipart_data.decoding.tiff import read_tiff
 from equipart_data.errors import DataError, MissingExtraError
 
 MAX_PIXELS = 600_000_000  # An A0 sheet scanned at 600 dpi has 558 million.
+_GREY = "#808080"  # White and black details both show on it.
+_MIN_LIGHT = 224  # in each of red, green and blue
+_BACKGROUND_SAMPLE_SIDE = 256
 
 T = TypeVar("T")
 Content = Path | bytes | np.ndarray  # an image file, its bytes, or values [H, W, C]
 Bands = Sequence[int] | int | str | None
-Picture = Image.Image | Raster
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,11 @@ class Decoder:
             raise DataError(f"background must be {forms}, not {self.background!r}") from None
         object.__setattr__(self, "value_range", parse_value_range(self.value_range))
 
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        """The decoder that `open_source` starts from with these `options`, before it is calibrated."""
+        return cls(**{"value_range": "source", **decoder_options(options)})
+
     def __call__(self, content: Content, max_side: int | None = None) -> np.ndarray:
         """Returns uint8 `[H, W, C]`. A failure raises a `DataError` that gives the reason without the path."""
         return self.apply(lambda picture, file: self._decode(picture, file, max_side), content)
@@ -68,8 +76,9 @@ class Decoder:
             return read(Raster(content, is_array=True), io.BytesIO())
         with _open_file(content, self.max_pixels) as file:
             picture = open_picture(file, self.max_pixels, all_bands=self.bands is not None)
-            if isinstance(picture, Raster) and picture.in_format_1 and self._has_range_of(picture.in_format_1):
-                picture = picture.in_format_1
+            old = picture.in_format_1 if isinstance(picture, Raster) else None
+            if old and isinstance(self.value_range, Mapping) and old.kind in self.value_range:
+                picture = old  # The range was measured on the values as format 1 read them.
             try:
                 return read(picture, file)
             except OSError as error:
@@ -78,7 +87,7 @@ class Decoder:
     def options(self) -> dict[str, Any]:
         """The arguments of `open_source` that give this decoder."""
         options = asdict(self)
-        if self.bands is None:  # Stored embeddings are keyed by these options, and older ones lack this.
+        if self.bands is None:  # Stored embeddings are keyed by these options, and the first ones had no `bands`.
             del options["bands"]
         return options
 
@@ -88,9 +97,6 @@ class Decoder:
             return raster.visible_bands
         return [band for band in range(raster.num_bands) if not isinstance(self.bands, list) or band in self.bands]
 
-    def _has_range_of(self, raster: Raster) -> bool:
-        return isinstance(self.value_range, Mapping) and raster.kind in self.value_range
-
     def _open_another_way(self, picture: Picture, file: BinaryIO, error: OSError) -> tuple[Picture, BinaryIO]:
         """For a file that Pillow has failed to load. Raises `error` if there is no other way."""
         file_format = getattr(picture, "format", None)
@@ -99,7 +105,7 @@ class Decoder:
                 return read_tiff(file, self.max_pixels, all_bands=self.bands is not None), file
         if file_format in ("JPEG", "MPO") and "truncated" in str(error):
             file.seek(0)
-            if mended := with_end_marker(file.read()):
+            if mended := add_end_marker(file.read()):
                 file = io.BytesIO(mended)
                 return open_picture(file, self.max_pixels, all_bands=False), file
         raise error
@@ -119,7 +125,7 @@ class Decoder:
         if (alpha := alpha_of(picture)) is not None:
             pixels = np.dstack([pixels, alpha])
         image = self._remove_transparency(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
-        return self._finish(downscale(image, max_side), icc_profile, picture.orientation)
+        return self._finish(_downscale(image, max_side), icc_profile, picture.orientation)
 
     def _needs_raster(self, image: Image.Image) -> bool:
         if self.bands is not None or is_deep_grey(image):
@@ -128,7 +134,7 @@ class Decoder:
         return is_deep_colour(image) and (self.value_range is not None or bool(image.info.get("transparency")))
 
     def _decode_8_bit(self, original: Image.Image, max_side: int | None) -> np.ndarray:
-        target_size = fit_size(original.size, max_side)
+        target_size = _fit_size(original.size, max_side)
         # A JPEG decodes much faster at 1/2, 1/4 or 1/8 of its size.
         draft = original.draft(None, target_size) if target_size != original.size else None
         load_8_bit(original)
@@ -137,7 +143,7 @@ class Decoder:
         if draft and image.size != target_size:
             _, box = draft
             image = image.resize(target_size, Image.Resampling.BICUBIC, box=box)
-        return self._finish(downscale(image, max_side), original.info.get("icc_profile"), orientation)
+        return self._finish(_downscale(image, max_side), original.info.get("icc_profile"), orientation)
 
     def _pick_bands(self, raster: Raster, max_side: int | None) -> np.ndarray:
         bands = self.bands if isinstance(self.bands, list) else list(range(raster.num_bands))
@@ -149,22 +155,23 @@ class Decoder:
         pixels = downscale_pixels(to_8_bit(raster, bands, self.value_range), max_side)
         if raster.orientation == 1:
             return pixels
-        return map_bands(lambda band: _upright(band, raster.orientation), pixels)
+        return _map_bands(lambda band: _turn_upright(band, raster.orientation), pixels)
 
     def _finish(self, image: Image.Image, icc_profile: bytes | None, orientation: int) -> np.ndarray:
+        """uint8 `[H, W, C]`: upright, in sRGB or grey."""
         if transform := _srgb_transform(icc_profile, image.mode):
             image = transform.apply(image)
         mode = "RGB" if self.channels == 3 else "L"
         if image.mode != mode:
             image = image.convert(mode)
-        image = _upright(image, orientation)
+        image = _turn_upright(image, orientation)
         return np.asarray(image).reshape(image.height, image.width, self.channels)
 
     def _remove_transparency(self, image: Image.Image) -> Image.Image:
         """The image in mode L, RGB or CMYK, composited on the background if it has transparency."""
         if image.has_transparency_data:
             layer = image.convert("RGBA")
-            canvas = Image.new("RGB", image.size, background_for(layer, self.background))
+            canvas = Image.new("RGB", image.size, _choose_background(layer, self.background))
             canvas.paste(layer, mask=layer)
             return canvas
         if image.mode in ("L", "RGB", "CMYK"):
@@ -214,7 +221,7 @@ def _read_orientation(image: Image.Image) -> int:
         return 1
 
 
-def _upright(image: Image.Image, orientation: int) -> Image.Image:
+def _turn_upright(image: Image.Image, orientation: int) -> Image.Image:
     if orientation != 1:
         # Pass on only the orientation: exif_transpose rewrites all other metadata, and fails if it is damaged.
         image.info.clear()
@@ -239,18 +246,14 @@ def _srgb_transform(icc_profile: bytes | None, mode: str) -> ImageCms.ImageCmsTr
 
 # The colour behind an image's transparent pixels.
 
-_GREY = "#808080"  # White and black details both show on it.
-_MIN_LIGHT = 224  # in each of red, green and blue
-_MAX_SIDE = 256
 
-
-def background_for(image: Image.Image, background: str) -> str:
+def _choose_background(image: Image.Image, background: str) -> str:
     """`background`, or for "auto" white, unless the figure in the RGBA `image` would vanish on white."""
     if background != "auto":
         return background
     if image.getchannel("A").getextrema() == (255, 255):
         return "white"
-    size = min(image.width, _MAX_SIDE), min(image.height, _MAX_SIDE)
+    size = min(image.width, _BACKGROUND_SAMPLE_SIDE), min(image.height, _BACKGROUND_SAMPLE_SIDE)
     pixels = np.asarray(image.resize(size, Image.Resampling.NEAREST))
     alpha = pixels[..., 3]
     is_figure = alpha > alpha.max() // 2
@@ -265,15 +268,15 @@ def background_for(image: Image.Image, background: str) -> str:
 # Downscaling images whose longer side exceeds a limit.
 
 
-def fit_size(size: tuple[int, int], max_side: int | None) -> tuple[int, int]:
+def _fit_size(size: tuple[int, int], max_side: int | None) -> tuple[int, int]:
     if max_side is None or max(size) <= max_side:
         return size
     scale = max_side / max(size)
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
-def downscale(image: Image.Image, max_side: int | None) -> Image.Image:
-    size = fit_size(image.size, max_side)
+def _downscale(image: Image.Image, max_side: int | None) -> Image.Image:
+    size = _fit_size(image.size, max_side)
     if size == image.size:
         return image
     return image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
@@ -284,10 +287,10 @@ def downscale_pixels(pixels: np.ndarray, max_side: int | None) -> np.ndarray:
     if max_side is None or max(pixels.shape[:2]) <= max_side:
         return pixels
     if pixels.shape[2] == 3:
-        return np.asarray(downscale(Image.fromarray(pixels), max_side))
-    return map_bands(lambda band: downscale(band, max_side), pixels)
+        return np.asarray(_downscale(Image.fromarray(pixels), max_side))
+    return _map_bands(lambda band: _downscale(band, max_side), pixels)
 
 
-def map_bands(transform: Callable[[Image.Image], Image.Image], pixels: np.ndarray) -> np.ndarray:
+def _map_bands(transform: Callable[[Image.Image], Image.Image], pixels: np.ndarray) -> np.ndarray:
     """Transforms each band of uint8 `[H, W, C]` as a grey image."""
     return np.dstack([np.asarray(transform(Image.fromarray(band))) for band in np.moveaxis(pixels, 2, 0)])

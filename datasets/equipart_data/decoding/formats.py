@@ -1,10 +1,13 @@
-"""Chooses the library that opens a file. The content decides, not the suffix."""
+"""Opens a file with the library that reads it right, and gets its full values. The content decides, not the suffix.
+
+Pillow's own conversion clips deep grey images to white, and keeps only the high byte of deep colour images.
+"""
 
 import io
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, BinaryIO
 
@@ -23,6 +26,8 @@ from equipart_data.decoding.tiff import (
 )
 from equipart_data.errors import DataError, import_extra
 
+Picture = Image.Image | Raster  # an image that Pillow has yet to load, or the values from another library
+
 SIGNATURE_BYTES = 132
 
 # Pillow's other formats are excluded: some run external programs.
@@ -35,6 +40,13 @@ _OTHER_IMAGES = re.compile(
     re.DOTALL,
 )
 _MAX_PNG_METADATA_BYTES = 64 * 2**20
+_JPEG_END = b"\xff\xd9"
+# Maps the suffix of a 16-bit raw mode to that of the opposite byte order.
+_SWAPPED_BYTE_ORDER = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if np.little_endian else ";16L"}
+# The raw modes that Pillow loads as int32, though they hold something else.
+_STORED_TYPES = {"I;16S": "int16", "I;16BS": "int16", "I;16NS": "int16", "I;32N": "uint32"}
+_JPEG_2000_START = b"\xff\x4f\xff\x51"  # of the code stream, 38 bytes after which the first band's depth follows
+_JPEG_2000_HEADER_BYTES = 2**20
 
 
 def has_image_signature(start: bytes) -> bool:
@@ -42,8 +54,8 @@ def has_image_signature(start: bytes) -> bool:
     return start.startswith(TIFF_SIGNATURES) or any(each.match(start) for each in (_OTHER_IMAGES, _HEIC, _DICOM))
 
 
-def open_picture(file: BinaryIO, max_pixels: int, *, all_bands: bool) -> Image.Image | Raster:
-    """An image that Pillow has yet to load, or the values from another library. Call it under `pillow_settings`."""
+def open_picture(file: BinaryIO, max_pixels: int, *, all_bands: bool) -> Picture:
+    """Call it under `pillow_settings`. `all_bands` also asks for those that a viewer would not show."""
     start = file.read(SIGNATURE_BYTES)
     file.seek(0)
     if not start:
@@ -105,12 +117,10 @@ def _open_with_pillow(file: BinaryIO) -> Image.Image:
 #
 # Pillow's own conversion clips deep grey images to white, and keeps only the high byte of deep colour images.
 
-# Maps the suffix of a 16-bit raw mode to that of the opposite byte order.
-_SWAPPED_BYTE_ORDER = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if np.little_endian else ";16L"}
-# The raw modes that Pillow loads as int32, though they hold something else.
-_STORED_TYPES = {"I;16S": "int16", "I;16BS": "int16", "I;16NS": "int16", "I;32N": "uint32"}
-_JPEG_2000_START = b"\xff\x4f\xff\x51"  # of the code stream, 38 bytes after which the first band's depth follows
-_JPEG_2000_HEADER_BYTES = 2**20
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether it has more than 8 bits. Ask before it is loaded."""
+    return is_deep_grey(image) or is_deep_colour(image)
 
 
 def is_deep_grey(image: Image.Image) -> bool:
@@ -118,7 +128,6 @@ def is_deep_grey(image: Image.Image) -> bool:
 
 
 def is_deep_colour(image: Image.Image) -> bool:
-    """It is known only until the image is loaded."""
     raw_mode = _raw_mode(image)
     has_16_bits = raw_mode[:-4] in ("RGB", "RGBA", "RGBX") and raw_mode[-4:] in _SWAPPED_BYTE_ORDER
     return has_16_bits or _declared_white(image) > 255
@@ -149,6 +158,7 @@ def load_raster(image: Image.Image, file: BinaryIO) -> Raster:
 
 
 def load_8_bit(image: Image.Image) -> None:
+    """`image.load()`, with a transparent value that matches the pixels."""
     raw_mode = _raw_mode(image)
     transparent = image.info.get("transparency")
     image.load()
@@ -170,7 +180,7 @@ def _raw_mode(image: Image.Image) -> str:
 
 
 def _declared_white(image: Image.Image) -> int:
-    """Of a colour PPM or JPEG 2000, or a grey PNG with alpha, which Pillow scales to 8 bits. Otherwise 255."""
+    """The header's white, in the files that Pillow scales to 8 bits: colour PPM, JPEG 2000, grey PNG with alpha."""
     if image.mode not in ("LA", "RGB", "RGBA") or not (tiles := getattr(image, "tile", None)):
         return 255
     if tiles[0].codec_name in ("ppm", "ppm_plain"):
@@ -217,50 +227,15 @@ def _read_low_bytes(file: BinaryIO, file_format: str | None) -> np.ndarray:
 
 # JPEGs that lack their last bytes, which browsers show and Pillow refuses.
 
-_END_MARKER = b"\xff\xd9"
-_FRAME_MARKER = b"\xff\xc2"  # of a progressive JPEG
-_TABLE_MARKER = b"\xff\xc4"
-_SCAN_MARKER = b"\xff\xda"
-# The header of a progressive scan that completes a component: coefficients up to 63, down to their lowest bit.
-_FINAL_SCAN = re.compile(rb"\xff\xda\x00\x08\x01(.).[\x01-\x3f]\x3f[\x00\x10]", re.DOTALL)
-_MAX_LOST_FRACTION = 0.1
-_BLOCK_SIDE = 16
-_PADDING = bytes(range(255))
 
-
-def with_end_marker(content: bytes) -> bytes | None:
-    """A truncated JPEG made readable, or None if too much of the picture is lost."""
-    # The cut may lie in the tables or the header before a scan, which are then dropped.
-    for kept in (content, content.rpartition(_TABLE_MARKER)[0]):
-        with suppress(OSError):
-            image = Image.open(io.BytesIO(kept + _END_MARKER), formats=["JPEG"])
-            pixels = np.atleast_3d(np.asarray(image))
-            is_enough = _has_most_detail(kept, pixels) if image.info.get("progressive") else _has_most_area(pixels)
-            return kept + _END_MARKER if is_enough else None
-    return None
-
-
-def _has_most_area(pixels: np.ndarray) -> bool:
-    """libjpeg paints the blocks that it has no data for mid-grey. They run on to the last of `pixels` [H, W, C]."""
-    is_grey = ((pixels == 127) | (pixels == 128)).all(axis=2)
-    is_in_grey_end = np.logical_and.accumulate(is_grey[::-1, -1])[::-1]  # [H]
-    lost = np.count_nonzero(is_grey[is_in_grey_end])
-    return bool(lost <= max(_MAX_LOST_FRACTION * is_grey.size, min(_BLOCK_SIDE**2, is_grey.size / 4)))
-
-
-def _has_most_detail(content: bytes, pixels: np.ndarray) -> bool:
-    """Whether a progressive JPEG has reached its last scan of luma, and its open scan lacks few bytes."""
-    first_component = content[content.rfind(_FRAME_MARKER) + 10]
-    finished = {component[0] for component in _FINAL_SCAN.findall(content)}
-    if first_component not in finished or len(finished) < pixels.shape[2] - 1:
-        return False
-    # Made-up data changes the picture from the row at which the real data ends.
-    padded = Image.open(io.BytesIO(content + _PADDING + _END_MARKER), formats=["JPEG"])
-    changed_rows = np.flatnonzero((np.atleast_3d(np.asarray(padded)) != pixels).any(axis=(1, 2)))
-    if not len(changed_rows):
-        return True
-    scan_bytes = len(content) - content.rfind(_SCAN_MARKER)
-    cut_row = int(changed_rows[0])
-    rows_done = cut_row + _BLOCK_SIDE if cut_row else 1  # A scan that has barely begun may be of any length.
-    lost_bytes = scan_bytes * (len(pixels) - rows_done) / rows_done
-    return lost_bytes <= _MAX_LOST_FRACTION * len(content)
+def add_end_marker(jpeg: bytes) -> bytes | None:
+    """The whole of a JPEG that lacks only its end marker, as some cameras write it. None if it lacks pixels too."""
+    try:
+        # Made-up data before the marker changes the picture only if the decoder still needs any.
+        plain, padded = (
+            np.asarray(Image.open(io.BytesIO(jpeg + filler + _JPEG_END), formats=["JPEG"]))
+            for filler in (b"", bytes(range(255)))
+        )
+    except OSError:
+        return None
+    return jpeg + _JPEG_END if np.array_equal(plain, padded) else None

@@ -1,4 +1,4 @@
-"""An image's values as its file holds them, before they become 8-bit pixels."""
+"""An image's values as its file holds them, and the black and white levels between which they become 8 bits."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -9,13 +9,27 @@ import numpy as np
 
 from equipart_data.errors import DataError
 
+# `Raster.kind` -> each band's black and white, and the exponent of the curve between them unless that is a line
+MeasuredRanges = Mapping[str, Sequence[Sequence[float]]]
+ValueRange = Sequence[float] | str | MeasuredRanges | Mapping[str, MeasuredRanges] | None
+
+EARLIER = "earlier"  # As a `value_range`, `{EARLIER: ranges}` keeps these ranges if they fit, and else measures.
+
 # No-data values that files use without saying so.
 _USUAL_NO_DATA = (-9999, -99999, -32768, -32767, -(2**31), 1 - 2**31)
 _LARGEST_REAL_VALUE = 1e30
+_SAMPLED_PIXELS = 4096  # of each image
+_OUTLIER_PERCENT = 0.1  # at each end, such as hot pixels
+_MIN_FILL = 1 / 3  # A band that spans this much of a whole number of bits keeps that range, and so its contrast.
+_OVERSHOOT = 0.1  # Resizing leaves values this far beyond black and white.
+_MAX_UNIT_WHITE = 2  # Floats up to here are on the scale of 0..1, as reflectances are.
+_MIN_DECLARED_FILL = 1 / 8  # 12 bits in a file of 16 fill half as much.
 
 
 @dataclass(frozen=True, eq=False)
 class Raster:
+    """An image's values, and what its file says of their meaning."""
+
     values: np.ndarray  # [H, W, C] of any numeric type
     bits: int | None = None  # if fewer than the type has
     alpha_band: int | None = None
@@ -26,8 +40,8 @@ class Raster:
     has_unread_pages: bool = False  # or frames
     scale: str | None = None  # names the values' units, where their type does not tell them
     is_array: bool = False  # In a program, any type may hold an 8-bit picture.
-    declared_white: int | None = None  # in a file that format 1 read as 8 bits, over this range
-    in_format_1: "Raster | None" = None  # for results that stored a range of its kind
+    declared_white: int | None = None  # from the header of a file that Pillow would scale to 8 bits
+    in_format_1: "Raster | None" = None  # A DICOM as format 1 read it, for results that stored a range of that.
 
     @property
     def num_bands(self) -> int:
@@ -91,19 +105,6 @@ def shown_bands(bands: Sequence[int]) -> list[int]:
 
 # The black and white levels of images with more than 8 bits: checking, measuring and applying them.
 
-# `Raster.kind` -> each band's black and white, and the exponent of the curve between them unless that is a line
-MeasuredRanges = Mapping[str, Sequence[Sequence[float]]]
-ValueRange = Sequence[float] | str | MeasuredRanges | Mapping[str, MeasuredRanges] | None
-
-EARLIER = "earlier"  # As a `value_range`, `{EARLIER: ranges}` keeps these ranges if they fit, and else measures.
-
-_SAMPLED_PIXELS = 4096  # of each image
-_OUTLIER_PERCENT = 0.1  # at each end, such as hot pixels
-_MIN_FILL = 1 / 3  # A band that spans this much of a whole number of bits keeps that range, and so its contrast.
-_OVERSHOOT = 0.1  # Resizing leaves values this far beyond black and white.
-_MAX_UNIT_WHITE = 2  # Floats up to here are on the scale of 0..1, as reflectances are.
-_MIN_DECLARED_FILL = 1 / 8  # 12 bits in a file of 16 fill half as much.
-
 
 def parse_value_range(value_range: Any) -> ValueRange:
     """Checks a `value_range`, and returns it as plain values."""
@@ -121,6 +122,7 @@ def parse_value_range(value_range: Any) -> ValueRange:
 
 
 def is_measured(value_range: ValueRange) -> bool:
+    """Whether each kind of image has ranges of its own, which were or will be measured."""
     return value_range == "source" or isinstance(value_range, Mapping)
 
 
@@ -197,7 +199,7 @@ def stored_ranges(raster: Raster, value_range: ValueRange) -> np.ndarray | None:
 
 
 def with_exponents(ranges: Sequence[Sequence[float]]) -> np.ndarray:
-    """[C, 3]"""
+    """Each band's black, white and exponent [C, 3]. The exponent is 1 where `ranges` gives none."""
     return np.array([[*levels, 1][:3] for levels in ranges], float)
 
 
@@ -253,6 +255,7 @@ def _parse_band_ranges(kind: str, ranges: Any) -> list[list[float]]:
 
 
 def _robust_span(values: np.ndarray) -> tuple[float, float]:
+    """The lowest and highest of `values` [N], without NaN and outliers."""
     values = values[~np.isnan(values)]
     if not len(values):
         return 0.0, 0.0
@@ -278,6 +281,7 @@ def _one_range(raster: Raster, values: np.ndarray, value_range: ValueRange) -> t
 
 
 def _scale(values: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    """uint8 from `values` [..., C], under `ranges` [C, 3] or [1, 3]."""
     black, white, exponents = ranges.T
     spans = np.where(white == black, 1, white - black)
     with np.errstate(over="ignore"):

@@ -1,4 +1,8 @@
-"""Whether black and white levels suit images: which of them they clip, and which they leave without contrast."""
+"""How each deep image's values are spread, and whether black and white levels suit them.
+
+A range spoils an image if it clips it, or leaves it without contrast. `calibration.py` chooses ranges by this, and
+`predict` checks new images against those of a model.
+"""
 
 import copy
 import heapq
@@ -10,8 +14,8 @@ from typing import BinaryIO, Self
 import numpy as np
 from PIL import Image
 
-from equipart_data.decoding.decoder import Content, Decoder, Picture
-from equipart_data.decoding.formats import is_deep_colour, is_deep_grey, load_raster
+from equipart_data.decoding.decoder import Content, Decoder
+from equipart_data.decoding.formats import Picture, is_deep, load_raster
 from equipart_data.decoding.levels import (
     MeasuredRanges,
     Raster,
@@ -22,7 +26,7 @@ from equipart_data.decoding.levels import (
     with_exponents,
 )
 from equipart_data.errors import DataError
-from equipart_data.images import DecodedImages, FetchedImages
+from equipart_data.images import DecodedImages, FetchedImages, Images
 from equipart_data.loading.loader import Loader
 
 _QUANTILES = np.linspace(0.001, 0.999, 41)
@@ -41,6 +45,7 @@ _MAX_FURTHER_CLIPPING = 0.1  # of an image's values, under an earlier range
 _MAX_GROWTH = 0.5  # of an earlier range
 _MIN_USE = 1 / 8  # of an earlier range
 _NAMES_SHOWN = 5
+_BATCH_SIZE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,16 +137,16 @@ def check_one_scale(spreads: list[Spread]) -> None:
         )
 
 
-def serving_all(measured: MeasuredRanges, spreads: list[Spread]) -> MeasuredRanges:
+def adapt_ranges(measured: MeasuredRanges, spreads: list[Spread]) -> MeasuredRanges:
     """The ranges, widened for the images that they clip, and curved for those that are far dimmer than the rest."""
     adapted = dict(measured)
     for kind, alike in _by_kind(spreads, measured).items():
-        ranges = _widened(_curved(with_exponents(measured[kind]), alike), alike)
+        ranges = _widen(_add_curve(with_exponents(measured[kind]), alike), alike)
         adapted[kind] = (ranges if (ranges[:, 2] != 1).any() else ranges[:, :2]).tolist()
     return adapted
 
 
-def _widened(ranges: np.ndarray, spreads: list[Spread]) -> np.ndarray:
+def _widen(ranges: np.ndarray, spreads: list[Spread]) -> np.ndarray:
     """`ranges` [C, 3] that hold the images that they clipped, unless that would spoil more images than it saves."""
     clipped = [each for each in spreads if each.clipped_share(ranges) > _CLIPPED_SHARE]
     if not clipped:
@@ -152,13 +157,13 @@ def _widened(ranges: np.ndarray, spreads: list[Spread]) -> np.ndarray:
     wider = ranges.copy()
     wider[bands, 0] = np.nanmin(values, axis=axis)
     wider[bands, 1] = np.nanmax(values, axis=axis)
-    wider = _curved(wider, spreads)
+    wider = _add_curve(wider, spreads)
     needed = _AMPLE_LEVELS if len(clipped) < _RARE * len(spreads) else _MIN_LEVELS
     spoilt = sum(each.levels(wider) < needed <= each.levels(ranges) / 2 for each in spreads)
     return wider if spoilt <= len(clipped) else ranges
 
 
-def _curved(ranges: np.ndarray, spreads: list[Spread]) -> np.ndarray:
+def _add_curve(ranges: np.ndarray, spreads: list[Spread]) -> np.ndarray:
     """`ranges` [C, 3] with a curve that gives dim pictures their contrast, if a line leaves several without it."""
     dim = [each for each in spreads if each.levels(ranges) < _FEW_LEVELS and each.has_contrast]
     if len(dim) < max(2, _MIN_DIM_SHARE * len(spreads)):
@@ -201,8 +206,6 @@ def _by_kind(spreads: list[Spread], ranges: MeasuredRanges) -> dict[str, list[Sp
 
 # Looks at the values of many images with more than 8 bits, in the loader's workers.
 
-_BATCH_SIZE = 256
-
 
 @dataclass(frozen=True)
 class _Surveyor(Decoder):
@@ -213,15 +216,15 @@ class _Surveyor(Decoder):
 
     def _spread(self, picture: Picture, file: BinaryIO) -> Spread | None:
         if isinstance(picture, Image.Image):
-            if not (is_deep_grey(picture) or is_deep_colour(picture)):
+            if not is_deep(picture):
                 return None
             picture = load_raster(picture, file)
         return Spread.of("", picture, sample_pixels(picture), self) if picture.is_deep else None
 
 
 def survey(images: DecodedImages, indices: Sequence[int], decoder: Decoder) -> Iterator[Spread]:
-    """The spreads of those of `indices` that can be read and have more than 8 bits."""
-    if not len(indices) or type(images).read is not DecodedImages.read:  # A subclass makes its own pixels.
+    """The spreads of those of `indices` that can be read and have more than 8 bits. The loader's workers find them."""
+    if not len(indices) or images.overrides_read:
         return
     surveyed = copy.copy(images)
     surveyed.cache = None
@@ -236,7 +239,14 @@ def survey(images: DecodedImages, indices: Sequence[int], decoder: Decoder) -> I
                     yield replace(spread, name=images.ids[index])
 
 
-def survey_order(images: DecodedImages, limit: int) -> Sequence[int]:
+def find_misfits(images: Images, indices: Sequence[int]) -> Misfits:
+    """Those of `indices` that the range of their decoder spoils. None, if it has no range for all of them."""
+    if not isinstance(images, DecodedImages) or images.decoder.value_range in (None, "source", "image"):
+        return Misfits()
+    return Misfits.among(survey(images, indices, images.decoder), images.decoder.value_range)
+
+
+def choose_surveyed(images: DecodedImages, limit: int) -> Sequence[int]:
     """At most `limit` indices. Of more files than that, half are the newest, since those may have just been added."""
     if isinstance(images, FetchedImages) and (images.is_remote or images.is_packed):
         limit = min(limit, _BATCH_SIZE)

@@ -1,1 +1,1 @@
-"""From stored images to batches of pixels on the device: decoding, the cache, workers, the loader and the sampler."""
+"""From indices to batches on the device: the order, the workers and the caches."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +15,7 @@ WINDOW_BLOCKS = 128
 WINDOW_BYTES = 2**30
 
 Fetched = bytes | Path | str  # an image's file, or the reason why it cannot be had
+Fetch = Callable[[np.ndarray], list[Fetched]]  # indices [N] -> their files
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +40,7 @@ class Blocks:
         return len(self.starts) - 1
 
 
-def block_numbers(blocks: Blocks, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+def block_numbers(blocks: Blocks, indices: np.ndarray) -> np.ndarray:
     """The block `[N]` of each of the images `indices` `[N]`."""
     return np.searchsorted(blocks.starts, indices, side="right") - 1
 
@@ -53,32 +54,43 @@ class _Entry:
 
 
 class BlockCache:
-    """Loads each block once, whichever threads ask for it.
+    """Fetches each of the `blocks` once and whole, whichever threads ask for its images.
 
     A block is dropped when as many images were taken from it as it holds, or when it is the one used longest ago
     and the cache is over `max_bytes`.
     """
 
-    def __init__(self, load: Callable[[int], list[Fetched]], max_bytes: int) -> None:
-        self._load = load
+    def __init__(self, fetch: Fetch, blocks: Blocks, max_bytes: int) -> None:
+        self._fetch = fetch
+        self._blocks = blocks
         self._max_bytes = max_bytes
         self._entries: OrderedDict[int, _Entry] = OrderedDict()
         self._lock = threading.Lock()
 
-    def take(self, block: int, positions: Sequence[int]) -> list[Fetched]:
+    def take(self, indices: np.ndarray) -> list[Fetched]:
+        """The files of the images `indices` [N]."""
+        numbers = block_numbers(self._blocks, indices)
+        files: dict[int, Fetched] = {}
+        for block in dict.fromkeys(numbers.tolist()):
+            wanted = indices[numbers == block].tolist()
+            whole = self._take_block(block, len(wanted))
+            files |= {index: whole[index - self._blocks.starts[block]] for index in wanted}
+        return [files[index] for index in indices.tolist()]
+
+    def _take_block(self, block: int, num_taken: int) -> list[Fetched]:
         with self._lock:
-            entry = self._entries.get(block) or self._entries.setdefault(block, _Entry())
+            entry = self._entries.setdefault(block, _Entry())
             self._entries.move_to_end(block)
         with entry.lock:
             if entry.files is None:
-                entry.files = self._load(block)
+                entry.files = self._fetch(np.arange(*self._blocks.starts[block : block + 2]))
                 entry.num_bytes = sum(len(file) for file in entry.files if isinstance(file, bytes))
                 self._make_room(block)
         with self._lock:
-            entry.num_taken += len(positions)
+            entry.num_taken += num_taken
             if entry.num_taken >= len(entry.files):
                 self._entries.pop(block, None)
-        return [entry.files[position] for position in positions]
+        return entry.files
 
     def _make_room(self, newest: int) -> None:
         with self._lock:

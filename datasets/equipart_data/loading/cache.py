@@ -96,6 +96,11 @@ class ImageCache:
             os.close(descriptor)
 
 
+def delete_caches(folder: Path) -> None:
+    for path in folder.glob("images-*.bin"):
+        path.unlink()
+
+
 def _pack_header(index: int, stamp: str, pixels: np.ndarray) -> bytes:
     identity = f"{index} {stamp} {pixels.shape}".encode(errors="backslashreplace")
     return _HEADER.pack(*pixels.shape[:2], zlib.crc32(pixels.data, zlib.crc32(identity)))

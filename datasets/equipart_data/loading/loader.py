@@ -1,10 +1,10 @@
-"""Loads batches of images onto the device, with prefetching."""
+"""Loads batches of images onto the device, with prefetching; and thumbnails, for reports."""
 
 import math
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
@@ -20,10 +20,10 @@ from torch import Tensor
 from equipart_data.decoding.formats import supported_formats
 from equipart_data.decoding.levels import shown_bands
 from equipart_data.errors import DataError
-from equipart_data.images import ArrayImages, Images, reading_steps
+from equipart_data.images import ArrayImages, FetchedImages, Images
 from equipart_data.loading.batch import ImageBatch, to_device
 from equipart_data.loading.blocks import Blocks
-from equipart_data.loading.workers import Chunk, WorkerPool
+from equipart_data.loading.workers import Chunk, Prepare, Read, WorkerPool
 
 DEFAULT_TIMEOUT_SECONDS = 1800
 _POLL_SECONDS = 0.5
@@ -33,6 +33,8 @@ _MAX_WORKERS = 12
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _MAX_RESIDENT_FRACTION = 0.25  # An array stays on a GPU if it takes at most this fraction of the free memory.
 _UPLOAD_CHUNK_IMAGES = 4096
+_PREVIEW_BATCH_SIZE = 128
+_GREY = 128
 
 
 class Loader:
@@ -48,9 +50,6 @@ class Loader:
         blocks: the blocks of `epoch_batches`, if the requests come in their order. Each is then read in one piece, and
             kept until its images have been asked for.
         timeout: the longest wait for one batch, in seconds. Then `load` raises a `DataError` that names the cause.
-
-    Attributes:
-        while_waiting: called twice a second while a batch is late. It may raise an exception to end the wait.
     """
 
     def __init__(
@@ -70,7 +69,6 @@ class Loader:
         self.images = images
         self.blocks = blocks
         self.timeout = timeout
-        self.while_waiting: Callable[[], None] = lambda: None
         self.device = torch.device(device)
         if self.device.type == "cuda" and self.device.index is None:
             self.device = torch.device("cuda", torch.cuda.current_device())
@@ -87,8 +85,8 @@ class Loader:
         self.workers = default_workers() if workers is None else workers
         if self._resident is None:
             supported_formats()  # Loads Pillow's plug-ins once for all workers.
-            read, fetch = reading_steps(images, max_side, blocks)
-            self._pool = WorkerPool(read, partial(_allocate_host_buffer, self.device), self.workers, fetch=fetch)
+            read, prepare = _reading_steps(images, max_side, blocks)
+            self._pool = WorkerPool(read, partial(_allocate_host_buffer, self.device), self.workers, prepare=prepare)
             weakref.finalize(self, self._pool.close)
 
     def load(self, requests: Iterable[np.ndarray]) -> Generator[ImageBatch, None, None]:
@@ -160,7 +158,6 @@ class Loader:
         waited = 0.0  # Counted in polls, because the clock runs on while a job is suspended.
         for future in futures:
             while not future.done() and wait([future], _POLL_SECONDS).not_done:
-                self.while_waiting()
                 waited += _POLL_SECONDS
                 if waited >= self.timeout:
                     cause = pool.explain_wait(future, self.images.ids.__getitem__)
@@ -207,6 +204,13 @@ class Loader:
         return pixels
 
 
+def open_loader(
+    images: Images, device: torch.device, view_size: int, workers: int | None = None, blocks: Blocks | None = None
+) -> Loader:
+    """A loader that shrinks images with more detail than even a small crop of `view_size` pixels could show."""
+    return Loader(images, device, workers=workers, max_side=max(4 * view_size, 256), blocks=blocks)
+
+
 def default_workers() -> int:
     """The job's cores per rank, minus one for the rank itself."""
     cores = os.cpu_count() or 1
@@ -220,6 +224,19 @@ def default_workers() -> int:
     else:
         cores_per_rank = cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return max(1, min(cores_per_rank - 1, _MAX_WORKERS))
+
+
+def _reading_steps(images: Images, max_side: int | None, blocks: Blocks | None) -> tuple[Read, Prepare]:
+    """What a worker does with an item, and how the rank turns indices into items."""
+    if not isinstance(images, FetchedImages) or not (images.is_remote or images.is_packed or blocks is not None):
+        return partial(images.read_reduced, max_side=max_side), list
+    fetch = images.fetcher(blocks)
+
+    def prepare(indices: Sequence[int]) -> list[tuple[int, bytes | Path] | str]:
+        files = fetch(np.array(indices, np.int64))
+        return [file if isinstance(file, str) else (index, file) for index, file in zip(indices, files, strict=True)]
+
+    return lambda item: images.read_fetched(*item, max_side), prepare
 
 
 def _make_resident(pixels: np.ndarray, device: torch.device) -> Tensor | np.ndarray | None:
@@ -245,9 +262,6 @@ def _allocate_host_buffer(device: torch.device, length: int) -> Tensor:
 
 # Thumbnails, for reports.
 
-_GREY = 128
-_BATCH_SIZE = 128
-
 
 def thumbnails(images: Images, indices: Sequence[int] | np.ndarray, size: int) -> np.ndarray:
     """Makes square thumbnails of whole images. Of more than three bands, the first three are shown as RGB.
@@ -269,8 +283,8 @@ def thumbnails(images: Images, indices: Sequence[int] | np.ndarray, size: int) -
 def previews(images: Images, indices: Sequence[int] | np.ndarray, max_side: int) -> Iterator[tuple[int, Image.Image]]:
     """Yields each readable image's position in `indices`, and the whole image in RGB, reduced if it is a large file."""
     bands = shown_bands(range(images.channels))
-    starts = range(0, len(indices), _BATCH_SIZE)
-    requests = [np.asarray(indices[start : start + _BATCH_SIZE]) for start in starts]
+    starts = range(0, len(indices), _PREVIEW_BATCH_SIZE)
+    requests = [np.asarray(indices[start : start + _PREVIEW_BATCH_SIZE]) for start in starts]
     with Loader(images, "cpu", max_side=max_side) as loader:
         for start, request, batch in zip(starts, requests, loader.load(requests), strict=True):
             positions = start + np.flatnonzero(np.isin(request, batch.indices))

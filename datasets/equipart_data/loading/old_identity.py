@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from equipart_data.identity import crc32
 from equipart_data.images import Images
 
 UNKNOWN = -1
@@ -47,7 +48,7 @@ class Manifest:
             manifest = replace(manifest, checksums=earlier._checksums_by(manifest.stamps))
             sample = np.array(images.sample_indices(SAMPLE_SIZE), np.int64)
             sample = sample[manifest.checksums[sample] != UNKNOWN]
-            if (_measure(images.checksum, images, sample, progress) != manifest.checksums[sample]).any():
+            if (_measure(_content(images), images, sample, progress) != manifest.checksums[sample]).any():
                 manifest.checksums[:] = UNKNOWN
         return manifest._read(images, np.flatnonzero(manifest.checksums == UNKNOWN), progress)
 
@@ -56,7 +57,7 @@ class Manifest:
         is_read = self.checksums != UNKNOWN
         by_pixels = self.stamps is None and (self.sizes == UNKNOWN).all()
         differs = (self.sizes > 0) & (self._unread(images, self.sample, progress).sizes != self.sizes)
-        now = _measure(images.pixel_checksum if by_pixels else images.checksum, images, self.sample[is_read], progress)
+        now = _measure(_pixels(images) if by_pixels else _content(images), images, self.sample[is_read], progress)
         differs[is_read] |= now != self.checksums[is_read]
         return sorted(self.sample[differs & (self.sizes != 0)].tolist())
 
@@ -81,7 +82,7 @@ class Manifest:
     def _read(self, images: Images, positions: np.ndarray, progress: Progress) -> "Manifest":
         """With the checksums at these `positions` [N] of the sample."""
         checksums = self.checksums.copy()
-        checksums[positions] = _measure(images.checksum, images, self.sample[positions], progress)
+        checksums[positions] = _measure(_content(images), images, self.sample[positions], progress)
         return replace(self, checksums=checksums)
 
     def _checksums_by(self, stamps: np.ndarray | None) -> np.ndarray:
@@ -107,12 +108,12 @@ def hash64(content: str | bytes) -> int:
 
 def sample_checksums(images: Images) -> np.ndarray:
     """[S], of a fixed sample as it is stored."""
-    return _measure(images.checksum, images, np.array(images.sample_indices(SAMPLE_SIZE)), lambda _: None)
+    return _measure(_content(images), images, np.array(images.sample_indices(SAMPLE_SIZE)), lambda _: None)
 
 
 def pixel_checksums(images: Images) -> np.ndarray:
     """[S], of a fixed sample as it is decoded."""
-    return _measure(images.pixel_checksum, images, np.array(images.sample_indices(SAMPLE_SIZE)), lambda _: None)
+    return _measure(_pixels(images), images, np.array(images.sample_indices(SAMPLE_SIZE)), lambda _: None)
 
 
 def _measure(measure: Callable[[int], int], images: Images, indices: np.ndarray, progress: Progress) -> np.ndarray:
@@ -136,3 +137,11 @@ def _measure(measure: Callable[[int], int], images: Images, indices: np.ndarray,
     finally:
         pool.shutdown(cancel_futures=True)
     return np.array(values, np.int64)
+
+
+def _pixels(images: Images) -> Callable[[int], int]:
+    return lambda index: crc32(images.read_reduced(index, None))
+
+
+def _content(images: Images) -> Callable[[int], int]:
+    return lambda index: UNKNOWN if (checksum := images.checksum(index)) == UNKNOWN else checksum % 2**32

@@ -1,4 +1,7 @@
-"""Reads images in child processes, so that a decoder crash or hang loses one image rather than the run."""
+"""Reads images in child processes, so that a decoder crash or hang loses one image rather than the run.
+
+Each worker is forked, and answers requests over a socket, which needs no space in /dev/shm.
+"""
 
 import contextlib
 import gc
@@ -27,10 +30,14 @@ from equipart_data.errors import DataError, describe
 # One forked process that answers requests over a socket, which needs no space in /dev/shm.
 
 Read = Callable[[Any], np.ndarray]  # an item -> uint8 [H, W, C]
+# Turns indices into the items that `Read` takes, in the rank itself. A string is the reason for a failure.
+Prepare = Callable[[Sequence[int]], Sequence[Any]]
 Allocate = Callable[[int], Tensor]  # length -> uint8 [length] on the host
 Outcome = tuple[int, int] | str  # (H, W), or the reason for a failure
 
-NO_ITEM = -1
+READ_TIMEOUT_SECONDS = 120  # per image
+_NO_ITEM = -1
+_JOIN_SECONDS = 1
 _LENGTH_BYTES = 8  # of the prefix that gives a message's length
 _KILL_SECONDS = 1  # A process that waits for a lost network drive may outlive SIGKILL.
 # Launchers signal a rank's whole process group. The rank handles the signal, and may still need images.
@@ -40,8 +47,8 @@ _IGNORED_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR
 _fork_lock = threading.Lock()
 
 
-class WorkerProcess:
-    """It uses `os.fork` because multiprocessing stops its children with SIGTERM, which workers ignore."""
+class _Worker:
+    """One worker. It uses `os.fork` because multiprocessing stops its children with SIGTERM, which workers ignore."""
 
     def __init__(self, read: Read) -> None:
         self._read = read
@@ -53,7 +60,7 @@ class WorkerProcess:
 
     @property
     def position(self) -> int:
-        """The position in the request of the item being read, or `NO_ITEM`."""
+        """The position in the request of the item being read, or `_NO_ITEM`."""
         return int(self._position[0])
 
     @property
@@ -68,7 +75,7 @@ class WorkerProcess:
         with self._lock, _fork_lock, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             if self._is_shut_down:
                 raise DataError("the loader is closed")
-            self._position[0] = NO_ITEM
+            self._position[0] = _NO_ITEM
             self._socket, child_socket = socket.socketpair()
             for end in (self._socket, child_socket):
                 end.setblocking(True)
@@ -142,7 +149,7 @@ class WorkerProcess:
             self._socket.close()
             threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
             while True:
-                outcomes, arrays = read_items(self._read, _receive(connection), self._position)
+                outcomes, arrays = _read_items(self._read, _receive(connection), self._position)
                 _send(connection, (outcomes, sum(map(len, arrays))))
                 for array in arrays:
                     connection.sendall(array.data)
@@ -150,7 +157,7 @@ class WorkerProcess:
             os._exit(1)
 
 
-def read_items(read: Read, items: Sequence[Any], position: np.ndarray) -> tuple[list[Outcome], list[np.ndarray]]:
+def _read_items(read: Read, items: Sequence[Any], position: np.ndarray) -> tuple[list[Outcome], list[np.ndarray]]:
     """Each item's outcome, and the flat pixels of those that were read. `position` [1] follows the progress.
 
     An item that is a string is the reason why it has already failed.
@@ -169,7 +176,7 @@ def read_items(read: Read, items: Sequence[Any], position: np.ndarray) -> tuple[
         else:
             outcomes.append((pixels.shape[0], pixels.shape[1]))
             arrays.append(pixels.ravel())
-        position[0] = NO_ITEM
+        position[0] = _NO_ITEM
     return outcomes, arrays
 
 
@@ -202,13 +209,6 @@ def _receive_into(connection: socket.socket, buffer: memoryview) -> None:
         remaining = remaining[received:]
 
 
-# Turns indices into the items that `Read` takes, in this process. A string is the reason for a failure.
-Fetch = Callable[[Sequence[int]], Sequence[Any]]
-
-READ_TIMEOUT_SECONDS = 120  # per image
-_JOIN_SECONDS = 1
-
-
 @dataclass(frozen=True, eq=False)
 class Chunk:
     """Part of a batch. `outcomes` has each requested image's (H, W), or the reason why it failed."""
@@ -226,12 +226,12 @@ class _Task:
 class _Reader:
     """A thread's state. It drives one process, or reads by itself if `process` is None."""
 
-    def __init__(self, process: WorkerProcess | None) -> None:
+    def __init__(self, process: _Worker | None) -> None:
         self.process = process
         self.task: _Task | None = None
-        self.is_fetching = False
+        self.is_preparing = False
         self.attempts = 0
-        self.own_position = np.array([NO_ITEM])
+        self.own_position = np.array([_NO_ITEM])
         self.stall: str | None = None  # "stopped" or "hung", if the supervisor has killed the process
 
     @property
@@ -246,16 +246,16 @@ class WorkerPool:
     """
 
     def __init__(
-        self, read: Read, allocate: Allocate, num_workers: int, *, fetch: Fetch = list, supervised: bool = True
+        self, read: Read, allocate: Allocate, num_workers: int, *, prepare: Prepare = list, supervised: bool = True
     ) -> None:
         self._read = read
         self._allocate = allocate
-        self._fetch = fetch
+        self._prepare = prepare
         self._fatal: dict[int, str] = {}  # index -> reason, for images that crashed or hung a worker
         self._owner_pid = os.getpid()
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._closed = threading.Event()
-        self._processes = [WorkerProcess(read) for _ in range(num_workers)]
+        self._processes = [_Worker(read) for _ in range(num_workers)]
         for process in self._processes:
             process.start()
         self._readers = [_Reader(process) for process in self._processes] or [_Reader(None)]
@@ -279,7 +279,7 @@ class WorkerPool:
         reader, task = next((pair for pair in busy if pair[1].future is future), busy[0])
         position = reader.position
         image = name(task.indices[position]) if 0 <= position < len(task.indices) else None
-        if reader.is_fetching:
+        if reader.is_preparing:
             return f"the storage does not answer for {name(task.indices[0])}"
         if reader.process and reader.process.is_stopped:
             return f"loader worker {reader.process.pid} is stopped" + (f" while reading {image}" if image else "")
@@ -305,11 +305,11 @@ class WorkerPool:
         for task in iter(self._tasks.get, None):
             if not task.future.set_running_or_notify_cancel():
                 continue
-            reader.is_fetching = True
+            reader.is_preparing = True
             reader.task = task
             try:
-                items = self._fetch(task.indices)
-                reader.is_fetching = False
+                items = self._prepare(task.indices)
+                reader.is_preparing = False
                 task.future.set_result(self._read_chunk(reader, task.indices, items))
             except BaseException as error:
                 task.future.set_exception(error)
@@ -318,15 +318,13 @@ class WorkerPool:
     def _read_chunk(self, reader: _Reader, indices: Sequence[int], items: Sequence[Any]) -> Chunk:
         if reader.process is not None:
             return self._read_in_worker(reader, reader.process, indices, items)
-        outcomes, arrays = read_items(self._read, items, reader.own_position)
+        outcomes, arrays = _read_items(self._read, items, reader.own_position)
         pixels = self._allocate(sum(map(len, arrays)))
         if arrays:
             np.concatenate(arrays, out=pixels.numpy())
         return Chunk(outcomes, pixels)
 
-    def _read_in_worker(
-        self, reader: _Reader, process: WorkerProcess, indices: Sequence[int], items: Sequence[Any]
-    ) -> Chunk:
+    def _read_in_worker(self, reader: _Reader, process: _Worker, indices: Sequence[int], items: Sequence[Any]) -> Chunk:
         crashes: Counter[int] = Counter()
         while True:
             reader.attempts += 1
@@ -340,12 +338,12 @@ class WorkerPool:
                 if not isinstance(error, ConnectionError):
                     raise
                 if stall == "stopped":  # The image is not to blame.
-                    position = NO_ITEM
+                    position = _NO_ITEM
                 crashes[position] += 1
-                if stall == "hung" and position != NO_ITEM:
+                if stall == "hung" and position != _NO_ITEM:
                     self._fatal[indices[position]] = f"not read within {READ_TIMEOUT_SECONDS} s"
                 elif crashes[position] > 1:  # A single crash may be the OOM killer, not the file.
-                    if position == NO_ITEM:
+                    if position == _NO_ITEM:
                         raise DataError(f"the processes that read images keep ending ({stall or cause})") from error
                     self._fatal[indices[position]] = f"crashed the decoder ({cause})"
 
@@ -356,7 +354,7 @@ class WorkerPool:
         while not self._closed.wait(1):
             for reader in self._readers:
                 point = (reader.attempts, reader.position)
-                is_stalled = reader.task is not None and not reader.is_fetching and point == points.get(reader)
+                is_stalled = reader.task is not None and not reader.is_preparing and point == points.get(reader)
                 points[reader] = point
                 seconds[reader] = seconds[reader] + 1 if is_stalled else 0
                 if reader.process and seconds[reader] >= READ_TIMEOUT_SECONDS:

@@ -1,4 +1,4 @@
-"""Images in NumPy's .npz and .npy files."""
+"""Images in arrays, and in NumPy's .npz and .npy files."""
 
 import zipfile
 import zlib
@@ -23,6 +23,8 @@ _SAMPLED_IMAGES = 256
 _MAX_OVERSHOOT = 0.5  # of white. Any value further out calls for a closer look.
 _DIM_LEVEL = 85  # of 255
 _CHUNK_IMAGES = 1024
+_COLOURS = (1, 3)
+_MAX_COLOUR_BANDS = 4
 
 
 def load_arrays(root: str | Path, *, bands: Bands = None, value_range: ValueRange = "source") -> Source:
@@ -60,7 +62,7 @@ def array_source(
     values = {}
     for split, arrays in contents.items():
         stored = next(arrays[key] for key in IMAGE_KEYS if key in arrays)
-        values[split] = channels_last(as_batch(stored) if arrays.keys().isdisjoint(_LABEL_KEYS) else stored)
+        values[split] = _channels_last(as_batch(stored) if arrays.keys().isdisjoint(_LABEL_KEYS) else stored)
     white = _white_of_pictures(list(values.values()), Decoder(value_range=value_range).value_range)
     decoder = None
     if white is None or bands is not None:
@@ -90,7 +92,7 @@ def array_source(
         counts = " and ".join(map(str, band_counts))
         raise DataError(f"{origins['train']} and the other splits differ in their number of bands: {counts}")
     source = replace(build_source(splits, class_order=class_order), notes=notes)
-    return prepare_reading(source, location="", cache=None, cache_side=0) if decoder else source
+    return prepare_reading(source) if decoder else source
 
 
 def array_files(folder: Path) -> dict[str, Path]:
@@ -191,11 +193,8 @@ def _class_names(arrays: dict[str, np.ndarray], classes: np.ndarray | None, num_
 
 # Which axis of an array counts the images, and which the bands.
 
-_COLOURS = (1, 3)
-_MAX_COLOUR_BANDS = 4
 
-
-def channels_last(values: np.ndarray) -> np.ndarray:
+def _channels_last(values: np.ndarray) -> np.ndarray:
     """Images as `[N, H, W]` or `[N, H, W, C]`, also from `[N, C, H, W]`."""
     return values.transpose(0, 2, 3, 1) if values.ndim == 4 and has_bands_first([values.shape[1:]]) else values
 

@@ -1,9 +1,9 @@
-"""Images that a Python program holds: arrays, lists, torch datasets and Hugging Face datasets."""
+"""The one way in for images that a program holds: arrays, lists, DataFrames, torch and Hugging Face datasets."""
 
 import importlib
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,17 @@ from PIL import Image
 
 from equipart_data.decoding.decoder import Content, Decoder
 from equipart_data.errors import DataError
-from equipart_data.images import DecodedImages, Images
-from equipart_data.sources.arrays import array_source, class_name, has_bands_first
+from equipart_data.images import DecodedImages, FileImages, Images
+from equipart_data.sources.arrays import array_source, as_batch, class_name, has_bands_first
 from equipart_data.sources.reading import prepare_reading
-from equipart_data.sources.source import Source, build_source, split_name
+from equipart_data.sources.source import Source, Split, build_source, split_name
 
 NamedSplit = tuple[Images, list[str | None]]  # images, and each one's class name
+LabelledSplits = Mapping[str, tuple[Any, Any]]  # name -> its images, and the labels that came beside them or None
 
+_IMAGE_COLUMNS = ("image", "img", "images", "pixel_values")
+_LABEL_COLUMNS = ("label", "labels", "fine_label", "target", "class")
+_PATH_COLUMNS = ("path", "image_path", "file", "file_name", "filename", "file_path", "filepath")
 _INSPECTED_ITEMS = 16
 _NORMALISED_MINIMUM = (-10, -0.4)  # Resizing does not undershoot so far, and Hounsfield's air lies lower.
 
@@ -40,6 +44,7 @@ class ItemImages(DecodedImages):
         content = to_content(image)
         if not isinstance(content, np.ndarray) or content.ndim == 2:
             return np.atleast_3d(content) if isinstance(content, np.ndarray) else content
+        # An axis of 1 or 3 tells its own layout. Any other follows the rest of the items.
         has_colours = not {content.shape[0], content.shape[2]}.isdisjoint((1, 3))
         is_first = has_bands_first([content.shape]) if has_colours else self._has_bands_first
         return content.transpose(1, 2, 0) if is_first else content
@@ -59,35 +64,66 @@ def passed_from_python(**reading: Any) -> Source:
     )
 
 
-def as_source(data: Any, decoder: Decoder) -> Source:
-    """A source from any of the kinds of data that `equipart.train` describes."""
+def as_source(data: Any, decoder: Decoder | None = None, /, **options: Any) -> Source:
+    """A source from any of the kinds of data that `equipart.train` describes, or from one image.
+
+    `options` are those of `open_source`. Those that do not say how images are decoded are ignored.
+    """
     if isinstance(data, Source):
         return data
+    decoder = decoder or Decoder.from_options(options)
+    if isinstance(data, Image.Image):
+        data = [data]
+    elif is_array(data):
+        data = as_batch(to_numpy(data), _known_band_counts(options))
     splits = data if isinstance(data, Mapping) else {"train": data}
-    names = {split_name(str(name)) or str(name): split for name, split in splits.items()}
-    if "train" not in names:
-        raise DataError(f"a dict of data needs a split named train; it has {', '.join(names) or 'none'}")
-    names = {"train": names["train"], **names}  # The train split comes first, and sets the class order.
-    pairs = {name: _without_labels(split) for name, split in names.items()}
-    arrays = {
-        name: {"images": to_numpy(images)} | ({} if labels is None else {"labels": np.asarray(labels)})
-        for name, (images, labels) in pairs.items()
-        if is_array(images)
-    }
-    if len(arrays) == len(names):
-        origins = {name: f"the {name} data" for name in names}
-        return array_source(arrays, origins, bands=decoder.bands, value_range=decoder.value_range)
-    if arrays:
+    splits = {split_name(str(name)) or str(name): _split_off_labels(split) for name, split in splits.items()}
+    if "train" not in splits:
+        raise DataError(f"a dict of data needs a split named train; it has {', '.join(splits) or 'none'}")
+    splits = {"train": splits["train"], **splits}  # The train split comes first, and sets the class order.
+    are_arrays = [is_array(images) for images, _ in splits.values()]
+    if all(are_arrays):
+        return _source_of_arrays(splits, decoder)
+    if any(are_arrays):
         raise DataError("either all splits must be arrays, or none")
+    return _source_of_items(splits, decoder)
+
+
+def files_source(paths: Sequence[str], **options: Any) -> Source:
+    """A source whose ids are the `paths`, which start from the option `image_root`, or else the working folder."""
+    root = Path(options.get("image_root") or ".").expanduser()
+    return prepare_reading(Source({"train": Split(FileImages(root, paths, decoder=Decoder.from_options(options)))}))
+
+
+def _known_band_counts(options: Mapping[str, Any]) -> list[int]:
+    """How many bands the images had that `options` were stored for. It tells one image from several grey ones."""
+    ranges = options.get("value_range")
+    counts = [len(each) for each in ranges.values() if isinstance(each, list)] if isinstance(ranges, Mapping) else []
+    bands = options.get("bands")
+    if not counts and isinstance(bands, list) and bands == list(range(len(bands))):
+        counts = [len(bands)]
+    return counts or [options.get("channels", 1)]
+
+
+def _source_of_arrays(splits: LabelledSplits, decoder: Decoder) -> Source:
+    contents = {
+        name: {"images": to_numpy(images)} | ({} if labels is None else {"labels": np.asarray(labels)})
+        for name, (images, labels) in splits.items()
+    }
+    origins = {name: f"the {name} data" if len(splits) > 1 else "the array" for name in splits}
+    return array_source(contents, origins, bands=decoder.bands, value_range=decoder.value_range)
+
+
+def _source_of_items(splits: LabelledSplits, decoder: Decoder) -> Source:
     opened = {}
-    for name, (items, labels) in pairs.items():
+    for name, (items, labels) in splits.items():
         images, classes = _open_split(items, name, decoder)
         if labels is not None and len(labels) != len(images):
             raise DataError(f"the {name} data has {len(images)} images, but {len(labels)} labels")
         opened[name] = images, classes if labels is None else [class_name(label, None) for label in labels]
     source = build_source(opened)
-    has_items = all(isinstance(split.images, ItemImages) for split in source.splits.values())
-    return prepare_reading(source, "", None, 0) if has_items else source
+    has_own_images = any(not isinstance(split.images, ItemImages) for split in source.splits.values())
+    return source if has_own_images else prepare_reading(source)
 
 
 def is_array(data: Any) -> bool:
@@ -103,7 +139,7 @@ def to_numpy(values: Any) -> np.ndarray:
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
-def _without_labels(data: Any) -> tuple[Any, Any]:
+def _split_off_labels(data: Any) -> tuple[Any, Any]:
     """The images, to be indexed by position, and the labels that came beside them or None."""
     labels = None
     if isinstance(data, tuple) and len(data) == 2 and _is_flat(data[1]) and _holds_images(data[0]):
@@ -113,7 +149,8 @@ def _without_labels(data: Any) -> tuple[Any, Any]:
     if is_frame(data):
         data, own_labels = images_and_labels(data)
         labels = own_labels if labels is None else labels
-    is_list = is_series(data) or (isinstance(data, np.ndarray) and data.ndim == 1 and data.dtype.kind in "OU")
+    is_series = hasattr(data, "iloc")  # Its rows count by position, and never by their index.
+    is_list = is_series or (isinstance(data, np.ndarray) and data.ndim == 1 and data.dtype.kind in "OU")
     return data.tolist() if is_list else data, labels
 
 
@@ -145,7 +182,7 @@ def _open_hugging_face(dataset: Any, name: str, decoder: Decoder) -> NamedSplit:
     datasets = importlib.import_module("datasets")
 
     features = dataset.features
-    label_columns = [column for column in LABEL_COLUMNS if column in features]
+    label_columns = [column for column in _LABEL_COLUMNS if column in features]
     label_columns += [column for column, kind in features.items() if isinstance(kind, datasets.ClassLabel)]
     labels: list[str | None] = [None] * len(dataset)
     if label_columns:
@@ -201,10 +238,10 @@ def _split_item(item: Any) -> tuple[Any, Any]:
         return item[0], (item[1] if len(item) > 1 else None)
     if not isinstance(item, Mapping):
         return item, None
-    columns = [column for column in IMAGE_COLUMNS if column in item] or list(item)
-    if len(columns) != 1 and columns[0] not in IMAGE_COLUMNS:
+    columns = [column for column in _IMAGE_COLUMNS if column in item] or list(item)
+    if len(columns) != 1 and columns[0] not in _IMAGE_COLUMNS:
         raise DataError(f"an item must have the key image; it has {', '.join(map(str, item))}")
-    return item[columns[0]], next((item[column] for column in LABEL_COLUMNS if column in item), None)
+    return item[columns[0]], next((item[column] for column in _LABEL_COLUMNS if column in item), None)
 
 
 def to_content(image: Any) -> Content:
@@ -235,25 +272,18 @@ def _kind(value: Any) -> str:
 
 # pandas objects, whose rows count by position and never by their index. pandas itself is not imported.
 
-IMAGE_COLUMNS = ("image", "img", "images", "pixel_values")
-LABEL_COLUMNS = ("label", "labels", "fine_label", "target", "class")
-_PATH_COLUMNS = ("path", "image_path", "file", "file_name", "filename", "file_path", "filepath")
-
-
-def is_series(data: Any) -> bool:
-    return hasattr(data, "iloc") and data.ndim == 1
-
 
 def is_frame(data: Any) -> bool:
+    """Whether it is a DataFrame. pandas itself is not imported."""
     return hasattr(data, "iloc") and data.ndim == 2
 
 
 def images_and_labels(frame: Any) -> tuple[list[Any], list[Any] | None]:
     """A DataFrame's column of images or paths, and its column of labels if it has one."""
     columns = {str(name).lower(): frame.iloc[:, position] for position, name in enumerate(frame.columns)}
-    labels = next((columns.pop(name).tolist() for name in LABEL_COLUMNS if name in columns), None)
+    labels = next((columns.pop(name).tolist() for name in _LABEL_COLUMNS if name in columns), None)
     candidates = [name for name, column in columns.items() if len(column) and _may_be_image(column.iloc[0])]
-    named = [name for name in candidates if name in (*IMAGE_COLUMNS, *_PATH_COLUMNS)]
+    named = [name for name in candidates if name in (*_IMAGE_COLUMNS, *_PATH_COLUMNS)]
     if len(chosen := named or candidates) != 1:
         found = ", ".join(map(str, frame.columns[:10])) or "none"
         raise DataError(f"it is unclear which of a DataFrame's columns ({found}) holds images; pass frame['NAME']")

@@ -20,7 +20,7 @@ def cache_folder(cache: str | Path | None, root: Path) -> Path | None:
     return cache
 
 
-def prepare_reading(source: Source, location: str, cache: Path | None, cache_side: int) -> Source:
+def prepare_reading(source: Source, location: str = "", cache: Path | None = None, cache_side: int = 0) -> Source:
     """Calibrates the decoder on the train split, and gives it to all splits, which must hold `DecodedImages`.
 
     `location` tells this source's cache from that of another with the same ids.

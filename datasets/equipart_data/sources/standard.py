@@ -1,4 +1,4 @@
-"""Standard data sets. Nothing is downloaded without `download=True`."""
+"""Standard data sets, and IDX files, the format of MNIST. Nothing is downloaded without `download=True`."""
 
 import gzip
 import math
@@ -18,6 +18,9 @@ from equipart_data.sources.unpacking import growth, unpack_limit
 
 _DIGITS = [str(digit) for digit in range(10)]
 _CLOTHES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
+_IMAGES_FILE = re.compile(r"(?P<prefix>.*?)(?P<split>train|t10k|test)-images[-.]idx3-ubyte(\.gz)?")
+_GZIP_MAGIC = b"\x1f\x8b"
+_UINT8_TYPE_CODE = 8
 
 
 def load_digits() -> Source:
@@ -134,10 +137,6 @@ def _from_torchvision(name: str, root: Path, download: bool, **options: object) 
 
 
 # Images in IDX files, the format of MNIST.
-
-_IMAGES_FILE = re.compile(r"(?P<prefix>.*?)(?P<split>train|t10k|test)-images[-.]idx3-ubyte(\.gz)?")
-_GZIP_MAGIC = b"\x1f\x8b"
-_UINT8_TYPE_CODE = 8
 
 
 def idx_files(folder: Path) -> dict[str, Path]:
