@@ -54,10 +54,11 @@ def test_a_log_gets_a_line_every_ten_seconds_and_none_for_a_short_task(capsys, m
     assert capsys.readouterr().out.splitlines() == [*(f"image {n}/9  fast" for n in (3, 6, 9)), "found: 12,000"]
 
 
-def test_a_terminal_gets_nested_bars(capsys, terminal):
+def test_a_terminal_gets_nested_bars(capsys, terminal, monkeypatch):
+    monkeypatch.setattr(console, "_SECONDS_BETWEEN_DRAWS", 0)
     terminal()
-    with ProgressDisplay("step", 9) as outer:
+    with ProgressDisplay("step", 9, delay=0) as outer:
         outer.update(4, "loss [bold] 1.5")
-        with ProgressDisplay("image", 5):
+        with ProgressDisplay("image", 5, delay=0):
             screen = capsys.readouterr().out
     assert "step 4/9  loss [bold] 1.5" in screen and "image 0/5" in screen

@@ -15,7 +15,7 @@ from equipart import distributed
 from equipart.assign import spherical_kmeans
 from equipart.clusters import cluster
 from equipart.common import console
-from equipart.distributed.stop import Interrupted, StopRequest, stop_point, stoppable
+from equipart.distributed.stop import Interrupted, Stop, progress, stop_point
 from equipart.training.step import Trainer
 from small_runs import small_run, write_patterns
 
@@ -87,27 +87,26 @@ def test_a_signal_stops_the_phase_and_the_same_command_finishes(data, tmp_path, 
 def test_groups_that_need_unequal_numbers_of_iterations_stop_together(ranks):
     def run():
         rank = distributed.get_rank()
-        request = StopRequest([distributed.new_group([0]), distributed.new_group([1])][rank])
+        group = [distributed.new_group([0]), distributed.new_group([1])][rank]
+        with Stop() as stop, stop.interruptible():
+            stop.catch_signals(group)
+            list(progress(range(2 + 5 * rank), "iteration", group=group))
+            if rank == 0:
+                signal.raise_signal(signal.SIGUSR1)
+            list(progress([], "iteration", group=group))  # Work that is finished everywhere is kept.
+            with pytest.raises(Interrupted):
+                list(progress(range(5 * rank), "iteration", group=group))
+        return stop.reason
 
-        def iterate(count):
-            with request.honoured(), stoppable(request.group):
-                for _ in range(count):
-                    stop_point()
-
-        iterate(2 + 5 * rank)
-        request.received = signal.SIGUSR1 if rank == 0 else 0
-        iterate(0)  # Work that is finished everywhere is kept.
-        with pytest.raises(Interrupted):
-            iterate(5 * rank)
-        return request.agreed
-
-    assert ranks(2).run(run) == [signal.SIGUSR1] * 2
+    assert ranks(2).run(run) == ["SIGUSR1"] * 2
 
 
 def test_kmeans_on_a_group_of_the_users_own_involves_no_other_rank(ranks):
     def run():
         group = distributed.new_group([1])
-        with StopRequest(received=signal.SIGTERM).honoured():
+        with Stop() as stop, stop.interruptible():
+            stop.catch_signals()
+            signal.raise_signal(signal.SIGTERM)
             return len(spherical_kmeans(torch.eye(4), 2, group=group)[0]) if distributed.get_rank() else None
 
     assert ranks(2).run(run) == [None, 2]

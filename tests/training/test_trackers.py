@@ -17,7 +17,7 @@ from equipart import cli
 from equipart.errors import InputError
 from equipart.storage.records import read_config
 from equipart.training import Tracker, compose_settings, train
-from equipart.training.logging import logger as background
+from equipart.training.logging import trackers as background
 from equipart.training.step import Trainer
 from small_runs import logged, small_overrides, small_run, write_patterns
 

@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.table import Table
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_DRAWS = 0.1
 
 
 class _ConsoleHandler(logging.Handler):
@@ -62,22 +63,23 @@ class ProgressDisplay:
         unit: What is counted, such as "step".
         total: The final count, or None if it is unknown.
         start: The first count.
-        delay: Seconds before a terminal gets its bar, for a task that is often over at once.
+        delay: Seconds before a terminal gets its bar, since many tasks are over at once.
     """
 
     _bars: ClassVar[rich.progress.Progress | None] = None  # A terminal has room for one live display.
 
-    def __init__(self, unit: str, total: int | None = None, start: int = 0, *, delay: float = 0) -> None:
+    def __init__(self, unit: str, total: int | None = None, start: int = 0, *, delay: float = 1) -> None:
         self.unit = unit
         self.total = total
         self._count = start
         self._text = ""
         self._last_line = time.monotonic()
-        self._bar_time = self._last_line + delay
+        self._next_draw = self._last_line + delay
+        self._has_terminal = _is_rank0() and sys.stdout.isatty() and _logger.isEnabledFor(logging.INFO)
         self._task: rich.progress.TaskID | None = None
 
     def __enter__(self) -> Self:
-        self._open_bar_if_due()
+        self._draw_if_due()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -92,26 +94,24 @@ class ProgressDisplay:
         self._count = count
         if text is not None:
             self._text = text
-        self._open_bar_if_due()
-        is_due = time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES
-        is_stale = text is None and bool(self._text)
-        if ProgressDisplay._bars is not None and self._task is not None:
-            ProgressDisplay._bars.update(self._task, total=self.total, completed=count, description=self._line())
-            is_due = False
-        if force or (is_due and not is_stale):
+        self._draw_if_due()
+        is_due = not self._has_terminal and time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES
+        is_text_stale = text is None and bool(self._text)
+        if force or (is_due and not is_text_stale):
             self._last_line = time.monotonic()
             say(self._line())
 
-    def _open_bar_if_due(self) -> None:
-        if self._task is not None or time.monotonic() < self._bar_time:
+    def _draw_if_due(self) -> None:
+        if not self._has_terminal or time.monotonic() < self._next_draw:
             return
-        if not (_is_rank0() and sys.stdout.isatty() and _logger.isEnabledFor(logging.INFO)):
-            return
+        self._next_draw = time.monotonic() + _SECONDS_BETWEEN_DRAWS
         if ProgressDisplay._bars is None:
             columns = rich.progress.BarColumn(None), rich.progress.TextColumn("{task.description}", markup=False)
             ProgressDisplay._bars = rich.progress.Progress(*columns, expand=True, transient=True, refresh_per_second=4)
             ProgressDisplay._bars.start()
-        self._task = ProgressDisplay._bars.add_task(self._line(), total=self.total, completed=self._count)
+        if self._task is None:
+            self._task = ProgressDisplay._bars.add_task(self._line(), total=self.total, completed=self._count)
+        ProgressDisplay._bars.update(self._task, total=self.total, completed=self._count, description=self._line())
 
     def _line(self) -> str:
         count = f"{self._count:,}" if self.total is None else f"{self._count}/{self.total}"

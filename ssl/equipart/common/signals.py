@@ -1,6 +1,6 @@
-"""Exiting on a stop signal, and requeueing a submitit job on SLURM.
+"""What a stop signal means to the process of a training job: when it exits, and when it requeues itself on SLURM.
 
-Does not import torch, so that signals are handled while torch is still loading.
+Saving first is the business of `distributed/stop.py`. This part imports no torch, so that it works while torch loads.
 """
 
 import os
@@ -8,7 +8,8 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2
@@ -22,22 +23,38 @@ class Stopped(SystemExit):
     """Exits with status 0. Not an `Exception`, which Hydra and submitit would record as the job's result."""
 
 
+@contextmanager
+def handle_signals(numbers: Iterable[signal.Signals], handler: Callable[[int, Any], object]) -> Iterator[None]:
+    """Call `handler` for these signals inside the block. Only the main thread can, so in another it does nothing."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if is_main_thread}
+    try:
+        yield
+    finally:
+        for number, earlier_handler in previous.items():
+            signal.signal(number, earlier_handler)
+
+
+def stopped_by_signal(summary: dict[str, Any]) -> bool:
+    return summary.get("stopped_by") in [number.name for number in STOP_SIGNALS]
+
+
 def run_or_exit(train: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """Return the summary from `train`. After a stop signal, exit instead, so that this process starts no further job.
 
-    A signal exits immediately until training installs its own handlers, which save a checkpoint first.
+    A signal exits at once until training catches the signals itself, to save a checkpoint first.
     """
-    if _is_submitit_job():  # Use the address: SLURM's node names may not resolve.
+    if is_submitit_job():  # Use the address: SLURM's node names may not resolve.
         os.environ.setdefault("MASTER_ADDR", os.environ.get("SLURM_LAUNCH_NODE_IPADDR", ""))
-    listener = _SignalListener()
+    signalled = threading.Event()
     summary: dict[str, Any] = {}
     try:
-        summary = train()
+        with _listen_for_stop(signalled), handle_signals(STOP_SIGNALS, _exit):
+            summary = train()
     finally:
-        signalled = listener.close()
-        interrupted = stopped_by_signal(summary) or (signalled and not summary)
+        interrupted = stopped_by_signal(summary) or (signalled.is_set() and not summary)
         # A submitit job that has finished must return, because submitit waits for its result.
-        should_exit = interrupted or (signalled and not _is_submitit_job())
+        should_exit = interrupted or (signalled.is_set() and not is_submitit_job())
         if should_exit:
             for number in STOP_SIGNALS:  # Launchers send signals repeatedly, and a requeue sends SIGTERM.
                 signal.signal(number, signal.SIG_IGN)
@@ -48,56 +65,49 @@ def run_or_exit(train: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     return summary
 
 
-def stopped_by_signal(summary: dict[str, Any]) -> bool:
-    return summary.get("stopped_by") in [number.name for number in STOP_SIGNALS]
+def is_submitit_job() -> bool:
+    return os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
 
 
-class _SignalListener:
-    """Detects stop signals through `signal.set_wakeup_fd`, which works whatever handlers training installs."""
+@contextmanager
+def _listen_for_stop(signalled: threading.Event) -> Iterator[None]:
+    """Set `signalled` at a stop signal, and requeue the job if the block does not end in time after it.
 
-    def __init__(self) -> None:
-        self._reader, self._writer = os.pipe()
-        os.set_blocking(self._writer, False)
-        self._signalled = False
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._listen, daemon=True)
-        self._thread.start()
-        self._previous_fd = signal.set_wakeup_fd(self._writer)
-        self._previous_handlers = {number: signal.signal(number, _exit) for number in STOP_SIGNALS}
+    Python writes each signal's number to the wakeup pipe, whatever its handler, and even if the main thread is stuck.
+    """
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    has_ended = threading.Event()
 
-    def close(self) -> bool:
-        """Restore the previous handlers, and return whether a stop signal arrived."""
-        for number, handler in self._previous_handlers.items():
-            signal.signal(number, handler)
-        signal.set_wakeup_fd(self._previous_fd)
-        self._closed.set()
-        os.write(self._writer, b"\0")
-        self._thread.join()
-        os.close(self._reader)
-        os.close(self._writer)
-        return self._signalled
-
-    def _listen(self) -> None:
-        while not self._signalled:
-            number = os.read(self._reader, 1)[0]
-            if number == 0:  # written by `close`
+    def listen() -> None:
+        while number := os.read(reader, 1)[0]:  # The block's end writes a 0.
+            if number in STOP_SIGNALS:
+                signalled.set()
+                if not has_ended.wait(_STOP_TIMEOUT_SECONDS):
+                    _requeue()
                 return
-            self._signalled = number in STOP_SIGNALS
-        if not self._closed.wait(_STOP_TIMEOUT_SECONDS):
-            _requeue()
+
+    thread = threading.Thread(target=listen, daemon=True)
+    thread.start()
+    previous_pipe = signal.set_wakeup_fd(writer)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(previous_pipe)
+        has_ended.set()
+        os.write(writer, b"\0")
+        thread.join()
+        os.close(reader)
+        os.close(writer)
 
 
 def _exit(number: int, _: object) -> NoReturn:
     sys.exit(128 + number)
 
 
-def _is_submitit_job() -> bool:
-    return os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
-
-
 def _requeue() -> None:
     env = os.environ
-    if not _is_submitit_job() or env.get("SLURM_PROCID") != "0":
+    if not is_submitit_job() or env.get("SLURM_PROCID") != "0":
         return
     job = env["SLURM_JOB_ID"]
     if "SLURM_ARRAY_TASK_ID" in env:  # One task's plain job id also refers to the whole array.

@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from equipart.distributed.collectives.objects import generalized_all_gather, shared_random_seed
@@ -27,12 +28,11 @@ from equipart.distributed.groups import (
     get_global_gloo_group,
     get_rank,
     get_world_size,
-    is_dist_initialized,
     world_store,
 )
 from equipart.distributed.startup.initialization import initialize
-from equipart.distributed.startup.rendezvous import name_ranks, read_rank_info
-from equipart.distributed.stop import StopRequest
+from equipart.distributed.startup.rendezvous import name_ranks
+from equipart.distributed.stop import Stop
 from equipart.errors import RankFailure, describe_error
 
 # The signs of progress that the watchdog reads.
@@ -86,6 +86,9 @@ class IdleTimer:
         self._used = used
 
 
+WATCHDOG_LEAD_SECONDS = 30  # The watchdog must time out before the collectives do, as only it can name the late rank.
+
+_COMMAND_TIMEOUT_SECONDS = 1800
 _MAX_SILENCE_SECONDS = 120.0  # A heartbeat needs only the GIL, however slow the work is.
 _MAX_HOSTS_LISTED = 4
 _NO_VERDICT = "-"
@@ -317,25 +320,27 @@ def _is_communication_error(error: Exception) -> bool:
     return type(error) is RuntimeError and _COMMUNICATION_ERROR.search(str(error)) is not None
 
 
-# Time limits for the commands that have no setting for them: `cluster`, `predict` and `eval`.
+@contextmanager
+def watched_job(device: str) -> Iterator[torch.device]:
+    """Join the job for a command without time limits of its own, and watch its ranks. Yields this rank's device."""
+    rank_device = initialize(device=device, timeout=_COMMAND_TIMEOUT_SECONDS + WATCHDOG_LEAD_SECONDS)
+    # This stop catches no signal. But its polls let rank 0 notice a dead rank in the middle of its own long work, and
+    # let the waiting ranks return to Python, which handles Ctrl-C.
+    with (
+        watch_ranks(timeout=_COMMAND_TIMEOUT_SECONDS, idle_timeout=2 * _COMMAND_TIMEOUT_SECONDS),
+        Stop().interruptible(),
+    ):
+        yield rank_device
+
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_TIMEOUT_SECONDS = 1800
-_WATCHDOG_LEAD_SECONDS = 30  # The watchdog must time out before the collectives do, as only it can name the late rank.
 
-
-def watched_command(command: Callable[P, T]) -> Callable[P, T]:
-    """Make `command`, which has the keyword `device`, end with the name of any rank that dies or hangs."""
-
+def watched_command(command: Callable[P, T]) -> Callable[P, T]:  # until the commands have switched
     @functools.wraps(command)
     def watched(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not is_dist_initialized() and read_rank_info() is not None:
-            initialize(device=str(kwargs.get("device", "auto")), timeout=_TIMEOUT_SECONDS + _WATCHDOG_LEAD_SECONDS)
-        # Nothing asks for a stop here. But the polls let rank 0 notice a dead rank in the middle of its own long work,
-        # and let the waiting ranks return to Python, which handles Ctrl-C.
-        with watch_ranks(timeout=_TIMEOUT_SECONDS, idle_timeout=2 * _TIMEOUT_SECONDS), StopRequest().honoured():
+        with watched_job(str(kwargs.get("device", "auto"))):
             return command(*args, **kwargs)
 
     return watched

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from numbers import Integral
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,8 +25,9 @@ from equipart.distributed.groups import (
     is_alone,
     side_group,
 )
-from equipart.distributed.stop import Interrupted, stoppable
+from equipart.distributed.stop import Interrupted, unequal_work
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -98,27 +99,28 @@ def shared_random_seed(group: ProcessGroup | None = None) -> int:
     return generalized_all_gather(secrets.randbits(31), group)[0]
 
 
-def on_rank0(function: Callable[[], T]) -> T:
+def on_rank0(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Run `function` on rank 0 only, while the other ranks wait. Its exception is raised on every rank.
 
     Args:
-        function: Takes no arguments and calls no collective. It may run longer than the process group's timeout.
+        function: Calls no collective. It may run longer than the process group's timeout.
+        *args: Passed to `function`.
+        **kwargs: Passed to `function`.
 
     Returns:
         Its result, on every rank. The result must be picklable.
     """
     if is_alone(None):
-        with stoppable(None):
-            return function()
+        return function(*args, **kwargs)
     barrier(get_global_gloo_group())  # A rank that never arrives is still subject to the usual timeout.
     # gloo detects a dead rank 0 at once, however long the timeout. `watch_ranks` detects a frozen or blocked one.
     wait_group = side_group("waiting for rank 0", timedelta(days=7))
     failure = None
     message = b""
-    with stoppable(None, has_collectives=False, channel=wait_group):
+    with unequal_work(None, wait_group):
         if get_rank() == 0:
             try:
-                result = function()
+                result = function(*args, **kwargs)
                 message = pickle.dumps((result, None))
             except Interrupted:  # The other ranks have raised it too.
                 raise

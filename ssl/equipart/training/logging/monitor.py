@@ -2,22 +2,24 @@
 
 import math
 import time
-from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any, Self
 
 from torch import Tensor
 
 from equipart.common.console import ProgressDisplay, format_scores, format_seconds, say, warn
 from equipart.distributed import on_rank0, reduce_dict
+from equipart.distributed.stop import Interrupted, Stop
 from equipart.errors import InputError
 from equipart.evaluation.health import ADVICE, ALARMS, Health
 from equipart.methods.base import take_logged
 from equipart.training.final import diverged, measure_baseline
-from equipart.training.logging.logger import Logger
+from equipart.training.logging.logger import MetricsLogger
+from equipart.training.logging.profiling import profile_steps
 from equipart.training.run import Run
 from equipart.training.run_folder import RunFolder
 from equipart.training.scoring import cluster_and_score, embed_run, tagged_scores
-from equipart.training.stop_signals import Interrupted
 
 _MAX_SKIPS_IN_A_ROW = 25
 _SKIPS_TO_FIND_LOSS_SCALE = 16  # in fp16
@@ -27,26 +29,22 @@ _SECONDS_BETWEEN_SUMMARIES = 10
 
 
 class Monitor:
-    """Making one, and each of its methods, is collective.
+    """A context around the steps, with their bar and the profiler. Its entry and methods are collective.
 
-    `steps` are the zero-based steps that this attempt is to take. `poll` raises `Interrupted` if the run must stop.
+    `steps` are the zero-based steps that this attempt is to take. Before the first step of a run it measures the
+    baseline, which may raise `Interrupted`.
     """
 
     def __init__(
-        self,
-        run: Run,
-        folder: RunFolder,
-        logger: Logger,
-        progress: ProgressDisplay,
-        steps: range,
-        poll: Callable[[], None],
+        self, run: Run, folder: RunFolder, logger: MetricsLogger, stop: Stop | Any, steps: range, poll: Any = None
     ) -> None:
         self.run = run
         self.folder = folder
         self.logger = logger
-        self.progress = progress
+        self.stop: Stop = stop
         self.steps = steps
-        self.poll = poll
+        self._bar = ProgressDisplay("step", steps.stop, steps.start, delay=0)
+        self._contexts = ExitStack()
         self.health: Health | None = None
         self._skipped = int(run.optimizer.skipped[0])
         self._reported_unreadable = len(run.batches.failures.indices)
@@ -54,9 +52,29 @@ class Monitor:
         self._clock = 0.0
         self._first_step_ended = 0.0
         self._has_estimated = False
-        if steps.start == 0:
-            self._before_first_step()
-        self._restart_clock(steps.start)
+        self.poll = poll or (lambda: None)
+        self._after_profiled_step = lambda: None
+        if poll:  # The earlier signature, until the loop has switched.
+            self._bar = stop  # type: ignore[assignment]
+            self.stop = run.stop_request  # type: ignore[attr-defined]
+            if steps.start == 0:
+                self._before_first_step()
+            self._restart_clock(steps.start)
+
+    def __enter__(self) -> Self:
+        with ExitStack() as contexts:
+            contexts.enter_context(self._bar)
+            if self.steps.start == 0:
+                self._before_first_step()
+            if self.run.settings.train.profile:
+                profiler = profile_steps(self.folder.path, self.run.device, len(self.steps))
+                self._after_profiled_step = contexts.enter_context(profiler)
+            self._contexts = contexts.pop_all()
+        self._restart_clock(self.steps.start)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._contexts.close()
 
     @property
     def has_collapsed(self) -> bool:
@@ -65,9 +83,10 @@ class Monitor:
 
     def after_step(self, step: int, loss: Tensor, *, is_last: bool) -> None:
         """`step` steps have been taken, and `loss` is this rank's in the last of them."""
+        self._after_profiled_step()
         epoch = self.run.schedule.epoch(step)
         self._clock = max(self._clock, self.run.first_step_began)
-        self.progress.update(step)
+        self._bar.update(step)
         if not self._has_estimated:
             self._estimate_time_left(step)
         if not (is_last or epoch.is_integer() or step % self.run.settings.train.log_every == 0):
@@ -86,10 +105,11 @@ class Monitor:
         self.logger.log_start(self.run)
         if not self.run.has_baseline:
             return
-        scores = measure_baseline(self.run, self.folder.path, self.poll)
+        with self.stop.interruptible():
+            scores = measure_baseline(self.run, self.folder.path, self.poll)
         if scores:
             self._print_scores("before training", scores)
-            self.logger.plot(0, tagged_scores(self.run, scores))
+            self.logger.log_metrics(0, tagged_scores(self.run, scores), only_plot=True)
             self.folder.summary["initial"] = scores
             self.folder.try_to_write_summary()
 
@@ -132,7 +152,7 @@ class Monitor:
         self._restart_clock(step)
         left = self._time_left(step, seconds_per_step)
         text = f"epoch {values['epoch']:.1f}  loss {mean_loss:.4f}  {speed:,.0f} images/s  {left} left"
-        self.progress.update(step, text, force=is_first or is_last)
+        self._bar.update(step, text, force=is_first or is_last)
         return values
 
     def _method_figures(self, taken: set[str]) -> dict[str, float]:
@@ -189,8 +209,9 @@ class Monitor:
 
     def _evaluate(self, epoch: float) -> dict[str, float]:
         try:
-            features = embed_run(self.run, self.poll, is_final=False)
-            _, scores = cluster_and_score(self.run, features, is_final=False)
+            with self.stop.interruptible():
+                features = embed_run(self.run, self.poll, is_final=False)
+                _, scores = cluster_and_score(self.run, features, is_final=False)
         except Interrupted:  # The loop sees the request too.
             return {}
         except InputError as error:

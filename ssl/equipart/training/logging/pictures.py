@@ -1,7 +1,7 @@
-"""The pictures that a run shows in TensorBoard."""
+"""The pictures that a run logs."""
 
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +22,8 @@ _PROJECTOR_SAMPLE_SIZE = 2500
 _MAX_SPRITE_SIDE = 8192  # The projector refuses larger sprites.
 
 
-def view_grid(run: Run) -> Tensor | None:
-    """[C, H, W] with a column per image and a row per view. None if none of the images can be read."""
+def view_grid(run: Run) -> np.ndarray | None:
+    """uint8 [H, W, 3] with a column per image and a row per view. None if none of the images can be read."""
     indices = np.unique(np.linspace(0, run.setup.num_images - 1, _VIEWED_IMAGES).astype(np.int64))
     (images,) = run.loader.load([indices])
     if not len(images):
@@ -35,12 +35,11 @@ def view_grid(run: Run) -> Tensor | None:
     mean = torch.tensor(preprocessing.mean)[:, None, None]
     std = torch.tensor(preprocessing.std)[:, None, None]
     tiles = (tiles * std + mean)[:, shown_bands(range(len(mean)))]
-    grid: Tensor = make_grid(tiles.clamp(0, 1), len(images), pad_value=1)
-    return grid
+    return _arrange((255 * tiles.clamp(0, 1)).to(torch.uint8), len(images))
 
 
-def cluster_gallery(result: Result) -> Tensor:
-    """uint8 [3, H, W] with a row for each of the largest clusters: the training images nearest to its centroid."""
+def cluster_gallery(result: Result) -> np.ndarray:
+    """uint8 [H, W, 3] with a row for each of the largest clusters: the training images nearest to its centroid."""
     train = result.inputs.split_slice(result.rows, "train")
     clusters = result.assignments.clusters[train].numpy()
     scores = result.assignments.scores[train].numpy()
@@ -50,12 +49,10 @@ def cluster_gallery(result: Result) -> Tensor:
         members = np.flatnonzero(clusters == cluster)
         nearest = members[np.argsort(-scores[members])[:_GALLERY_IMAGES]]
         tiles[cluster, : len(nearest)] = thumbnails(result.inputs.images["train"], result.rows[nearest], _TILE_SIDE)
-    images = torch.from_numpy(tiles).flatten(0, 1).permute(0, 3, 1, 2)
-    grid: Tensor = make_grid(images, _GALLERY_IMAGES, pad_value=255)
-    return grid
+    return _arrange(torch.from_numpy(tiles).flatten(0, 1).permute(0, 3, 1, 2), _GALLERY_IMAGES)
 
 
-def projector_data(result: Result, seed: int) -> tuple[Tensor, Tensor, dict[str, Sequence[object]]]:
+def projector_data(result: Result, seed: int) -> tuple[Tensor, Tensor, dict[str, list[Any]]]:
     """For a sample of the training images: embeddings [N, S], thumbnails [N, 3, H, W], and metadata by column."""
     inputs = result.inputs
     clusters = result.assignments.clusters[inputs.split_slice(result.rows, "train")].numpy()
@@ -63,7 +60,7 @@ def projector_data(result: Result, seed: int) -> tuple[Tensor, Tensor, dict[str,
     rows = result.rows[sample]
     side = min(_TILE_SIDE // 2, (_MAX_SPRITE_SIDE - 1) // math.ceil(math.sqrt(len(rows))))
     sprites = torch.from_numpy(thumbnails(inputs.images["train"], rows, side)).permute(0, 3, 1, 2) / 255
-    columns: dict[str, Sequence[object]] = {
+    columns: dict[str, list[Any]] = {
         "cluster": clusters[sample].tolist(),
         "id": [inputs.ids[row] for row in rows],
     }
@@ -77,3 +74,9 @@ def projector_sample(clusters: np.ndarray, seed: int) -> np.ndarray:
     order = np.random.default_rng(seed).permutation(len(clusters))
     _, first_of_each = np.unique(clusters[order], return_index=True)
     return np.union1d(order[:_PROJECTOR_SAMPLE_SIZE], order[first_of_each])
+
+
+def _arrange(tiles: Tensor, columns: int) -> np.ndarray:
+    """uint8 `tiles` [N, C, h, w] as one picture [H, W, 3], with white between them."""
+    grid: Tensor = make_grid(tiles, columns, pad_value=255)
+    return grid.permute(1, 2, 0).contiguous().numpy()

@@ -3,8 +3,9 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.profiler import profile, schedule
@@ -68,9 +69,9 @@ _TRACED_STEPS = 5
 
 
 @contextmanager
-def profiled(run_dir: Path, device: torch.device, steps: int, *, enabled: bool) -> Iterator[Callable[[], None]]:
+def profile_steps(run_dir: Path, device: torch.device, steps: int) -> Iterator[Callable[[], None]]:
     """Yield a function to call after each of the `steps` steps to come."""
-    if not enabled or get_rank() != 0:
+    if get_rank() != 0:
         yield lambda: None
         return
 
@@ -91,3 +92,7 @@ def profiled(run_dir: Path, device: torch.device, steps: int, *, enabled: bool) 
     plan = schedule(wait=max(0, warmup - 1), warmup=min(1, warmup), active=_TRACED_STEPS, repeat=1)
     with profile(schedule=plan, on_trace_ready=write) as profiler:
         yield profiler.step
+
+
+def profiled(run_dir: Path, device: torch.device, steps: int, *, enabled: bool) -> Any:  # until the loop has switched
+    return profile_steps(run_dir, device, steps) if enabled else nullcontext(lambda: None)

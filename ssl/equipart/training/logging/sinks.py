@@ -1,8 +1,11 @@
-"""The base class of what `logger._target_` names."""
+"""The sinks of a run's history. Each is a `Tracker`: `metrics.jsonl` for programs, and TensorBoard for people.
 
-import importlib
+Both hold back what a full disk refuses, and write it once there is room. `trackers.py` has the remote sinks.
+"""
+
 import io
 import json
+import math
 import os
 import socket
 import time
@@ -12,12 +15,20 @@ from typing import Any
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor
 from torch.utils.tensorboard import FileWriter, SummaryWriter
+from torch.utils.tensorboard.summary import hparams
 
 from equipart.common.console import warn
-from equipart.errors import InputError
-from equipart.storage.files import append_whole, atomic
+from equipart.common.schema import defining_settings
+from equipart.storage.files import append_whole, atomic, writing_to
 from equipart.storage.ownership import keep_aside
+
+METRICS_FILE = "metrics.jsonl"
+TENSORBOARD_FOLDER = "tensorboard"
+IDS_FILE = "logger_ids.json"
+
+_USAGE_BARS = 128
 
 
 class Tracker:
@@ -65,27 +76,13 @@ class Tracker:
         """
 
 
-def import_client(name: str) -> Any:
-    """Import the client of a built-in tracker, whose module, extra and `logger=` option share one name."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise InputError(f"logger={name} needs the extra '{name}'. Install it with: pip install {name}") from error
-
-
-# The files of a run's history. What a full disk refuses is held back, and written once there is room.
-
-METRICS_FILE = "metrics.jsonl"
-TENSORBOARD_FOLDER = "tensorboard"
-
-
-class MetricsFile:
-    """`metrics.jsonl`, without whatever an earlier attempt logged after the step `start`.
+class MetricsFile(Tracker):
+    """`metrics.jsonl`, with a line for each logged step. It drops what an earlier attempt logged after step `start`.
 
     `expected_lines` is how many lines it had at that step, as far as is known.
     """
 
-    def __init__(self, run_dir: Path, start: int, expected_lines: int = 0) -> None:
+    def __init__(self, run_dir: Path, start: int, expected_lines: int) -> None:
         self._path = run_dir / METRICS_FILE
         self._pending = b""
         content = _read(self._path)
@@ -100,12 +97,13 @@ class MetricsFile:
                     keep_aside(self._path)
         warn_of_lost_lines(self._path, expected_lines)
 
-    def append(self, row: dict[str, Any]) -> None:
+    def log_metrics(self, step: int, values: dict[str, float]) -> None:
+        row = {name: value if math.isfinite(value) else None for name, value in values.items()}
         self.line_count += 1
-        self._pending += json.dumps(row).encode() + b"\n"
+        self._pending += json.dumps({"step": step} | row).encode() + b"\n"
         self.flush()
 
-    def amend_last(self, step: int, values: dict[str, Any]) -> dict[str, Any]:
+    def amend_last_line(self, step: int, values: dict[str, float]) -> dict[str, float]:
         """Add `values` to the last line, if it is that of `step`. Return those that it did not have."""
         self.flush()
         lines = _read(self._path).splitlines(keepends=True)
@@ -122,7 +120,7 @@ class MetricsFile:
             append_whole(self._path, self._pending)
             self._pending = b""
 
-    def close(self) -> None:
+    def finish(self, status: str) -> None:
         self.flush()
         warn_of_lost_lines(self._path, self.line_count)
 
@@ -134,23 +132,97 @@ def warn_of_lost_lines(path: Path, expected: int) -> None:
         warn(f"{path} has lost {expected - count:,} of its {expected:,} lines")
 
 
-class TensorBoardWriter(SummaryWriter):
-    """Writes in `flush` alone. The library's own writer has a thread, which the first failed write kills.
+def _read(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
 
-    TensorBoard hides what earlier writers logged from `first_step` on.
-    """
 
-    def __init__(self, folder: Path, first_step: int) -> None:
-        self._events = _EventFile(folder)
-        super().__init__(folder)
+def _logged_step(line: bytes) -> int | None:
+    """None for a line that is damaged, or is not ours."""
+    try:
+        step = json.loads(line)["step"]
+    except (ValueError, KeyError, TypeError):
+        return None
+    return step if isinstance(step, int) else None
+
+
+class TensorBoard(Tracker):
+    """The run's event file. TensorBoard hides what an earlier attempt logged after step `start`."""
+
+    def __init__(self, run_dir: Path, start: int) -> None:
+        self._folder = run_dir / TENSORBOARD_FOLDER
+        self._events = _EventFile(self._folder)
+        self._writer = _SummaryWriter(self._events)
+        first_step = start + 1 if start else 0
         self._events.add_event(Event(file_version="brain.Event:2"), first_step)
         self._events.add_event(Event(session_log=SessionLog(status=SessionLog.START)), first_step)
 
-    def add_summary(self, summary: Any) -> None:
-        self._events.add_summary(summary)
+    def log_metrics(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name if "/" in name else f"train/{name}", value, step)
+        self.flush()
+
+    def log_image(self, step: int, name: str, pixels: np.ndarray) -> None:
+        self._writer.add_image(name, pixels, step, dataformats="HWC")
+        self.flush()
+
+    def log_text(self, step: int, name: str, text: str) -> None:
+        """Show `text` as it is, not as Markdown."""
+        self._writer.add_text(name, "".join(f"    {line}\n" for line in text.splitlines()), step)
+        self.flush()
+
+    def log_hyperparameters(self, config: dict[str, Any]) -> None:
+        values = {}
+        for key, value in defining_settings(config).items():
+            if key.endswith("._target_") and value is not None:
+                values[key.removesuffix("._target_")] = str(value).rpartition(".")[2]
+            elif value is not None:
+                values[key] = str(value) if isinstance(value, list) else value
+        # Given a list of columns, TensorBoard would show the first run's only; without one it joins all runs'.
+        _, session, _ = hparams(values, {})
+        self._events.add_summary(session)
+        self.flush()
+
+    def log_usage(self, step: int, fractions: Tensor) -> None:
+        """Draw the prototypes' `fractions` [K] of the images in falling order, so that a flat shape is even use."""
+        count = len(fractions)
+        bars = fractions.sort(descending=True).values.tensor_split(min(count, _USAGE_BARS))
+        self._writer.add_histogram_raw(
+            "health/prototype_usage",
+            min=0,
+            max=count,
+            num=1,
+            sum=0,
+            sum_squares=0,
+            bucket_limits=np.linspace(0, count, len(bars) + 1)[1:].tolist(),
+            bucket_counts=[float(bar.sum()) for bar in bars],
+            global_step=step,
+        )
+        self.flush()
+
+    def has_projector(self, step: int) -> bool:
+        """Whether an earlier attempt has written the projector's files of `step`."""
+        return (self._folder / f"{step:05d}").exists()
+
+    def log_projector(self, step: int, embeddings: Tensor, sprites: Tensor, columns: dict[str, list[Any]]) -> None:
+        """`embeddings` [N, D] with their `sprites` [N, 3, H, W], and N cells of metadata in each column."""
+        rows = [[_tsv_cell(cell) for cell in row] for row in zip(*columns.values(), strict=True)]
+        with writing_to(self._folder):
+            self._writer.add_embedding(embeddings, rows, sprites, step, "embeddings", list(columns))
 
     def flush(self) -> None:
-        self._events.flush()
+        with writing_to(self._folder):
+            self._events.flush()
+
+    def finish(self, status: str) -> None:
+        self.flush()
+
+
+class _SummaryWriter(SummaryWriter):
+    """Writes to our `_EventFile`. The library's own has a thread, which the first failed write kills."""
+
+    def __init__(self, events: "_EventFile") -> None:
+        self._events = events
+        super().__init__(events.get_logdir())
 
     def _get_file_writer(self) -> FileWriter:
         return self._events
@@ -179,14 +251,6 @@ class _EventFile(FileWriter):
             self._pending = io.BytesIO()
 
 
-def _read(path: Path) -> bytes:
-    return path.read_bytes() if path.is_file() else b""
-
-
-def _logged_step(line: bytes) -> int | None:
-    """None for a line that is damaged, or is not ours."""
-    try:
-        step = json.loads(line)["step"]
-    except (ValueError, KeyError, TypeError):
-        return None
-    return step if isinstance(step, int) else None
+def _tsv_cell(cell: object) -> str:
+    """As valid UTF-8 without tabs or line breaks."""
+    return " ".join(str(cell).split()).encode(errors="replace").decode()

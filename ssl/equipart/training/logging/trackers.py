@@ -1,21 +1,33 @@
-"""`logger=wandb`: Weights & Biases."""
+"""Experiment trackers: Weights & Biases, MLflow, and the thread that keeps any tracker from stalling a run."""
 
+import copy
+import importlib
+import json
 import os
+import queue
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from equipart.common.console import warn
-from equipart.errors import InputError
-from equipart.storage.records import flatten
-from equipart.training.logging.sinks import Tracker, import_client
+from equipart.common.console import say, warn
+from equipart.errors import InputError, describe_error
+from equipart.storage.ownership import replace_json
+from equipart.storage.records import FORMAT_VERSION, flatten
+from equipart.training.logging.sinks import IDS_FILE, Tracker
+from equipart_data.sources.credentials import hide_credentials
 
-# Without a limit, wandb's exit handler would wait for ever for a server that is away.
-_UPLOAD_SECONDS = 45
+_MAX_WAITING_CALLS = 10_000
+_SILENT_WAIT_SECONDS = 3
+_WAIT_SECONDS = 60
+_HURRIED_WAIT_SECONDS = 10  # after a signal or an error
+_WANDB_UPLOAD_SECONDS = 45  # Without a limit, wandb's exit handler would wait for ever for a server that is away.
+_MLFLOW_STATUSES = {"done": "FINISHED", "stopped": "KILLED", "collapsed": "FAILED", "failed": "FAILED"}
 
 
 class WandbTracker(Tracker):
@@ -39,7 +51,7 @@ class WandbTracker(Tracker):
         tags: list[str] | None = None,
         mode: Literal["online", "offline"] | None = None,
     ) -> None:
-        self._wandb = import_client("wandb")
+        self._wandb = _import_client("wandb")
         self._name = name
         self._mode = mode
         project = project or os.environ.get("WANDB_PROJECT", "equipart")
@@ -62,7 +74,7 @@ class WandbTracker(Tracker):
             id=run_id,
             resume="allow",
             reinit="create_new",  # A calling program keeps its own run.
-            settings=wandb.Settings(console="off", quiet=True, finish_timeout=_UPLOAD_SECONDS),
+            settings=wandb.Settings(console="off", quiet=True, finish_timeout=_WANDB_UPLOAD_SECONDS),
         )
         # wandb drops what is logged at or below its own last step, so ours is a figure that serves as the x axis.
         self._run.define_metric("*", step_metric="step")
@@ -82,11 +94,6 @@ class WandbTracker(Tracker):
         self._run.finish(exit_code=0 if status in ("done", "stopped") else 1)
 
 
-# `logger=mlflow`: MLflow.
-
-_STATUSES = {"done": "FINISHED", "stopped": "KILLED", "collapsed": "FAILED", "failed": "FAILED"}
-
-
 class MlflowTracker(Tracker):
     """Logs to the MLflow server or store that `MLFLOW_TRACKING_URI` names.
 
@@ -98,7 +105,7 @@ class MlflowTracker(Tracker):
     """
 
     def __init__(self, experiment: str | None = None, name: str | None = None) -> None:
-        self._mlflow = import_client("mlflow")
+        self._mlflow = _import_client("mlflow")
         self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "equipart")
         self._name = name
 
@@ -129,7 +136,7 @@ class MlflowTracker(Tracker):
 
     def finish(self, status: str) -> None:
         """End the run with MLflow's nearest status."""
-        self._client.set_terminated(self._run_id, _STATUSES[status])
+        self._client.set_terminated(self._run_id, _MLFLOW_STATUSES[status])
 
     def _find_run(self, run_id: str) -> Any:
         with self._allowing("RESOURCE_DOES_NOT_EXIST"):
@@ -152,3 +159,95 @@ class MlflowTracker(Tracker):
         except self._mlflow.MlflowException as error:
             if error.error_code != error_code:
                 raise
+
+
+def _import_client(name: str) -> Any:
+    """Import the client of a built-in tracker, whose module, extra and `logger=` option share one name."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise InputError(f"logger={name} needs the extra '{name}'. Install it with: pip install {name}") from error
+
+
+class BackgroundTracker(Tracker):
+    """Starts `tracker`, and calls it from a thread, so that a slow or failing service never holds up training."""
+
+    def __init__(self, tracker: Tracker, run_dir: Path, config: dict[str, Any]) -> None:
+        self._tracker = tracker
+        self._name = type(tracker).__name__
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._reported: set[type] = set()
+        self._is_abandoned = False
+        settings = {name: copy.deepcopy(node) for name, node in config.items() if name != "logger"}
+        # A daemon, so that a call that never returns does not keep the process alive.
+        self._thread = threading.Thread(target=self._serve, args=(run_dir, settings), name="tracker", daemon=True)
+        self._thread.start()
+
+    def log_metrics(self, step: int, values: dict[str, float]) -> None:
+        self._submit(partial(self._tracker.log_metrics, step, values))
+
+    def log_image(self, step: int, name: str, pixels: np.ndarray) -> None:
+        self._submit(partial(self._tracker.log_image, step, name, pixels))
+
+    def finish(self, status: str) -> None:
+        self._calls.put(partial(self._tracker.finish, status))
+        self._calls.put(None)
+
+    def wait(self, *, is_hurried: bool) -> None:
+        """Let the tracker catch up, or else give it up."""
+        seconds = _HURRIED_WAIT_SECONDS if is_hurried else _WAIT_SECONDS
+        self._thread.join(_SILENT_WAIT_SECONDS)
+        if self._thread.is_alive():
+            say(f"waiting up to {seconds:g} s for {self._name}")
+            self._thread.join(seconds)
+        if self._thread.is_alive():
+            self._is_abandoned = True
+            warn(f"{self._name} has not finished in time, and may lack figures; metrics.jsonl has them all")
+
+    def _submit(self, call: Callable[[], None]) -> None:
+        if self._is_abandoned:
+            return
+        if self._calls.qsize() < _MAX_WAITING_CALLS:
+            self._calls.put(call)
+        else:
+            self._warn_once(queue.Full, f"{self._name} is too far behind, so figures are left out of it")
+
+    def _serve(self, run_dir: Path, config: dict[str, Any]) -> None:
+        try:
+            run_id = self._tracker.start(run_dir, config, _read_ids(run_dir).get(self._name))
+        except Exception as error:
+            self._is_abandoned = True
+            self._warn_once(
+                type(error), f"{self._name} did not start, and training goes on without it: {describe_error(error)}"
+            )
+            return
+        if run_id is not None:
+            self._call(partial(_store_id, run_dir, self._name, str(run_id)))
+        for call in iter(self._calls.get, None):
+            self._call(call)
+
+    def _call(self, call: Callable[[], None]) -> None:
+        if self._is_abandoned:  # The run has ended, and its folder is no longer locked.
+            return
+        try:
+            call()
+        except Exception as error:
+            self._warn_once(type(error), f"{self._name} failed, and training goes on: {describe_error(error)}")
+
+    def _warn_once(self, kind: type, message: str) -> None:
+        """By kind, as a service's messages often differ in a time or a request's id."""
+        if kind not in self._reported:
+            self._reported.add(kind)
+            warn(hide_credentials(message))  # A client's error may quote its server's URL.
+
+
+def _read_ids(run_dir: Path) -> dict[str, str]:
+    """Each tracker's id for the run, by the name of its class. Empty if the file is missing or damaged."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        ids = json.loads((run_dir / IDS_FILE).read_bytes())["ids"]
+        return {name: str(run_id) for name, run_id in ids.items()}
+    return {}
+
+
+def _store_id(run_dir: Path, name: str, run_id: str) -> None:
+    replace_json(run_dir / IDS_FILE, {"version": FORMAT_VERSION, "ids": _read_ids(run_dir) | {name: run_id}})
