@@ -14,6 +14,7 @@ from torch import nn
 from equipart.clusters.export.networks import write_encoder
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder, save_encoder
+from equipart.storage import tensor_file
 from equipart.storage.tensor_file import load_tensors, save_tensors
 from equipart.training import compose_settings, train
 from equipart_data import Preprocessing
@@ -178,7 +179,9 @@ def test_published_inceptions_train_and_come_back_with_their_input_transform(nam
         assert torch.equal(from_file(images), expected)
         description = encoder.describe()
         description["architecture"] = {"name": name, "options": {}}  # as in format 1
-        assert torch.equal(Encoder.restore(description, model.state_dict())(images), expected)
+        monkeypatch.setattr(tensor_file, "FORMAT_VERSION", 1)
+        save_tensors(tmp_path / "encoder.safetensors", "encoder", model.state_dict(), description)
+        assert torch.equal(load_encoder(tmp_path)(images), expected)
         assert encoder.train()(images).shape == expected.shape
 
 

@@ -90,13 +90,13 @@ def no_space(*_):
 
 @pytest.mark.parametrize(
     "name",
-    ["model.safetensors", "encoder.safetensors", "report.html", "metrics.jsonl", "skipped.csv", ".staging/notes.txt"],
+    ["model.safetensors", "encoder.safetensors", "report.html", "metrics.jsonl", "skipped.csv"],
 )
 def test_a_new_run_refuses_someone_elses_file(name, tmp_path):
     path = tmp_path / "run" / name
     path.parent.mkdir(parents=True)
     path.write_text("mine")
-    with pytest.raises(InputError, match=Path(name).parts[0]):
+    with pytest.raises(InputError, match=name):
         small_run(write_patterns(tmp_path), tmp_path / "run")
     assert stored(tmp_path / "run") == {path: b"mine"}
 

@@ -307,24 +307,6 @@ def feature_options(name: str, description: Mapping[str, Any] | None) -> dict[st
     return {key: options[key] for key in ("transform_input",) if name in INCEPTIONS and key in options}
 
 
-def format_1_normalisation(name: str, backbone: Any) -> dict[str, Any]:
-    """The mean and std of a run whose checkpoint does not describe its encoder. Empty if they are today's."""
-    if SELF_SUPERVISED_VITS.fullmatch(name):
-        return {key: backbone.pretrained_cfg[key] for key in ("mean", "std")}
-    return dict(IMAGENET_COLOURS) if name == "efficientnet_v2_l" else {}
-
-
-def upgrade_inception(
-    options: Mapping[str, Any], weights: Mapping[str, Tensor]
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Format 1 kept the auxiliary classifiers, and left out the `transform_input` that published weights turn on."""
-    variances = [tensor for name, tensor in weights.items() if name.endswith("running_var")]
-    # No run could train with the auxiliary classifiers on, so with them, used statistics are published ones.
-    is_published = "aux_logits" not in options and any(bool((variance != 1).any()) for variance in variances)
-    kept = {name: tensor for name, tensor in weights.items() if name.partition(".")[0] not in AUXILIARY_CLASSIFIERS}
-    return {"transform_input": is_published, **options}, kept
-
-
 # What a stored file may ask of an encoder's class or library.
 
 # With these, transformers and the libraries built on it run code that comes with a model.

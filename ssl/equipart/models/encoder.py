@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from equipart.errors import InputError, is_out_of_memory
-from equipart.models.backbones import INCEPTIONS, check_stored_encoder, make_backbone, upgrade_inception
+from equipart.models.backbones import check_stored_encoder, make_backbone
 from equipart.models.huggingface import Pooling, mae_noise, pool
 from equipart.models.joined import Joined, is_joined, joined_name
 from equipart.models.layers import block_depths, find_unused, find_unused_in_training, in_idle_layers
 from equipart.models.saved_names import loadable_state, own_settings, to_saved_names
-from equipart.storage.records import SUMMARY_FILE
+from equipart.storage.records import ENCODER_FILE, SUMMARY_FILE
 from equipart.storage.tensor_file import is_others_file, load_tensors, save_tensors, under_prefix
 from equipart_data import Preprocessing
 
@@ -65,9 +65,6 @@ def not_a_vit(name: str) -> InputError:
         f"this method needs a token for each patch, which the encoder {name} does not give; "
         "choose a plain ViT from timm or transformers, such as encoder=vit_small or encoder=vit_mini"
     )
-
-
-ENCODER_FILE = "encoder.safetensors"
 
 
 class Encoder(nn.Module):
@@ -269,8 +266,6 @@ class Encoder(nn.Module):
             parts = [(part, under_prefix(f"parts.{n}.backbone.", weights)) for n, part in enumerate(options["parts"])]
             return join_encoders([cls.restore(*part, folder=folder) for part in parts])
         check_stored_encoder(name, options, folder)
-        if name in INCEPTIONS:
-            options, weights = upgrade_inception(options, weights)
         backbone = make_backbone(name, options, pretrained=False).module
         backbone.load_state_dict(loadable_state(backbone, weights))
         encoder = cls(backbone, name, options, Preprocessing(**description["preprocessing"]))

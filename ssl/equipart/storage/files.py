@@ -1,8 +1,10 @@
 """Atomic writes, so that a kill or a full disk leaves the earlier version whole, and locks on folders."""
 
 import errno
+import itertools
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,11 +13,13 @@ from weakref import WeakValueDictionary
 
 from safetensors import SafetensorError
 
+from equipart.common.console import warn
 from equipart.errors import InputError
 
 _ALREADY_LOCKED = (errno.EACCES, errno.EAGAIN)  # Any other error means a file system without locks.
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EACCES, errno.EPERM, errno.EBADF)
+_CHUNK_BYTES = 2**22
 _locks: WeakValueDictionary[Path, IO[str]] = WeakValueDictionary()
 
 
@@ -26,7 +30,7 @@ def atomic(path: Path) -> Iterator[Path]:
     try:
         with writing_to(path):
             yield partial
-            _fsync(partial)
+            sync_file(partial)
         partial.replace(path)
         sync_folder(path.parent)
     finally:
@@ -67,16 +71,45 @@ def append_whole(path: Path, content: bytes) -> None:
         raise
 
 
+def keep_aside(path: Path) -> None:
+    """Rename `NAME.EXT` to the first free `NAME.kept-N.EXT`, with a warning."""
+    candidates = (path.with_name(f"{path.stem}.kept-{number}{path.suffix}") for number in itertools.count(1))
+    kept = next(candidate for candidate in candidates if not candidate.exists() and not candidate.is_symlink())
+    path.rename(kept)
+    warn(f"{path} is not known to be as equipart wrote it, so it is kept as {kept.name}")
+
+
+def checksum(path: Path) -> str:
+    """The file's CRC-32. The data package has one too, but `equipart status` should not wait for NumPy."""
+    crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            crc = zlib.crc32(chunk, crc)
+    return f"{crc:08x}"
+
+
 def share_like_folder(path: Path) -> None:
     """Give a file its folder's permissions, as safetensors makes its files private. SMB and FUSE mounts may refuse."""
     with suppress(OSError):
         path.chmod(path.parent.stat().st_mode & 0o666)
 
 
+def sync_file(path: Path) -> None:
+    """Put the file on disk, where the file system can."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+    finally:
+        os.close(descriptor)
+
+
 def sync_folder(folder: Path) -> None:
     """Make renames in `folder` survive a power cut, where the file system can."""
     with suppress(OSError):
-        _fsync(folder)
+        sync_file(folder)
 
 
 def lock_folder(folder: Path) -> IO[str]:
@@ -113,14 +146,3 @@ def _is_locked_by_this_process(folder: Path) -> bool:
     """POSIX locks cannot tell: a process may lock a file twice, and closing either descriptor drops the lock."""
     file = _locks.get(folder.resolve())
     return file is not None and not file.closed
-
-
-def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in _CANNOT_SYNC:
-            raise
-    finally:
-        os.close(descriptor)

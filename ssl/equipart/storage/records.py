@@ -6,17 +6,15 @@ from typing import Any
 
 import yaml
 
-from equipart.common.passwords import map_texts, without_stored_password
 from equipart.errors import InputError
-from equipart.storage.ownership import was_written
+from equipart.storage import migrate
 
 FORMAT_VERSION = 2  # of a folder's layout and its tensor files
 SUMMARY_FILE = "summary.json"
 CONFIG_FILE = "config.yaml"
 MODEL_FILE = "model.safetensors"
+ENCODER_FILE = "encoder.safetensors"
 BASELINE_FILE = "baseline.safetensors"
-_RUN_RESULTS = ("clusters.csv", "skipped.csv", "duplicates.csv", MODEL_FILE, "encoder.safetensors")
-_LATER_RESULTS = ("report.html", "outliers.csv")
 
 
 class UnusableRecord(InputError):
@@ -33,7 +31,7 @@ def read_config(run_dir: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: {' '.join(str(error).split())}") from error
     if not isinstance(config, dict):
         raise InputError(f"{path} is damaged: it holds no settings")
-    return dict(map_texts(without_stored_password, config))
+    return migrate.upgrade_config_texts(config)
 
 
 def read_summary(folder: Path, *, strict: bool = True) -> dict[str, Any]:
@@ -56,10 +54,9 @@ def has_checkpoint(run_dir: Path) -> bool:
 
 
 def lost_results(run_dir: Path) -> list[str]:
-    """The files of a finished run that are missing or empty. Early runs did not write all, and have no record."""
-    expected = [run_dir / name for name in _RUN_RESULTS]
-    expected += [run_dir / name for name in _LATER_RESULTS if was_written(run_dir / name)]
-    return [path.name for path in expected if not path.is_file() or path.stat().st_size == 0]
+    from equipart.storage.result_folder import ResultFolder  # until its caller has changed
+
+    return ResultFolder(run_dir).lost_results()
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -74,7 +71,7 @@ def read_record(path: Path) -> dict[str, Any]:
         raise UnusableRecord(f"{path} was not written by equipart")
     if record["version"] > FORMAT_VERSION:
         raise InputError(f"{path} has format version {record['version']}, from a newer equipart; upgrade to read it")
-    return dict(map_texts(without_stored_password, record))
+    return migrate.upgrade_record(path.name, record) if record["version"] == 1 else record
 
 
 def score(summary: dict[str, Any]) -> float | None:

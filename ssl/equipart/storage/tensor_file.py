@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from equipart.errors import InputError
+from equipart.storage import migrate
 from equipart.storage.files import atomic, share_like_folder
 from equipart.storage.records import FORMAT_VERSION
 
@@ -48,7 +49,9 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
         raise DamagedFile(f"{path} is damaged, or was not written by equipart: its checksum does not match")
     if metadata["kind"] != kind:
         raise InputError(f"{path} is of the kind '{metadata['kind']}', not '{kind}'")
-    header = {key: json.loads(text) for key, text in metadata.items() if key not in ("format", "kind")}
+    header = _parse_header(metadata)
+    if header["version"] == 1:
+        migrate.upgrade_tensors(path, kind, tensors, header)
     return tensors, header
 
 
@@ -57,7 +60,7 @@ def read_header(path: Path) -> dict[str, Any]:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-        return {key: json.loads(text) for key, text in metadata.items() if key not in ("format", "kind", "checksum")}
+        return _parse_header(metadata)
     except (SafetensorError, OSError, ValueError):
         return {}
 
@@ -87,6 +90,11 @@ def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
 def under_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors whose names start with `prefix`, named without it."""
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _parse_header(metadata: Mapping[str, str]) -> dict[str, Any]:
+    header = {key: json.loads(text) for key, text in metadata.items() if key not in ("format", "kind", "checksum")}
+    return migrate.upgrade_header(metadata.get("kind", ""), header) if header.get("version") == 1 else header
 
 
 def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:

@@ -19,8 +19,9 @@ from equipart.distributed.shards import gather_whole
 from equipart.errors import InputError
 from equipart.methods import FeatureBank, Method, Queue
 from equipart.models import Encoder
-from equipart.models.backbones import feature_options, format_1_normalisation
+from equipart.models.backbones import feature_options
 from equipart.models.saved_names import from_saved_names, loadable_state, to_saved_names
+from equipart.storage import migrate
 from equipart.storage.tensor_file import DamagedFile, load_tensors, read_header, save_tensors, under_prefix, with_prefix
 
 
@@ -69,7 +70,7 @@ class Checkpoints:
         for step in self.steps():
             try:
                 state, header = load_tensors(self._path(step), "checkpoint")
-                return Checkpoint(step, state, header.get("encoder"), header.get("metrics_lines", 0))
+                return Checkpoint(step, state, header["encoder"], header["metrics_lines"])
             except DamagedFile as error:
                 self._damaged.add(step)
                 warn(f"{error}; trying the checkpoint before it")
@@ -137,7 +138,6 @@ class Checkpoints:
 # A run's encoder: new, or as its checkpoint had it.
 
 ENCODER_KEYS = "method.student.encoder.backbone."
-_FORMAT_1_MAX_UNCROPPED_SIZE = 96
 _TIMM_REPOSITORIES = ("timm:hf-hub:", "timm:local-dir:")  # Building one asks its repository.
 
 
@@ -163,8 +163,8 @@ def encoder_of_checkpoint(
         options |= {"weights": None, "pretrained": False, "small_stem": has_small_stem}
     encoder = build(**options)
     if checkpoint.encoder is None:
-        crop_fraction = encoder.published_crop if encoder.preprocessing.size > _FORMAT_1_MAX_UNCROPPED_SIZE else 1.0
-        stored: dict[str, Any] = format_1_normalisation(name, encoder.backbone) | {"crop_fraction": crop_fraction}
+        size = encoder.preprocessing.size
+        stored = migrate.format_1_preprocessing(name, encoder.backbone, size, encoder.published_crop)
     else:
         stored = {key: checkpoint.encoder["preprocessing"][key] for key in ("mean", "std", "crop_fraction")}
         encoder.origin = checkpoint.encoder.get("origin", encoder.origin)

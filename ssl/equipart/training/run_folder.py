@@ -7,14 +7,13 @@ from typing import Any, Self
 
 import yaml
 
-from equipart.clusters.folder.output import RESULT_FILES, STAGED_FILES
+from equipart.clusters.folder.output import RESULT_FILES
 from equipart.common.console import say, warn
 from equipart.common.schema import mark_of
 from equipart.distributed import get_rank, on_rank0
 from equipart.errors import InputError, RankFailure, describe_error
 from equipart.models.encoder import ENCODER_FILE
-from equipart.storage.files import lock_folder
-from equipart.storage.ownership import adopt, is_own, replace_json, replace_text, was_written
+from equipart.storage.ownership import is_own, replace_json, replace_text, was_written
 from equipart.storage.records import (
     BASELINE_FILE,
     CONFIG_FILE,
@@ -24,10 +23,9 @@ from equipart.storage.records import (
     has_checkpoint,
     has_progress,
     lost_results,
-    read_summary,
 )
-from equipart.storage.staging import check_staging_is_ours, complete_move
-from equipart.storage.tensor_file import load_tensors, stored_kind
+from equipart.storage.result_folder import ResultFolder
+from equipart.storage.tensor_file import load_tensors
 from equipart.training.checkpoints import Checkpoints
 from equipart.training.code_version import code_hashes
 from equipart.training.config.merge import (
@@ -60,10 +58,6 @@ _RUN_FILES = (
 )
 
 
-def check_staging(run_dir: Path) -> None:
-    check_staging_is_ours(run_dir, STAGED_FILES)
-
-
 def check_new_run(run_dir: Path, summary: dict[str, Any]) -> None:
     """Refuse to start from step 0 where that would lose something. `summary` is that of an earlier attempt."""
     has_begun = bool(summary) or is_own(run_dir / CONFIG_FILE)
@@ -77,18 +71,6 @@ def check_new_run(run_dir: Path, summary: dict[str, Any]) -> None:
         raise InputError(f"{run_dir} holds a trained encoder, but no {SUMMARY_FILE} or checkpoint; use a new run_dir")
     if step:
         warn(f"{run_dir} ended at step {step} with no checkpoint, so it starts again")
-
-
-def adopt_early_files(run_dir: Path) -> None:
-    """A run may have no record of its files. These show whose they are, while a table may have been edited."""
-    if was_written(run_dir / SUMMARY_FILE):
-        return
-    adopt(run_dir / CONFIG_FILE)
-    for name, kind in _KINDS.items():
-        if stored_kind(run_dir / name) == kind:
-            adopt(run_dir / name)
-    if read_summary(run_dir, strict=False):
-        adopt(run_dir / SUMMARY_FILE)
 
 
 def has_whole_results(run_dir: Path) -> bool:
@@ -138,6 +120,7 @@ class RunFolder:
     def __enter__(self) -> Self:
         try:
             self.path = on_rank0(self._create_and_lock)
+            self.files = ResultFolder(self.path)
             self.summary = on_rank0(self._read_summary)
             self._is_resumed = on_rank0(lambda: has_progress(self.path))
             self._code = on_rank0(lambda: code_hashes(self._settings))
@@ -190,8 +173,6 @@ class RunFolder:
             say(f"from step {step}, {key} is {now}; it was {was}")
             kept.setdefault("changes", []).append({"step": step, "key": key, "was": was, "now": now})
 
-        if self.summary:
-            on_rank0(lambda: adopt_early_files(self.path))
         restarts = self.summary.get("restarts", -1) + 1
         self.summary = {"version": FORMAT_VERSION, "status": "running"}
         self.update(step=step, steps=steps, data=self._data, code=self._code, restarts=restarts, **kept)
@@ -229,10 +210,7 @@ class RunFolder:
 
     def _create_and_lock(self) -> Path:
         path = Path(self._settings.run_dir or unnamed_folder(self._settings.config))
-        path.mkdir(parents=True, exist_ok=True)
-        check_staging(path)
-        self._lock.enter_context(lock_folder(path))
-        complete_move(path)
+        self._lock.enter_context(ResultFolder(path).lock())
         return path
 
     def _read_summary(self) -> dict[str, Any]:

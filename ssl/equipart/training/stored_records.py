@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from equipart.common.passwords import map_texts, without_stored_password
 from equipart.errors import InputError
+from equipart.storage import migrate
 from equipart.storage.ownership import is_own
 from equipart.storage.records import CONFIG_FILE, SUMMARY_FILE, UnusableRecord, flatten, read_config, read_summary
 from equipart.training.checkpoints import Checkpoints
-from equipart.training.config.stored_reading import with_earlier_reading
 
 
 class Stored(NamedTuple):
@@ -20,7 +19,7 @@ class Stored(NamedTuple):
 
 def stored_config(run_dir: Path) -> Stored:
     config, damage = _config_or_its_copy(run_dir)
-    return Stored(with_earlier_reading(config), damage)
+    return Stored(migrate.upgrade_config(config), damage)
 
 
 def _config_or_its_copy(run_dir: Path) -> Stored:
@@ -50,7 +49,7 @@ def _lost_settings(config: dict[str, Any], copy: dict[str, Any]) -> list[str]:
 
 def config_in_checkpoint(run_dir: Path) -> dict[str, Any] | None:
     text = Checkpoints(run_dir).newest_header().get("config")
-    return map_texts(without_stored_password, yaml.safe_load(text)) if text else None
+    return migrate.upgrade_config_texts(yaml.safe_load(text)) if text else None
 
 
 def stored_summary(run_dir: Path) -> Stored:
@@ -65,4 +64,4 @@ def stored_summary(run_dir: Path) -> Stored:
         if not checkpoints.steps():
             raise
         damage = str(error)
-    return Stored(map_texts(without_stored_password, checkpoints.newest_header().get("summary") or {}), damage)
+    return Stored(checkpoints.newest_header().get("summary", {}), damage)

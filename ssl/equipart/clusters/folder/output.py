@@ -1,18 +1,16 @@
 """The one writer of results. For rank 0 alone."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
 from equipart.clusters.fit.choose_k import Choice
-from equipart.clusters.folder.history import HISTORY_FILE, carry_names_by_id
+from equipart.clusters.folder.history import carry_names_by_id
 from equipart.clusters.folder.store import EMBEDDINGS_FILE, read_embeddings
 from equipart.clusters.folder.tables import (
     CLUSTERS_FILE,
-    NAMES_FILE,
     Names,
     write_clusters,
     write_duplicate_pairs,
@@ -25,11 +23,9 @@ from equipart.clusters.result import Result
 from equipart.common.console import warn
 from equipart.distributed import on_rank0
 from equipart.errors import InputError
-from equipart.storage.files import lock_folder
-from equipart.storage.ownership import adopt, was_written
+from equipart.storage.files import writing_to
 from equipart.storage.records import CONFIG_FILE, MODEL_FILE, SUMMARY_FILE, read_summary
-from equipart.storage.staging import STAGING_FOLDER, check_staging_is_ours, complete_move
-from equipart.storage.tensor_file import stored_kind
+from equipart.storage.result_folder import ResultFolder
 
 SKIPPED_FILE = "skipped.csv"
 DUPLICATES_FILE = "duplicates.csv"
@@ -38,7 +34,6 @@ OUTLIERS_FILE = "outliers.csv"
 REPORT_FILE = "report.html"
 TABLES = (CLUSTERS_FILE, SKIPPED_FILE, DUPLICATES_FILE, PAIRS_FILE, OUTLIERS_FILE)
 RESULT_FILES = (*TABLES, REPORT_FILE, MODEL_FILE)
-STAGED_FILES = (*RESULT_FILES, NAMES_FILE, HISTORY_FILE)
 
 
 def write_results(
@@ -90,62 +85,46 @@ def warn_of_empty_clusters(result: Result) -> None:
 KIND = "clusters"  # in summary.json, where a run has no kind
 
 
-class OutputFolder:
-    """A collective context in which rank 0 holds the folder's lock. `embeds` says whether the inputs are images."""
+@contextmanager
+def lock_output_folder(path: Path, *, embeds: bool) -> Iterator[ResultFolder]:
+    """Rank 0 locks `--out`, unless files there would be lost. `embeds` is true for images. Collective."""
+    folder = ResultFolder(path)
 
-    def __init__(self, path: Path, *, embeds: bool) -> None:
-        self.path = path
-        self._embeds = embeds
-        self._lock = ExitStack()
+    def lock() -> None:
+        _check_replaceable(folder, embeds=embeds)
+        stack.enter_context(folder.lock())
 
-    def __enter__(self) -> Self:
-        on_rank0(self._open)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.close()
-
-    def _open(self) -> None:
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"--out {self.path} is a file, and must be a folder")
-        check_staging_is_ours(self.path, (*STAGED_FILES, SUMMARY_FILE, EMBEDDINGS_FILE))
-        self._check_replaceable()
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._lock.enter_context(lock_folder(self.path))
-        complete_move(self.path)
-        self._adopt_early_files()
-
-    def _check_replaceable(self) -> None:
-        summary = read_summary(self.path, strict=False)
-        config = self.path / CONFIG_FILE
-        if config.exists() and (summary or was_written(config)) and summary.get("kind") != KIND:
-            raise InputError(f"{self.path} holds a training run; give it as --encoder, and another folder as --out")
-
-        is_ours = holds_clusters(self.path) or any(self.path.glob(f"{STAGING_FOLDER}/*"))
-        foreign = [] if is_ours else [name for name in (*RESULT_FILES, SUMMARY_FILE) if (self.path / name).exists()]
-        embeddings = self.path / EMBEDDINGS_FILE
-        had_encoder = summary.get("encoder") or (embeddings.exists() and was_written(embeddings))
-        if self._embeds and embeddings.exists() and not had_encoder and read_embeddings(embeddings) is None:
-            foreign.append(EMBEDDINGS_FILE)
-        if foreign:
-            raise InputError(f"{self.path / foreign[0]} is not from `cluster` and would be lost; use another --out")
-        if not self._embeds and had_encoder:
-            raise InputError(f"{self.path} holds clusters of images, whose encoder would be lost; use another --out")
-
-    def _adopt_early_files(self) -> None:
-        """A folder may have no record of its files. These show whose they are, while a table may have been edited."""
-        if holds_clusters(self.path):
-            adopt(self.path / SUMMARY_FILE)
-        if holds_clusters(self.path) and stored_kind(self.path / MODEL_FILE) == "cluster model":
-            adopt(self.path / MODEL_FILE)
-        if stored_kind(self.path / HISTORY_FILE):
-            adopt(self.path / HISTORY_FILE)
-        if self._embeds and read_embeddings(self.path / EMBEDDINGS_FILE) is not None:
-            adopt(self.path / EMBEDDINGS_FILE)
+    with writing_to(path), ExitStack() as stack:
+        on_rank0(lock)
+        yield folder
 
 
-def holds_clusters(folder: Path) -> bool:
+OutputFolder = lock_output_folder  # until its caller has changed
+
+
+def _check_replaceable(folder: ResultFolder, *, embeds: bool) -> None:
+    path = folder.path
+    if path.exists() and not path.is_dir():
+        raise InputError(f"--out {path} is a file, and must be a folder")
+    folder.finish_move()
+    summary = read_summary(path, strict=False)
+    if (path / CONFIG_FILE).exists() and (summary or folder.has_written(CONFIG_FILE)) and summary.get("kind") != KIND:
+        raise InputError(f"{path} holds a training run; give it as --encoder, and another folder as --out")
+
+    foreign = [] if holds_clusters(path) else [name for name in (*RESULT_FILES, SUMMARY_FILE) if (path / name).exists()]
+    embeddings = path / EMBEDDINGS_FILE
+    had_encoder = summary.get("encoder") or (embeddings.exists() and folder.has_written(EMBEDDINGS_FILE))
+    if embeds and embeddings.exists() and not had_encoder and read_embeddings(embeddings) is None:
+        foreign.append(EMBEDDINGS_FILE)
+    if foreign:
+        raise InputError(f"{path / foreign[0]} is not from `cluster` and would be lost; use another --out")
+    if not embeds and had_encoder:
+        raise InputError(f"{path} holds clusters of images, whose encoder would be lost; use another --out")
+
+
+def holds_clusters(path: Path) -> bool:
     """Whether `cluster` has written results there, even if their summary is lost."""
-    if read_summary(folder, strict=False).get("kind") == KIND:
+    if read_summary(path, strict=False).get("kind") == KIND:
         return True
-    return was_written(folder / SUMMARY_FILE) and not was_written(folder / CONFIG_FILE)
+    folder = ResultFolder(path)
+    return folder.has_written(SUMMARY_FILE) and not folder.has_written(CONFIG_FILE)
