@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from equipart.errors import InputError
-from equipart.methods.aliases import sync_aliases
 from equipart.models import Encoder, Head, Network
 from equipart_data.randomness import METHOD_STREAM, sample_keys, uniform
 
@@ -145,7 +144,8 @@ class Method(nn.Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        sync_aliases(cls, "lr_multipliers", "rate_factors")
+        if hasattr(cls, "rate_factors"):
+            raise InputError(f"{cls.__name__}.rate_factors would never be called; rename it to lr_multipliers")
 
     def __init__(self, encoder: Encoder, head: Head, setup: Setup) -> None:
         super().__init__()
@@ -226,10 +226,8 @@ class Method(nn.Module):
         return ()
 
     def lr_multipliers(self) -> dict[nn.Module, float]:
-        """Return a learning-rate multiplier for each submodule that needs one. `rate_factors` is an alias."""
+        """Return a learning-rate multiplier for each submodule that needs one."""
         return {}
-
-    rate_factors = lr_multipliers
 
     def logits(self, embeddings: Tensor) -> Tensor | None:
         """Score embeddings against the prototypes, for the health check.

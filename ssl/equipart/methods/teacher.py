@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from equipart.distributed.shards import local_part
-from equipart.methods.aliases import sync_aliases
+from equipart.errors import InputError
 from equipart.models import Network
 
 
@@ -23,7 +23,8 @@ class Teacher(nn.Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        sync_aliases(cls, "ema_update", "follow")
+        if hasattr(cls, "follow"):
+            raise InputError(f"{cls.__name__}.follow would never be called; rename it to ema_update")
 
     def __init__(self, student: Network, momentum: float) -> None:
         super().__init__()
@@ -45,7 +46,7 @@ class Teacher(nn.Module):
 
     @torch.no_grad()
     def ema_update(self, student: Network, progress: float) -> float:
-        """Move the teacher's parameters towards the student's. `follow` is an alias.
+        """Move the teacher's parameters towards the student's.
 
         Args:
             student: the network that was copied.
@@ -59,8 +60,6 @@ class Teacher(nn.Module):
         latest = [local_part(parameter) for parameter in student.parameters()]
         torch._foreach_lerp_(averages, latest, weight)
         return weight
-
-    follow = ema_update
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode of batch norm only: targets use batch statistics where the student does, but no dropout.
