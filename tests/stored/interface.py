@@ -1,26 +1,25 @@
-"""List the public names, arguments, flags and config keys. At a release, keep the list:
+"""List the names that the docs show, with their arguments, and the flags and config keys. At a release, keep the list:
 
-    python tests/stored/interface.py > tests/stored/interface_N.json
-
-Never make a list again after its version is released.
+python tests/stored/interface.py > tests/stored/interface.json
 """
 
 import dataclasses
 import importlib
 import inspect
 import json
+import re
 import tempfile
+from pathlib import Path
 
 import typer
 
 from equipart import cli
 from equipart.storage.records import flatten
 from equipart.training import compose_settings
-from equipart.training.config.compose import CONFIG_DIR
 
-PACKAGES = ["distributed", "assign", "spatial", "methods", "models", "training", "evaluation", "clusters"]
-MODULES = [*(f"equipart.{name}" for name in PACKAGES), "equipart_data"]
-GROUPS = ["data", "encoder", "experiment", "method", "optim", "preset", "views"]
+ROOT = Path(__file__).parents[2]
+MODULES = re.findall(r"^## `(.*)`", (ROOT / "docs/python.md").read_text(), re.MULTILINE)
+GROUPS = ["data", "encoder", "experiment", "logger", "method", "optim", "preset", "views"]
 
 
 def arguments(function):
@@ -52,6 +51,14 @@ def names():
     return found
 
 
+def documented(names):
+    """Without the members that no page shows as code."""
+    pages = "\n".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", pages, re.DOTALL))
+    shown = {"__call__", *re.findall(r"\w+", code)}
+    return {name: words for name, words in names.items() if name.rpartition(".")[2] in shown}
+
+
 def flags():
     commands = typer.main.get_command(cli.app).commands
     return {
@@ -74,11 +81,11 @@ def config_keys(choice):
 
 
 if __name__ == "__main__":
-    choices = [f"{group}={path.stem}" for group in GROUPS for path in sorted((CONFIG_DIR / group).glob("*.yaml"))]
+    choices = [f"{group}={path.stem}" for group in GROUPS for path in sorted((ROOT / "conf" / group).glob("*.yaml"))]
     common = config_keys("seed=0")
     shared = {group: common[group] for group in ("", "Settings", "train", "optim", "eval", "parallel")}
     keys = {"seed=0": common} | {
         choice: {group: line for group, line in config_keys(choice).items() if shared.get(group) != line}
         for choice in choices
     }
-    print(json.dumps({"names": names(), "flags": flags(), "keys": keys}, indent=1))
+    print(json.dumps({"names": documented(names()), "flags": flags(), "keys": keys}, indent=1))

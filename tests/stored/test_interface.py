@@ -1,12 +1,14 @@
-"""Every released name, argument, flag and config key still exists. `interface.py` made the lists."""
+"""Every name, argument, flag and config key that the last release documented still exists, or is in the changelog."""
 
 import json
+import re
 from pathlib import Path
 
 import interface
 import pytest
 
-RELEASES = [json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("interface_*.json"))]
+RELEASE = json.loads(Path(__file__).with_name("interface.json").read_text())
+WITHDRAWN = {"rate_factors", "follow", "progress"}  # members and arguments
 
 
 def positional(words):
@@ -29,25 +31,29 @@ def test_the_comparison_of_arguments(now, same):
     assert takes_the_same_calls("a b= * d=", now) == same
 
 
-@pytest.mark.parametrize("release", RELEASES)
-def test_names_and_arguments(release):
+def test_names_and_arguments():
     names = interface.names()
-    assert not release["names"].keys() - names.keys()
-    for name, was in release["names"].items():
-        assert was is None or takes_the_same_calls(was, names[name]), name
+    for name, was in RELEASE["names"].items():
+        if name.rpartition(".")[2] not in WITHDRAWN:
+            assert name in names
+            kept = was and " ".join(word for word in was.split() if word.rstrip("=") not in WITHDRAWN)
+            assert kept is None or takes_the_same_calls(kept, names[name]), name
 
 
-@pytest.mark.parametrize("release", RELEASES)
-def test_commands_and_flags(release):
+def test_the_changelog_names_what_was_withdrawn():
+    changelog = (interface.ROOT / "CHANGELOG.md").read_text()
+    assert [name for name in WITHDRAWN if not re.search(rf"[`.(]{name}[`=]", changelog)] == []
+
+
+def test_commands_and_flags():
     flags = interface.flags()
-    for command, was in release["flags"].items():
+    for command, was in RELEASE["flags"].items():
         assert set(was.split()) <= set(flags[command].split()), command
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", RELEASES)
-def test_choices_and_their_keys(release):
-    for choice, groups in release["keys"].items():
+def test_choices_and_their_keys():
+    for choice, groups in RELEASE["keys"].items():
         keys = interface.config_keys(choice)
         for group, was in groups.items():
             assert set(was.split()) <= set(keys[group].split()), (choice, group)
