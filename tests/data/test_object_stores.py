@@ -72,7 +72,7 @@ def s3(tmp_path_factory):
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         }
         use_server(server.variables, patch)
-        patch.setattr(storage, "RETRY_SECONDS", (0, 0, 0))
+        patch.setattr(storage, "FIRST_RETRY_SECONDS", 0)
         server.files = fsspec.filesystem("s3")
         server.files.mkdir("bucket")
         server.files.put(f"{local}/", "bucket/", recursive=True)

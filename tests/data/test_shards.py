@@ -17,7 +17,7 @@ from data_samples import contents
 from equipart_data import Blocks, DataError, Loader, epoch_batches, open_source
 from equipart_data.sources.shards import formats as shard_formats
 from equipart_data.sources.shards import images as shard_images
-from equipart_data.sources.shards import indexing, storage
+from equipart_data.sources.shards import indexing
 from equipart_data.sources.shards import parquet as parquet_shards
 from equipart_data.sources.shards import tar as tar_shards
 from shard_samples import (
@@ -379,11 +379,11 @@ def test_in_block_order_a_row_group_is_decoded_once(tmp_path, monkeypatch, worke
 def test_in_block_order_a_tar_shard_is_read_in_long_runs(tmp_path, monkeypatch):
     images = open_source(write_tar(tmp_path / "a.tar", {f"{n}.png": IMAGE for n in range(450)})).splits["train"].images
     spans = []
-    merge = storage._merge_ranges
-    monkeypatch.setattr(storage, "_merge_ranges", lambda *args: spans.extend(merge(*args)) or merge(*args))
+    pread = os.pread
+    monkeypatch.setattr(os, "pread", lambda *args: spans.append(args[1]) or pread(*args))
     with Loader(images, "cpu", workers=0, blocks=images.blocks()) as loader:
         assert sum(map(len, loader.load(epoch_batches(450, 64, seed=0, epoch=0, blocks=images.blocks())))) == 450
-    assert sorted(len(span.numbers) for span in spans) == [50, 100, 100, 100, 100]
+    assert sorted(round(length / max(spans), 1) for length in spans) == [0.5, 1, 1, 1, 1]
 
 
 def test_a_sample_of_a_large_parquet_set_decodes_few_row_groups(tmp_path, monkeypatch):

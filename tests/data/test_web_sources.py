@@ -68,7 +68,7 @@ class Server(ThreadingHTTPServer):
 def web(tmp_path, monkeypatch):
     monkeypatch.setenv(VARIABLE, "")
     monkeypatch.setenv("EQUIPART_INDEX_DIR", str(tmp_path / "index"))
-    monkeypatch.setattr(storage, "RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(storage, "FIRST_RETRY_SECONDS", 0)
     server = Server(("127.0.0.1", 0), Handler)
     server.folder = tmp_path / "served"
     (server.folder / "set/more").mkdir(parents=True)

@@ -1,46 +1,37 @@
 """Lists and reads files on a disk or, through fsspec, in an object store."""
 
+import bisect
 import errno
 import glob
 import hashlib
-import io
 import math
 import os
 import re
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import fsspec
+import tenacity
 from fsspec.registry import known_implementations
+from fsspec.spec import AbstractBufferedFile
+from fsspec.utils import merge_offset_ranges
 
 from equipart_data.errors import DataError, MissingExtraError, describe
 from equipart_data.sources.credentials import VARIABLE, hide_credentials, with_credentials, without_credentials
 
 T = TypeVar("T")
 
-RETRY_SECONDS = (0.25, 1, 4, 15)  # between tries
+FIRST_RETRY_SECONDS = 0.25  # The later waits are 1, 4 and 15 s.
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _NUMBER_RANGE = re.compile(r"\{(\d{1,99})\.\.(\d{1,99})\}")
 _MAX_NAMES = 10**6  # that the ranges of a pattern stand for
 _PACKAGES = {"http": "aiohttp", "https": "aiohttp", "hf": "huggingface_hub", "sftp": "paramiko", "ssh": "paramiko"}
-_VERSION_KEYS = (
-    "ETag",
-    "etag",
-    "md5Hash",
-    "blob_id",
-    "LastModified",
-    "Last-Modified",
-    "last_modified",
-    "updated",
-    "mtime",
-    "created",
-)
+_HASH_KEYS = ("ETag", "etag", "md5Hash", "blob_id")  # as fsspec's back ends call them
+_TIME_KEYS = ("LastModified", "Last-Modified", "last_modified", "updated", "mtime", "created")
 _LASTING_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
 _MAX_REQUESTS = 16  # at once, for each caller
 _HASHING_STORES = ("s3", "gs", "gcs", "hf")  # Their versions are hashes of the content.
@@ -48,10 +39,15 @@ _MAX_QUEUED = 2**12
 _SAMPLE_PIECES = 5
 _PIECE_BYTES = 2**15
 _MAX_GAP_BYTES = {"disk": 2**13, "store": 2**18}  # Reading over such a gap is quicker than another request.
+_MAX_REQUEST_BYTES = 2**26
 
 
 class StorageError(DataError):
-    """The store keeps failing, which says nothing about the file."""
+    """The store fails, which says nothing about the file."""
+
+
+class _PassingError(StorageError):
+    """Another try may succeed."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +102,7 @@ class Storage:
 
     def stat(self, name: str) -> StoredFile:
         if self.is_remote:
-            info = self._call("info", name)
+            info = self._request(name, lambda filesystem, path: filesystem.info(path))
             if info["size"] is None:
                 raise StorageError(f"the server of {self.location(name)} does not tell the sizes of files")
             return _stored_file(name, info)
@@ -133,8 +129,9 @@ class Storage:
             return dict.fromkeys(name for name in names if not Path(self.location(name)).is_dir())
         filesystem, prefix = _filesystem(with_credentials(self.location(""), signed=False))
         filesystem.invalidate_cache()
+        found = self._request(pattern, lambda filesystem, path: filesystem.glob(path, detail=True), signed=False)
         files = {}
-        for path, info in self._call("glob", pattern, detail=True).items():
+        for path, info in found.items():
             name = path.removeprefix(prefix).lstrip("/")
             if info["type"] == "file":
                 files[name] = None if info["size"] is None else _stored_file(name, info)
@@ -144,38 +141,69 @@ class Storage:
         """`read_ahead` is the least number of bytes that are asked of an object store."""
         if not self.is_remote:
             return Path(self.location(file.name)).open("rb")
-        return io.BufferedReader(_RemoteFile(partial(self._read_remote, file.name), file.size), read_ahead)
+        stream: BinaryIO = _RemoteFile(self, file.name, block_size=read_ahead, size=file.size)
+        return stream
 
     def read_ranges(self, name: str, ranges: Sequence[Sequence[int]]) -> list[bytes]:
         """The bytes of each (offset, length). Neighbouring ranges are read as one."""
-        spans = _merge_ranges(ranges, _MAX_GAP_BYTES["store" if self.is_remote else "disk"])
-        if self.is_remote:
-            contents = in_threads(lambda span: self._read_remote(name, span.start, span.stop), spans)
-        else:
-            contents = []
-            with open(self.location(name), "rb", buffering=0) as file:  # noqa: PTH123 (pathlib is far slower)
-                for span in spans:
-                    file.seek(span.start)
-                    contents.append(file.read(span.stop - span.start))
-        parts = [b""] * len(ranges)
-        for span, content in zip(spans, contents, strict=True):
-            for number in span.numbers:
-                offset, length = ranges[number]
-                parts[number] = content[offset - span.start : offset - span.start + length]
+        starts, stops = zip(*sorted({(offset, offset + length) for offset, length in ranges}), strict=True)
+        max_gap = _MAX_GAP_BYTES["store" if self.is_remote else "disk"]
+        _, starts, stops = merge_offset_ranges(
+            [name] * len(starts), list(starts), list(stops), max_gap, _MAX_REQUEST_BYTES, sort=False
+        )
+        contents = (self._read_remote if self.is_remote else self._read_local)(name, starts, stops)
+        parts = []
+        for offset, length in ranges:
+            span = bisect.bisect_right(starts, offset) - 1
+            parts.append(contents[span][offset - starts[span] : offset - starts[span] + length])
         return parts
 
-    def _read_remote(self, name: str, start: int, stop: int) -> bytes:
-        if start >= stop:
-            return b""
-        content: bytes = self._call("cat_file", name, start=start, end=stop)
-        if len(content) > stop - start:
-            raise StorageError(f"the server of {self.location(name)} does not send parts of files")
-        return content
+    def _read_local(self, name: str, starts: Sequence[int], stops: Sequence[int]) -> list[bytes]:
+        with open(self.location(name), "rb", buffering=0) as file:  # noqa: PTH123 (pathlib is far slower)
+            return [os.pread(file.fileno(), stop - start, start) for start, stop in zip(starts, stops, strict=True)]
 
-    def _call(self, method: str, name: str, **options: Any) -> Any:
+    def _read_remote(self, name: str, starts: Sequence[int], stops: Sequence[int]) -> list[bytes]:
+        spans = list(zip(starts, stops, strict=True))
+        contents: dict[tuple[int, int], Any] = {span: b"" if span[0] == span[1] else None for span in spans}
+
+        def read_missing(filesystem: Any, path: str) -> None:
+            missing = [span for span in spans if not isinstance(contents[span], bytes)]
+            replies = filesystem.cat_ranges([path] * len(missing), [a for a, _ in missing], [b for _, b in missing])
+            contents.update(zip(missing, replies, strict=True))
+            for reply in replies:
+                if isinstance(reply, BaseException):
+                    raise reply
+
+        self._request(name, read_missing)
+        if any(len(content) > stop - start for (start, stop), content in contents.items()):
+            raise StorageError(f"the server of {self.location(name)} does not send parts of files")
+        return list(contents.values())
+
+    def _request(self, name: str, request: Callable[[Any, str], T], *, signed: bool = True) -> T:
+        """Call `request` with fsspec's file system and path. Some back ends, such as HTTP's, never try again."""
         location = self.location(name)
-        filesystem, path = _filesystem(with_credentials(location, signed=method != "glob"))
-        return _with_retries(partial(getattr(filesystem, method), path, **options), location)
+        filesystem, path = _filesystem(with_credentials(location, signed=signed))
+
+        def attempt() -> T:
+            try:
+                return request(filesystem, path)
+            except Exception as error:
+                raise _translate(error, location) from None
+
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_PassingError),
+            wait=tenacity.wait_exponential(FIRST_RETRY_SECONDS, exp_base=4, max=15),
+            stop=tenacity.stop_after_attempt(5),
+            reraise=True,
+        )(attempt)
+
+
+class _RemoteFile(AbstractBufferedFile):
+    """A back end's own files would raise its own errors, which may hold the URL's secrets and look like damage."""
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        storage: Storage = self.fs
+        return storage.read_ranges(self.path, [(start, min(end, self.size) - start)])[0]
 
 
 def in_threads(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
@@ -185,54 +213,6 @@ def in_threads(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     with ThreadPoolExecutor(_MAX_REQUESTS) as threads:
         starts = range(0, len(items), _MAX_QUEUED)
         return [result for start in starts for result in threads.map(function, items[start : start + _MAX_QUEUED])]
-
-
-@dataclass
-class _Span:
-    start: int
-    stop: int
-    numbers: list[int]  # of the ranges in it
-
-
-def _merge_ranges(ranges: Sequence[Sequence[int]], max_gap: int) -> list[_Span]:
-    spans: list[_Span] = []
-    for number in sorted(range(len(ranges)), key=ranges.__getitem__):  # type: ignore[arg-type]
-        offset, length = ranges[number]
-        # One read gives at most 2 GiB.
-        if spans and offset - spans[-1].stop <= max_gap and offset + length - spans[-1].start <= 2**26:
-            spans[-1].stop = max(spans[-1].stop, offset + length)
-            spans[-1].numbers.append(number)
-        else:
-            spans.append(_Span(offset, offset + length, [number]))
-    return spans
-
-
-class _RemoteFile(io.RawIOBase):
-    """fsspec's own files would not repeat a request that fails."""
-
-    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
-        self._read = read
-        self._size = size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError("seek before the start of the file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        content = self._read(self._position, min(self._position + len(buffer), self._size))
-        buffer[: len(content)] = content
-        self._position += len(content)
-        return len(content)
 
 
 def _filesystem(url: str) -> tuple[Any, str]:
@@ -249,31 +229,20 @@ def _filesystem(url: str) -> tuple[Any, str]:
     return filesystem, path
 
 
-def _with_retries(request: Callable[[], T], location: str) -> T:
-    """Back ends have their own exceptions for time-outs, throttling and lost connections, so all others count.
-
-    Their messages may hold the URL's secrets, so none is passed on as it is.
-    """
-    delays = iter(RETRY_SECONDS)
-    while True:
-        try:
-            return request()
-        except Exception as error:
-            # Over HTTP, fsspec turns any failure of `info` into "not found".
-            is_web_error = isinstance(error, FileNotFoundError) and location.startswith(("http://", "https://"))
-            cause = (error.__cause__ if is_web_error else None) or error
-            status = getattr(cause, "status", None)
-            if status in (404, 410) or isinstance(cause, FileNotFoundError):
-                raise FileNotFoundError(errno.ENOENT, "file not found", location) from None
-            if status in (401, 403) or "Authentication" in type(cause).__name__:
-                raise StorageError(_refusal(location)) from None
-            reason = hide_credentials(describe(cause))
-            if isinstance(cause, _LASTING_ERRORS):
-                raise type(cause)(hide_credentials(str(cause))) from None
-            delay = next(delays, None)
-            if delay is None or "Credentials" in type(cause).__name__:
-                raise StorageError(f"{location} cannot be reached: {reason}") from None
-            time.sleep(delay)
+def _translate(error: Exception, location: str) -> Exception:
+    """Our error for a back end's, without the URL's secrets. Each has its own for time-outs and throttling."""
+    # Over HTTP, fsspec turns any failure of `info` into "not found".
+    is_web_error = isinstance(error, FileNotFoundError) and location.startswith(("http://", "https://"))
+    cause = (error.__cause__ if is_web_error else None) or error
+    status = getattr(cause, "status", None)
+    if status in (404, 410) or isinstance(cause, FileNotFoundError):
+        return FileNotFoundError(errno.ENOENT, "file not found", location)
+    if status in (401, 403) or "Authentication" in type(cause).__name__:
+        return StorageError(_refusal(location))
+    if isinstance(cause, _LASTING_ERRORS):
+        return type(cause)(hide_credentials(str(cause)))
+    kind = StorageError if "Credentials" in type(cause).__name__ else _PassingError
+    return kind(f"{location} cannot be reached: {hide_credentials(describe(cause))}")
 
 
 def _refusal(location: str) -> str:
@@ -287,5 +256,5 @@ def _refusal(location: str) -> str:
 
 
 def _stored_file(name: str, info: dict[str, Any]) -> StoredFile:
-    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+    version = next((str(info[key]) for key in (*_HASH_KEYS, *_TIME_KEYS) if info.get(key)), "")
     return StoredFile(name, info["size"], version)
