@@ -80,8 +80,6 @@ class Loader:
             self._resident = _make_resident(images.pixels, self.device)
             workers = 0
             max_side = None
-        if not hasattr(os, "fork"):
-            workers = 0
         self.workers = default_workers() if workers is None else workers
         if self._resident is None:
             supported_formats()  # Loads Pillow's plug-ins once for all workers.
@@ -160,7 +158,7 @@ class Loader:
             while not future.done() and wait([future], _POLL_SECONDS).not_done:
                 waited += _POLL_SECONDS
                 if waited >= self.timeout:
-                    cause = pool.explain_wait(future, self.images.ids.__getitem__)
+                    cause = pool.explain_wait(future, self.images.ids)
                     raise DataError(f"no batch of images came within the time limit of {self.timeout:g} s: {cause}")
         return [future.result() for future in futures]
 
