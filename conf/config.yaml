@@ -6,7 +6,6 @@ defaults:
   - views: digits
   - method: swav
   - preset: tiny
-  - optional tuned: ${preset}/${method}  # for your own methods; the built-in ones are in the presets
   - data: digits
   - experiment: null
   - optim: null

@@ -26,17 +26,14 @@ from equipart.storage.records import score
 from equipart.training.config.compose import (
     complete_overrides,
     compose_request,
+    make_settings,
     plain_errors,
-    register_configs,
-    settings_for,
+    run_hydra,
     to_request,
-    typed_runs,
-    with_any_encoder,
 )
-from equipart.training.config.overrides import as_typed, escape_interpolations, exact_path, typed_path
+from equipart.training.config.overrides import as_typed, escape_interpolations, exact_path, typed_path, typed_runs
 from equipart.training.config.request import CONFIG_DIR, GROUPS, search_path_override
 from equipart.training.config.settings import COMPONENTS
-from equipart.training.config.yaml_files import redirect_search_path, use_file_source
 from equipart.training.logging.messages import run_dir_override
 from equipart.training.loop import train
 from equipart_data.sources.credentials import hide_credentials
@@ -72,16 +69,14 @@ def main() -> None:
         flags, overrides = _parse_flags(sys.argv[1:])
         has_other_flags = any(override.startswith("-") for override in overrides)
         if flags.cfg == "job" and not has_other_flags:
-            _print_config(flags, complete_overrides(overrides))
+            _print_config(flags, overrides)
             return
         _keep_multirun_in_run_dir(sys.argv)
         has_own_defaults = any(each.startswith(("--config-name", "--config-path", "-cn", "-cp")) for each in overrides)
-        sys.argv[1:] = redirect_search_path(complete_overrides(sys.argv[1:], has_own_defaults=has_own_defaults))
+        sys.argv[1:] = complete_overrides(sys.argv[1:], has_own_defaults=has_own_defaults)
         if is_multirun:
             sys.argv[1:] = _allow_keys_of_swept_groups(sys.argv[1:])
-        register_configs(sys.argv[1:])
-        with use_file_source(flags.config_dir):
-            with_any_encoder(run_job)
+        run_hydra(run_job, sys.argv[1:])
     destroy_process_group()
 
 
@@ -107,7 +102,7 @@ def run_job(config: DictConfig) -> float:
 
 def _train(config: DictConfig, model_dir: Path | None) -> float:
     def start() -> dict[str, Any]:
-        settings = settings_for(to_request(config, HydraConfig.get()))
+        settings = make_settings(to_request(config, HydraConfig.get()))
         summary = train(settings)
         run_dir = Path(str(settings.run_dir))
         if model_dir and not run_dir.resolve().is_relative_to(model_dir.resolve()):

@@ -1,18 +1,7 @@
 """Keeps the passwords in URLs out of settings and records. The data package holds them for its requests."""
 
-from collections.abc import Callable
-from typing import Any
-
+from equipart.common.nested import map_texts  # noqa: F401 MOVED
 from equipart.errors import InputError
-
-
-def map_texts(change: Callable[[str], str], node: Any) -> Any:
-    """A copy of nested dicts and lists, with `change` applied to each text among the values."""
-    if isinstance(node, dict):
-        return {key: map_texts(change, value) for key, value in node.items()}
-    if isinstance(node, list):
-        return [map_texts(change, value) for value in node]
-    return change(node) if isinstance(node, str) else node
 
 
 def without_stored_password(text: str) -> str:

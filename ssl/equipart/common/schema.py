@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Annotated, Any, Literal
 
+from equipart.common.nested import flatten
 from equipart.common.validation import Count, Fraction, Natural, NonNegative, Positive, Several
 from equipart.errors import InputError
-from equipart.storage.records import flatten
 
 PrecisionName = Literal["auto", "bf16", "fp16", "fp32", "fp64"]
 

@@ -10,32 +10,20 @@ from typing import Any
 
 OWN_PACKAGES = ("equipart", "equipart_data")
 
-# A name under one of the public packages, by way of an internal module.
-_INTERNAL_PATH = re.compile(r"(?P<package>equipart_data|equipart\.\w+)(\.\w+)+[.:](?P<name>\w+)")
+resolved_names: set[str] = set()  # The user typed each, or it has passed the checks in `storage/trust.py`.
 
 
-def resolve_target(path: str) -> Any:
-    """Import `path`, from an installed package or else from the working folder.
-
-    A public name is found even if the internal module in `path` has moved, since stored configs may hold such paths:
-    `equipart_data.folder.load_folder` gives `equipart_data.load_folder`.
-    """
-    make_importable(top_level(path))
-    try:
-        return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError):
-        match = _INTERNAL_PATH.fullmatch(path)
-        if match is None:
-            raise
-        package = pkgutil.resolve_name(match["package"])
-        if match["name"] not in getattr(package, "__all__", ()):
-            raise
-        return getattr(package, match["name"])
+def resolve_target(name: str) -> Any:
+    """Import `name`, from an installed package or else from the working folder."""
+    make_importable(top_level(name))
+    target = pkgutil.resolve_name(name)
+    resolved_names.add(name)
+    return target
 
 
-def top_level(path: str) -> str:
+def top_level(name: str) -> str:
     """`mine` for `mine.nets.Small` and for `mine:Small`."""
-    return re.split("[.:]", path)[0]
+    return re.split("[.:]", name)[0]
 
 
 def add_working_folder() -> None:

@@ -1,7 +1,13 @@
-"""Checking the names in a stored file before they are imported or called, since a run may be someone else's.
+"""Which names in a stored file may be imported and called, since a run may be someone else's.
 
-What is installed, and what lies in the working folder, is the user's. What lies in the opened folder is not.
-docs/extending.md states the rules.
+A name is imported only if it is on this list:
+
+- ours, or in `torch.optim` or `torch.nn`
+- typed by the user, in this process
+- in a module of the user's own: one that is not installed, and did not come in the opened folder
+- allowed in the variable EQUIPART_TRUST, which also skips the next check
+
+It is called only if it is the kind of class or function that its place in the config needs.
 """
 
 import importlib.util
@@ -9,30 +15,28 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from equipart.common.targets import OWN_PACKAGES, resolve_target, top_level
+from equipart.common.nested import walk
+from equipart.common.targets import OWN_PACKAGES, resolve_target, resolved_names, top_level
 from equipart.errors import InputError
 
 TRUST_VARIABLE = "EQUIPART_TRUST"
+_TRUSTED_PREFIXES = (*(f"{package}." for package in OWN_PACKAGES), "torch.optim.", "torch.nn.")
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def check_stored_target(name: object, base: type, folder: Path | None) -> None:
-    """Refuse a `name` from `folder` unless it is a subclass of `base`, or a user's function that may return one."""
+    """Refuse a `name` from `folder` unless it is a subclass of `base`, or a function that may return one."""
     if is_trusted(name):
         return
     target = _import_stored(str(name), folder)
-    if inspect.isclass(target):
-        is_allowed = issubclass(target, base)
-    else:
-        is_allowed = is_written_for_equipart(target) and _may_return(target, base)
-    if not is_allowed:
+    if not (issubclass(target, base) if inspect.isclass(target) else _may_return(target, base)):
         raise refusal(name, folder, f"is neither a {base.__name__} class nor a function of yours that returns one")
 
 
@@ -42,14 +46,12 @@ def check_nested_targets(arguments: Any, folder: Path | None) -> None:
         if key != "_target_" or name is None or is_trusted(name):
             continue
         target = _import_stored(str(name), folder)
-        is_module = inspect.isclass(target) and issubclass(target, nn.Module)
-        is_users = is_written_for_equipart(target) and _package_of(target) not in OWN_PACKAGES
-        if not (is_module or is_users):
+        if not ((inspect.isclass(target) and issubclass(target, nn.Module)) or is_users_code(target)):
             raise refusal(name, folder, "is neither a Module class nor code of yours")
 
 
 def check_stored_module(name: str, folder: Path | None) -> None:
-    """Refuse a `name` from `folder` whose import would run a file in it, or a program. Imports nothing."""
+    """Refuse a `name` from `folder` that is not on the list. Imports nothing."""
     if is_trusted(name):
         return
     parts = name.replace(":", ".").split(".")
@@ -57,13 +59,16 @@ def check_stored_module(name: str, folder: Path | None) -> None:
         raise refusal(name, folder, "is not the name of a class or function")
     if parts[0] in sys.stdlib_module_names:
         raise refusal(name, folder, "is part of Python itself")
-    for path in _paths_to_import(parts):
-        if folder is not None and is_foreign(path, folder):
+    is_listed = ".".join(parts).startswith(_TRUSTED_PREFIXES) or name in resolved_names
+    for path, is_loaded in _locate_modules(parts):
+        if folder is not None and not is_loaded and is_foreign(path, folder):
             raise refusal(name, folder, f"would run code from that folder, {path}")
+        if is_installed(path) and not is_listed:
+            raise refusal(name, folder, f"is in the installed package {parts[0]}")
 
 
 def is_trusted(name: object) -> bool:
-    """Whether the user has vouched for `name`."""
+    """Whether the user has allowed `name`."""
     return bool(name) and name in os.environ.get(TRUST_VARIABLE, "").split(",")
 
 
@@ -81,21 +86,22 @@ def is_foreign(path: Path, folder: Path) -> bool:
     return False
 
 
+def is_installed(path: Path) -> bool:
+    return bool(_INSTALL_FOLDERS & set(path.parts))
+
+
+def is_users_code(target: Any) -> bool:
+    """Whether `target` was defined in a file or a notebook of the user's, and not merely imported there."""
+    package = _package_of(target)
+    if package in OWN_PACKAGES or package in sys.stdlib_module_names or package not in sys.modules:
+        return False
+    module = sys.modules[package]
+    return any(not is_installed(Path(path)) for path in getattr(module, "__path__", [getattr(module, "__file__", "")]))
+
+
 def refusal(name: object, folder: Path | None, reason: str) -> InputError:
     origin = folder or "a stored encoder"
     return InputError(f"{origin} names {name}, which {reason}. If you trust it, set {TRUST_VARIABLE}={name}")
-
-
-def walk(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Every plain value in nested dicts and lists, with the innermost key above it."""
-    if isinstance(node, dict):
-        for child_key, child in node.items():
-            yield from walk(child, str(child_key))
-    elif isinstance(node, list | tuple):
-        for child in node:
-            yield from walk(child, key)
-    else:
-        yield key, node
 
 
 def _import_stored(name: str, folder: Path | None) -> Any:
@@ -109,8 +115,8 @@ def _import_stored(name: str, folder: Path | None) -> Any:
         ) from error
 
 
-def _paths_to_import(parts: list[str]) -> Iterator[Path]:
-    """The files and package folders that the import of a dotted name would load, apart from those already loaded."""
+def _locate_modules(parts: list[str]) -> Iterator[tuple[Path, bool]]:
+    """The file or folder of each module in a dotted name, and whether that module has been imported."""
     if parts[0] in sys.modules:
         spec = sys.modules[parts[0]].__spec__
     else:
@@ -119,48 +125,35 @@ def _paths_to_import(parts: list[str]) -> Iterator[Path]:
         if spec is None:
             return
         folders = list(spec.submodule_search_locations or [])
-        if ".".join(parts[:depth]) not in sys.modules:
-            yield from map(Path, [spec.origin] if spec.origin else folders)
+        for path in [spec.origin] if spec.origin else folders:
+            yield Path(path), ".".join(parts[:depth]) in sys.modules
         spec = PathFinder.find_spec(parts[depth], folders) if depth < len(parts) else None
 
 
-def is_written_for_equipart(target: Any) -> bool:
-    """Whether `target` is in a file of the user's, or in an installed package that mentions equipart."""
-    package = _package_of(target)
-    if package in sys.stdlib_module_names or package not in sys.modules:
-        return False
-    module = sys.modules[package]
-    files = [Path(path) for path in getattr(module, "__path__", [getattr(module, "__file__", "")])]
-    return any(not is_installed(path) or _mentions_equipart(path) for path in files)
-
-
-def is_installed(path: Path) -> bool:
-    return bool(_INSTALL_FOLDERS & set(path.parts))
-
-
-@cache
-def _mentions_equipart(path: Path) -> bool:
-    files = path.rglob("*.py") if path.is_dir() else [path]
-    return any(b"equipart" in file.read_bytes() for file in files)
-
-
 def _package_of(target: Any) -> str:
-    """Where `target` was defined, which is not where its name says if that module merely imported it."""
     while isinstance(target, partial):
         target = target.func
     return top_level(str(getattr(target, "__module__", None)))
 
 
 def _may_return(function: Callable[..., Any], base: type) -> bool:
-    """A user's function need not say what it returns, but must not say that it is something else."""
+    """One of our functions must say that it returns a `base`. One of the user's must not say otherwise."""
+    is_users = is_users_code(function)
+    if not is_users and _package_of(function) not in OWN_PACKAGES:
+        return False
     try:
         declared = inspect.signature(function, eval_str=True).return_annotation
     except NameError:  # a type that is imported only under TYPE_CHECKING
         declared = Any
     except (TypeError, ValueError):  # not a function
         return False
-    if declared is None:
-        return False
     if inspect.isclass(declared) and declared not in (Any, inspect.Signature.empty):
         return issubclass(declared, base)
-    return _package_of(function) not in OWN_PACKAGES
+    return is_users and declared is not None
+
+
+def is_ours_or_the_users(target: Any) -> bool:
+    return _package_of(target) in OWN_PACKAGES or is_users_code(target)
+
+
+is_written_for_equipart = is_ours_or_the_users  # OLD

@@ -6,18 +6,21 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from equipart.clusters.inputs import decoder_from, load_source
-from equipart.clusters.stored_levels import reading_for_model
+from equipart.clusters.inputs import decoder_from
+from equipart.clusters.model import reading_for_model
+from equipart.distributed.sources import load_source
 from equipart.storage.records import has_progress
-from equipart.training.config.compose import complete_overrides, compose_request, plain_errors, settings_for, typed_runs
-from equipart.training.config.merge import earlier_attempt
-from equipart.training.config.overrides import as_typed, exact_path, typed_path
+from equipart.training.config.compose import compose_request, compose_settings, make_settings, plain_errors
+from equipart.training.config.merge import read_stored_run
+from equipart.training.config.overrides import as_typed, exact_path, names_data, typed_runs
+from equipart.training.config.request import shipped_values
 from equipart.training.config.settings import Settings
 from equipart.training.loop import train_in_folder
 from equipart.training.train_result import TrainResult
@@ -51,42 +54,47 @@ def train(overrides: str | Sequence[str] | Mapping[str, Any] = (), data: Any = N
     arguments = _to_arguments(overrides)
     with _callers_state_kept():
         with plain_errors(arguments):
-            settings = _compose(as_typed(arguments), data)
+            arguments = as_typed(arguments)
+        if data is None:
+            settings = compose_settings(arguments)
+        elif isinstance(data, str | os.PathLike):
+            choice = ["data=folder"] if _needs_data_choice(arguments, _FOLDER_DATA) else []
+            settings = compose_settings([*choice, *arguments, f"++data.root={exact_path(os.fspath(data))}"])
+        else:
+            settings = _compose_for_passed_data(arguments, data)
         run_dir, summary = train_in_folder(settings)
         return TrainResult.open(run_dir, summary, load_source(settings.data), settings.train.device)
 
 
-def _compose(arguments: list[str], data: Any) -> Settings:
-    if isinstance(data, str | os.PathLike):
-        root = f"++data.root={exact_path(os.fspath(data))}"
-        return _compose([*_with_data_choice(arguments, "folder", _FOLDER_DATA), root], None)
-    if data is None:
-        return settings_for(compose_request(complete_overrides(arguments)))
+def _compose_for_passed_data(arguments: list[str], data: Any) -> Settings:
+    """Settings whose `data` returns the caller's images, read with the options in the config's section `data`."""
+    defaults = decoder_options(
+        {key.removeprefix("data."): value for key, value in shipped_values("data", "folder").items()}
+    )
+    source = None
+    if _needs_data_choice(arguments, _PASSED_DATA):  # The choice brings the preset, and only `folder` takes options.
+        if not any(argument.lstrip("+").startswith("data.") for argument in arguments):
+            source = as_source(data, decoder_from(defaults))
+        is_array = source is not None and isinstance(source.splits["train"].images, ArrayImages | DecodedArray)
+        arguments = ["data=arrays" if is_array else "data=folder", *arguments]
+    request = compose_request(arguments)
+    section = {"_target_": _PASSED_DATA} | defaults | decoder_options(request.config["data"])
+    settings = make_settings(replace(request, config=request.config | {"data": section}))
 
-    request = compose_request(complete_overrides(_with_data_choice(arguments, "folder")))
-    reading = decoder_options(request.config["data"])
-    run_dir = typed_path(arguments, "run_dir")
-    is_resumed = run_dir is not None and has_progress(run_dir)
-    source = None if is_resumed else as_source(data, decoder_from(reading))
-    is_array = source is not None and isinstance(source.splits["train"].images, ArrayImages | DecodedArray)
-    if is_array and not any(key.startswith("data.") for key in request.keys):
-        request = compose_request(complete_overrides(_with_data_choice(arguments, "arrays")))
-    settings = settings_for(replace(request, config=request.config | {"data": {"_target_": _PASSED_DATA, **reading}}))
-    stored = decoder_options(settings.config["data"])
-    if source is None or stored != reading:  # A stored run reads its images as it did.
-        source = as_source(data, decoder_from(reading_for_model(stored) if is_resumed else stored))
+    reading = decoder_options(settings.config["data"])
+    if settings.run_dir and has_progress(Path(settings.run_dir)):  # A stored run reads its images as it did.
+        reading = reading_for_model(reading)
+    if source is None or reading != defaults:
+        source = as_source(data, decoder_from(reading))
     return replace(settings, data=lambda: source)
 
 
-def _with_data_choice(arguments: list[str], choice: str, target: str = _PASSED_DATA) -> list[str]:
-    """Choose `data=`, which brings a preset, unless the user, a stored run or an attempt with this `target` has."""
-    is_chosen = any(argument.lstrip("+").startswith(("data=", "experiment=")) for argument in arguments)
-    if is_chosen or any(map(has_progress, typed_runs(arguments))):
-        return arguments
-    for attempt in filter(None, map(earlier_attempt, typed_runs(arguments))):
-        if attempt.config["data"].get("_target_") == target and not attempt.has_failed:
-            return arguments
-    return [f"data={choice}", *arguments]
+def _needs_data_choice(arguments: list[str], target: str) -> bool:
+    """False if the user has chosen `data=`, or a stored run has: any with progress, or an attempt with `target`."""
+    for stored in filter(None, map(read_stored_run, typed_runs(arguments))):
+        if stored.has_progress or (stored.config["data"].get("_target_") == target and not stored.has_failed):
+            return False
+    return not names_data(arguments)
 
 
 def _to_arguments(overrides: str | Sequence[str] | Mapping[str, Any]) -> list[str]:

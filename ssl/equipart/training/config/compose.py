@@ -1,61 +1,50 @@
-"""Composes Hydra overrides into validated `Settings`."""
+"""From overrides to `Settings`: compose with Hydra, apply the recipe, merge with any stored run, and validate."""
 
 import copy
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import hydra
+import torch
 import torchvision
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.plugins.config_source import ConfigResult
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from equipart.common.passwords import map_texts
-from equipart.common.schema import FitSettings
-from equipart.common.validation import check_arguments, unknown_key
+from equipart.common.console import warn
+from equipart.common.nested import flatten, lookup, map_texts, put
+from equipart.common.validation import unknown_key
 from equipart.errors import InputError
-from equipart.storage.records import flatten, has_progress, put
-from equipart.training.config.limits import check_limits
+from equipart.storage.records import has_progress
+from equipart.training.config.fit_to_data import resolve_precision
 from equipart.training.config.merge import (
-    check_stored_config,
-    earlier_attempt,
+    check_stored_names,
     fill_missing_keys,
-    inherited,
-    restarted,
-    resumed,
-    state_roles,
+    merge_with_init_from,
+    merge_with_run,
+    read_stored_run,
 )
-from equipart.training.config.overrides import PATH_KEYS, as_typed, typed_path
+from equipart.training.config.overrides import PATH_KEYS, as_typed, names_data, typed_runs, without_typed_password
 from equipart.training.config.recipe import apply_recipe, check_weights_to_keep
-from equipart.training.config.request import CONFIG_DIR, GROUPS, Request, Sources
-from equipart.training.config.settings import (
-    COMPONENTS,
-    Bound,
-    Settings,
-    bind_encoder,
-    bind_optional,
-    bind_target,
-    build_crops,
-    nest_optimizer_arguments,
-)
-from equipart.training.config.stored_reading import drop_unasked_options
-from equipart.training.config.yaml_files import redirect_search_path, use_file_source
-from equipart.training.optim.custom import bind_optimizer
-from equipart.training.stored_records import stored_config, stored_summary
+from equipart.training.config.request import CONFIG_DIR, GROUPS, Config, Request, Sources, read_yaml_and_package
+from equipart.training.config.settings import Settings, check_sections, fill_view_roles
+from equipart.training.stored_records import stored_config
 from equipart_data import Crop
 from equipart_data.sources.credentials import hide_credentials, without_credentials
 from equipart_data.sources.shards.storage import absolute, is_pattern, is_url
 
 _NO_PACKAGE_MESSAGE = "an experiment's file must begin with the line `# @package _global_`"
-_INPUT_KEYS = (("data", "root"), ("data", "image_root"), ("encoder", "weights"))
 
 Result = TypeVar("Result")
 
@@ -74,68 +63,95 @@ def compose_settings(overrides: Sequence[str] = ()) -> Settings:
     Raises:
         InputError: A key, a value or a YAML file is invalid. The message is one line that names it.
     """
-    with plain_errors(overrides):
-        return settings_for(compose_request(complete_overrides(as_typed(overrides))))
+    return make_settings(compose_request(overrides))
 
 
 def compose_request(overrides: Sequence[str]) -> Request:
-    """Compose the config and apply its recipe, without validation and without reading a stored run."""
-    config = _compose(overrides)
-    with open_dict(config):
-        hydra_node = config.pop("hydra")
-    return to_request(config, hydra_node)
+    """What `overrides` ask for, without validation, and without the settings of a run in `run_dir`."""
+    with plain_errors(overrides):
+        config = _compose(complete_overrides(as_typed(overrides)))
+        with open_dict(config):
+            hydra_node = config.pop("hydra")
+        return to_request(config, hydra_node)
 
 
-def register_configs(overrides: Sequence[str]) -> None:
-    """Register the options that have no YAML file: a crop's defaults, and the encoders named in `overrides`."""
-    ConfigStore.instance().store("crop", Crop, group="views")
-    for override in overrides:
-        if override.startswith("encoder="):
-            for name in re.findall(r"[^\s,'\"()]+", override.removeprefix("encoder=")):  # A sweep lists several.
-                _register_encoder(name)
+def to_request(config: DictConfig, hydra_node: Any) -> Request:
+    """Apply the recipe and `init_from` to a composed `config`. `hydra_node` holds the overrides and the choices."""
+    if "experiment" in config:
+        raise InputError(_NO_PACKAGE_MESSAGE)
+    sources = Sources.of(hydra_node)
+    apply_recipe(config, sources)
+    plain: Any = OmegaConf.to_container(config, resolve=True)  # `???` stays, since a stored run may supply the value.
+    return merge_with_init_from(sources.request(_normalise(plain)))
 
 
-def with_any_encoder(compose: Callable[[], Result]) -> Result:
-    """Call `compose`. If a YAML file selects an encoder that has no file, register that encoder and retry."""
-    tried = set()
-    while True:
-        try:
-            return compose()
-        except MissingConfigException as error:
-            group, _, name = str(error.missing_cfg_file).partition("/")
-            if group != "encoder" or name in tried or not _register_encoder(name):
-                raise
-            tried.add(name)
+def make_settings(request: Request) -> Settings:
+    """Merge `request` with the run in its `run_dir`, if there is one, and validate the result."""
+    run_dir = request.config.get("run_dir")
+    merged = merge_with_run(request, Path(run_dir)) if run_dir else request
+    config = merged.config
+    for key, value in flatten(config).items():
+        if value == "???":
+            raise InputError(f"{key} needs a value: add {key}=...")
+    check_inputs_exist(config)
+    if not (config.get("init_from") or (run_dir and has_progress(Path(run_dir)))):  # A checkpoint has the weights.
+        _check_exists(config, "encoder.weights")
+    settings = Settings.from_request(merged)
+    if merged is request:
+        check_weights_to_keep(request)
+    return settings
 
 
-def _register_encoder(name: str) -> bool:
-    """Register a torchvision, timm or Hugging Face encoder. Return False for any other name."""
-    is_from_hub = name.startswith(("timm:", "hf:"))
-    if not is_from_hub and name not in torchvision.models.list_models(torchvision.models):
-        return False
-    if not (CONFIG_DIR / "encoder" / f"{name}.yaml").exists():
-        group, _, option = f"encoder/{name}".rpartition("/")
-        node = {"name": name, "pretrained": is_from_hub, "weights": None, "small_stem": None}
-        ConfigStore.instance().store(option, node, group=group, package="encoder")
-    return True
+def to_settings(config: Config) -> Settings:
+    """The settings of a complete config, such as a sweep's job has. Its names must be the user's, or checked."""
+    return make_settings(Request.of_whole(_normalise(config)))
 
 
-def typed_runs(arguments: Sequence[str]) -> list[Path]:
-    """The folders given as `run_dir` and `init_from`."""
-    return [path for key in ("run_dir", "init_from") if (path := typed_path(arguments, key))]
+def stored_settings(run_dir: Path, device: torch.device, data_root: str | Path | None = None) -> Settings:
+    """The settings of the run in `run_dir`, to evaluate it. `data_root` says where its data has moved to."""
+    stored, damage = stored_config(run_dir)
+    if damage:
+        warn(f"{damage}; the settings are taken from the checkpoint")
+    # Nothing is logged, so the run's logger need not be installed.
+    config = fill_missing_keys(stored) | {"run_dir": str(run_dir), "logger": {"_target_": None}}
+    check_stored_names(config, run_dir)
+    if data_root is not None:
+        put(config, "data.root", str(data_root))
+    put(config, "train.precision", resolve_precision(lookup(config, "train.precision"), device, is_resumed=True))
+    return Settings.from_request(Request(_normalise(config)))
 
 
-def _typed_configs(arguments: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """The configs that are stored in the `typed_runs`."""
-    for run_dir in typed_runs(arguments):
-        if has_progress(run_dir):
-            yield stored_config(run_dir).content
-        elif attempt := earlier_attempt(run_dir):
-            yield attempt.config
+def check_inputs_exist(config: Config) -> None:
+    """Refuse a missing folder of images now, before any ranks are started or files are written."""
+    if not lookup(config, "data.download"):
+        _check_exists(config, "data.root")
+        _check_exists(config, "data.image_root")
 
 
-def _names_data(arguments: Sequence[str]) -> bool:
-    return any(argument.lstrip("+").startswith(("data=", "experiment=", "data._target_=")) for argument in arguments)
+def _check_exists(config: Config, key: str) -> None:
+    path = lookup(config, key)
+    if path is not None and not (Path(path).exists() or is_url(path) or is_pattern(path)):
+        raise InputError(f"{key}: {path} does not exist")
+
+
+def _normalise(config: Config) -> Config:
+    """A copy without passwords, with each view's role, and with absolute paths, so that they hold in any folder."""
+    config = map_texts(without_credentials, config)
+    for group in ("augment", "logger"):
+        config.setdefault(group, {"_target_": None})
+    check_sections(config)
+    fill_view_roles(config.get("views", {}))
+    for key in PATH_KEYS:
+        path = lookup(config, key)
+        if path in (None, "???") or (key == "data.cache" and isinstance(path, bool)):
+            continue
+        if path == "":
+            raise InputError(f"{key} is empty: give a path")
+        if not isinstance(path, str):  # YAML has read 1.10 as 1.1, and 010 as 8.
+            raise InputError(f"{key} must be a path, and was read as {path!r}: quote it, as in '...'")
+        if key != "eval.frozen_encoder" or Path(path).expanduser().exists():  # Otherwise it is a published one.
+            put(config, key, absolute(path))
+    return config
 
 
 def complete_overrides(arguments: Sequence[str], *, has_own_defaults: bool = False) -> list[str]:
@@ -143,16 +159,16 @@ def complete_overrides(arguments: Sequence[str], *, has_own_defaults: bool = Fal
 
     `arguments` are from `as_typed`.
     """
-    keys: set[str] = set()
-    for config in _typed_configs(arguments):
-        keys |= flatten(fill_missing_keys(config)).keys() - {"run_dir", "init_from"}
-    completed_arguments = []
+    stored_keys: set[str] = set()
+    for stored in filter(None, map(read_stored_run, typed_runs(arguments))):
+        stored_keys |= flatten(fill_missing_keys(stored.config)).keys() - {"run_dir", "init_from"}
+    completed = []
     for argument in arguments:
         key = argument.partition("=")[0]
-        if key == "data.root" and not (keys or has_own_defaults or _names_data(arguments)):
-            completed_arguments.append("data=folder")
-        completed_arguments.append(f"++{argument}" if key in keys else argument)
-    return completed_arguments
+        if key == "data.root" and not (stored_keys or has_own_defaults or names_data(arguments)):
+            completed.append("data=folder")
+        completed.append(f"++{argument}" if key in stored_keys else argument)
+    return completed
 
 
 @contextmanager
@@ -180,110 +196,6 @@ def plain_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
         raise InputError(" ".join(str(error).split()) + cause) from error
 
 
-def to_request(config: DictConfig, hydra_node: Any) -> Request:
-    """Apply the recipe to a composed `config`. `hydra_node` holds the overrides and the group choices."""
-    if "experiment" in config:
-        raise InputError(_NO_PACKAGE_MESSAGE)
-    sources = Sources.of(hydra_node)
-    apply_recipe(config, sources)
-    plain = _normalize(_to_dict(config))
-    drop_unasked_options(plain["data"], sources.asked_keys)
-    return inherited(sources.request(plain))
-
-
-def to_settings(config: DictConfig | dict[str, Any]) -> Settings:
-    """Build the settings from a complete config. A stored one must have passed `check_stored_config`."""
-    plain = _to_dict(config) if isinstance(config, DictConfig) else config
-    return settings_for(Request.of_whole(_normalize(plain)))
-
-
-def settings_for(request: Request) -> Settings:
-    """Merge `request` with any stored run, and validate all that needs neither the data nor the model."""
-    config = request.config
-    is_resumed = config.get("run_dir") is not None and has_progress(Path(config["run_dir"]))
-    if is_resumed:
-        run_dir = Path(config["run_dir"])
-        choices = stored_summary(run_dir).content.get("choices", {})
-        config = resumed(stored_config(run_dir).content, choices, request)
-    elif config.get("run_dir") is not None:
-        config = restarted(Path(config["run_dir"]), request).config
-    for key, value in flatten(config).items():
-        if value == "???":
-            raise InputError(f"{key} needs a value: add {key}=...")
-    for group, key in _INPUT_KEYS:
-        path = config[group].get(key)
-        is_in_checkpoint = key == "weights" and (is_resumed or config.get("init_from"))
-        if path is None or is_in_checkpoint or config[group].get("download"):
-            continue
-        if not (Path(path).exists() or is_url(path) or is_pattern(path)):
-            raise InputError(f"{group}.{key}: {path} does not exist")
-    settings = _build(config, request)
-    if config is request.config:
-        check_weights_to_keep(request)
-    return settings
-
-
-def with_config(settings: Settings, config: dict[str, Any]) -> Settings:
-    """The settings that `config` gives, with those constructors of `settings` that no config can name."""
-    constructors = {name: getattr(settings, name) for name in COMPONENTS}
-    unnamed = {name: each for name, each in constructors.items() if not isinstance(each, Bound | None)}
-    return replace(_build(config, settings.request), **unnamed)
-
-
-def _build(config: dict[str, Any], request: Request) -> Settings:
-    if config.get("run_dir") is not None:
-        check_stored_config(config, Path(config["run_dir"]), asked=request.config)
-    check_limits(config)
-    built = {
-        "data": bind_target(config["data"], "data"),
-        "views": build_crops(config["views"]),
-        "encoder": bind_encoder(config["encoder"]),
-        "method": bind_target(config["method"], "method", supplied=("encoder", "setup")),
-        "augment": bind_optional(config.get("augment", {}), "augment"),
-        "logger": bind_optional(config.get("logger", {}), "logger"),
-        "optim": nest_optimizer_arguments(config["optim"]),
-        "config": config,
-    }
-    if "fit" in config:
-        built["fit"] = FitSettings(**check_arguments(FitSettings, config["fit"], "fit."))
-    arguments = check_arguments(Settings, config | built, "", supplied=("request",))
-    settings = Settings(**arguments, request=request)
-    if settings.optim._target_ is not None:
-        bind_optimizer(settings.optim)
-    return settings
-
-
-def _compose(overrides: Sequence[str]) -> DictConfig:
-    overrides = redirect_search_path(overrides)
-    job_name = JobRuntime().get("name")  # Initialising sets it, so pass the host program's.
-    with _preserve_host_hydra(), use_file_source():
-        register_configs(overrides)
-        with hydra.initialize_config_dir(str(CONFIG_DIR), job_name, version_base="1.3"):
-            return with_any_encoder(lambda: hydra.compose("config", overrides, return_hydra_config=True))
-
-
-@contextmanager
-def _preserve_host_hydra() -> Iterator[None]:
-    """Hydra's state is global, and the calling program may be a Hydra application itself. Restore it afterwards."""
-    host = GlobalHydra.instance()
-    host_hydra = host.hydra
-    version_base = VersionBase.instance().version_base
-    store = ConfigStore.instance()
-    groups = {group: copy.deepcopy(store.repo.get(group)) for group in ("views", "encoder")}
-    host.clear()
-    try:
-        yield
-    finally:
-        host.hydra = host_hydra
-        GlobalHydra.set_instance(host)
-        VersionBase.instance().version_base = version_base
-        for group, options in groups.items():
-            if options is None:
-                store.repo.pop(group, None)
-            else:
-                store.repo[group] = options
-
-
 def _known_keys(overrides: Sequence[str]) -> list[str]:
     """The valid keys, given the group choices in `overrides`."""
     try:
@@ -291,36 +203,87 @@ def _known_keys(overrides: Sequence[str]) -> list[str]:
         config = _compose([choice for choice in overrides if choice.partition("=")[0] in GROUPS])
     except HydraException:  # A list of values to sweep, or an option from the user's --config-dir.
         config = _compose([])
-    keys = flatten(_to_dict(config, resolve=False))
-    settings = [key for key in keys if not key.startswith(("hydra.", "by_method."))]
-    return [*settings, *GROUPS]
+    plain: Any = OmegaConf.to_container(config)
+    return [*(key for key in flatten(plain) if not key.startswith(("hydra.", "by_method."))), *GROUPS]
 
 
-def _to_dict(config: DictConfig, *, resolve: bool = True) -> dict[str, Any]:
-    """A missing value stays `???`, because a stored run may supply it."""
-    plain = OmegaConf.to_container(config, resolve=resolve)
-    assert isinstance(plain, dict)
-    return {str(key): value for key, value in plain.items()}
+def _compose(overrides: Sequence[str]) -> DictConfig:
+    """Hydra's state is global, and the calling program may be a Hydra application itself, so it is restored."""
+    host = GlobalHydra.instance()
+    host_hydra = host.hydra
+    version_base = VersionBase.instance().version_base
+    job_name = JobRuntime().get("name")
+
+    def compose() -> DictConfig:
+        with hydra.initialize_config_dir(str(CONFIG_DIR), job_name, version_base="1.3"):
+            return hydra.compose("config", list(overrides), return_hydra_config=True)
+
+    host.clear()
+    try:
+        return run_hydra(compose, overrides)
+    finally:
+        host.hydra = host_hydra
+        GlobalHydra.set_instance(host)
+        VersionBase.instance().version_base = version_base
 
 
-def _normalize(config: dict[str, Any]) -> dict[str, Any]:
-    """Fill in each view's role, and take out passwords. Make paths absolute, so that they hold in any folder."""
-    config = map_texts(without_credentials, config)
-    for group in ("augment", "logger"):
-        config.setdefault(group, {"_target_": None})
-    for group in ("views", *COMPONENTS):
-        if not isinstance(config.get(group), dict):
-            raise InputError(f"{group} is a group of settings, and cannot be {config.get(group)!r}")
-    state_roles(config["views"])
-    values = flatten(config)
-    for key in PATH_KEYS:
-        path = values.get(key)
-        if path in (None, "???") or (key == "data.cache" and isinstance(path, bool)):
-            continue
-        if path == "":
-            raise InputError(f"{key} is empty: give a path")
-        if not isinstance(path, str):  # YAML has read 1.10 as 1.1, and 010 as 8.
-            raise InputError(f"{key} must be a path, and was read as {path!r}: quote it, as in '...'")
-        if key != "eval.frozen_encoder" or Path(path).expanduser().exists():  # Otherwise it is a published one.
-            put(config, key, absolute(path))
-    return config
+def run_hydra(start: Callable[[], Result], overrides: Sequence[str]) -> Result:
+    """Call `start`, which runs Hydra, with our reading of files and with the options that have no file."""
+    store = ConfigStore.instance()
+    readers = SourcesRegistry.instance().types
+    host_options = store.repo
+    host_reader = readers.get("file", file_config_source.FileConfigSource)
+    store.repo = host_options | {group: copy.deepcopy(host_options.get(group, {})) for group in ("views", "encoder")}
+    readers["file"] = FileConfigSource
+    try:
+        store.store("crop", Crop, group="views")
+        for override in overrides:
+            if override.startswith("encoder="):
+                for name in re.findall(r"[^\s,'\"()]+", override.removeprefix("encoder=")):  # A sweep lists several.
+                    _register_encoder(name)
+        tried = set()
+        while True:
+            try:
+                return start()
+            except MissingConfigException as error:  # A YAML file may select an encoder that has no file, too.
+                group, _, name = str(error.missing_cfg_file).partition("/")
+                if group != "encoder" or name in tried or not _register_encoder(name):
+                    raise
+                tried.add(name)
+    finally:
+        readers["file"] = host_reader
+        store.repo = host_options | {key: each for key, each in store.repo.items() if key not in ("views", "encoder")}
+
+
+def _register_encoder(name: str) -> bool:
+    """Register a torchvision, timm or Hugging Face encoder as an option. Return False for any other name."""
+    is_from_hub = name.startswith(("timm:", "hf:"))
+    if not is_from_hub and name not in torchvision.models.list_models(torchvision.models):
+        return False
+    if not (CONFIG_DIR / "encoder" / f"{name}.yaml").exists():
+        group, _, option = f"encoder/{name}".rpartition("/")
+        node = {"name": name, "pretrained": is_from_hub, "weights": None, "small_stem": None}
+        ConfigStore.instance().store(option, node, group=group, package="encoder")
+    return True
+
+
+class FileConfigSource(file_config_source.FileConfigSource):
+    """Hydra's own takes only UTF-8, and ignores `# @package` after a byte-order mark, a comment or `---`.
+
+    It keeps the name of Hydra's class, which would otherwise refuse to register beside it.
+    """
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        content, package = read_yaml_and_package(Path(self.path, f"{config_path.removesuffix('.yaml')}.yaml"))
+        # Hydra writes the config of a multirun to files of its own, so it must not see a password.
+        prefix = "hydra/" if config_path.startswith("hydra/") else ""
+        for key in content if isinstance(content, dict) else ():
+            name = "hydra.*" if key == "hydra" else f"{prefix}{key}"
+            content[key] = map_texts(partial(without_typed_password, name), content[key])
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(content), {"package": package})
+
+
+def with_config(settings: Settings, config: Config) -> Settings:  # OLD
+    from dataclasses import replace
+
+    return settings.with_request(replace(settings.request, config=config))

@@ -1,7 +1,8 @@
-"""Adapts a new run's settings to its images, by the rules in the preset's `fit` section."""
+"""Resolves the settings that depend on the images or the hardware. A run stores them as resolved."""
 
 import copy
 import math
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -10,17 +11,22 @@ import torch
 
 from equipart.clusters.embed import open_loader
 from equipart.common.console import warn
-from equipart.common.schema import FitSettings
+from equipart.common.nested import flatten, put
+from equipart.common.precision import fastest_precision
+from equipart.common.schema import FitSettings, PrecisionName
+from equipart.distributed import on_rank0
 from equipart.errors import InputError, memory_advice
 from equipart.models.encoder import Encoder
 from equipart.models.factory import trained_size
-from equipart.storage.records import flatten, put
 from equipart.training.config.limits import advice_for_encoder
+from equipart.training.config.merge import ARRAY_LOADER, is_to_be_measured
 from equipart.training.config.recipe import is_transformer
+from equipart.training.config.request import Config
 from equipart.training.config.settings import Settings
-from equipart.training.config.stored_reading import record_reading
 from equipart_data import Images, Source
+from equipart_data.images import DecodedImages, FetchedImages
 
+_FOLDER_LOADERS = ("equipart_data.load_folder", "equipart_data.open_source")
 _MAX_DEFAULT_CLUSTERS = 50
 _NUM_SIZE_SAMPLES = 33  # images decoded to estimate the typical size
 _MIN_BATCH_SIZE = 32
@@ -28,6 +34,31 @@ _MIN_LOCAL_VIEW_SIZE = 16
 _TRANSFORMER_SIZE_MULTIPLE = 112  # divisible by the patch sizes 14 and 16
 _PATCH_SIZE = 16
 _EPOCHS_EXPONENT = 0.4  # A smaller set gets more epochs, but fewer steps.
+
+
+def fit_to_data(settings: Settings, source: Source, device: torch.device, *, is_resumed: bool) -> Settings:
+    """The settings to train with and to store. Collective."""
+
+    def resolve() -> Config:
+        images = source.splits["train"].images
+        config = copy.deepcopy(settings.config)
+        config.pop("fit", None)
+        if settings.fit is not None:
+            for key, value in _apply_rules(settings.fit, settings, source).items():
+                put(config, key, value)
+        _resolve_reading(config["data"], images)
+        _resolve_shuffle(config["train"], images, is_resumed=is_resumed)
+        config["train"]["precision"] = resolve_precision(settings.train.precision, device, is_resumed=is_resumed)
+        return config
+
+    return settings.with_request(replace(settings.request, config=on_rank0(resolve)))
+
+
+def resolve_precision(name: PrecisionName, device: torch.device, *, is_resumed: bool) -> PrecisionName:
+    """A run that has stored `auto` is from the first release, which trained in fp32 on every CPU."""
+    if name != "auto":
+        return name
+    return "fp32" if is_resumed and device.type == "cpu" else fastest_precision(device)
 
 
 def count_clusters(wanted: int | None, source: Source) -> tuple[int, str]:
@@ -46,15 +77,35 @@ def count_clusters(wanted: int | None, source: Source) -> tuple[int, str]:
     return count, f"the square root of half the images, from 2 to {_MAX_DEFAULT_CLUSTERS}; clusters=K changes it"
 
 
-def fitted_config(settings: Settings, source: Source) -> dict[str, Any]:
-    """Return the config of `settings` with its `fit` rules applied and then removed. Not a collective call."""
-    config = copy.deepcopy(settings.config)
-    config.pop("fit", None)
+def _resolve_reading(data: Config, images: Images) -> None:
+    """Write into the section `data` how its images are read, so that the run always reads them alike."""
+    # A stored config without these keys is taken for an earlier release's, which read images differently.
+    if data["_target_"] in _FOLDER_LOADERS:
+        data |= {"value_range": "source", "suffixes": None, "background": "auto"} | data
+    elif data["_target_"] == ARRAY_LOADER:
+        data.setdefault("value_range", "source")
+    if is_to_be_measured(data.get("value_range")):
+        data["value_range"] = images.decoder.options()["value_range"] if isinstance(images, DecodedImages) else "source"
+
+
+def _resolve_shuffle(train: Config, images: Images, *, is_resumed: bool) -> None:
+    """Write into the section `train` the order that suits the images' storage. An `auto` that stays means `all`."""
+    shuffle = train.get("shuffle", "auto")
+    if isinstance(images, FetchedImages) and images.needs_block_order:
+        # A run that has moved from a disk to an object store keeps its order.
+        if shuffle == "auto" and (images.is_packed or not is_resumed):
+            train["shuffle"] = "blocks"
+        elif shuffle != "blocks":
+            cost = "decoding a whole block" if images.is_packed else "a request"
+            warn(f"in this order each image costs {cost}; train.shuffle=blocks is faster")
+    if train.get("shuffle") == "blocks" and train.get("shuffle_window") is None:
+        train["shuffle_window"] = images.blocks().window
+
+
+def _apply_rules(rules: FitSettings, settings: Settings, source: Source) -> dict[str, Any]:
+    """The values that the preset's `fit` section gives a new run on these images, by dotted key."""
+    config = settings.config
     images = source.splits["train"].images
-    record_reading(config, images)
-    rules = settings.fit
-    if rules is None:
-        return config
     clusters, _ = count_clusters(settings.clusters, source)
 
     @cache
@@ -72,10 +123,7 @@ def fitted_config(settings: Settings, source: Source) -> dict[str, Any]:
         changes |= view_changes
     if "optim.encoder_lr_factor" in rules.keys:
         changes |= _fit_encoder_lr(rules, get_encoder())
-    for key, value in changes.items():
-        if key in rules.keys:
-            put(config, key, value)
-    return config
+    return {key: value for key, value in changes.items() if key in rules.keys}
 
 
 def _fit_to_image_count(rules: FitSettings, values: dict[str, Any], num_images: int, clusters: int) -> dict[str, Any]:
@@ -174,3 +222,12 @@ def _accepts_size(encoder: Encoder, size: int) -> bool:
     except (AssertionError, RuntimeError, ValueError):
         return False
     return True
+
+
+def fitted_config(settings: Settings, source: Source) -> Config:  # OLD
+    config = copy.deepcopy(settings.config)
+    config.pop("fit", None)
+    for key, value in (_apply_rules(settings.fit, settings, source) if settings.fit else {}).items():
+        put(config, key, value)
+    _resolve_reading(config["data"], source.splits["train"].images)
+    return config

@@ -3,8 +3,8 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
+from equipart.common.nested import flatten
 from equipart.common.validation import check_limit
-from equipart.storage.records import flatten
 
 # Far above any recipe: they catch a slip of the keyboard before it costs memory or hours. docs/training.md lists them.
 _LIMITS = {

@@ -1,21 +1,32 @@
-"""The config of a resumed run: its stored config plus the user's explicit settings, never the current defaults.
+"""Joins what a run stored with what the user asks for. A run is defined by what it stored, not by today's defaults.
 
-`common/schema.py` marks which settings may change.
+`merge` does it in every case. The cases differ in which marks of `common/schema.py` keep their stored values.
 """
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
-from equipart.common.precision import fastest_precision
-from equipart.common.schema import SECTIONS, PrecisionName, defining_settings, mark_of, section_values
+from equipart.common.console import say
+from equipart.common.nested import ABSENT, flatten, lookup, put, remove
+from equipart.common.schema import (
+    ADJUSTABLE,
+    FIXED,
+    INCIDENTAL,
+    RANK_LAYOUT,
+    SECTIONS,
+    Mark,
+    defining_settings,
+    mark_of,
+    section_values,
+)
 from equipart.common.targets import OWN_PACKAGES, resolve_target, top_level
 from equipart.errors import InputError
 from equipart.methods import Method
@@ -27,238 +38,174 @@ from equipart.storage.records import (
     CONFIG_FILE,
     FORMAT_VERSION,
     UnusableRecord,
-    flatten,
     has_checkpoint,
-    put,
+    has_progress,
     read_record,
     read_summary,
 )
 from equipart.storage.trust import check_nested_targets, check_stored_target
-from equipart.training.config.request import Request
-from equipart.training.config.stored_reading import check_ranges_again, with_measured_ranges
+from equipart.training.config.request import Choices, Config, Differences, Request
+from equipart.training.config.settings import fill_view_roles
 from equipart.training.logging.sinks import Tracker
 from equipart.training.stored_records import stored_config, stored_summary
-from equipart_data import Crop, Source, load_folder
-
-Choices = Mapping[str, str | None]
-Differences = dict[str, tuple[Any, Any]]  # dotted key -> (stored value, new value)
-
-# If a run recorded no group choices, these sections identify each group's option. Retuned defaults do not affect that.
-_IDENTIFYING_SECTIONS = {
-    "data": ("data",),
-    "method": ("method",),
-    "encoder": ("encoder",),
-    "optim": ("optim",),
-    "views": ("views",),
-    "augment": ("augment",),
-    "preset": ("encoder", "views"),
-    "experiment": ("data", "method", "encoder"),
-}
-
-
-def fill_missing_keys(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy of `config` with each missing key set to give the behaviour from before the key existed."""
-    config = _with_top_level(config)
-    for name, section in SECTIONS.items():
-        if isinstance(config[name], dict):
-            config[name] = section_values(section()) | config[name]
-    for name in ("data", "method"):
-        if isinstance(config.get(name), dict) and top_level(str(config[name].get("_target_"))) in OWN_PACKAGES:
-            with suppress(ImportError, AttributeError, ValueError):  # `to_settings` reports a bad target.
-                target = resolve_target(config[name]["_target_"])
-                earlier = {"background": "white"} if target is load_folder else {}  # Its default has changed.
-                config[name] = _defaults_of(target) | earlier | config[name]
-    encoder = config.get("encoder")
-    if isinstance(encoder, dict):
-        defaults: dict[str, Any] = {"pretrained": False, "weights": None}
-        if encoder.get("name") == "tiny" and "_target_" not in encoder:
-            defaults |= _defaults_of(TinyNet)
-        config["encoder"] = defaults | encoder
-    views = config.get("views")
-    if isinstance(views, dict):
-        for name, crop in views.items():
-            if isinstance(crop, dict):
-                views[name] = asdict(Crop(size=1)) | crop
-        state_roles(views)
-    return config
-
-
-def state_roles(views: dict[str, Any]) -> None:
-    """Fill in missing roles in place. Global is the size of the views marked global or, if none is, the largest."""
-    crops = [crop for crop in views.values() if isinstance(crop, dict) and isinstance(crop.get("size"), int)]
-    used = [crop for crop in crops if crop.get("count", 1)]
-    marked_global = [crop for crop in used if crop.get("role") == "global"]
-    global_size = max((crop["size"] for crop in marked_global or used), default=None)
-    for crop in crops:
-        if crop.get("role") is None:
-            crop["role"] = "global" if crop["size"] == global_size else "local"
-
-
-def resumed(stored: dict[str, Any], choices: Choices, request: Request) -> dict[str, Any]:
-    """Return the config to resume with. `find_differences` then finds where it contradicts the stored one."""
-    if not makes_same_choices(stored, choices, request):
-        return with_measured_ranges(_as_a_new_run(stored, request), stored)
-    config = _with_top_level(stored)
-    requested = flatten(request.config)
-    names_logger = "logger" in request.groups or "logger._target_" in request.keys
-    if names_logger and _identity(config, "logger") != requested.get("logger._target_"):
-        config["logger"] = copy.deepcopy(request.config["logger"])  # The stored arguments are for another class.
-    for key in request.keys - requested.keys():  # deleted, as by ~views.small
-        remove_key(config, key)
-    for key, value in requested.items():
-        if key in ("train.precision", "train.shuffle") and value == "auto":
-            continue  # Keep what the run resolved.
-        if key in request.keys or mark_of(key).on_resume == "reset":
-            put(config, key, value)
-    return with_measured_ranges(config, stored)
-
-
-def stored_precision(name: PrecisionName, device: torch.device) -> PrecisionName:
-    """Resolve a stored precision. Runs that stored `auto` unresolved were trained in fp32 on a CPU."""
-    if name != "auto":
-        return name
-    return "fp32" if device.type == "cpu" else fastest_precision(device)
-
-
-def makes_same_choices(stored: dict[str, Any], choices: Choices, request: Request) -> bool:
-    """Whether the explicit group choices of `request` match the stored run, which recorded `choices`."""
-    for group in request.groups - {"logger"}:  # It does not change the result.
-        if group in choices:
-            if choices[group] != request.choices[group]:
-                return False
-        elif not _same_identity(stored, request.config, _IDENTIFYING_SECTIONS[group]):
-            return False
-    return True
-
-
-def find_differences(stored: dict[str, Any], config: dict[str, Any]) -> Differences:
-    """The settings that change the result and differ between the two configs."""
-    old = defining_settings(fill_missing_keys(stored))
-    new = defining_settings(fill_missing_keys(with_measured_ranges(config, stored)))
-    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
-
-
-def retuned(stored: dict[str, Any], request: Request) -> Differences:
-    """The fixed settings in which a new run with the same data, method and encoder would differ from this one."""
-    if not _same_identity(stored, request.config, ("data", "method", "encoder")):
-        return {}
-    return {
-        key: (old, new)
-        for key, (old, new) in find_differences(stored, request.config).items()
-        if mark_of(key).on_resume == "fixed" and new != "auto" and not key.startswith("fit.")
-    }
-
-
-def _with_top_level(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy with all top-level keys that `Settings` needs. Nested keys have their own defaults."""
-    config = copy.deepcopy(config)
-    config.setdefault("run_dir", None)
-    config.setdefault("seed", 0)
-    config.setdefault("clusters", None)
-    config.setdefault("init_from", None)
-    config.setdefault("augment", {"_target_": None})
-    config.setdefault("logger", {"_target_": None})
-    for name in SECTIONS:
-        config.setdefault(name, {})
-    return config
-
-
-def _as_a_new_run(stored: dict[str, Any], request: Request) -> dict[str, Any]:
-    """The config of a new run from `request`, with the stored values for the keys to be fitted to the data."""
-    config = copy.deepcopy(request.config)
-    values = flatten(stored)
-    for key in config.pop("fit", {}).get("keys", []):
-        if key in values:
-            put(config, key, values[key])
-    return config
-
-
-def _same_identity(first: dict[str, Any], second: dict[str, Any], sections: Sequence[str]) -> bool:
-    return all(_identity(first, section) == _identity(second, section) for section in sections)
-
-
-def _identity(config: dict[str, Any], group: str) -> Any:
-    """A section's target or name. For the views, their sizes and counts."""
-    node = config.get(group)
-    if not isinstance(node, dict):
-        return node
-    if group == "views":
-        return {name: (crop.get("size"), crop.get("count")) for name, crop in node.items() if isinstance(crop, dict)}
-    return node.get("_target_") or node.get("name")
-
-
-def _defaults_of(target: Callable[..., Any]) -> dict[str, Any]:
-    parameters = inspect.signature(target).parameters.values()
-    return {each.name: each.default for each in parameters if isinstance(each.default, int | float | str | None)}
-
-
-def remove_key(config: dict[str, Any], key: str) -> None:
-    *parents, last = key.split(".")
-    for name in parents:
-        config = config.get(name, {})
-    config.pop(last, None)
-
-
-# A run that ended before its first checkpoint starts again from the settings that it stored.
+from equipart_data import Crop, Source
+from equipart_data.decoding.levels import EARLIER, to_check
 
 REQUEST_FILE = ".request.json"  # stands in for `config.yaml` while the data is opened
+ARRAY_LOADER = "equipart_data.load_arrays"
+
+# The marks whose settings keep their stored values, unless the user asks for others.
+_KEPT_BY_THE_SAME_RUN = (FIXED, ADJUSTABLE, INCIDENTAL)
+_KEPT_BY_INIT_FROM = (FIXED, ADJUSTABLE)
+_KEPT_IN_A_SWEEP = (FIXED, ADJUSTABLE, RANK_LAYOUT)
+
+# The sections that tell a group's option where none was recorded, for the groups that are no section themselves.
+_SECTIONS_OF_GROUP = {"preset": ("encoder", "views"), "experiment": ("data", "method", "encoder")}
+_TARGET_TYPES = {"data": Source, "method": Method, "optim": Optimizer, "logger": Tracker}
+_MAX_LISTED = 5
 
 
-class Attempt(NamedTuple):
-    config: dict[str, Any]
-    choices: dict[str, str | None]
+@dataclass(frozen=True)
+class StoredRun:
+    """The settings that a folder holds."""
+
+    folder: Path
+    config: Config
+    choices: Choices
+    has_progress: bool = False  # It has a checkpoint, or is finished.
     has_failed: bool = False
 
 
-def earlier_attempt(run_dir: Path) -> Attempt | None:
-    """What `run_dir` last stored of its settings, or None if no run was started or queued there."""
-    if attempt := _recorded(run_dir / REQUEST_FILE):
-        return attempt
+def merge(stored: StoredRun, request: Request, keep: Collection[Mark], new_sections: Iterable[str] = ()) -> Config:
+    """The stored config, with the values of `request` for what it asks for and for all marks outside `keep`.
+
+    `new_sections` come whole from `request`. Each class or function that is left of the stored ones has been checked.
+    """
+    config = copy.deepcopy(stored.config)
+    renewed = [key for key in flatten(request.config) if mark_of(key) not in keep]
+    for key in [*new_sections, *sorted(request.keys), *renewed]:
+        value = lookup(request.config, key, ABSENT)
+        if value is ABSENT:
+            remove(config, key)
+        else:
+            put(config, key, copy.deepcopy(value))
+    check_stored_names(config, stored.folder, asked=request.config)
+    return config
+
+
+def merge_with_run(request: Request, run_dir: Path) -> Request:
+    """What to resume `run_dir` with, or to start it again with. `request` itself for a new run."""
+    stored = read_stored_run(run_dir)
+    return request if stored is None else _continue_run(stored, request)
+
+
+def check_against_run(request: Request, run_dir: Path) -> tuple[Request, Differences]:
+    """Refuse a `request` that contradicts the run in `run_dir`. Return what to run, and the settings that change.
+
+    Call it under the folder's lock. It repeats `merge_with_run`, which changes nothing unless the folder has changed.
+    """
+    stored = read_stored_run(run_dir)
+    if stored is None:
+        return request, {}
+    merged = _continue_run(stored, request)
+    changes = find_differences(stored.config, merged.config) if stored.has_progress else {}
+    if refused := {key: values for key, values in changes.items() if mark_of(key) == FIXED}:
+        longer = ""
+        if "train.epochs" in refused and has_checkpoint(run_dir):
+            longer = f". To train on from its networks, add {shlex.quote(f'init_from={run_dir}')} to that"
+        raise InputError(
+            f"{run_dir} holds a run with other settings: {list_changes(refused, '{} was {} and is now {}')}. "
+            f"Repeat its settings to resume it, or use a new run_dir{longer}"
+        )
+    if merged.retuned:
+        retuned = list_changes(merged.retuned, "{} is {}, where a new run would get {}")
+        say(f"the run keeps its stored settings: {retuned}")
+    return merged, changes
+
+
+def _continue_run(stored: StoredRun, request: Request) -> Request:
+    has_same_choices = makes_same_choices(stored.config, stored.choices, request)
+    if has_same_choices:
+        names_logger = "logger" in request.groups or "logger._target_" in request.keys
+        is_other_logger = names_logger and _identity(stored.config, "logger") != _identity(request.config, "logger")
+        config = merge(stored, request, _KEPT_BY_THE_SAME_RUN, ["logger"] if is_other_logger else [])
+    else:  # Other choices may give the same settings, so compare the run with all that they give.
+        config = copy.deepcopy(request.config)
+        for key in config.pop("fit", {}).get("keys", []):
+            put(config, key, lookup(stored.config, key, lookup(config, key)))
+    _keep_resolved_values(config, stored.config)
+
+    if not stored.has_progress:  # Nothing is lost yet, so any setting may change.
+        if "fit" in config:
+            config["fit"]["keys"] = [key for key in config["fit"]["keys"] if key not in request.keys]
+        is_other_data = _identity(request.config, "data") != _identity(config, "data")  # as Python may pass
+        is_other = is_other_data or not has_same_choices or find_differences(stored.config, config)
+        is_whole_command = request.groups & {"data", "experiment"} or "data._target_" in request.keys
+        if is_whole_command and (is_other or stored.has_failed):
+            return request
+        if not has_same_choices:
+            raise InputError(
+                f"{stored.folder} holds a run with other choices, which ended before its first checkpoint. "
+                "Leave them out to start it again, or type the whole command, with data= or experiment="
+            )
+        _measure_ranges_again(config, request)
+    retuned = request.retuned or _find_retuned(config, request.config)
+    choices = stored.choices if has_same_choices else request.choices
+    return replace(request, config=config, choices=choices, retuned=retuned)
+
+
+def merge_with_init_from(request: Request) -> Request:
+    """`request` with the settings of the run `init_from` in place of the defaults, if it names one."""
+    run_dir = request.config.get("run_dir")
+    if request.config.get("init_from") is None:
+        return request
+    earlier = Path(request.config["init_from"])
+    stored = read_stored_run(earlier) if has_checkpoint(earlier) else None
+    if stored is None:
+        if run_dir and has_checkpoint(Path(run_dir)):
+            return request  # It resumes from its own files.
+        raise InputError(f"init_from: {earlier} is not a run with a checkpoint; for an encoder, use encoder.weights")
+    if run_dir and Path(run_dir).resolve() == earlier.resolve():
+        raise InputError(f"init_from starts a new run, so run_dir must be another folder than {earlier}")
+
+    asked_choices = {group: request.choices[group] for group in request.groups}
+    other_groups = [group for group, option in asked_choices.items() if stored.choices.get(group) != option]
+    if {"experiment", "preset"} & set(other_groups):  # Each is a whole recipe.
+        return request
+    stored = replace(stored, config=fill_missing_keys(stored.config))
+    config = merge(stored, request, _KEPT_BY_INIT_FROM, [*other_groups, "logger", "init_from", "train.precision"])
+    _measure_ranges_again(config, request)
+    return replace(request, config=config, choices=stored.choices | asked_choices)
+
+
+def inherit_settings(stored: Config, config: Config, run_dir: Path) -> Config:
+    """For a sweep: the `stored` config of `run_dir`, with the seed of `config` and its settings for speed and logs."""
+    return merge(StoredRun(run_dir, stored, {}), Request(config), _KEPT_IN_A_SWEEP, ["seed", "logger"])
+
+
+def read_stored_run(run_dir: Path) -> StoredRun | None:
+    """None if no run was started or queued in `run_dir`."""
+    if has_progress(run_dir):
+        choices = stored_summary(run_dir).content.get("choices", {})
+        return StoredRun(run_dir, stored_config(run_dir).content, choices, has_progress=True)
+    if stored := _read_request(run_dir / REQUEST_FILE):
+        return stored
     summary = read_summary(run_dir)
     path = run_dir / CONFIG_FILE
     if not (path.exists() and (summary or is_own(path))):
-        return _recorded(run_dir / "job.json")  # of a sweep
+        return _read_request(run_dir / "job.json")  # of a sweep
     config = stored_config(run_dir).content
     if not _is_whole(config):
         raise InputError(f"{path} has lost settings; delete it, and type the whole command again")
-    return Attempt(config, summary.get("choices", {}), summary.get("status") == "failed")
-
-
-def restarted(run_dir: Path, request: Request) -> Attempt:
-    """What to start from step 0 with: an earlier attempt's settings plus `request`, or else `request` alone.
-
-    Nothing is lost yet, so any setting may change. A command that names its data is whole, and if it differs from the
-    attempt or follows its failure, it replaces it.
-    """
-    new = Attempt(request.config, request.choices)
-    earlier = earlier_attempt(run_dir)
-    if earlier is None:
-        return new
-    config = resumed(earlier.config, earlier.choices, request)
-    if "fit" in config:
-        config["fit"]["keys"] = [key for key in config["fit"]["keys"] if key not in request.keys]
-    is_same_recipe = makes_same_choices(earlier.config, earlier.choices, request)
-    names_data = request.groups & {"data", "experiment"} or "data._target_" in request.keys
-    is_other_data = request.config["data"].get("_target_") != config["data"].get("_target_")  # as Python may pass
-    is_other = is_other_data or not is_same_recipe or bool(find_differences(earlier.config, config))
-    if names_data and (is_other or earlier.has_failed):
-        return new
-    if not is_same_recipe:
-        raise InputError(
-            f"{run_dir} holds a run with other choices, which ended before its first checkpoint. "
-            "Leave them out to start it again, or type the whole command, with data= or experiment="
-        )
-    if not any(key.startswith("data.value_range") for key in request.keys):
-        check_ranges_again(config)  # No weights depend on them yet, and the images may have changed.
-    return Attempt(config, earlier.choices)
+    return StoredRun(run_dir, config, summary.get("choices", {}), has_failed=summary.get("status") == "failed")
 
 
 @contextmanager
-def request_kept(run_dir: Path, attempt: Attempt) -> Iterator[None]:
-    """Store `attempt` at once, as opening the data may take minutes. An error leaves the folder as it was."""
+def request_kept(run_dir: Path, request: Request) -> Iterator[None]:
+    """Store `request` at once, as opening the data may take minutes. An error leaves the folder as it was."""
     path = run_dir / REQUEST_FILE
     earlier = path.read_text(encoding="utf-8") if path.exists() else None
-    write_json(path, {"version": FORMAT_VERSION, "config": attempt.config, "choices": attempt.choices})
+    write_json(path, {"version": FORMAT_VERSION, "config": request.config, "choices": request.choices})
     try:
         yield
     except Exception:
@@ -269,11 +216,11 @@ def request_kept(run_dir: Path, attempt: Attempt) -> Iterator[None]:
         raise
 
 
-def _recorded(path: Path) -> Attempt | None:
+def _read_request(path: Path) -> StoredRun | None:
     with suppress(UnusableRecord):
         record = read_record(path)
         if _is_whole(record.get("config")):
-            return Attempt(record["config"], record.get("choices") or {})
+            return StoredRun(path.parent, record["config"], record.get("choices") or {})
     return None
 
 
@@ -282,70 +229,153 @@ def _is_whole(config: Any) -> bool:
     return isinstance(config, dict) and all(isinstance(config.get(name), dict) for name in sections)
 
 
-# The config of a run with `init_from`: the earlier run's, plus the user's explicit settings.
-
-_WHOLE_RECIPES = {"experiment", "preset"}
-_NOT_INHERITED = ("run_dir", "init_from", "train.precision")
-
-
-def inherited(request: Request) -> Request:
-    """`request` with the settings of the run `init_from` in place of the defaults, if it names one."""
-    config = request.config
-    if config.get("init_from") is None:
-        return request
-    earlier = Path(config["init_from"])
-    if not has_checkpoint(earlier):
-        if config.get("run_dir") and has_checkpoint(Path(config["run_dir"])):
-            return request  # It resumes from its own files.
-        raise InputError(f"init_from: {earlier} is not a run with a checkpoint; for an encoder, use encoder.weights")
-    if config.get("run_dir") and Path(config["run_dir"]).resolve() == earlier.resolve():
-        raise InputError(f"init_from starts a new run, so run_dir must be another folder than {earlier}")
-
-    choices = stored_summary(earlier).content.get("choices", {})
-    other_groups = {group for group in request.groups if choices.get(group) != request.choices[group]}
-    if other_groups & _WHOLE_RECIPES:
-        return request
-
-    merged = fill_missing_keys(stored_config(earlier).content)
-    for group in other_groups | {"logger"}:
-        merged[group] = copy.deepcopy(config[group])
-    requested = flatten(config)
-    for key in request.keys - requested.keys():  # deleted, as by ~views.small
-        remove_key(merged, key)
-    for key, value in requested.items():
-        is_incidental = not mark_of(key).changes_result and key.split(".")[0] != "data"
-        if key in request.keys or key in _NOT_INHERITED or mark_of(key).on_resume == "reset" or is_incidental:
-            put(merged, key, value)
-    if not any(key.startswith("data.value_range") for key in request.keys):
-        check_ranges_again(merged)
-    check_stored_config(merged, earlier, asked=config)
-    asked_choices = {group: request.choices[group] for group in request.groups}
-    return replace(request, config=merged, choices=choices | asked_choices)
-
-
-# Checks the classes and functions that a stored config names, before anything imports or calls them.
-
-_RETURN_TYPES = {"data": Source, "method": Method, "optim": Optimizer, "logger": Tracker}
-
-
-def check_stored_config(config: dict[str, Any], run_dir: Path, asked: dict[str, Any] | None = None) -> None:
-    """Check all of `config`, from `run_dir`, apart from the values that the user's own config `asked` has too."""
+def check_stored_names(config: Config, run_dir: Path, asked: Config | None = None) -> None:
+    """Check the classes and functions in `config`, from `run_dir`, except those that the user's `asked` has too."""
     for section, node in config.items():
         if not isinstance(node, dict):
             continue
         asked_node = (asked or {}).get(section) or {}
-        stored = {key: value for key, value in node.items() if key not in asked_node or asked_node[key] != value}
+        stored = {key: value for key, value in node.items() if asked_node.get(key, ABSENT) != value}
         if section == "encoder":
-            _check_encoder(stored, node, run_dir)
+            stored.pop("weights", None)  # They are read as plain tensors.
+            if stored:
+                name = f"class:{node['_target_']}" if "_target_" in node else str(node.get("name"))
+                options = {key: value for key, value in stored.items() if key not in ("_target_", "name")}
+                check_stored_encoder(name, options, run_dir)
             continue
-        if section in _RETURN_TYPES and stored.get("_target_") is not None:
-            check_stored_target(stored.pop("_target_"), _RETURN_TYPES[section], run_dir)
+        if section in _TARGET_TYPES and stored.get("_target_") is not None:
+            check_stored_target(stored.pop("_target_"), _TARGET_TYPES[section], run_dir)
         check_nested_targets(stored, run_dir)
 
 
-def _check_encoder(stored: dict[str, Any], node: dict[str, Any], run_dir: Path) -> None:
-    name = f"class:{node['_target_']}" if "_target_" in node else str(node.get("name"))
-    # `weights` is read as plain tensors.
-    options = {key: value for key, value in stored.items() if key not in ("_target_", "name", "weights")}
-    if options or stored.keys() & {"_target_", "name"}:
-        check_stored_encoder(name, options, run_dir)
+def is_to_be_measured(value_range: Any) -> bool:
+    """Whether a `data.value_range` is still to be resolved from the images."""
+    return value_range == "source" or (isinstance(value_range, dict) and EARLIER in value_range)
+
+
+def _keep_resolved_values(config: Config, stored: Config) -> None:
+    """Where `config` leaves a value to the hardware or the data, give it the one that the stored run has resolved."""
+    for key in ("train.precision", "train.shuffle"):
+        if lookup(config, key) == "auto":
+            put(config, key, lookup(stored, key, "auto"))
+    # An absent range is `source` for arrays, and a stored None is the range of their type.
+    are_arrays = lookup(config, "data._target_") == ARRAY_LOADER
+    stored_range = lookup(stored, "data.value_range", "source")
+    is_resolved = (isinstance(stored_range, dict) and stored_range) or (are_arrays and stored_range is None)
+    if is_resolved and is_to_be_measured(lookup(config, "data.value_range", "source" if are_arrays else None)):
+        put(config, "data.value_range", stored_range)
+
+
+def _measure_ranges_again(config: Config, request: Request) -> None:
+    """For a run from step 0, whose images may not fit the ranges that an earlier one has measured."""
+    data = config["data"]
+    if any(key.startswith("data.value_range") for key in request.keys):
+        return
+    if data.get("value_range") is not None:
+        data["value_range"] = to_check(data["value_range"])
+    elif data.get("_target_") == ARRAY_LOADER:
+        data["value_range"] = "source"
+
+
+def makes_same_choices(stored: Config, choices: Choices, request: Request) -> bool:
+    """Whether the groups that `request` asks for are those of the stored run, which recorded `choices`."""
+    for group in request.groups - {"logger"}:  # It does not change the result.
+        if group in choices:
+            if choices[group] != request.choices.get(group):
+                return False
+        elif not _has_same_parts(stored, request.config, _SECTIONS_OF_GROUP.get(group, [group])):
+            return False
+    return True
+
+
+def find_differences(stored: Config, config: Config) -> Differences:
+    """The settings that change the result and differ between the two configs."""
+    config = copy.deepcopy(config)
+    _keep_resolved_values(config, stored)
+    old = defining_settings(fill_missing_keys(stored))
+    new = defining_settings(fill_missing_keys(config))
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def list_changes(changes: Differences, template: str) -> str:
+    """One line for a message. `template` takes a key, its stored value and its new one."""
+    items = [template.format(key, *values) for key, values in changes.items()]
+    if len(items) > _MAX_LISTED:
+        items = [*items[:_MAX_LISTED], f"and {len(items) - _MAX_LISTED} more"]
+    return "; ".join(items)
+
+
+def _find_retuned(stored: Config, new_run: Config) -> Differences:
+    """The fixed settings in which a new run with the same data, method and encoder would differ."""
+    if not _has_same_parts(stored, new_run, ("data", "method", "encoder")):
+        return {}
+    return {
+        key: (old, new)
+        for key, (old, new) in find_differences(stored, new_run).items()
+        if mark_of(key) == FIXED and new != "auto" and not key.startswith("fit.")
+    }
+
+
+def _has_same_parts(first: Config, second: Config, sections: Iterable[str]) -> bool:
+    return all(_identity(first, section) == _identity(second, section) for section in sections)
+
+
+def _identity(config: Config, section: str) -> Any:
+    """A section's target or name, which retuned defaults do not affect. For the views, their sizes and counts."""
+    node = config.get(section)
+    if not isinstance(node, dict):
+        return node
+    if section == "views":
+        return {name: (crop.get("size"), crop.get("count")) for name, crop in node.items() if isinstance(crop, dict)}
+    return node.get("_target_") or node.get("name")
+
+
+def fill_missing_keys(config: Config) -> Config:
+    """A copy of `config` in which each missing key has its default in the code, which never changes."""
+    config = copy.deepcopy(config)
+    defaults = {name: section_values(section()) for name, section in SECTIONS.items()}
+    for name in ("data", "method"):
+        target = str(lookup(config, f"{name}._target_"))
+        if top_level(target) in OWN_PACKAGES:  # Any other name must be checked before it is imported.
+            with suppress(ImportError, AttributeError, TypeError, ValueError):  # Building the settings reports it.
+                defaults[name] = _defaults_of(resolve_target(target))
+    defaults["encoder"] = {"pretrained": False, "weights": None}
+    if _identity(config, "encoder") == "tiny":
+        defaults["encoder"] |= _defaults_of(TinyNet)
+    views = config["views"] if isinstance(config.get("views"), dict) else {}
+    defaults |= {f"views.{name}": asdict(Crop(size=1)) for name in views}
+    for key, values in defaults.items():
+        if isinstance(section := lookup(config, key, {}), dict):
+            put(config, key, values | section)
+    fill_view_roles(views)
+    return config
+
+
+def _defaults_of(target: Callable[..., Any]) -> dict[str, Any]:
+    parameters = inspect.signature(target).parameters.values()
+    return {each.name: each.default for each in parameters if isinstance(each.default, int | float | str | None)}
+
+
+# OLD: all below goes once its callers have switched.
+check_stored_config = check_stored_names
+
+
+def stored_precision(name: Any, device: Any) -> Any:
+    from equipart.common.precision import fastest_precision
+
+    return name if name != "auto" else "fp32" if device.type == "cpu" else fastest_precision(device)
+
+
+def resumed(stored: Config, choices: Choices, request: Request) -> Config:
+    return _continue_run(StoredRun(Path(request.config["run_dir"] or "."), stored, choices, True), request).config
+
+
+def retuned(stored: Config, request: Request) -> Differences:
+    return request.retuned
+
+
+def restarted(run_dir: Path, request: Request) -> Any:
+    from collections import namedtuple
+
+    merged = merge_with_run(request, run_dir)
+    return namedtuple("Attempt", "config choices")(merged.config, merged.choices)  # type: ignore[call-arg]

@@ -73,6 +73,16 @@ def typed_path(arguments: Sequence[str], key: str) -> Path | None:
     return Path(_OPENING.sub(lambda match: match[1][: len(match[1]) // 2] + "${", path)).expanduser()
 
 
+def typed_runs(arguments: Sequence[str]) -> list[Path]:
+    """The folders that `arguments`, from `as_typed`, give as `run_dir` and `init_from`."""
+    return [path for key in ("run_dir", "init_from") if (path := typed_path(arguments, key))]
+
+
+def names_data(arguments: Sequence[str]) -> bool:
+    """Whether `arguments` say what kind of data to load."""
+    return any(argument.lstrip("+").startswith(("data=", "experiment=", "data._target_=")) for argument in arguments)
+
+
 def _swept_paths(value: str) -> str:
     if re.fullmatch(r"range\([-\d, ]+\)", value):
         paths = OverridesParser.create().parse_override(f"key={value}").sweep_string_iterator()

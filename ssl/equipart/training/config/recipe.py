@@ -9,8 +9,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from equipart.common.nested import flatten
 from equipart.errors import InputError
-from equipart.storage.records import flatten
 from equipart.training.config.request import Request, Sources, shipped_values
 
 _FINETUNE = "finetune"  # the preset, and the views, for a pretrained encoder
@@ -53,7 +53,7 @@ def apply_recipe(config: DictConfig, sources: Sources) -> None:
     pinned = _pinned_keys(sources)
     if is_pretrained(encoder) and sources.choices["preset"] != _FINETUNE:
         recipe = _finetune_recipe(composed, pinned, keep_views="views" in sources.asked_groups)
-    recipe |= _method_section(recipe, sources)
+    recipe |= _select_prefix(f"by_method.{sources.base_method}.", recipe)
     recipe |= _optimizer_defaults(recipe, composed, pinned, encoder)
     recipe |= {key: value for key, value in composed.items() if key.startswith("fit.") and key in pinned}
 
@@ -104,7 +104,7 @@ def _pinned_keys(sources: Sources) -> set[str]:
     for file in sources.files:
         is_variant = file in method_files[1:]
         is_chosen_views = file.group == "views" and "views" in sources.asked_groups
-        if file.group in ("experiment", "data", "optim", "tuned") or is_variant or is_chosen_views:
+        if file.group in ("experiment", "data", "optim") or is_variant or is_chosen_views:
             pinned |= file.values.keys()
     return pinned
 
@@ -117,14 +117,6 @@ def _finetune_recipe(composed: dict[str, Any], pinned: set[str], *, keep_views: 
         if not any(key.startswith("views.small.") for key in pinned):
             recipe["views.small.count"] = 0
     return recipe | shipped_values("preset", _FINETUNE)
-
-
-def _method_section(recipe: dict[str, Any], sources: Sources) -> dict[str, Any]:
-    method = sources.base_method
-    if "tuned" in sources.typed_groups:  # tuned=PRESET/METHOD selects another preset's or method's section.
-        preset, _, method = str(sources.choices["tuned"]).partition("/")
-        recipe = shipped_values("preset", preset)
-    return _select_prefix(f"by_method.{method}.", recipe)
 
 
 def _optimizer_defaults(

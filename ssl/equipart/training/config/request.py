@@ -1,45 +1,60 @@
-"""Tracks which settings the user set explicitly, and which came from the defaults."""
+"""What the user asked for, as opposed to what the defaults gave: in overrides, and in YAML files of their own."""
 
+import copy
+import io
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
+from yaml import YAMLError
+from yaml.reader import Reader, ReaderError
 
-from equipart.storage.records import flatten
+from equipart.common.nested import flatten
+from equipart.errors import InputError
 from equipart.training.config.overrides import exact_path
-from equipart.training.config.yaml_files import SCHEME, read_yaml
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # Inside the package in a wheel, and at the top of the repository in a checkout.
 CONFIG_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 GROUPS = ("data", "views", "augment", "encoder", "method", "optim", "preset", "experiment", "logger")
 
+Config = dict[str, Any]  # nested plain values, as in `config.yaml`
+Choices = dict[str, str | None]  # the option of each group, as {"method": "dino"}
+Differences = dict[str, tuple[Any, Any]]  # dotted key -> (stored value, new value)
+
+_PACKAGE_LINE = re.compile(r"\s*#\s*@package\s+(\S+)")
+_HEADER_LINE = re.compile(r"\s*(#|---|$)")
+
 
 @dataclass(frozen=True)
 class Request:
-    """A composed config, and what in it is explicit: set by an override, or in a YAML file outside `conf/`."""
+    """A config, and what in it the user asked for. Only that wins over a stored run."""
 
-    config: dict[str, Any]  # the overrides applied to the current defaults
-    keys: frozenset[str]  # the explicit keys, dotted
-    groups: frozenset[str] = frozenset()  # the explicitly chosen groups
-    choices: dict[str, str | None] = field(default_factory=dict)  # the option of every group, explicit or not
+    config: Config
+    keys: frozenset[str] = frozenset()  # dotted; one that `config` lacks was deleted, as by ~views.small
+    groups: frozenset[str] = frozenset()
+    choices: Choices = field(default_factory=dict)  # of every group, asked for or not; empty if unknown
+    retuned: Differences = field(default_factory=dict)  # stored values in `config` that today's defaults differ from
 
     @classmethod
-    def of_whole(cls, config: dict[str, Any]) -> "Request":
-        """For a complete config without overrides: every key is explicit, except those still to be fitted."""
+    def of_whole(cls, config: Config) -> Self:
+        """Ask for every key of a complete config, except those still to be fitted to the data."""
         values = flatten({name: section for name, section in config.items() if name != "fit"})
-        to_fit = config.get("fit", {}).get("keys", [])
-        return cls(config, frozenset(values.keys() - to_fit))
+        return cls(config, frozenset(values.keys() - config.get("fit", {}).get("keys", [])))
 
 
 @dataclass(frozen=True)
 class ConfigFile:
+    """One option of a group, such as `method/dino.yaml`."""
+
     group: str
     name: str
-    is_own: bool  # the user's own file, outside `conf/`
+    is_users: bool  # outside `conf/`
     values: dict[str, Any]  # by dotted key
     chosen_groups: list[str]  # in its defaults list
 
@@ -48,62 +63,33 @@ class ConfigFile:
 class Sources:
     """Where the values of a composed config came from."""
 
-    typed_keys: frozenset[str]
-    typed_groups: frozenset[str]
-    choices: dict[str, str | None]
+    asked_keys: frozenset[str]
+    asked_groups: frozenset[str]
+    choices: Choices
     files: list[ConfigFile]
 
     @classmethod
-    def of(cls, hydra: Any) -> "Sources":
+    def of(cls, hydra: Any) -> Self:
         """Read the overrides and the chosen files from the `hydra` node of a composed config."""
-        choices = {group: hydra.runtime.choices.get(group) for group in (*GROUPS, "tuned")}
-        keys: set[str] = set()
-        groups: set[str] = set()
-        typed: Any = OmegaConf.to_container(hydra.overrides.task)
-        for override in OverridesParser.create().parse_overrides(typed):
-            key = override.key_or_group
-            value = override.value()
-            if isinstance(value, dict):
-                keys |= flatten(value, f"{key}.").keys()
-            elif key in choices:
-                groups.add(key)
-            else:
-                keys.add(key)
-        folders = [Path(source.path) for source in hydra.runtime.config_sources if source.schema in (SCHEME, "file")]
-        files: list[ConfigFile] = []
-        for group, name in choices.items():
-            if name:
-                files += _read_with_bases(folders, group, name)
-        return cls(frozenset(keys), frozenset(groups), choices, files)
+        choices = {group: hydra.runtime.choices.get(group) for group in GROUPS}
+        folders = [Path(source.path) for source in hydra.runtime.config_sources if source.schema == "file"]
+        files = [file for group, name in choices.items() if name for file in _read_with_bases(folders, group, name)]
+        overrides: Any = OmegaConf.to_container(hydra.overrides.task)
+        keys = {key for override in overrides for key in _keys_of(override)}
+        for file in files:
+            if file.is_users:
+                keys |= {key for key, value in file.values.items() if value != "???"}
+                keys |= set(file.chosen_groups) & set(GROUPS)
+        return cls(frozenset(keys - set(GROUPS)), frozenset(keys & set(GROUPS)), choices, files)
 
     @property
     def base_method(self) -> str | None:
         """The method whose tuned settings apply: SwAV for a variant whose file has `defaults: [swav, _self_]`."""
-        for file in self.files:
-            if file.group == "method":
-                return file.name
-        return self.choices["method"]
+        return next((file.name for file in self.files if file.group == "method"), self.choices["method"])
 
-    @property
-    def asked_groups(self) -> frozenset[str]:
-        groups = self.typed_groups
-        for file in self.files:
-            if file.is_own:
-                groups = groups.union(file.chosen_groups)
-        return groups
-
-    @property
-    def asked_keys(self) -> frozenset[str]:
-        keys = self.typed_keys
-        for file in self.files:
-            if file.is_own:
-                keys = keys.union(key for key, value in file.values.items() if value != "???")
-        return keys
-
-    def request(self, config: dict[str, Any]) -> Request:
-        choices = {group: self.choices[group] for group in GROUPS}
+    def request(self, config: Config) -> Request:
         keys = frozenset(key.removeprefix(f"by_method.{self.base_method}.") for key in self.asked_keys)
-        return Request(config, keys, self.asked_groups & set(GROUPS), choices)
+        return Request(config, keys, self.asked_groups, self.choices)
 
 
 def search_path_override(folder: Path) -> str:
@@ -113,10 +99,41 @@ def search_path_override(folder: Path) -> str:
 
 def shipped_values(group: str, name: str) -> dict[str, Any]:
     """The values in `conf/GROUP/NAME.yaml` and in the files that it extends, by dotted key."""
-    values: dict[str, Any] = {}
-    for file in _read_with_bases([CONFIG_DIR], group, name):
-        values |= file.values
-    return values
+    return {key: value for file in _read_with_bases([CONFIG_DIR], group, name) for key, value in file.values.items()}
+
+
+def read_yaml(path: Path) -> Any:
+    """The plain content of a file in UTF-8, or in UTF-16 with a byte-order mark. `${...}` is left unresolved."""
+    return read_yaml_and_package(path)[0]
+
+
+def read_yaml_and_package(path: Path) -> tuple[Any, str | None]:
+    """Also return the NAME of a `# @package NAME` among the comments at the top of the file."""
+    try:
+        return copy.deepcopy(_parse_yaml(path.read_bytes()))
+    except (YAMLError, OSError) as error:
+        advice = "save it as UTF-8 text: " if isinstance(error, ReaderError) else ""
+        raise InputError(f"cannot read {path}: {advice}{' '.join(str(error).split())}") from error
+
+
+@lru_cache(maxsize=256)  # Parsing is slow, and a sweep composes the same files for each of its runs.
+def _parse_yaml(content: bytes) -> tuple[Any, str | None]:
+    plain = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)))
+    text = Reader(content).prefix(len(content))  # The parser drops comments, so use PyYAML's decoder directly.
+    for line in text.removeprefix("\ufeff").splitlines():
+        if match := _PACKAGE_LINE.match(line):
+            return plain, match[1]
+        if not _HEADER_LINE.match(line):
+            break
+    return plain, None
+
+
+def _keys_of(override: str) -> list[str]:
+    """The key or group that an override sets, or the keys inside a value such as `train={epochs:5}`."""
+    key, _, value = override.lstrip("+~").partition("=")
+    if value.lstrip().startswith("{"):
+        return list(flatten({key: OverridesParser.create().parse_override(override).value()}))
+    return [key.partition("@")[0]]
 
 
 def _read_with_bases(folders: Sequence[Path], group: str, name: str) -> Iterator[ConfigFile]:
@@ -125,8 +142,8 @@ def _read_with_bases(folders: Sequence[Path], group: str, name: str) -> Iterator
     path = next((path for path in paths if path.is_file()), None)
     if path is None:
         return
-    config, package = read_yaml(path)
-    content: Any = OmegaConf.to_container(config) if isinstance(config, DictConfig) else {}
+    content, package = read_yaml_and_package(path)
+    content = content if isinstance(content, dict) else {}
     chosen_groups = []
     for entry in content.pop("defaults", []):
         if isinstance(entry, dict):  # such as `override /method: dino`
@@ -134,5 +151,5 @@ def _read_with_bases(folders: Sequence[Path], group: str, name: str) -> Iterator
         elif entry != "_self_" and "@" not in entry:
             yield from _read_with_bases(folders, group, entry.removeprefix(f"/{group}/"))
     prefix = f"{package or group}.".removeprefix("_global_.")
-    is_own = not path.resolve().is_relative_to(CONFIG_DIR.resolve())
-    yield ConfigFile(group, name, is_own, flatten(content, prefix), chosen_groups)
+    is_users = not path.resolve().is_relative_to(CONFIG_DIR.resolve())
+    yield ConfigFile(group, name, is_users, flatten(content, prefix), chosen_groups)

@@ -3,12 +3,12 @@
 import copy
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from equipart.common.passwords import map_texts
+from equipart.common.nested import map_texts, put
 from equipart.common.schema import (
     SECTIONS,
     EvalSettings,
@@ -24,36 +24,137 @@ from equipart.errors import InputError
 from equipart.methods import Method, Setup
 from equipart.models import Encoder, build_encoder
 from equipart.models.backbones import check_name, own_constructor
-from equipart.storage.records import flatten, put
-from equipart.training.config.merge import state_roles
-from equipart.training.config.request import Request
+from equipart.training.config.limits import check_limits
+from equipart.training.config.request import Config, Request
 from equipart.training.logging.sinks import Tracker
+from equipart.training.optim.custom import bind_optimizer
 from equipart_data import Crop, DataError, Source
 from equipart_data.augment.views import Augmentation
 from equipart_data.sources.credentials import with_credentials
 
-# Validates the `data`, `method`, `encoder` and `views` sections, and turns them into constructors and crops.
+COMPONENTS = ("data", "encoder", "method", "augment", "logger")  # the fields that are constructors
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A typed view of `request.config`. A value that `dataclasses.replace` changes is written back to that config.
+
+    The exception is a constructor that was not made from a config: a config has no way to name it.
+    """
+
+    run_dir: str | None
+    seed: Natural
+    clusters: Several | None
+    data: Callable[[], Source]
+    views: list[Crop]  # global views first
+    encoder: Callable[..., Encoder]  # takes size= and channels=
+    method: Callable[[Encoder, Setup], Method]
+    optim: OptimSettings
+    train: TrainSettings
+    eval: EvalSettings
+    parallel: ParallelSettings
+    request: Request
+    config: Config = field(init=False)  # `request.config`: all of the above as plain values, to store and to compare
+    fit: FitSettings | None = None  # None once the settings have been fitted to the data
+    augment: Callable[[], Augmentation] | None = None
+    init_from: str | None = None
+    logger: Callable[[], Tracker] | None = None
+
+    @classmethod
+    def from_request(cls, request: Request) -> Self:
+        """Validate all that needs neither the data nor the model. Stored names must have been checked."""
+        config = request.config
+        check_limits(config)
+        builders: dict[str, Callable[[Any], Any]] = {
+            "data": partial(bind_target, key="data"),
+            "views": build_crops,
+            "encoder": bind_encoder,
+            "method": partial(bind_target, key="method", supplied=("encoder", "setup")),
+            "augment": partial(_bind_optional, key="augment"),
+            "logger": partial(_bind_optional, key="logger"),
+            "optim": _nest_optimizer_arguments,
+            "fit": lambda node: FitSettings(**check_arguments(FitSettings, node, "fit.")),
+        }
+        check_sections(config)
+        values = config | {name: build(config[name]) for name, build in builders.items() if name in config}
+        settings = cls(**check_arguments(cls, values, "", supplied=("request",)), request=request)
+        if settings.optim._target_ is not None:
+            bind_optimizer(settings.optim)
+        return settings
+
+    def with_request(self, request: Request) -> Self:
+        """The settings that `request` gives, with those constructors of these that no config can name."""
+        if request == self.request:
+            return self
+        constructors = {name: getattr(self, name) for name in COMPONENTS}
+        unnamed = {name: each for name, each in constructors.items() if not isinstance(each, Bound | None)}
+        settings = self.from_request(request)
+        return replace(settings, **unnamed) if unnamed else settings
+
+    def __post_init__(self) -> None:
+        if self.parallel.shard and self.train.cuda_graphs:
+            raise InputError("parallel.shard cannot be combined with train.cuda_graphs")
+        if self.parallel.shard and self.optim._target_ is not None:
+            raise InputError("parallel.shard needs a built-in optimiser, since optim._target_ may need whole weights")
+        set_field = partial(object.__setattr__, self)
+        for name in ("run_dir", "init_from"):
+            if (path := getattr(self, name)) is not None:
+                set_field(name, str(Path(path).expanduser().absolute()))
+        if replaced := self._find_replaced_values():
+            # They count as asked for: they are not fitted to the data, and a stored run must agree with them.
+            config = copy.deepcopy(self.request.config)
+            for key, value in replaced.items():
+                put(config, key, copy.deepcopy(value))
+            if self.fit is not None:
+                to_fit = [key for key in self.fit.keys if replaced.keys().isdisjoint({key, key.partition(".")[0]})]
+                config["fit"]["keys"] = to_fit
+                set_field("fit", replace(self.fit, keys=to_fit))
+            set_field(
+                "request", Request(config, self.request.keys.union(replaced), self.request.groups, self.request.choices)
+            )
+        set_field("config", self.request.config)
+
+    def _find_replaced_values(self) -> dict[str, Any]:
+        """The fields' values that differ from those in the config, by dotted key."""
+        config = self.request.config
+        plain = {name: getattr(self, name) for name in ("run_dir", "seed", "clusters", "init_from")}
+        plain |= {name: part.node for name in COMPONENTS if isinstance(part := getattr(self, name), Bound)}
+        replaced = {name: value for name, value in plain.items() if value != config.get(name)}
+        for name, section in SECTIONS.items():
+            stated = section_values(section()) | config[name]
+            for key, value in section_values(getattr(self, name)).items():
+                if key not in stated or value != stated[key]:
+                    replaced[f"{name}.{key}"] = value
+        if self.views != build_crops(config["views"]):
+            replaced["views"] = {f"view_{number}": asdict(crop) for number, crop in enumerate(self.views)}
+        return replaced
+
+
+def check_sections(config: Config) -> None:
+    for name in ("views", *COMPONENTS):
+        if not isinstance(config.get(name, {}), dict):
+            raise InputError(f"{name} is a group of settings, and cannot be {config[name]!r}")
 
 
 class Bound(partial[Any]):
     """A constructor with its arguments, and the section of the config that says so."""
 
-    node: dict[str, Any]
+    node: Config
 
     @classmethod
-    def of(cls, target: Callable[..., Any], arguments: dict[str, Any], node: dict[str, Any]) -> "Bound":
+    def of(cls, target: Callable[..., Any], arguments: dict[str, Any], node: Config) -> Self:
         bound = cls(target, **arguments)
         bound.node = node
         return bound
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         """A user's own code gets its URLs as they were typed, with the passwords that the settings leave out."""
-        is_own = top_level(str(getattr(self.func, "__module__", None))) in OWN_PACKAGES
-        bound = self.keywords if is_own else map_texts(with_credentials, self.keywords)
+        is_ours = top_level(str(getattr(self.func, "__module__", None))) in OWN_PACKAGES
+        bound = self.keywords if is_ours else map_texts(with_credentials, self.keywords)
         return self.func(*arguments, **(bound | keywords))
 
 
-def bind_target(node: dict[str, Any], key: str, supplied: Sequence[str] = ()) -> Bound:
+def bind_target(node: Config, key: str, supplied: Sequence[str] = ()) -> Bound:
     """Return the `_target_` of `node`, with the other keys validated and bound as arguments."""
     arguments = dict(node)
     path = arguments.pop("_target_", None)
@@ -66,7 +167,7 @@ def bind_target(node: dict[str, Any], key: str, supplied: Sequence[str] = ()) ->
     return Bound.of(target, check_arguments(target, arguments, f"{key}.", supplied=supplied), node)
 
 
-def bind_optional(node: dict[str, Any], key: str) -> Bound | None:
+def _bind_optional(node: Config, key: str) -> Bound | None:
     """Like `bind_target`, for a section whose `_target_` may be null."""
     if node.get("_target_") is not None:
         return bind_target(node, key)
@@ -75,16 +176,7 @@ def bind_optional(node: dict[str, Any], key: str) -> Bound | None:
     return None
 
 
-def nest_optimizer_arguments(node: Any) -> Any:
-    """With `optim._target_`, the keys that are not ours are its arguments. Move them under `arguments`."""
-    if not isinstance(node, dict) or node.get("_target_") is None:
-        return node
-    own = {field.name for field in fields(OptimSettings)} - {"arguments"}
-    arguments = {key: value for key, value in node.items() if key not in own}
-    return {key: value for key, value in node.items() if key in own} | {"arguments": arguments}
-
-
-def bind_encoder(node: dict[str, Any]) -> Bound:
+def bind_encoder(node: Config) -> Bound:
     arguments = dict(node)
     if "_target_" in arguments:
         arguments["name"] = f"class:{arguments.pop('_target_')}"
@@ -97,10 +189,19 @@ def bind_encoder(node: dict[str, Any]) -> Bound:
     return Bound.of(build_encoder, arguments, node)
 
 
-def build_crops(views: dict[str, Any]) -> list[Crop]:
+def _nest_optimizer_arguments(node: Any) -> Any:
+    """With `optim._target_`, the keys that are not ours are its arguments. Move them under `arguments`."""
+    if not isinstance(node, dict) or node.get("_target_") is None:
+        return node
+    ours = {each.name for each in fields(OptimSettings)} - {"arguments"}
+    arguments = {key: value for key, value in node.items() if key not in ours}
+    return {key: value for key, value in node.items() if key in ours} | {"arguments": arguments}
+
+
+def build_crops(views: Config) -> list[Crop]:
     """Return the crops in use: global ones first, then by decreasing size."""
     views = copy.deepcopy(views)
-    state_roles(views)
+    fill_view_roles(views)
     crops = []
     for name, node in views.items():
         if not isinstance(node, dict):
@@ -120,80 +221,12 @@ def build_crops(views: dict[str, Any]) -> list[Crop]:
     return crops
 
 
-COMPONENTS = ("data", "encoder", "method", "augment", "logger")  # the fields that are constructors
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The typed fields hold the values, and `config` and `request` follow them, also after `dataclasses.replace`.
-
-    The exception is a constructor that was not made from a config: a config has no way to name it.
-    """
-
-    run_dir: str | None
-    seed: Natural
-    clusters: Several | None
-    data: Callable[[], Source]
-    views: list[Crop]  # global views first
-    encoder: Callable[..., Encoder]  # takes size= and channels=
-    method: Callable[[Encoder, Setup], Method]
-    optim: OptimSettings
-    train: TrainSettings
-    eval: EvalSettings
-    parallel: ParallelSettings
-    config: dict[str, Any]  # all of the above as plain values, to store and to compare
-    request: Request
-    fit: FitSettings | None = None  # None once the settings have been fitted to the data
-    augment: Callable[[], Augmentation] | None = None
-    init_from: str | None = None
-    logger: Callable[[], Tracker] | None = None
-
-    def __post_init__(self) -> None:
-        if self.parallel.shard and self.train.cuda_graphs:
-            raise InputError("parallel.shard cannot be combined with train.cuda_graphs")
-        if self.parallel.shard and self.optim._target_ is not None:
-            raise InputError("parallel.shard needs a built-in optimiser, since optim._target_ may need whole weights")
-        for name in ("run_dir", "init_from"):
-            if (path := getattr(self, name)) is not None:
-                object.__setattr__(self, name, str(Path(path).expanduser().absolute()))
-        changes = self._changes()
-        if not changes:
-            return
-        # A replaced value counts as typed: it is not fitted to the data, and a stored run must agree with it.
-        keys = frozenset(flatten(changes))
-        request = replace(self.request, config=_changed(self.request.config, changes), keys=self.request.keys | keys)
-        object.__setattr__(self, "request", request)
-        object.__setattr__(self, "config", _changed(self.config, changes))
-        if self.fit is not None:
-            object.__setattr__(self, "fit", replace(self.fit, keys=self.config["fit"]["keys"]))
-
-    def _changes(self) -> dict[str, Any]:
-        """The values that differ from those in `config`, by dotted key."""
-        config = self.config
-        changes: dict[str, Any] = {}
-        for name in ("run_dir", "seed", "clusters", "init_from"):
-            if getattr(self, name) != config.get(name):
-                changes[name] = getattr(self, name)
-        for name, section in SECTIONS.items():
-            stated = section_values(section()) | config[name]
-            for key, value in section_values(getattr(self, name)).items():
-                if key not in stated or value != stated[key]:
-                    changes[f"{name}.{key}"] = value
-        for name in COMPONENTS:
-            constructor = getattr(self, name)
-            if isinstance(constructor, Bound) and constructor.node != config.get(name):
-                changes[name] = constructor.node
-        if self.views != build_crops(config["views"]):
-            changes["views"] = {f"view_{number}": asdict(crop) for number, crop in enumerate(self.views)}
-        return changes
-
-
-def _changed(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A copy of `config` with the `changes`, which are then no longer to be fitted to the data."""
-    config = copy.deepcopy(config)
-    for key, value in changes.items():
-        put(config, key, copy.deepcopy(value))
-    if "fit" in config:
-        to_fit = config["fit"]["keys"]
-        config["fit"]["keys"] = [key for key in to_fit if key not in changes and key.split(".")[0] not in changes]
-    return config
+def fill_view_roles(views: Config) -> None:
+    """Fill in missing roles in place. Global is the size of the views marked global or, if none is, the largest."""
+    crops = [crop for crop in views.values() if isinstance(crop, dict) and isinstance(crop.get("size"), int)]
+    used = [crop for crop in crops if crop.get("count", 1)]
+    marked_global = [crop for crop in used if crop.get("role") == "global"]
+    global_size = max((crop["size"] for crop in marked_global or used), default=None)
+    for crop in crops:
+        if crop.get("role") is None:
+            crop["role"] = "global" if crop["size"] == global_size else "local"
