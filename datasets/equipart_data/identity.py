@@ -53,6 +53,10 @@ class Manifest:
         """[N], of a full manifest: equal for images that are equal, and hardly ever for others."""
         return np.where(self.checksums == UNKNOWN, self.stamps, self.checksums)
 
+    def look_up_checksums(self, stamps: np.ndarray) -> np.ndarray:
+        """In a full manifest, the checksum [N] of the image that had each of `stamps` [N], or -1."""
+        return np.where(stamps == UNKNOWN, UNKNOWN, look_up(self.stamps, self.checksums, stamps, UNKNOWN))
+
     def to_arrays(self) -> dict[str, np.ndarray]:
         """For a file of tensors. What is not an array goes into one, as compressed JSON."""
         others = {name: value for name, value in vars(self).items() if name not in _ARRAYS}

@@ -12,9 +12,10 @@ import numpy as np
 
 from equipart_data.decoding.decoder import Content, Decoder, downscale_pixels
 from equipart_data.errors import DataError
-from equipart_data.identity import UNKNOWN, Manifest, Parts, content_checksum, crc32, hash64, look_up
+from equipart_data.identity import UNKNOWN, Manifest, Parts, content_checksum, crc32, hash64
 from equipart_data.loading.blocks import BLOCK_IMAGES, WINDOW_BYTES, BlockCache, Blocks, Fetch, Fetched
 from equipart_data.loading.cache import ImageCache
+from equipart_data.progress import progress
 from equipart_data.threads import in_threads
 
 # A manifest's sample. Files are quick to look at, so it has the sizes of many, and the checksums of some of those.
@@ -122,20 +123,18 @@ class Images(ABC):
         """
         indices = np.arange(len(self))
         stamps = measure_images(self._hash_stamp, self, indices)
-        checksums = np.full(len(self), UNKNOWN)
-        if fresh or (earlier is not None and (earlier.checksums == UNKNOWN).all()):
-            earlier = None
-        if earlier is not None:
-            checksums = np.where(
-                stamps == UNKNOWN, UNKNOWN, look_up(earlier.stamps, earlier.checksums, stamps, UNKNOWN)
-            )
+        if earlier is not None and not fresh and (earlier.checksums != UNKNOWN).any():
+            checksums = earlier.look_up_checksums(stamps)
             sample = np.array(self.sample_indices(_SAMPLE_SIZE), np.int64)
             sample = sample[checksums[sample] != UNKNOWN]
             if (measure_images(self.checksum, self, sample) != checksums[sample]).any():
                 checksums[:] = UNKNOWN
-        if fresh or earlier is not None or not (isinstance(self, FetchedImages) and self.is_remote):
             unread = np.flatnonzero(checksums == UNKNOWN)
-            checksums[unread] = measure_images(self.checksum, self, unread)
+        else:
+            checksums = np.full(len(self), UNKNOWN)
+            saves_download = isinstance(self, FetchedImages) and self.is_remote and not fresh
+            unread = indices[:0] if saves_download else indices
+        checksums[unread] = measure_images(self.checksum, self, unread)
         return Manifest(len(self), "", indices=indices, checksums=checksums, stamps=stamps)
 
     def with_cache(self, folder: Path, side: int, name: str = "") -> Self:
@@ -350,9 +349,8 @@ class FileImages(DecodedImages):
         images.ids = ids
         images._names = [names.get(name, name) for name in ids]
         # A file that is away may come back, but one that was struck from a list must stay out.
-        images._unlisted = {
-            index for index, name in enumerate(ids) if name not in names and images.path(index).exists()
-        }
+        lost = (index for index, name in enumerate(ids) if name not in names)
+        images._unlisted = {index for index in lost if images.path(index).exists()}
         return images
 
 
@@ -415,9 +413,11 @@ def pixel_checksums(images: Images, indices: np.ndarray) -> np.ndarray:
 
 def file_sizes(images: Images, indices: np.ndarray) -> np.ndarray:
     """The size [N] in bytes of the file of each of `indices` [N], or -1."""
-    return measure_images(
-        lambda index: path.stat().st_size if (path := images.path(index)) else UNKNOWN, images, indices
-    )
+
+    def size(index: int) -> int:
+        return path.stat().st_size if (path := images.path(index)) else UNKNOWN
+
+    return measure_images(size, images, indices)
 
 
 def measure_images(
@@ -433,7 +433,7 @@ def measure_images(
 
     is_threaded = may_use_threads and type(images) is FileImages  # Other kinds may not bear being read side by side.
     values = in_threads(try_to_measure, indices.tolist()) if is_threaded else map(try_to_measure, indices.tolist())
-    return np.fromiter(values, np.int64)
+    return np.fromiter(progress(values, "checking image", len(indices)), np.int64)
 
 
 def _hash_array(values: np.ndarray) -> str:
@@ -448,11 +448,6 @@ def printable(name: str) -> str:
     if name.isascii():
         return name
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-
-
-# Images whose files the rank fetches for its workers: from an object store, or from a block that is read whole.
-#
-# A forked worker could not share the rank's connections, nor a block with the other workers.
 
 
 class Fetcher:  # MOVED to FetchedImages.fetcher

@@ -14,8 +14,6 @@ import numpy as np
 from equipart_data.errors import DataError
 from equipart_data.randomness import uniform
 
-# The settings of one kind of view.
-
 # The rows of `ViewParameters.colour`. The first four also number the jitter operations in JITTER_ORDER.
 BRIGHTNESS, CONTRAST, SATURATION, HUE, JITTER_ORDER, GAMMA, GREY, BLUR_SIGMA, SOLARIZE = range(9)
 IDENTITY_COLOUR = np.array([1.0, 1, 1, 0, 0, 1, 0, 0, 0])  # the value of each row that changes nothing

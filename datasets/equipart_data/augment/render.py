@@ -41,18 +41,18 @@ def render(
             with torch.cuda.device(device):
                 render_triton(batch, params, mean, std, out)
         else:
-            render_torch(batch, params, mean, std, out)
+            _render_torch(batch, params, mean, std, out)
     return out
 
 
-def render_torch(
+def _render_torch(
     batch: ImageBatch, params: ViewParameters, mean: Sequence[float], std: Sequence[float], out: Tensor
 ) -> None:
     """Fills `out` `[N, C, H, W]` with PyTorch operations."""
     views = resample(batch, params, torch.promote_types(out.dtype, torch.float32))
     if len(mean) == 1:
         views = luma(views)
-    warp_(views, params)
+    _warp_(views, params)
     recolour_(views, params.colour)
     channel_mean, channel_std = to_device(np.array([mean, std]), out.device, views.dtype)[..., None, None]
     if views.shape[1] == len(mean):
@@ -88,7 +88,7 @@ def render_triton(
         BLOCK=_RESAMPLE_BLOCK,
         num_warps=_RESAMPLE_WARPS,
     )
-    warp_(views, params)
+    _warp_(views, params)
 
     scratch = torch.empty_like(views) if params.colour[BLUR_SIGMA].any() else views  # Only the blur writes to it.
     repeats = 3 // len(mean)
@@ -110,10 +110,7 @@ def render_triton(
     )
 
 
-# Transposes, and affine and elastic warps, of views that have their final size.
-
-
-def warp_(views: Tensor, params: ViewParameters) -> None:
+def _warp_(views: Tensor, params: ViewParameters) -> None:
     """Transposes and warps `views` `[N, C, H, W]` in place. Pixels from outside a view are black."""
     if params.transposed is not None and len(params.transposed):
         selected = views.index_select(0, to_device(params.transposed, views.device))

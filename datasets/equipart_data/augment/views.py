@@ -15,8 +15,6 @@ from equipart_data.errors import DataError
 from equipart_data.loading.batch import ImageBatch, to_device
 from equipart_data.randomness import GOLDEN_GAMMA, MULTIPLIER_1, MULTIPLIER_2, VIEW_STREAM, derive_keys, sample_keys
 
-# Random numbers for a user's own augmentation, hashed on the device from each view's key.
-
 _FIRST_COUNTER = 1 << 62  # far from those of the built-in augmentations
 _BITS = 23  # With a half added, still exact in float32.
 

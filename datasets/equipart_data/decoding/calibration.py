@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -121,7 +121,7 @@ def _probe_sample(images: DecodedImages, decoder: Decoder) -> list[_Probe]:
             break
         checks_alpha = sum(probe.has_alpha for probe in probes) < _MIN_SAMPLE_SIZE
         try:
-            probes.append(decoder.apply(partial(_probe, index, decoder, checks_alpha), images.content(index)))
+            probes.append(decoder.read(images.content(index), partial(_probe, index, decoder, checks_alpha)))
         except (DataError, OSError) as error:  # It is listed as skipped when it is read.
             failures.append((index, error))
 
@@ -134,7 +134,7 @@ def _probe_sample(images: DecodedImages, decoder: Decoder) -> list[_Probe]:
     return probes
 
 
-def _probe(index: int, decoder: Decoder, checks_alpha: bool, picture: Picture, file: BinaryIO) -> _Probe:
+def _probe(index: int, decoder: Decoder, checks_alpha: bool, picture: Picture) -> _Probe:
     """Decodes the picture only if its header does not say enough."""
     num_bands = 0
     is_stack = picture.has_unread_pages if isinstance(picture, Raster) else has_unread_pages(picture)
@@ -147,7 +147,7 @@ def _probe(index: int, decoder: Decoder, checks_alpha: bool, picture: Picture, f
                 return _Probe(index, num_bands, has_alpha, is_stack)
         elif decoder.bands is None:  # Any other mode is converted to RGB.
             return _Probe(index, 3, has_alpha=False, has_unread_pages=is_stack)
-        picture = load_raster(picture, file)
+        picture = load_raster(picture)
     return _Probe(
         index,
         max(num_bands, picture.num_bands),

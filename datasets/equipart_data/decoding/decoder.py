@@ -1,29 +1,18 @@
 """Decodes an image file to 8-bit pixels: as an image viewer would show it, or band by band."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageColor, ImageOps
 
-from equipart_data.decoding.formats import (
-    Picture,
-    add_end_marker,
-    is_deep_colour,
-    is_deep_grey,
-    load_8_bit,
-    load_raster,
-    open_picture,
-    pillow_settings,
-)
+from equipart_data.decoding.formats import Picture, is_deep_colour, is_deep_grey, load_8_bit, load_raster, read_picture
 from equipart_data.decoding.levels import Raster, ValueRange, alpha_of, parse_value_range, to_8_bit
-from equipart_data.decoding.tiff import read_tiff
-from equipart_data.errors import DataError, MissingExtraError
+from equipart_data.errors import DataError
 
 MAX_PIXELS = 600_000_000  # An A0 sheet scanned at 600 dpi has 558 million.
 _GREY = "#808080"  # White and black details both show on it.
@@ -68,21 +57,18 @@ class Decoder:
 
     def __call__(self, content: Content, max_side: int | None = None) -> np.ndarray:
         """Returns uint8 `[H, W, C]`. A failure raises a `DataError` that gives the reason without the path."""
-        return self.apply(lambda picture, file: self._decode(picture, file, max_side), content)
+        return self.read(content, lambda picture: self._decode(picture, max_side))
 
-    def apply(self, read: Callable[[Picture, BinaryIO], T], content: Content) -> T:
-        """Opens `content`, and calls `read` on its picture and its file. Any failure becomes a `DataError`."""
+    def read(self, content: Content, use: Callable[[Picture], T]) -> T:
+        """Opens `content`, and calls `use` on its picture. Any failure in a file becomes a `DataError`."""
         if isinstance(content, np.ndarray):
-            return read(Raster(content, is_array=True), io.BytesIO())
-        with _open_file(content, self.max_pixels) as file:
-            picture = open_picture(file, self.max_pixels, all_bands=self.bands is not None)
-            old = picture.in_format_1 if isinstance(picture, Raster) else None
-            if old and isinstance(self.value_range, Mapping) and old.kind in self.value_range:
-                picture = old  # The range was measured on the values as format 1 read them.
-            try:
-                return read(picture, file)
-            except OSError as error:
-                return read(*self._open_another_way(picture, file, error))
+            return use(Raster(content, is_array=True))
+        return read_picture(
+            content, lambda picture: use(self._as_measured(picture)), self.max_pixels, all_bands=self.bands is not None
+        )
+
+    def apply(self, use: Callable[[Picture, Any], T], content: Content) -> T:  # MOVED to `read`
+        return self.read(content, lambda picture: use(picture, None))
 
     def options(self) -> dict[str, Any]:
         """The arguments of `open_source` that give this decoder."""
@@ -97,26 +83,18 @@ class Decoder:
             return raster.visible_bands
         return [band for band in range(raster.num_bands) if not isinstance(self.bands, list) or band in self.bands]
 
-    def _open_another_way(self, picture: Picture, file: BinaryIO, error: OSError) -> tuple[Picture, BinaryIO]:
-        """For a file that Pillow has failed to load. Raises `error` if there is no other way."""
-        file_format = getattr(picture, "format", None)
-        if file_format == "TIFF":
-            with suppress(MissingExtraError):  # Most such files are damaged, which no extra mends.
-                return read_tiff(file, self.max_pixels, all_bands=self.bands is not None), file
-        if file_format in ("JPEG", "MPO") and "truncated" in str(error):
-            file.seek(0)
-            if mended := add_end_marker(file.read()):
-                file = io.BytesIO(mended)
-                return open_picture(file, self.max_pixels, all_bands=False), file
-        raise error
+    def _as_measured(self, picture: Picture) -> Picture:
+        """A DICOM in the units that format 1 read, if the stored range was measured on those."""
+        old = picture.in_format_1 if isinstance(picture, Raster) else None
+        return old if old and isinstance(self.value_range, Mapping) and old.kind in self.value_range else picture
 
-    def _decode(self, picture: Picture, file: BinaryIO, max_side: int | None) -> np.ndarray:
+    def _decode(self, picture: Picture, max_side: int | None) -> np.ndarray:
         icc_profile = None
         if isinstance(picture, Image.Image):
             icc_profile = picture.info.get("icc_profile")
             if not self._needs_raster(picture):
                 return self._decode_8_bit(picture, max_side)
-            raster = load_raster(picture, file)
+            raster = load_raster(picture)
             picture = replace(raster, orientation=_read_orientation(picture))
         if self.bands is not None:
             return self._pick_bands(picture, max_side)
@@ -179,24 +157,6 @@ class Decoder:
         return image.convert("L" if image.mode == "1" else "RGB")
 
 
-@contextmanager
-def _open_file(content: Path | bytes, max_pixels: int) -> Iterator[BinaryIO]:
-    """A file to decode from. Any failure in the block becomes a `DataError`."""
-    try:
-        file = io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
-        with file, pillow_settings(max_pixels):
-            yield file
-    except DataError:
-        raise
-    except FileNotFoundError:
-        raise DataError("file not found") from None
-    except Image.DecompressionBombError:
-        raise DataError(f"more pixels than max_pixels ({max_pixels:,})") from None
-    except Exception as error:  # Decoders raise many exception types for damaged files.
-        detail = str(error) or type(error).__name__
-        raise DataError(getattr(error, "strerror", None) or f"cannot be decoded: {detail}") from error
-
-
 def decoder_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a source's `options` that are fields of `Decoder`."""
     return {field.name: options[field.name] for field in fields(Decoder) if field.name in options}
@@ -232,7 +192,10 @@ def _turn_upright(image: Image.Image, orientation: int) -> Image.Image:
 
 @lru_cache(maxsize=16)
 def _srgb_transform(icc_profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """The conversion from an embedded colour profile to sRGB. None for sRGB, grey or a damaged profile."""
+    """The conversion from an embedded colour profile to sRGB. None for sRGB or a damaged profile.
+
+    Grey profiles and a PNG's gamma are ignored, as Pillow ignores them. A browser would apply both.
+    """
     if not icc_profile or mode == "L":
         return None
     try:
@@ -242,9 +205,6 @@ def _srgb_transform(icc_profile: bytes | None, mode: str) -> ImageCms.ImageCmsTr
         return ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), mode, "RGB")
     except (OSError, TypeError, ImageCms.PyCMSError):
         return None
-
-
-# The colour behind an image's transparent pixels.
 
 
 def _choose_background(image: Image.Image, background: str) -> str:
@@ -263,9 +223,6 @@ def _choose_background(image: Image.Image, background: str) -> str:
     # A dark outline shows a white figure, and a cut-out photograph often has a light fringe.
     vanishes = is_outline.any() and is_light[is_figure].mean() > 0.5 and is_light[is_outline].mean() > 0.5
     return _GREY if vanishes else "white"
-
-
-# Downscaling images whose longer side exceeds a limit.
 
 
 def _fit_size(size: tuple[int, int], max_side: int | None) -> tuple[int, int]:

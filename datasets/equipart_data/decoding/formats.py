@@ -1,15 +1,19 @@
 """Opens a file with the library that reads it right, and gets its full values. The content decides, not the suffix.
 
 Pillow's own conversion clips deep grey images to white, and keeps only the high byte of deep colour images.
+
+JPEGs are decoded on the CPU: torchvision has deprecated its GPU decoder, which is also reported to corrupt memory on
+an H100 unless the stream is drained first. scripts/benchmark_views.py times it.
 """
 
 import io
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
@@ -24,8 +28,9 @@ from equipart_data.decoding.tiff import (
     pillow_misreads,
     read_tiff,
 )
-from equipart_data.errors import DataError, import_extra
+from equipart_data.errors import DataError, MissingExtraError, import_extra
 
+T = TypeVar("T")
 Picture = Image.Image | Raster  # an image that Pillow has yet to load, or the values from another library
 
 SIGNATURE_BYTES = 132
@@ -54,8 +59,57 @@ def has_image_signature(start: bytes) -> bool:
     return start.startswith(TIFF_SIGNATURES) or any(each.match(start) for each in (_OTHER_IMAGES, _HEIC, _DICOM))
 
 
-def open_picture(file: BinaryIO, max_pixels: int, *, all_bands: bool) -> Picture:
-    """Call it under `pillow_settings`. `all_bands` also asks for those that a viewer would not show."""
+@lru_cache(maxsize=1)
+def supported_formats() -> tuple[str, ...]:
+    """Loads Pillow's plug-ins, and returns the allowed formats that this build can read."""
+    Image.init()
+    logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # It logs each TIFF that it leaves to tifffile.
+    return tuple(name for name in _PILLOW_FORMATS if name in Image.OPEN)
+
+
+def read_picture(content: Path | bytes, read: Callable[[Picture], T], max_pixels: int, *, all_bands: bool) -> T:
+    """Opens a file or its bytes, and calls `read` on the picture. Any failure becomes a `DataError` without the path.
+
+    `all_bands` also asks for those that a viewer would not show. `read` is called again if Pillow fails to load the
+    picture and there is another way.
+    """
+    try:
+        file = io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
+        with file, _pillow_settings(max_pixels):
+            picture = _open_picture(file, max_pixels, all_bands)
+            try:
+                return read(picture)
+            except OSError as error:
+                return read(_open_another_way(picture, file, error, max_pixels, all_bands))
+    except DataError:
+        raise
+    except FileNotFoundError:
+        raise DataError("file not found") from None
+    except Image.DecompressionBombError:
+        raise DataError(f"more pixels than max_pixels ({max_pixels:,})") from None
+    except Exception as error:  # Decoders raise many exception types for damaged files.
+        detail = str(error) or type(error).__name__
+        raise DataError(getattr(error, "strerror", None) or f"cannot be decoded: {detail}") from error
+
+
+@contextmanager
+def _pillow_settings(max_pixels: int) -> Iterator[None]:
+    """Sets Pillow's global limits and refuses truncated files, which some libraries allow on import."""
+    saved_max_pixels = Image.MAX_IMAGE_PIXELS
+    saved_load_truncated = ImageFile.LOAD_TRUNCATED_IMAGES
+    saved_max_metadata = PngImagePlugin.MAX_TEXT_CHUNK
+    Image.MAX_IMAGE_PIXELS = max_pixels
+    ImageFile.LOAD_TRUNCATED_IMAGES = False
+    PngImagePlugin.MAX_TEXT_CHUNK = _MAX_PNG_METADATA_BYTES
+    try:
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = saved_max_pixels
+        ImageFile.LOAD_TRUNCATED_IMAGES = saved_load_truncated
+        PngImagePlugin.MAX_TEXT_CHUNK = saved_max_metadata
+
+
+def _open_picture(file: BinaryIO, max_pixels: int, all_bands: bool) -> Picture:
     start = file.read(SIGNATURE_BYTES)
     file.seek(0)
     if not start:
@@ -79,31 +133,6 @@ def open_picture(file: BinaryIO, max_pixels: int, *, all_bands: bool) -> Picture
     return image
 
 
-@lru_cache(maxsize=1)
-def supported_formats() -> tuple[str, ...]:
-    """Loads Pillow's plug-ins, and returns the allowed formats that this build can read."""
-    Image.init()
-    logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # It logs each TIFF that it leaves to tifffile.
-    return tuple(name for name in _PILLOW_FORMATS if name in Image.OPEN)
-
-
-@contextmanager
-def pillow_settings(max_pixels: int) -> Iterator[None]:
-    """Sets Pillow's global limits and refuses truncated files, which some libraries allow on import."""
-    saved_max_pixels = Image.MAX_IMAGE_PIXELS
-    saved_load_truncated = ImageFile.LOAD_TRUNCATED_IMAGES
-    saved_max_metadata = PngImagePlugin.MAX_TEXT_CHUNK
-    Image.MAX_IMAGE_PIXELS = max_pixels
-    ImageFile.LOAD_TRUNCATED_IMAGES = False
-    PngImagePlugin.MAX_TEXT_CHUNK = _MAX_PNG_METADATA_BYTES
-    try:
-        yield
-    finally:
-        Image.MAX_IMAGE_PIXELS = saved_max_pixels
-        ImageFile.LOAD_TRUNCATED_IMAGES = saved_load_truncated
-        PngImagePlugin.MAX_TEXT_CHUNK = saved_max_metadata
-
-
 def _open_with_pillow(file: BinaryIO) -> Image.Image:
     # While it reads a header, this setting makes Pillow pass over a PNG's damaged metadata, as browsers do.
     ImageFile.LOAD_TRUNCATED_IMAGES = True
@@ -113,9 +142,21 @@ def _open_with_pillow(file: BinaryIO) -> Image.Image:
         ImageFile.LOAD_TRUNCATED_IMAGES = False
 
 
-# Gets the full values of an image that Pillow has opened.
-#
-# Pillow's own conversion clips deep grey images to white, and keeps only the high byte of deep colour images.
+def _open_another_way(picture: Picture, file: BinaryIO, error: OSError, max_pixels: int, all_bands: bool) -> Picture:
+    """For a `picture` that Pillow has failed to load. Raises `error` if there is no other way."""
+    file_format = getattr(picture, "format", None)
+    if file_format == "TIFF":
+        with suppress(MissingExtraError):  # Most such files are damaged, which no extra mends.
+            return read_tiff(file, max_pixels, all_bands=all_bands)
+    if file_format in ("JPEG", "MPO") and "truncated" in str(error):
+        # Some cameras write no end marker. That is all that is missing if made-up data before it changes no pixel.
+        file.seek(0)
+        jpeg = file.read()
+        plain, padded = (io.BytesIO(jpeg + filler + _JPEG_END) for filler in (b"", bytes(range(255))))
+        with suppress(OSError):
+            if _open_with_pillow(plain).tobytes() == _open_with_pillow(padded).tobytes():
+                return _open_with_pillow(plain)
+    raise error
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -133,8 +174,9 @@ def is_deep_colour(image: Image.Image) -> bool:
     return has_16_bits or _declared_white(image) > 255
 
 
-def load_raster(image: Image.Image, file: BinaryIO) -> Raster:
-    """Loads an image that was just opened from `file`. Palettes and other colour spaces become RGB."""
+def load_raster(image: Image.Image) -> Raster:
+    """Loads an image that was just opened. Palettes and other colour spaces become RGB."""
+    file: Any = getattr(image, "fp", None)  # Pillow forgets it once the image is loaded.
     transparent = image.info.get("transparency")
     tags = getattr(image, "tag_v2", {})
     no_data = no_data_value(tags)
@@ -223,19 +265,3 @@ def _read_low_bytes(file: BinaryIO, file_format: str | None) -> np.ndarray:
         tiles.append(tile._replace(args=args))
     image.tile = tiles
     return np.asarray(image)
-
-
-# JPEGs that lack their last bytes, which browsers show and Pillow refuses.
-
-
-def add_end_marker(jpeg: bytes) -> bytes | None:
-    """The whole of a JPEG that lacks only its end marker, as some cameras write it. None if it lacks pixels too."""
-    try:
-        # Made-up data before the marker changes the picture only if the decoder still needs any.
-        plain, padded = (
-            np.asarray(Image.open(io.BytesIO(jpeg + filler + _JPEG_END), formats=["JPEG"]))
-            for filler in (b"", bytes(range(255)))
-        )
-    except OSError:
-        return None
-    return jpeg + _JPEG_END if np.array_equal(plain, padded) else None

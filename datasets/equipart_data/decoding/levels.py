@@ -103,9 +103,6 @@ def shown_bands(bands: Sequence[int]) -> list[int]:
     return list(bands[:3] if len(bands) >= 3 else bands[:1])
 
 
-# The black and white levels of images with more than 8 bits: checking, measuring and applying them.
-
-
 def parse_value_range(value_range: Any) -> ValueRange:
     """Checks a `value_range`, and returns it as plain values."""
     if value_range is None or (isinstance(value_range, str) and value_range in ("source", "image")):

@@ -9,7 +9,7 @@ import heapq
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import BinaryIO, Self
+from typing import Self
 
 import numpy as np
 from PIL import Image
@@ -204,21 +204,18 @@ def _by_kind(spreads: list[Spread], ranges: MeasuredRanges) -> dict[str, list[Sp
     return groups
 
 
-# Looks at the values of many images with more than 8 bits, in the loader's workers.
-
-
 @dataclass(frozen=True)
 class _Surveyor(Decoder):
     """Gives a pickled `Spread` in place of the pixels, since bytes are what workers send back."""
 
     def __call__(self, content: Content, max_side: int | None = None) -> np.ndarray:
-        return np.frombuffer(pickle.dumps(self.apply(self._spread, content)), np.uint8).reshape(1, -1, 1)
+        return np.frombuffer(pickle.dumps(self.read(content, self._spread)), np.uint8).reshape(1, -1, 1)
 
-    def _spread(self, picture: Picture, file: BinaryIO) -> Spread | None:
+    def _spread(self, picture: Picture) -> Spread | None:
         if isinstance(picture, Image.Image):
             if not is_deep(picture):
                 return None
-            picture = load_raster(picture, file)
+            picture = load_raster(picture)
         return Spread.of("", picture, sample_pixels(picture), self) if picture.is_deep else None
 
 

@@ -258,9 +258,6 @@ def _allocate_host_buffer(device: torch.device, length: int) -> Tensor:
         return torch.empty(length, dtype=torch.uint8, pin_memory=True)
 
 
-# Thumbnails, for reports.
-
-
 def thumbnails(images: Images, indices: Sequence[int] | np.ndarray, size: int) -> np.ndarray:
     """Makes square thumbnails of whole images. Of more than three bands, the first three are shown as RGB.
 

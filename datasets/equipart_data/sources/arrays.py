@@ -191,9 +191,6 @@ def _class_names(arrays: dict[str, np.ndarray], classes: np.ndarray | None, num_
     return [names[index] if index >= 0 else None for index in indices]
 
 
-# Which axis of an array counts the images, and which the bands.
-
-
 def _channels_last(values: np.ndarray) -> np.ndarray:
     """Images as `[N, H, W]` or `[N, H, W, C]`, also from `[N, C, H, W]`."""
     return values.transpose(0, 2, 3, 1) if values.ndim == 4 and has_bands_first([values.shape[1:]]) else values

@@ -42,8 +42,10 @@ class ItemImages(DecodedImages):
         """Returns the file, the file's bytes or the values of image `index`."""
         image, _ = _split_item(self.items[index])
         content = to_content(image)
-        if not isinstance(content, np.ndarray) or content.ndim == 2:
-            return np.atleast_3d(content) if isinstance(content, np.ndarray) else content
+        if not isinstance(content, np.ndarray):
+            return content
+        if content.ndim == 2:
+            return content[:, :, None]
         # An axis of 1 or 3 tells its own layout. Any other follows the rest of the items.
         has_colours = not {content.shape[0], content.shape[2]}.isdisjoint((1, 3))
         is_first = has_bands_first([content.shape]) if has_colours else self._has_bands_first
@@ -268,9 +270,6 @@ def to_content(image: Any) -> Content:
 
 def _kind(value: Any) -> str:
     return type(value).__name__
-
-
-# pandas objects, whose rows count by position and never by their index. pandas itself is not imported.
 
 
 def is_frame(data: Any) -> bool:

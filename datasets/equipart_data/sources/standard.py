@@ -136,9 +136,6 @@ def _from_torchvision(name: str, root: Path, download: bool, **options: object) 
         raise DataError(f"{root} holds no whole copy of {name}: name its folder, or set download=true") from None
 
 
-# Images in IDX files, the format of MNIST.
-
-
 def idx_files(folder: Path) -> dict[str, Path]:
     """The folder's IDX image files by split, gzipped or not."""
     files = {}
