@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,11 @@ from fresh_ranks import results, run_fresh
 TORCHRUN = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "MASTER_ADDR": "head", "MASTER_PORT": "1234"}
 SBATCH = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
 SRUN = SBATCH | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODELIST": "gpu[07-09,12],cpu1"}
+
+
+def rank_info(variables):
+    with mock.patch.dict(os.environ, variables, clear=True):
+        return read_rank_info()
 
 
 def test_a_single_process_makes_no_group():
@@ -48,21 +54,21 @@ def test_an_existing_group_is_left_alone(ranks):
 
 
 def test_torchrun_wins_over_the_srun_that_started_it():
-    assert read_rank_info(SRUN | TORCHRUN) == RankInfo(3, 4, 1, "head", 1234)
+    assert rank_info(SRUN | TORCHRUN) == RankInfo(3, 4, 1, "head", 1234)
 
 
 @pytest.mark.parametrize("variables", [{}, SBATCH, SRUN | {"SLURM_STEP_NUM_TASKS": "1"}])
 def test_a_batch_shell_or_a_step_of_one_task_is_a_single_process(variables):
-    assert read_rank_info(variables) is None
+    assert rank_info(variables) is None
 
 
 def test_srun_meets_at_the_first_host_on_a_port_of_its_own():
-    info = read_rank_info(SRUN | {"SLURM_PROCID": "5", "SLURM_LOCALID": "1"})
+    info = rank_info(SRUN | {"SLURM_PROCID": "5", "SLURM_LOCALID": "1"})
     assert (info.rank, info.world_size, info.local_rank, info.address) == (5, 8, 1, "gpu07")
-    others = [read_rank_info(SRUN | change).port for change in ({"SLURM_JOB_ID": "78"}, {"SLURM_STEP_ID": "1"})]
+    others = [rank_info(SRUN | change).port for change in ({"SLURM_JOB_ID": "78"}, {"SLURM_STEP_ID": "1"})]
     assert len({info.port, *others}) == 3
-    assert read_rank_info(SRUN | {"SLURM_STEP_NODELIST": "a,b[1-2]"}).address == "a"
-    assert read_rank_info(SRUN | {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "9"}) == RankInfo(0, 8, 0, "10.0.0.1", 9)
+    assert rank_info(SRUN | {"SLURM_STEP_NODELIST": "a,b[1-2]"}).address == "a"
+    assert rank_info(SRUN | {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "9"}) == RankInfo(0, 8, 0, "10.0.0.1", 9)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +76,7 @@ def test_srun_meets_at_the_first_host_on_a_port_of_its_own():
 )
 def test_a_bad_variable_is_named(change):
     with pytest.raises(InputError, match=next(iter(change))):
-        read_rank_info(TORCHRUN | change)
+        rank_info(TORCHRUN | change)
 
 
 def test_initializing_again_gives_working_groups():

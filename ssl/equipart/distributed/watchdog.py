@@ -1,6 +1,6 @@
 """A watchdog that ends the job when a rank dies or hangs, with a message that names the rank.
 
-From a thread, each rank posts a heartbeat with its progress to the store, and reads those of the others. The first rank
+From a thread, each rank posts a heartbeat with its position to the store, and reads those of the others. The first rank
 to detect a failure posts the message (the verdict), and all adopt it. Otherwise ranks that had already exited would
 look dead too.
 """
@@ -35,55 +35,7 @@ from equipart.distributed.startup.rendezvous import name_ranks
 from equipart.distributed.stop import Stop
 from equipart.errors import RankFailure, describe_error
 
-# The signs of progress that the watchdog reads.
-
 _num_other_exchanges = 0
-
-
-def count_exchange() -> None:
-    """Count communication that all ranks perform outside the world's groups, such as a halo exchange."""
-    global _num_other_exchanges
-    _num_other_exchanges += 1
-
-
-class _Mark(NamedTuple):
-    number: int
-    label: str
-    num_collectives: int  # started before the mark
-
-
-class ProgressCounter:
-    """Counts marks and collectives. On any backend, a rank that holds up the others has started fewer collectives."""
-
-    def __init__(self) -> None:
-        self._groups: set[Any] = {group for group in (dist.group.WORLD, get_global_gloo_group()) if group is not None}
-        self._last_mark = _Mark(0, "", self._count_collectives())  # One object, because another thread reads it.
-
-    def mark(self, label: str) -> None:
-        self._last_mark = _Mark(self._last_mark.number + 1, label, self._count_collectives())
-
-    def read(self) -> tuple[list[int], str]:
-        """The position `[marks, collectives since the last mark]`, which orders the ranks, and the last label."""
-        mark = self._last_mark
-        return [mark.number, self._count_collectives() - mark.num_collectives], mark.label
-
-    def _count_collectives(self) -> int:
-        return _num_other_exchanges + sum(group._get_sequence_number_for_group() for group in self._groups)
-
-
-class IdleTimer:
-    """For how many `seconds` the thread that made it has used no processor time. Stays 0 where that is unknown."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self._used = 0.0
-        has_clock = hasattr(time, "pthread_getcpuclockid")
-        self._clock = time.pthread_getcpuclockid(threading.get_ident()) if has_clock else time.CLOCK_MONOTONIC
-
-    def update(self, elapsed: float) -> None:
-        used = time.clock_gettime(self._clock)
-        self.seconds = self.seconds + elapsed if used == self._used else 0
-        self._used = used
 
 
 WATCHDOG_LEAD_SECONDS = 30  # The watchdog must time out before the collectives do, as only it can name the late rank.
@@ -93,6 +45,8 @@ _MAX_SILENCE_SECONDS = 120.0  # A heartbeat needs only the GIL, however slow the
 _MAX_HOSTS_LISTED = 4
 _NO_VERDICT = "-"
 _COMMUNICATION_ERROR = re.compile(r"gloo|nccl|connection (closed|reset)|timed out waiting", re.IGNORECASE)
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @contextmanager
@@ -119,7 +73,7 @@ def watch_ranks(
         return
     watchdog = _Watchdog(timeout, on_failure, idle_timeout)
     try:
-        yield watchdog.progress.mark
+        yield watchdog.position.mark
         barrier(get_global_gloo_group())  # Without it, a rank that has finished would look dead.
     except Exception as error:
         verdict = watchdog.diagnose(error)
@@ -128,6 +82,65 @@ def watch_ranks(
         raise
     finally:
         watchdog.stop()
+
+
+@contextmanager
+def watched_job(device: str) -> Iterator[torch.device]:
+    """Join the job for a command without time limits of its own, and watch its ranks. Yields this rank's device."""
+    rank_device = initialize(device=device, timeout=_COMMAND_TIMEOUT_SECONDS + WATCHDOG_LEAD_SECONDS)
+    # This stop catches no signal. But its polls let rank 0 notice a dead rank in the middle of its own long work, and
+    # let the waiting ranks return to Python, which handles Ctrl-C.
+    with (
+        watch_ranks(timeout=_COMMAND_TIMEOUT_SECONDS, idle_timeout=2 * _COMMAND_TIMEOUT_SECONDS),
+        Stop().interruptible(),
+    ):
+        yield rank_device
+
+
+def count_exchange() -> None:
+    """Count communication that all ranks perform outside the world's groups, such as a halo exchange."""
+    global _num_other_exchanges
+    _num_other_exchanges += 1
+
+
+class _Mark(NamedTuple):
+    number: int
+    label: str
+    num_collectives: int  # started before the mark
+
+
+class _Position:
+    """Counts marks and collectives. On any backend, a rank that holds up the others has started fewer collectives."""
+
+    def __init__(self) -> None:
+        self._groups: set[Any] = {group for group in (dist.group.WORLD, get_global_gloo_group()) if group is not None}
+        self._last_mark = _Mark(0, "", self._count_collectives())  # One object, because another thread reads it.
+
+    def mark(self, label: str) -> None:
+        self._last_mark = _Mark(self._last_mark.number + 1, label, self._count_collectives())
+
+    def read(self) -> tuple[list[int], str]:
+        """The position `[marks, collectives since the last mark]`, which orders the ranks, and the last label."""
+        mark = self._last_mark
+        return [mark.number, self._count_collectives() - mark.num_collectives], mark.label
+
+    def _count_collectives(self) -> int:
+        return _num_other_exchanges + sum(group._get_sequence_number_for_group() for group in self._groups)
+
+
+class _IdleTimer:
+    """For how many `seconds` the thread that made it has used no processor time. Stays 0 where that is unknown."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._used = 0.0
+        has_clock = hasattr(time, "pthread_getcpuclockid")
+        self._clock = time.pthread_getcpuclockid(threading.get_ident()) if has_clock else time.CLOCK_MONOTONIC
+
+    def update(self, elapsed: float) -> None:
+        used = time.clock_gettime(self._clock)
+        self.seconds = self.seconds + elapsed if used == self._used else 0
+        self._used = used
 
 
 @dataclass
@@ -142,7 +155,7 @@ class _Watchdog:
     def __init__(self, timeout: float, on_failure: Callable[[str], object] | None, idle_timeout: float | None) -> None:
         self._timeout = timeout
         self._idle_timeout = idle_timeout
-        self._idle_timer = IdleTimer()
+        self._idle_timer = _IdleTimer()
         self._on_failure = on_failure
         self._rank = get_rank()
         self._watched_thread = threading.get_ident()
@@ -155,7 +168,7 @@ class _Watchdog:
         self._store.compare_set("verdict", "", _NO_VERDICT)
         self._store_silent_seconds = 0.0
         self._peers = [_Peer(host) for host in generalized_all_gather(socket.gethostname())]
-        self.progress = ProgressCounter()
+        self.position = _Position()
 
         self._local_error = ""
         self._collective_failed = False
@@ -246,7 +259,7 @@ class _Watchdog:
         self._decided.set()
 
     def _make_report(self, beat: int) -> dict[str, Any]:
-        position, label = self.progress.read()
+        position, label = self.position.read()
         frame = sys._current_frames().get(self._watched_thread)
         where = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
         return {"beat": beat, "position": position, "label": label, "where": where, "error": self._local_error}
@@ -308,7 +321,7 @@ class _Watchdog:
     def _during(self, rank: int) -> str:
         """The clause that names the phase that `rank` is in, or "" if it has set no label."""
         if rank == self._rank:
-            _, label = self.progress.read()
+            _, label = self.position.read()
         else:
             label = self._peers[rank].report["label"]
         return f" during {label}" if label else ""
@@ -318,23 +331,6 @@ def _is_communication_error(error: Exception) -> bool:
     if isinstance(error, dist.DistError | RankFailure):
         return True
     return type(error) is RuntimeError and _COMMUNICATION_ERROR.search(str(error)) is not None
-
-
-@contextmanager
-def watched_job(device: str) -> Iterator[torch.device]:
-    """Join the job for a command without time limits of its own, and watch its ranks. Yields this rank's device."""
-    rank_device = initialize(device=device, timeout=_COMMAND_TIMEOUT_SECONDS + WATCHDOG_LEAD_SECONDS)
-    # This stop catches no signal. But its polls let rank 0 notice a dead rank in the middle of its own long work, and
-    # let the waiting ranks return to Python, which handles Ctrl-C.
-    with (
-        watch_ranks(timeout=_COMMAND_TIMEOUT_SECONDS, idle_timeout=2 * _COMMAND_TIMEOUT_SECONDS),
-        Stop().interruptible(),
-    ):
-        yield rank_device
-
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 def watched_command(command: Callable[P, T]) -> Callable[P, T]:  # until the commands have switched

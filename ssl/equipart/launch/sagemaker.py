@@ -46,10 +46,10 @@ def sagemaker_hosts() -> Hosts | None:
     current = os.environ.get("SM_CURRENT_HOST")
     if current not in names:
         raise InputError(f"SM_CURRENT_HOST is {current!r}, which is not one of SM_HOSTS: {', '.join(names)}")
-    processes = integer_variable(os.environ, "SM_NUM_GPUS", 0) or integer_variable(os.environ, "SM_NUM_CPUS", 0)
+    processes = integer_variable("SM_NUM_GPUS", 0) or integer_variable("SM_NUM_CPUS", 0)
     if processes < 1:
         raise InputError("SM_NUM_GPUS or SM_NUM_CPUS must be at least 1")
-    port = integer_variable(os.environ, "MASTER_PORT", _DEFAULT_PORT)
+    port = integer_variable("MASTER_PORT", _DEFAULT_PORT)
     return Hosts(processes, len(names), names.index(current), names[0], port)
 
 

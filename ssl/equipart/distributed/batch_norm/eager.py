@@ -1,4 +1,4 @@
-"""Detecting whether a tensor is channels-last."""
+"""Global batch norm outside `torch.compile`: one collective in forward and one in backward, around torch's kernels."""
 
 from typing import Any
 
@@ -11,15 +11,15 @@ from torch.distributed import ProcessGroup
 from equipart.distributed.collectives.mailboxes import all_gather_stacked
 from equipart.distributed.groups import get_world_size
 
+EMPTY_COUNT = 1e-30  # Not 0, because the kernel divides by the running total of the counts.
+_all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
+
 
 def memory_format_of(tensor: Tensor) -> torch.memory_format:
     """The memory format closest to the strides of `tensor` `[B, C, ...]`, which may be a strided view."""
     if tensor.ndim in (4, 5) and tensor.stride(1) == 1 and not tensor.is_contiguous():
         return torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
     return torch.contiguous_format
-
-
-# Global batch norm on CPUs: one all-gather in forward and one in backward, around torch's kernels.
 
 
 class CpuBatchNorm(torch.autograd.Function):
@@ -104,17 +104,12 @@ def _normalize(input: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, varian
     return torch.native_batch_norm(input, weight, bias, mean, variance, False, 0.0, eps)[0]
 
 
-# Global batch norm on GPUs, from the kernels behind torch's SyncBatchNorm.
-#
-# That layer syncs with the GPU in every call, to drop the ranks with an empty shard. Here such a rank reports a
-# negligible count, so nothing needs dropping.
-
-EMPTY_COUNT = 1e-30  # Not 0, because the kernel divides by the running total of the counts.
-_all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
-
-
 class CudaBatchNorm(torch.autograd.Function):
-    """`input` is a dense `[B, C, ...]`. The other tensors are `[C]`, in float32 or float64."""
+    """`CpuBatchNorm` for GPUs, from the kernels behind torch's SyncBatchNorm.
+
+    That layer waits for the GPU in every call, to drop the ranks with an empty shard. Here such a rank reports a
+    negligible count, so nothing needs dropping.
+    """
 
     @staticmethod
     def forward(

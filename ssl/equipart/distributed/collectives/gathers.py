@@ -1,4 +1,9 @@
-"""All-gathers without gradients, for tensors whose shapes may differ between ranks."""
+"""All-gathers of tensors whose shapes may differ between ranks, and the collectives that have gradients.
+
+Every rank must run the backward pass through those, even with an empty shard. `all_gather_with_grad` is for data
+parallelism: each rank has its own loss, and the objective is their sum (their mean under DDP). The `diff_` functions
+are for model parallelism: all ranks compute the same loss, and it counts once.
+"""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -22,6 +27,7 @@ from equipart.distributed.groups import (
 )
 
 _MAX_DIMENSIONS = 16
+LinearMap = Callable[[Tensor], Tensor]
 
 
 @overload
@@ -65,72 +71,10 @@ def all_gather_cat(tensor: Tensor, group: ProcessGroup | None = None, sizes: Seq
     Returns:
         `[N, ...]`, in rank order.
     """
-    shapes = [torch.Size([size, *tensor.shape[1:]]) for size in resolve_sizes(tensor, group, sizes)]
+    shapes = [torch.Size([size, *tensor.shape[1:]]) for size in _resolve_sizes(tensor, group, sizes)]
     gathered, work = _start_all_gather(tensor, shapes, group)
     work.wait()
     return torch.cat(gathered)
-
-
-def all_gather_ints(values: Sequence[int], group: ProcessGroup | None) -> list[list[int]]:
-    """Every rank's `values`, which must be equally long. They pass through the GPU only in an NCCL subgroup."""
-    if is_alone(group):
-        return [list(values)]
-    group = host_group(group)
-    local = torch.tensor(values, device=group_device(group))
-    return torch.stack(all_gather(local, group=group)).tolist()
-
-
-def resolve_sizes(tensor: Tensor, group: ProcessGroup | None, sizes: Sequence[int] | None) -> list[int]:
-    """The length of every rank's `[N_local, ...]`: `sizes` after a check, or gathered if it is None."""
-    if sizes is None:
-        shapes = _all_gather_shapes(tensor, group)
-        has_scalar = any(len(shape) == 0 for shape in shapes)
-        if has_scalar or len({shape[1:] for shape in shapes}) > 1:
-            raise ValueError(f"cannot join the ranks' rows: their shapes are {[tuple(shape) for shape in shapes]}")
-        return [shape[0] for shape in shapes]
-    if len(sizes) != get_world_size(group) or sizes[get_rank(group)] != len(tensor):
-        raise ValueError(
-            f"sizes={list(sizes)} must list the rows of {get_world_size(group)} ranks, "
-            f"and rank {get_rank(group)} holds {len(tensor)}"
-        )
-    return [int(size) for size in sizes]
-
-
-def _all_gather_shapes(tensor: Tensor, group: ProcessGroup | None) -> list[torch.Size]:
-    """The shape of every rank's `tensor`. Rejects mixed dtypes, on which gloo aborts or returns garbage."""
-    dtype_code = zlib.crc32(str(tensor.dtype).encode())
-    padding = [-1] * (_MAX_DIMENSIONS - tensor.ndim)
-    headers = all_gather_ints([dtype_code, *tensor.shape, *padding], group)
-    shapes = []
-    for rank, (code, *padded_shape) in enumerate(headers):
-        if code != dtype_code:
-            raise ValueError(f"cannot gather {tensor.dtype} from this rank with another type from rank {rank}")
-        shapes.append(torch.Size(size for size in padded_shape if size >= 0))
-    return shapes
-
-
-def _start_all_gather(
-    tensor: Tensor, shapes: Sequence[torch.Size], group: ProcessGroup | None
-) -> tuple[list[Tensor], Work]:
-    """Start gathering tensors of the given shapes. They are flattened and padded, since backends need equal sizes."""
-    if has_no_backend(group):
-        return [tensor.detach().clone()], Work()
-    local = tensor.detach().contiguous().view(-1)
-    max_numel = max(shape.numel() for shape in shapes)
-    if len(local) < max_numel:
-        local = torch.cat([local, local.new_zeros(max_numel - len(local))])
-    buffers = list(local.new_empty(len(shapes), max_numel))
-    work = Work(dist.all_gather(buffers, local, group, async_op=True)) if max_numel else Work()
-    gathered = [buffer[: shape.numel()].view(shape) for buffer, shape in zip(buffers, shapes, strict=True)]
-    return gathered, work
-
-
-# Collectives with gradients. Every rank must run the backward pass through each of them, even with an empty shard.
-#
-# `all_gather_with_grad` is for data parallelism: each rank has its own loss, and the objective is their sum (their mean
-# under DDP). The `diff_` functions are for model parallelism: all ranks compute the same loss, and it counts once.
-
-LinearMap = Callable[[Tensor], Tensor]
 
 
 def all_gather_with_grad(
@@ -146,7 +90,7 @@ def all_gather_with_grad(
     Returns:
         `[N, ...]`, in rank order.
     """
-    resolved_sizes = resolve_sizes(tensor, group, sizes)
+    resolved_sizes = _resolve_sizes(tensor, group, sizes)
     if sizes is None and 0 in resolved_sizes:
         # An empty shard is often a bare `torch.empty`. Its rank must still join the others' backward pass.
         flags = all_gather_ints([int(tensor.requires_grad)], group)
@@ -168,7 +112,7 @@ def diff_all_gather(tensor: Tensor, group: ProcessGroup | None = None, sizes: Se
     Returns:
         `[N, ...]`, in rank order.
     """
-    gather, take_shard = _make_gather_and_take(resolve_sizes(tensor, group, sizes), group)
+    gather, take_shard = _make_gather_and_take(_resolve_sizes(tensor, group, sizes), group)
     return _Collective.apply(tensor, gather, take_shard)
 
 
@@ -211,6 +155,60 @@ def diff_copy(tensor: Tensor, group: ProcessGroup | None = None) -> Tensor:
         The copy.
     """
     return _Collective.apply(tensor, torch.clone, partial(_sum_over_ranks, group=group))
+
+
+def all_gather_ints(values: Sequence[int], group: ProcessGroup | None) -> list[list[int]]:
+    """Every rank's `values`, which must be equally long. They pass through the GPU only in an NCCL subgroup."""
+    if is_alone(group):
+        return [list(values)]
+    group = host_group(group)
+    local = torch.tensor(values, device=group_device(group))
+    return torch.stack(all_gather(local, group=group)).tolist()
+
+
+def _resolve_sizes(tensor: Tensor, group: ProcessGroup | None, sizes: Sequence[int] | None) -> list[int]:
+    """The length of every rank's `[N_local, ...]`: `sizes` after a check, or gathered if it is None."""
+    if sizes is None:
+        shapes = _all_gather_shapes(tensor, group)
+        has_scalar = any(len(shape) == 0 for shape in shapes)
+        if has_scalar or len({shape[1:] for shape in shapes}) > 1:
+            raise ValueError(f"cannot join the ranks' rows: their shapes are {[tuple(shape) for shape in shapes]}")
+        return [shape[0] for shape in shapes]
+    if len(sizes) != get_world_size(group) or sizes[get_rank(group)] != len(tensor):
+        raise ValueError(
+            f"sizes={list(sizes)} must list the rows of {get_world_size(group)} ranks, "
+            f"and rank {get_rank(group)} holds {len(tensor)}"
+        )
+    return [int(size) for size in sizes]
+
+
+def _all_gather_shapes(tensor: Tensor, group: ProcessGroup | None) -> list[torch.Size]:
+    """The shape of every rank's `tensor`. Rejects mixed dtypes, on which gloo aborts or returns garbage."""
+    dtype_code = zlib.crc32(str(tensor.dtype).encode())
+    padding = [-1] * (_MAX_DIMENSIONS - tensor.ndim)
+    headers = all_gather_ints([dtype_code, *tensor.shape, *padding], group)
+    shapes = []
+    for rank, (code, *padded_shape) in enumerate(headers):
+        if code != dtype_code:
+            raise ValueError(f"cannot gather {tensor.dtype} from this rank with another type from rank {rank}")
+        shapes.append(torch.Size(size for size in padded_shape if size >= 0))
+    return shapes
+
+
+def _start_all_gather(
+    tensor: Tensor, shapes: Sequence[torch.Size], group: ProcessGroup | None
+) -> tuple[list[Tensor], Work]:
+    """Start gathering tensors of the given shapes. They are flattened and padded, since backends need equal sizes."""
+    if has_no_backend(group):
+        return [tensor.detach().clone()], Work()
+    local = tensor.detach().contiguous().view(-1)
+    max_numel = max(shape.numel() for shape in shapes)
+    if len(local) < max_numel:
+        local = torch.cat([local, local.new_zeros(max_numel - len(local))])
+    buffers = list(local.new_empty(len(shapes), max_numel))
+    work = Work(dist.all_gather(buffers, local, group, async_op=True)) if max_numel else Work()
+    gathered = [buffer[: shape.numel()].view(shape) for buffer, shape in zip(buffers, shapes, strict=True)]
+    return gathered, work
 
 
 class _Collective(torch.autograd.Function):

@@ -1,4 +1,7 @@
-"""Collectives on Python objects. They are pickled, so use them only among ranks that trust each other."""
+"""Collectives on Python objects, on dicts of metrics, and work on rank 0 alone.
+
+Objects are pickled, so use these only among ranks that trust each other.
+"""
 
 import copy
 import pickle
@@ -29,6 +32,7 @@ from equipart.distributed.stop import Interrupted, unequal_work
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Key = TypeVar("Key")
 
 
 def generalized_all_gather(data: T, group: ProcessGroup | None = None) -> list[T]:
@@ -61,11 +65,8 @@ def generalized_gather(data: T, dst: int = 0, group: ProcessGroup | None = None)
     """
     if is_alone(group, dst):
         return [data]
-    if get_rank() != dst:
-        dist.gather_object(data, None, dst=dst, group=host_group(group))
-        return []
-    gathered: list[Any] = [None] * get_world_size(group)
-    dist.gather_object(data, gathered, dst=dst, group=host_group(group))
+    gathered: list[Any] = [None] * get_world_size(group) if get_rank() == dst else []
+    dist.gather_object(data, gathered or None, dst=dst, group=host_group(group))
     return gathered
 
 
@@ -142,11 +143,6 @@ def _pickle_failure(error: BaseException) -> bytes:
     except Exception:
         return pickle.dumps((None, RuntimeError(f"rank 0 failed with {type(error).__name__}: {error}")))
     return message
-
-
-# Reducing a dictionary of metrics over ranks.
-
-Key = TypeVar("Key")
 
 
 def reduce_dict(

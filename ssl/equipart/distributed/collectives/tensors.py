@@ -1,7 +1,11 @@
-"""Handles of asynchronous collectives, and staging copies for tensors that a backend cannot take."""
+"""Collectives and messages on tensors, without gradients.
+
+Arguments follow torch's, and `src` and `dst` are global ranks. Over gloo, a message's CUDA tensor is staged on the CPU.
+"""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +14,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from equipart.distributed.groups import get_rank, get_world_size, global_ranks, group_device, has_no_backend
+
+Op = ReduceOp | ReduceOp.RedOpType
 
 
 class Work:
@@ -41,33 +47,6 @@ class Work:
         return self.wait()
 
 
-def wait_unless_async(work: Work, async_op: bool) -> Work | None:
-    """Return the handle of an asynchronous call, or wait for a synchronous one."""
-    if async_op:
-        return work
-    work.wait()
-    return None
-
-
-def start_in_place(tensor: Tensor, start: Callable[[Tensor], dist.Work | None], *, on_host: bool = False) -> Work:
-    """Start a collective that writes into `tensor` (any shape), through a contiguous copy if needed.
-
-    gloo treats a strided view as dense, and silently reads and writes the elements in between.
-    """
-    target = tensor.detach()
-    staged = target.cpu() if on_host else target
-    staged = staged.contiguous()
-    work = start(staged)
-    if staged is target:
-        return Work(work)
-    return Work(work, lambda: target.copy_(staged))
-
-
-# Collectives on tensors, without gradients. Arguments follow torch's, and `src` and `dst` are global ranks.
-
-Op = ReduceOp | ReduceOp.RedOpType
-
-
 def barrier(group: ProcessGroup | None = None, async_op: bool = False) -> Work | None:
     """Wait until every rank has arrived. A gloo group does not touch the GPU.
 
@@ -78,13 +57,11 @@ def barrier(group: ProcessGroup | None = None, async_op: bool = False) -> Work |
     Returns:
         A handle with `async_op`, otherwise None.
     """
-    if has_no_backend(group):
-        return wait_unless_async(Work(), async_op)
-    if group_device(group).type == "cpu":
+    if has_no_backend(group) or group_device(group).type == "cpu":
         # torch's barrier picks a device by itself. An all-reduce also blocks until every rank has joined.
         return all_reduce(torch.zeros(1), group=group, async_op=async_op)
     work = Work(dist.barrier(group, async_op=True, device_ids=[torch.cuda.current_device()]))
-    return wait_unless_async(work, async_op)
+    return _wait_unless_async(work, async_op)
 
 
 def broadcast(tensor: Tensor, src: int = 0, group: ProcessGroup | None = None, async_op: bool = False) -> Work | None:
@@ -99,10 +76,7 @@ def broadcast(tensor: Tensor, src: int = 0, group: ProcessGroup | None = None, a
     Returns:
         A handle with `async_op`, otherwise None.
     """
-    if has_no_backend(group, src):
-        return wait_unless_async(Work(), async_op)
-    work = start_in_place(tensor, lambda staged: dist.broadcast(staged, src, group, async_op=True))
-    return wait_unless_async(work, async_op)
+    return _run_in_place(tensor, partial(dist.broadcast, src=src), group, src, async_op)
 
 
 def all_reduce(
@@ -119,10 +93,7 @@ def all_reduce(
     Returns:
         A handle with `async_op`, otherwise None.
     """
-    if has_no_backend(group):
-        return wait_unless_async(Work(), async_op)
-    work = start_in_place(tensor, lambda staged: dist.all_reduce(staged, op, group, async_op=True))
-    return wait_unless_async(work, async_op)
+    return _run_in_place(tensor, partial(dist.all_reduce, op=op), group, None, async_op)
 
 
 def reduce(
@@ -140,12 +111,9 @@ def reduce(
     Returns:
         A handle with `async_op`, otherwise None.
     """
-    if has_no_backend(group, dst):
-        return wait_unless_async(Work(), async_op)
     if get_rank() != dst:
         tensor = tensor.detach().clone()  # gloo leaves partial sums in it.
-    work = start_in_place(tensor, lambda staged: dist.reduce(staged, dst, op, group, async_op=True))
-    return wait_unless_async(work, async_op)
+    return _run_in_place(tensor, partial(dist.reduce, dst=dst, op=op), group, dst, async_op)
 
 
 def gather(tensor: Tensor, dst: int = 0, group: ProcessGroup | None = None, async_op: bool = False) -> Any:
@@ -195,13 +163,11 @@ def scatter(
     Returns:
         A handle with `async_op`, otherwise None.
     """
-    single_process = has_no_backend(group, src)
+    is_single_process = has_no_backend(group, src)
     inputs = _prepare_inputs(scatter_list, tensor, group) if get_rank() == src else None
-    if single_process and inputs:
+    if is_single_process and inputs:
         tensor.detach().copy_(inputs[0])
-        return wait_unless_async(Work(), async_op)
-    work = start_in_place(tensor, lambda staged: dist.scatter(staged, inputs, src, group, async_op=True))
-    return wait_unless_async(work, async_op)
+    return _run_in_place(tensor, partial(dist.scatter, scatter_list=inputs, src=src), group, src, async_op)
 
 
 def reduce_scatter(
@@ -223,25 +189,11 @@ def reduce_scatter(
     Returns:
         A handle with `async_op`, otherwise None.
     """
-    single_process = has_no_backend(group)
+    is_single_process = has_no_backend(group)
     inputs = _prepare_inputs(input_list, output, group)
-    if single_process:
+    if is_single_process:
         output.detach().copy_(inputs[0])
-        return wait_unless_async(Work(), async_op)
-    work = start_in_place(output, lambda staged: dist.reduce_scatter(staged, inputs, op, group, async_op=True))
-    return wait_unless_async(work, async_op)
-
-
-def _prepare_inputs(inputs: Sequence[Tensor] | None, output: Tensor, group: ProcessGroup | None) -> list[Tensor]:
-    """Check that there is one input per rank, and make them contiguous."""
-    world_size = get_world_size(group)
-    if inputs is None or len(inputs) != world_size or inputs[get_rank(group)].shape != output.shape:
-        shapes = None if inputs is None else [tuple(tensor.shape) for tensor in inputs]
-        raise ValueError(f"expected a list of {world_size} tensors like {tuple(output.shape)}, got {shapes}")
-    return [tensor.detach().contiguous() for tensor in inputs]
-
-
-# Messages between two ranks. `src` and `dst` are global ranks. Over gloo, CUDA tensors are staged on the CPU.
+    return _run_in_place(output, partial(dist.reduce_scatter, input_list=inputs, op=op), group, None, async_op)
 
 
 def isend(tensor: Tensor, dst: int, group: ProcessGroup | None = None, tag: int = 0) -> Work:
@@ -275,7 +227,7 @@ def irecv(tensor: Tensor, src: int | None = None, group: ProcessGroup | None = N
     """
     _check_peer(src, group)
     on_host = group_device(group).type == "cpu"
-    return start_in_place(tensor, lambda staged: dist.irecv(staged, src, group, tag), on_host=on_host)
+    return _start_in_place(tensor, lambda staged: dist.irecv(staged, src, group, tag), on_host=on_host)
 
 
 def send(tensor: Tensor, dst: int, group: ProcessGroup | None = None, tag: int = 0) -> None:
@@ -313,3 +265,43 @@ def _check_peer(peer: int | None, group: ProcessGroup | None) -> None:
     others = [rank for rank in global_ranks(group) if rank != get_rank()]
     if not others or (peer is not None and peer not in others):
         raise ValueError(f"rank {get_rank()} has no peer {peer}: the other ranks of the group are {others}")
+
+
+def _run_in_place(
+    tensor: Tensor, collective: Callable[..., Any], group: ProcessGroup | None, root: int | None, async_op: bool
+) -> Work | None:
+    """Call one of torch's collectives on `tensor` (any shape). In a single process there is nothing to do."""
+    work = Work()
+    if not has_no_backend(group, root):
+        work = _start_in_place(tensor, partial(collective, group=group, async_op=True))
+    return _wait_unless_async(work, async_op)
+
+
+def _start_in_place(tensor: Tensor, start: Callable[[Tensor], dist.Work | None], *, on_host: bool = False) -> Work:
+    """Start a collective that writes into `tensor` (any shape), through a contiguous copy if needed.
+
+    gloo treats a strided view as dense, and silently reads and writes the elements in between.
+    """
+    target = tensor.detach()
+    staged = target.cpu() if on_host else target
+    staged = staged.contiguous()
+    work = start(staged)
+    if staged is target:
+        return Work(work)
+    return Work(work, lambda: target.copy_(staged))
+
+
+def _wait_unless_async(work: Work, async_op: bool) -> Work | None:
+    if async_op:
+        return work
+    work.wait()
+    return None
+
+
+def _prepare_inputs(inputs: Sequence[Tensor] | None, output: Tensor, group: ProcessGroup | None) -> list[Tensor]:
+    """Check that there is one input per rank, and make them contiguous."""
+    world_size = get_world_size(group)
+    if inputs is None or len(inputs) != world_size or inputs[get_rank(group)].shape != output.shape:
+        shapes = None if inputs is None else [tuple(tensor.shape) for tensor in inputs]
+        raise ValueError(f"expected a list of {world_size} tensors like {tuple(output.shape)}, got {shapes}")
+    return [tensor.detach().contiguous() for tensor in inputs]

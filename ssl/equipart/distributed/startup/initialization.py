@@ -1,4 +1,4 @@
-"""Setting up the process group and choosing this rank's device."""
+"""Joining a job: this rank's device, the backend and the process group; and why a GPU cannot be used."""
 
 import math
 import os
@@ -24,6 +24,12 @@ from equipart.distributed.startup.rendezvous import (
 )
 from equipart.errors import InputError
 
+_MIN_DRIVERS = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
+_GRANTED_GPUS = ("SLURM_GPUS_ON_NODE", "SM_NUM_GPUS")  # how many a scheduler gave to this job
+_BUILDS = "https://pytorch.org/get-started/locally"
+_USE_CPU = "choose the CPU with train.device=cpu or --device cpu"
+_QUERY_SECONDS = 20  # nvidia-smi hangs on a broken GPU.
+
 
 def initialize(*, device: str = "auto", backend: str | None = None, timeout: float = 1800) -> torch.device:
     """Join the job that torchrun or srun started, if any. An existing process group is left as it is.
@@ -44,7 +50,7 @@ def initialize(*, device: str = "auto", backend: str | None = None, timeout: flo
         torch.cuda.set_device(info.local_rank % num_gpus)
     local_device = torch.device("cuda", torch.cuda.current_device()) if num_gpus else torch.device("cpu")
     if num_gpus:
-        check_architecture(local_device)
+        _check_architecture(local_device)
     if info is None:
         return local_device
 
@@ -73,15 +79,6 @@ def _agree_on_backend(store: dist.Store, info: RankInfo, device: torch.device, r
     if requested:
         return requested
     return "gloo" if without_own_gpu or not dist.is_nccl_available() else "nccl"
-
-
-# Which GPUs this process may use, and why torch cannot use one that the machine has.
-
-_MIN_DRIVERS = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
-_GRANTED_GPUS = ("SLURM_GPUS_ON_NODE", "SM_NUM_GPUS")  # how many a scheduler gave to this job
-_BUILDS = "https://pytorch.org/get-started/locally"
-_USE_CPU = "choose the CPU with train.device=cpu or --device cpu"
-_QUERY_SECONDS = 20  # nvidia-smi hangs on a broken GPU.
 
 
 def usable_gpus(device: str, backend: str | None) -> int:
@@ -113,7 +110,7 @@ def usable_gpus(device: str, backend: str | None) -> int:
     return 0
 
 
-def check_architecture(device: torch.device) -> None:
+def _check_architecture(device: torch.device) -> None:
     """Refuse a GPU that is older than all that torch was built for. torch counts it, and fails in its first kernel."""
     built_for = [int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
     gpu = torch.cuda.get_device_properties(device)

@@ -1,4 +1,9 @@
-"""This process's rank and rendezvous address, read from the variables that torchrun or srun set."""
+"""How the ranks find each other: the launcher's variables, a reachable address, and a fresh store.
+
+torchrun keeps one store over all restarts, so without a new prefix the ranks would read the addresses of dead
+processes. Its restart count cannot be the prefix, because it can differ between nodes. Instead each rank posts a random
+nonce, rank 0 replies to it with a random attempt ID, and the rank confirms. Stale nonces are never confirmed.
+"""
 
 import functools
 import ipaddress
@@ -9,7 +14,7 @@ import secrets
 import socket
 import subprocess
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -22,6 +27,8 @@ from equipart.errors import InputError, RankFailure
 # The ports of srun steps lie below Linux's ephemeral range.
 _MIN_SRUN_PORT = 15000
 _NUM_SRUN_PORTS = 14000
+_POLL_SECONDS = 0.02
+_MAX_RANKS_LISTED = 16
 
 
 @dataclass(frozen=True)
@@ -41,35 +48,24 @@ class RankInfo:
             raise InputError(f"MASTER_PORT must be between 1 and 65535, not {self.port}")
 
 
-def read_rank_info(variables: Mapping[str, str] = os.environ) -> RankInfo | None:
+def read_rank_info() -> RankInfo | None:
     """None for a plain single process. torchrun's variables take precedence, since srun may have started torchrun."""
-    if "RANK" in variables and "WORLD_SIZE" in variables:
-        rank = integer_variable(variables, "RANK")
-        world_size = integer_variable(variables, "WORLD_SIZE")
-        if world_size == 1 and "MASTER_ADDR" not in variables:
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        rank = integer_variable("RANK")
+        world_size = integer_variable("WORLD_SIZE")
+        if world_size == 1 and "MASTER_ADDR" not in os.environ:
             return None
-        local_rank = integer_variable(variables, "LOCAL_RANK", 0)
-        address = _require_variable(variables, "MASTER_ADDR")
-        port = integer_variable(variables, "MASTER_PORT")
-        return RankInfo(rank, world_size, local_rank, address, port)
+        local_rank = integer_variable("LOCAL_RANK", 0)
+        return RankInfo(rank, world_size, local_rank, _require_variable("MASTER_ADDR"), integer_variable("MASTER_PORT"))
     # An sbatch shell has SLURM_NTASKS and SLURM_PROCID too, but only an srun step has this variable.
-    if integer_variable(variables, "SLURM_STEP_NUM_TASKS", 1) > 1:
-        return _read_srun_variables(variables)
-    return None
-
-
-def _read_srun_variables(variables: Mapping[str, str]) -> RankInfo:
+    world_size = integer_variable("SLURM_STEP_NUM_TASKS", 1)
+    if world_size <= 1:
+        return None
     # Jobs and steps that share a node need different ports.
-    job_id = integer_variable(variables, "SLURM_JOB_ID")
-    step_id = integer_variable(variables, "SLURM_STEP_ID")
-    default_port = _MIN_SRUN_PORT + (job_id * 31 + step_id) % _NUM_SRUN_PORTS
-    return RankInfo(
-        rank=integer_variable(variables, "SLURM_PROCID"),
-        world_size=integer_variable(variables, "SLURM_STEP_NUM_TASKS"),
-        local_rank=integer_variable(variables, "SLURM_LOCALID"),
-        address=variables.get("MASTER_ADDR") or _first_host(_require_variable(variables, "SLURM_STEP_NODELIST")),
-        port=integer_variable(variables, "MASTER_PORT", default_port),
-    )
+    offset = (integer_variable("SLURM_JOB_ID") * 31 + integer_variable("SLURM_STEP_ID")) % _NUM_SRUN_PORTS
+    port = integer_variable("MASTER_PORT", _MIN_SRUN_PORT + offset)
+    address = os.environ.get("MASTER_ADDR") or _first_host(_require_variable("SLURM_STEP_NODELIST"))
+    return RankInfo(integer_variable("SLURM_PROCID"), world_size, integer_variable("SLURM_LOCALID"), address, port)
 
 
 def _first_host(nodes: str) -> str:
@@ -77,24 +73,21 @@ def _first_host(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
-def _require_variable(variables: Mapping[str, str], name: str) -> str:
-    if not variables.get(name):
+def _require_variable(name: str) -> str:
+    if not os.environ.get(name):
         raise InputError(f"this process is one rank of several, but the environment variable {name} is not set")
-    return variables[name]
+    return os.environ[name]
 
 
-def integer_variable(variables: Mapping[str, str], name: str, default: int | None = None) -> int:
+def integer_variable(name: str, default: int | None = None) -> int:
     """Parse an environment variable as an integer. It is required unless there is a `default`."""
-    if default is not None and not variables.get(name):
+    if default is not None and not os.environ.get(name):
         return default
-    text = _require_variable(variables, name)
+    text = _require_variable(name)
     try:
         return int(text)
     except ValueError:
         raise InputError(f"the environment variable {name} must be a whole number, not {text!r}") from None
-
-
-# Addresses and network interfaces for hosts whose names do not resolve to a reachable address.
 
 
 def slurm_node_address(name: str) -> str:
@@ -143,16 +136,6 @@ def _source_address(address: str, port: int) -> str | None:
         probe.connect((address, port))  # For UDP, this only looks up the route.
         return probe.getsockname()[0]
     return None
-
-
-# Rendezvous: the ranks find each other, and agree on a store prefix that no earlier attempt has used.
-#
-# torchrun keeps one store over all restarts, so without a new prefix the ranks would read the addresses of dead
-# processes. Its restart count cannot be the prefix, because it can differ between nodes. Instead each rank posts a
-# random nonce, rank 0 replies to it with a random attempt ID, and the rank confirms. Stale nonces are never confirmed.
-
-_POLL_SECONDS = 0.02
-_MAX_RANKS_LISTED = 16
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -1,4 +1,4 @@
-"""Timing parts of a step as the device sees them, without waiting for it."""
+"""Where a step's time goes: a stopwatch that does not wait for the device, and the trace of `train.profile`."""
 
 import time
 from collections import deque
@@ -14,6 +14,9 @@ from equipart.common.console import say, warn
 from equipart.distributed import get_rank
 from equipart.storage.files import write_text
 from equipart.storage.staging import staged
+
+_WARMUP_STEPS = 10  # for compilation, cuDNN's search and the loader to fill
+_TRACED_STEPS = 5
 
 
 class Stopwatch:
@@ -60,12 +63,6 @@ def _record_event() -> torch.cuda.Event:
     event = torch.cuda.Event(enable_timing=True)
     event.record()
     return event
-
-
-# `train.profile=true`: a trace of a few steps, and a table of where their time went.
-
-_WARMUP_STEPS = 10  # for compilation, cuDNN's search and the loader to fill
-_TRACED_STEPS = 5
 
 
 @contextmanager
