@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from equipart.distributed import RankFailure, all_reduce, barrier, convert_batch_norm, get_rank, new_group
-from equipart.distributed.batch_norm import layers as batch_norm
+from equipart.distributed.batch_norm import layers
 from equipart.distributed.batch_norm.eager import CudaBatchNorm
 from simulated_device.operators import CUDA_ONLY
 
@@ -111,7 +111,7 @@ def test_subgroup(ranks):
 
 def test_groups_are_consecutive_ranks(ranks):
     def run(size):
-        layer = convert_batch_norm(nn.BatchNorm1d(1, momentum=1), batch_norm.batch_norm_group(size))
+        layer = convert_batch_norm(nn.BatchNorm1d(1, momentum=1), layers.batch_norm_group(size))
         layer(torch.full((2, 1), 2.0 * get_rank()))
         return layer.running_mean.item()
 
@@ -186,7 +186,7 @@ def test_a_compiled_rank_and_an_eager_device_exchange_the_same_values(ranks):
         if get_rank() == 0:
             compare_with_one_process((3, 2), (3, 4, 2), backend="aot_eager")
         else:
-            with mock.patch.object(batch_norm, "CpuBatchNorm", CudaBatchNorm), mock.patch.multiple(torch, **CUDA_ONLY):
+            with mock.patch.object(layers, "CpuBatchNorm", CudaBatchNorm), mock.patch.multiple(torch, **CUDA_ONLY):
                 compare_with_one_process((3, 2), (3, 4, 2))
 
     ranks(2).run(run)
@@ -194,11 +194,11 @@ def test_a_compiled_rank_and_an_eager_device_exchange_the_same_values(ranks):
 
 @pytest.mark.slow
 def test_a_subclass_does_not_break_the_graph(ranks):
-    layers = pytest.importorskip("timm.layers")
+    timm_layers = pytest.importorskip("timm.layers")
 
     def run():
         torch.manual_seed(0)
-        eager = convert_batch_norm(nn.Sequential(nn.Conv2d(3, 4, 1), layers.BatchNormAct2d(4)))
+        eager = convert_batch_norm(nn.Sequential(nn.Conv2d(3, 4, 1), timm_layers.BatchNormAct2d(4)))
         compiled = copy.deepcopy(eager)
         compiled.compile(backend="eager", fullgraph=True)
         images = torch.randn(2 + get_rank(), 3, 2, 2)

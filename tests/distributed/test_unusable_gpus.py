@@ -8,7 +8,7 @@ import torch
 
 from equipart import cli
 from equipart.distributed import initialize
-from equipart.distributed.startup import initialization as gpus
+from equipart.distributed.startup import initialization
 from equipart.errors import InputError
 
 OLD_DRIVER = r"cannot use this machine's Tesla T4 \(the NVIDIA driver is 535\).*install driver 580 or newer"
@@ -31,7 +31,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     for name in ("CUDA_VISIBLE_DEVICES", "SLURM_GPUS_ON_NODE", "SM_NUM_GPUS"):
         monkeypatch.delenv(name, raising=False)
-    gpus._warn_once.cache_clear()
+    initialization._warn_once.cache_clear()
     return make
 
 
@@ -85,6 +85,6 @@ def test_a_gpu_older_than_the_build_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"])
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
     with pytest.raises(InputError, match=r"needs compute capability 7\.5, and the Tesla V100 has 7\.0"):
-        gpus.check_architecture(torch.device("cuda"))
+        initialization._check_architecture(torch.device("cuda"))
     gpu.minor = 5
-    gpus.check_architecture(torch.device("cuda"))
+    initialization._check_architecture(torch.device("cuda"))

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 from equipart.cli.check import check
 from equipart.errors import InputError
+from equipart.launch.check import verify
 from equipart.launch.check.verify import OPERATIONS, Trial, run_check
 from equipart.launch.processes import Hosts, run_ranks
 from equipart.launch.sagemaker import sagemaker_hosts, start_sagemaker_ranks
@@ -23,7 +24,9 @@ from fresh_ranks import results, run_fresh
 pytestmark = pytest.mark.slow
 
 CHECK = [sys.executable, "-m", "equipart", "check", "--rows=5", "--columns=3"]
-small_check = functools.partial(run_check, rows=5, columns=3, backend=None, device="cpu", timeout=60)
+small_check = functools.partial(
+    run_check, rows=5, columns=3, backend=None, device="cpu", timeout=60, collectives_only=False
+)
 
 
 def sagemaker(hosts, current, **more):
@@ -52,7 +55,11 @@ def test_a_wrong_value_in_any_operation_names_the_rank_and_the_operation():
 
         return prepare
 
-    endings = run_fresh(lambda: small_check(operations={key: corrupted(op) for key, op in OPERATIONS.items()}), 2)
+    def run():
+        verify.OPERATIONS = {name: corrupted(operation) for name, operation in OPERATIONS.items()}
+        return small_check()
+
+    endings = run_fresh(run, 2)
     assert results(endings) == [False, False]
     assert all(f"error: in {name}, rank 0 got 1 of 1 values wrong" in endings[0].output for name in OPERATIONS)
     assert "rank 1 got" not in endings[0].output
@@ -68,7 +75,8 @@ def test_a_dead_or_late_rank_is_named_with_the_operation(mishap, words):
         return OPERATIONS["gather"](case)
 
     def run():
-        sys.exit(not small_check(timeout=6, operations={"reduce": OPERATIONS["reduce"], "gather": gather}))
+        verify.OPERATIONS = {"reduce": OPERATIONS["reduce"], "gather": gather}
+        sys.exit(not small_check(timeout=6))
 
     endings = run_fresh(run, 3, stuck=[1])
     for rank in (0, 2):

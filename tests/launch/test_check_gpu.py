@@ -14,8 +14,8 @@ import torch
 
 from commands import equipart
 from equipart.assign import dispatch
-from equipart.launch.check import gpu, workloads
-from equipart.launch.check.isolation import Failure, run_isolated
+from equipart.launch.check import gpu
+from equipart.launch.processes import Failure, run_isolated
 from equipart_data.augment import render
 from simulated_device import install
 
@@ -40,7 +40,7 @@ def test_the_command_trains_on_the_device_and_says_why_it_has_no_kernels():
     def before():
         install()
         gpu._prepare_process = prepare_simulated_process
-        workloads.train_briefly = train_small
+        gpu.train_briefly = train_small
 
     endings = equipart("check", "--rows", 4, "--columns", 3, ranks=2, before=before)
     assert [ending.status for ending in endings] == [0, 0], endings
@@ -50,7 +50,7 @@ def test_the_command_trains_on_the_device_and_says_why_it_has_no_kernels():
 
 
 def train_small(device):
-    return workloads.train_briefly(device, "tiny", batch_size=4)
+    return gpu.train_briefly(device, "tiny", batch_size=4)
 
 
 @pytest.mark.gpu
@@ -77,7 +77,7 @@ def test_each_workload_runs_its_kernels_and_they_agree_in_the_interpreter(monkey
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     jobs = {
         name: partial(gpu.compare, partial(workload, **SMALL[name]), CPU)
-        for name, workload in workloads.KERNEL_WORKLOADS.items()
+        for name, workload in gpu.KERNEL_WORKLOADS.items()
     }
     for name, result in run_isolated(jobs, prepare_interpreter, 600):
         assert isinstance(result, gpu.Comparison), (name, result)
@@ -89,10 +89,10 @@ def test_the_full_sizes_are_large_enough_for_the_kernels():
         return [parameter.default for parameter in list(inspect.signature(workload).parameters.values())[1:]]
 
     with mock.patch.object(dispatch, "use_kernels", return_value=True):
-        assert dispatch.fuse_matrix(torch.empty(sizes(workloads.sinkhorn), device="meta"))
-        for rows, clusters in map(sizes, (workloads.swapped_loss, workloads.hard_loss)):
+        assert dispatch.fuse_matrix(torch.empty(sizes(gpu.sinkhorn_workload), device="meta"))
+        for rows, clusters in map(sizes, (gpu.swapped_loss_workload, gpu.hard_loss_workload)):
             assert dispatch.fuse_products(torch.empty(2, rows, 128), clusters, None)
-        assert dispatch.fuse_kmeans(CPU, torch.float32, sizes(workloads.kmeans)[1], 128)
+        assert dispatch.fuse_kmeans(CPU, torch.float32, sizes(gpu.kmeans_workload)[1], 128)
 
 
 @pytest.mark.slow

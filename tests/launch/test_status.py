@@ -1,6 +1,7 @@
 """`equipart status`, on copies of one real run whose files are then changed."""
 
 import csv
+import dataclasses
 import json
 import shutil
 
@@ -202,7 +203,8 @@ def test_a_password_that_a_release_stored_is_not_shown(add_run, tmp_path, monkey
     for name in "ab":
         run_dir = add_run(name, tag=f"https://ann:s3cr3t@{name}.invalid/set")
     config = yaml.safe_load((run_dir / "config.yaml").read_text())
-    Job(config, {"tag": r"https\://ann\:s3cr3t@b.invalid/set"}, ["tag"]).save(run_dir)
+    job = Job(config, {"tag": r"https\://ann\:s3cr3t@b.invalid/set"}, ["tag"])
+    write_json(run_dir / "job.json", {"version": 1} | dataclasses.asdict(job))
     for flags in ([], ["--csv"], ["--json"]):
         output = printed("status", tmp_path, *flags)
         assert "https://b.invalid/set" in output and "s3cr3t" not in output

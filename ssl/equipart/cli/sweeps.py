@@ -25,7 +25,7 @@ def sweep(
 ) -> None:
     """Train every combination of values, locally or on SLURM. Repeat the command to resume unfinished runs."""
     if cancel:
-        from equipart.launch.sweep.cancel import cancel as cancel_sweep
+        from equipart.launch.sweep.status import cancel_sweep
 
         if dry_run:
             raise InputError("--cancel has no dry run; equipart status lists what it would stop")

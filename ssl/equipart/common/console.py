@@ -1,6 +1,6 @@
 """Messages and progress, from rank 0 alone: a bar in a terminal, and plain lines in a log file.
 
-All of it obeys the level of the standard logger `equipart`, so a program can silence it.
+Both obey the level of the standard logger `equipart`, so a program can silence them.
 """
 
 import logging
@@ -12,12 +12,13 @@ from datetime import timedelta
 from typing import ClassVar, Self
 
 import rich.progress
-from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_DRAWS = 0.1
+_UNWRAPPED_WIDTH = 10_000  # for output that is not a terminal
 
 
 class _ConsoleHandler(logging.Handler):
@@ -54,6 +55,16 @@ def format_scores(scores: Mapping[str, float]) -> str:
 
 def format_seconds(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
+
+
+def print_table(header: list[str], rows: list[list[str]], colours: Mapping[str, str] | None = None) -> None:
+    """Print a command's result, whatever the logger's level. `colours` are those of cells with a certain text."""
+    table = Table(box=None, pad_edge=False)
+    for title in header:
+        table.add_column(Text(title), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(cell, (colours or {}).get(cell, "")) for cell in row))  # Text, so that [4,8] is no markup.
+    Console(width=None if sys.stdout.isatty() else _UNWRAPPED_WIDTH).print(table)
 
 
 class ProgressDisplay:
@@ -121,13 +132,3 @@ class ProgressDisplay:
 def _is_rank0() -> bool:
     dist = sys.modules.get("torch.distributed")  # Not imported here, so that `equipart status` is instant.
     return dist is None or not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
-
-
-# The tables of `equipart check`.
-
-
-def print_table(headings: list[str], lines: list[list[str]]) -> None:
-    table = Table(*headings, box=box.SIMPLE_HEAD)
-    for line in lines:
-        table.add_row(*line)
-    Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)

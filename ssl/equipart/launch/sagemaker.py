@@ -9,7 +9,7 @@ from pathlib import Path
 from equipart.distributed.startup.rendezvous import integer_variable, read_rank_info
 from equipart.errors import InputError
 from equipart.launch.processes import Hosts, run_ranks
-from equipart.storage.ownership import replacing
+from equipart.storage.result_folder import ResultFolder
 
 _DEFAULT_PORT = 29500
 _RESULT_FILES = (
@@ -26,10 +26,9 @@ def sagemaker_model_dir() -> Path | None:
 
 def copy_results(run_dir: Path, destination: Path) -> None:
     """Copy a run's results, without its checkpoints and curves."""
-    destination.mkdir(parents=True, exist_ok=True)
     for name in _RESULT_FILES:
         if (run_dir / name).is_file():
-            with replacing(destination / name) as partial:
+            with ResultFolder(destination).write(name) as partial:
                 shutil.copyfile(run_dir / name, partial)
 
 

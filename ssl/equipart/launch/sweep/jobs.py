@@ -1,24 +1,25 @@
-"""`job.json` and `log.txt`, which a sweep adds to each of its runs' folders."""
+"""What a sweep adds to its folder: each run's `job.json` and `log.txt`, and a folder for each launch."""
 
 import dataclasses
 import hashlib
 import json
 import re
+import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from equipart.common.passwords import without_stored_password
 from equipart.common.schema import SECTIONS, defining_settings
 from equipart.common.validation import check_arguments
 from equipart.errors import InputError
-from equipart.storage.ownership import adopt, replace_text
 from equipart.storage.records import FORMAT_VERSION, UnusableRecord, read_record
+from equipart.storage.result_folder import ResultFolder
 
 JOB_FILE = "job.json"
 LOG_FILE = "log.txt"
+CANCEL_FILE = "cancel"  # in a local runner's folder
 ATTEMPT_MARK = "--- "  # starts the line before each attempt in the log
 
 _MAX_LABEL_LENGTH = 48
@@ -46,7 +47,6 @@ class Job:
         if not record:
             return None
         try:
-            record = {"asked": None, "choices": None} | record
             fields = {field.name: record[field.name] for field in dataclasses.fields(cls)}
             job = cls(**check_arguments(cls, fields, ""))
             job._check()
@@ -54,9 +54,6 @@ class Job:
             raise UnusableRecord(f"{run_dir / JOB_FILE} is damaged: it has no {error}") from error
         except InputError as error:
             raise UnusableRecord(f"{run_dir / JOB_FILE} is damaged: {error}") from error
-        for key, value in job.overrides.items():
-            if "\\://" in value:  # Releases stored URLs in Hydra's grammar, with their passwords.
-                job.overrides[key] = without_stored_password(value.replace("\\:", ":"))
         return job
 
     def _check(self) -> None:
@@ -77,12 +74,7 @@ class Job:
 
     def save(self, run_dir: Path) -> None:
         """A `job.json` that is damaged, edited or someone else's is kept beside the new one."""
-        run_dir.mkdir(exist_ok=True)
-        with suppress(InputError):
-            if Job.load(run_dir):
-                adopt(run_dir / JOB_FILE)  # Format 1 has no record of what was written.
-        record = {"version": FORMAT_VERSION} | dataclasses.asdict(self)
-        replace_text(run_dir / JOB_FILE, json.dumps(record, indent=2) + "\n")
+        ResultFolder(run_dir).write_json(JOB_FILE, {"version": FORMAT_VERSION} | dataclasses.asdict(self))
 
     @property
     def fingerprint(self) -> str:
@@ -111,3 +103,12 @@ def mark_attempt(run_dir: Path, event: str) -> None:
     run_dir.mkdir(exist_ok=True)
     with (run_dir / LOG_FILE).open("a", encoding="utf-8") as log:
         log.write(f"\n{ATTEMPT_MARK}{time.strftime('%Y-%m-%d %H:%M:%S')} {event}\n")
+
+
+def make_launch_folder(parent: Path, prefix: str) -> Path:
+    """A new folder with a unique name, open to whoever may use `parent`."""
+    parent.mkdir(exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    with suppress(OSError):  # Some file systems have no modes.
+        folder.chmod(parent.stat().st_mode)
+    return folder

@@ -4,11 +4,10 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from shutil import rmtree
@@ -16,14 +15,12 @@ from typing import Self
 
 from equipart.common.console import warn
 from equipart.common.schema import TrainSettings
-from equipart.common.signals import STOP_SIGNALS
-from equipart.launch.sweep.jobs import LOG_FILE, Job, mark_attempt
+from equipart.common.signals import STOP_SIGNALS, handle_signals
+from equipart.launch.processes import RANK_VARIABLES
+from equipart.launch.sweep.jobs import CANCEL_FILE, LOG_FILE, Job, make_launch_folder, mark_attempt
 from equipart.storage.files import lock_folder
 
-CANCEL_FILE = "cancel"  # in a runner's folder
-
 _MAX_CONCURRENT_CPU_JOBS = 4
-_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "SLURM_STEP_NUM_TASKS", "SUBMITIT_EXECUTOR")
 
 
 def allocate_slots(gpus: list[str], cores: int, ranks: int, at_once: int | None, jobs: int) -> list[dict[str, str]]:
@@ -69,28 +66,23 @@ class Runner:
     """
 
     def __init__(self, sweep_dir: Path, code: Path, ranks: int) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix=".runner-", dir=sweep_dir))
-        with suppress(OSError):  # Some file systems have no modes.
-            self.folder.chmod(sweep_dir.stat().st_mode)
-        self._lock = lock_folder(self.folder)
+        self.folder = make_launch_folder(sweep_dir, ".runner-")
+        self._cleanup = ExitStack()
         self._code = code
         self._ranks = ranks
         self._waiting: deque[tuple[Path, Job]] = deque()
         self._stopping = False
 
     def __enter__(self) -> Self:
-        signals: list[signal.Signals] = list(STOP_SIGNALS)
+        self._cleanup.callback(rmtree, self.folder, ignore_errors=True)
+        self._cleanup.enter_context(lock_folder(self.folder))
         # Jobs run in their own sessions and get no SIGHUP. Stop them when the terminal closes, except under nohup.
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-            signals.append(signal.SIGHUP)
-        self._previous_handlers = {number: signal.signal(number, self._stop) for number in signals}
+        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+        self._cleanup.enter_context(handle_signals([*STOP_SIGNALS, *hangup], self._stop))
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous_handlers.items():
-            signal.signal(number, handler)
-        self._lock.close()
-        rmtree(self.folder, ignore_errors=True)
+        self._cleanup.close()
 
     def add(self, run_dir: Path, job: Job) -> None:
         job.runner = self.folder.name
@@ -121,7 +113,7 @@ class Runner:
 
     def _start(self, run_dir: Path, variables: dict[str, str]) -> subprocess.Popen[bytes]:
         # If the sweep itself runs inside a batch job, its runs must not inherit that job's rank.
-        inherited = {name: value for name, value in os.environ.items() if name not in _LAUNCHER_VARIABLES}
+        inherited = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
         python_path = os.pathsep.join(filter(None, [str(self._code), os.environ.get("PYTHONPATH")]))
         with (run_dir / LOG_FILE).open("ab") as log:
             return subprocess.Popen(

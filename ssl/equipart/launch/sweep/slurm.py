@@ -7,18 +7,18 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from equipart.common.passwords import refuse_password
+from equipart.common.signals import handle_signals
 from equipart.common.validation import Count, Natural, Positive
 from equipart.errors import InputError
-from equipart.launch.sweep.jobs import Job, mark_attempt
+from equipart.launch.sweep.jobs import Job, make_launch_folder, mark_attempt
 
 SLURM_FOLDER = "slurm"  # has a folder for each submission: its script, and the output of SLURM and of ranks above 0
 
@@ -136,8 +136,10 @@ def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile)
     if CREDENTIALS in os.environ and not {"ALL", CREDENTIALS} & set(exported):
         raise InputError(f"a URL's password reaches the jobs only in {CREDENTIALS}: add that name to sbatch's export")
     name = re.sub(r"[^\w.-]+", "_", sweep_dir.name, flags=re.ASCII)
+    # A job unpickles a file that is named after its id. In a shared folder, that could be an older job's.
+    folder = make_launch_folder(sweep_dir / SLURM_FOLDER, time.strftime("%Y-%m-%d_%H-%M-%S_"))
     # -P keeps the working directory off sys.path, so that jobs import the snapshot of the user's modules.
-    executor = submitit.SlurmExecutor(_new_submission_folder(sweep_dir), python=f"{shlex.quote(sys.executable)} -P")
+    executor = submitit.SlurmExecutor(folder, python=f"{shlex.quote(sys.executable)} -P")
     executor.update_parameters(
         job_name=name,
         partition=profile.partition,
@@ -198,25 +200,15 @@ def _submission_time_limit() -> Iterator[None]:
         has_expired = True
         raise TimeoutError
 
-    previous = signal.signal(signal.SIGALRM, expire)
-    signal.alarm(_SUBMIT_SECONDS)
-    try:
-        yield
-    finally:
-        signal.alarm(0)
-        signal.signal(signal.SIGALRM, previous)
-        if has_expired:
-            raise InputError(f"sbatch did not answer within {_SUBMIT_SECONDS} s; check squeue before you submit again")
-
-
-def _new_submission_folder(sweep_dir: Path) -> Path:
-    """A job unpickles a file that is named after its id. In a shared folder, that could be an older job's."""
-    parent = sweep_dir / SLURM_FOLDER
-    parent.mkdir(exist_ok=True)
-    folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir=parent))
-    with suppress(OSError):  # Some file systems have no modes.
-        folder.chmod(parent.stat().st_mode)
-    return folder
+    with handle_signals([signal.SIGALRM], expire):
+        signal.alarm(_SUBMIT_SECONDS)
+        try:
+            yield
+        finally:
+            signal.alarm(0)
+            if has_expired:
+                advice = "check squeue before you submit again"
+                raise InputError(f"sbatch did not answer within {_SUBMIT_SECONDS} s; {advice}")
 
 
 def queued(jobs: Iterable[Job]) -> dict[str, tuple[str, str]]:

@@ -23,75 +23,12 @@ from equipart.launch.sweep.local import Runner, allocate_slots
 from equipart.launch.sweep.status import LIVE, RunState, find_runs, survey
 from equipart.launch.sweep.status_tables import print_tables
 from equipart.storage.files import lock_folder
-from equipart.storage.records import UnusableRecord, flatten, has_checkpoint, lost_results, put
+from equipart.storage.records import SUMMARY_FILE, UnusableRecord, flatten, has_checkpoint, put
+from equipart.storage.result_folder import ResultFolder
 from equipart.storage.trust import walk
 from equipart.training import compose_settings
 from equipart.training.config.merge import check_stored_config, fill_missing_keys, makes_same_choices
 from equipart.training.config.request import GROUPS, Request
-
-# Matches jobs to the runs already in a sweep's folder, by their explicit settings and not by the defaults.
-
-
-def place_jobs(sweep_dir: Path, jobs: Sequence[Job], earlier: Mapping[Path, Job]) -> dict[Path, Job]:
-    """Assign each job a folder. A job that repeats an earlier run, or adds a seed to it, inherits its settings."""
-    runs = {run_dir: _RunIdentity(job) for run_dir, job in earlier.items()}
-    placed: dict[Path, Job] = {}
-    for job in jobs:
-        identity = _RunIdentity(job)
-        matches = [run_dir for run_dir, run in runs.items() if identity.matches(run)]
-        matches.sort(key=lambda run_dir: runs[run_dir].settings != identity.settings)  # exact matches first
-        same_seed = [run_dir for run_dir in matches if runs[run_dir].seed == identity.seed and run_dir not in placed]
-        if matches:
-            best = same_seed[0] if same_seed else matches[0]
-            inherited = _inherit_config(earlier[best].config, job)
-            check_stored_config(inherited, best, asked=job.config)
-            job.config = inherited
-        run_dir = same_seed[0] if same_seed else sweep_dir / job.folder_name
-        placed[run_dir] = job
-    return placed
-
-
-class _RunIdentity:
-    def __init__(self, job: Job) -> None:
-        self.config = job.config
-        self.settings = defining_settings(fill_missing_keys(job.config), job.swept)
-        self.seed = self.settings.pop("seed", None)
-        # A job.json of format 1 may have only the overrides, without `asked` and `choices`.
-        overrides = {key.lstrip("+~"): value for key, value in job.overrides.items()}
-        explicit = set(overrides if job.asked is None else job.asked)
-        self.keys = explicit - set(GROUPS)
-        self.groups = frozenset(explicit & set(GROUPS))
-        if job.choices:
-            self.choices = job.choices
-        else:
-            self.choices = {"experiment": None, "optim": None} | {key: overrides[key] for key in self.groups}
-
-    def matches(self, earlier: "_RunIdentity") -> bool:
-        """Whether the two runs agree on every setting that is explicit in either, apart from the seed."""
-        if self.settings == earlier.settings:
-            return True
-        if any(self._value(key) != earlier._value(key) for key in self.keys | earlier.keys):
-            return False
-        request = Request(self.config, frozenset(self.keys), self.groups | earlier.groups, dict(self.choices))
-        return makes_same_choices(earlier.config, earlier.choices, request)
-
-    def _value(self, key: str) -> Any:
-        """The value of `key`. If it names a whole view, as in `~views.small`, all of that view's settings."""
-        is_whole_view = key.startswith("views.") and key.count(".") == 1
-        if key in self.settings or not is_whole_view:
-            return self.settings.get(key)
-        return {name: value for name, value in self.settings.items() if name.startswith(f"{key}.")}
-
-
-def _inherit_config(stored: dict[str, Any], job: Job) -> dict[str, Any]:
-    """`stored`, with the job's seed and its settings for speed, logging and stopping."""
-    config = copy.deepcopy(stored)
-    config.pop("logger", None)  # Its arguments may be for another class than the job's.
-    for key, value in flatten(job.config).items():
-        if key == "seed" or not mark_of(key).changes_result:
-            put(config, key, value)
-    return config
-
 
 _MAX_LOCAL_PROCESSES = 1000
 
@@ -179,7 +116,7 @@ def _check_folder(folder: Path) -> Path:
         raise InputError(f"a sweep's path cannot contain {unusable[0]!r}, and {path} does")
     if path.exists() and not path.is_dir():
         raise InputError(f"{folder} is not a folder")
-    if (path / "summary.json").exists() or (path / JOB_FILE).exists():
+    if (path / SUMMARY_FILE).exists() or (path / JOB_FILE).exists():
         raise InputError(f"{folder} is a run; a sweep needs a folder for its runs")
     return path
 
@@ -187,7 +124,7 @@ def _check_folder(folder: Path) -> Path:
 def _build_jobs(grid: Grid, ranks: int) -> list[Job]:
     """Compose and validate every run. Return one job for each distinct set of settings."""
     jobs: dict[str, Job] = {}
-    with ProgressDisplay("checking run", len(grid.runs), delay=1) as progress:
+    with ProgressDisplay("checking run", len(grid.runs)) as progress:
         for number, overrides in enumerate(grid.runs, 1):
             progress.update(number)
             try:
@@ -235,6 +172,70 @@ def _select_pending(sweep_dir: Path, jobs: list[Job], *, verbose: bool) -> dict[
     return pending
 
 
+def place_jobs(sweep_dir: Path, jobs: Sequence[Job], earlier: Mapping[Path, Job]) -> dict[Path, Job]:
+    """Assign each job a folder. A job that repeats an earlier run, or adds a seed to it, inherits its settings.
+
+    Runs are matched by what was asked for, so that new defaults do not make them new runs.
+    """
+    runs = {run_dir: _RunIdentity(job) for run_dir, job in earlier.items()}
+    placed: dict[Path, Job] = {}
+    for job in jobs:
+        identity = _RunIdentity(job)
+        matches = [run_dir for run_dir, run in runs.items() if identity.matches(run)]
+        matches.sort(key=lambda run_dir: runs[run_dir].settings != identity.settings)  # exact matches first
+        same_seed = [run_dir for run_dir in matches if runs[run_dir].seed == identity.seed and run_dir not in placed]
+        if matches:
+            best = same_seed[0] if same_seed else matches[0]
+            inherited = _inherit_config(earlier[best].config, job)
+            check_stored_config(inherited, best, asked=job.config)
+            job.config = inherited
+        run_dir = same_seed[0] if same_seed else sweep_dir / job.folder_name
+        placed[run_dir] = job
+    return placed
+
+
+class _RunIdentity:
+    def __init__(self, job: Job) -> None:
+        self.config = job.config
+        self.settings = defining_settings(fill_missing_keys(job.config), job.swept)
+        self.seed = self.settings.pop("seed", None)
+        # A job.json of format 1 may have only the overrides, without `asked` and `choices`.
+        overrides = {key.lstrip("+~"): value for key, value in job.overrides.items()}
+        explicit = set(overrides if job.asked is None else job.asked)
+        self.keys = explicit - set(GROUPS)
+        self.groups = frozenset(explicit & set(GROUPS))
+        if job.choices:
+            self.choices = job.choices
+        else:
+            self.choices = {"experiment": None, "optim": None} | {key: overrides[key] for key in self.groups}
+
+    def matches(self, earlier: "_RunIdentity") -> bool:
+        """Whether the two runs agree on every setting that is explicit in either, apart from the seed."""
+        if self.settings == earlier.settings:
+            return True
+        if any(self._value(key) != earlier._value(key) for key in self.keys | earlier.keys):
+            return False
+        request = Request(self.config, frozenset(self.keys), self.groups | earlier.groups, dict(self.choices))
+        return makes_same_choices(earlier.config, earlier.choices, request)
+
+    def _value(self, key: str) -> Any:
+        """The value of `key`. If it names a whole view, as in `~views.small`, all of that view's settings."""
+        is_whole_view = key.startswith("views.") and key.count(".") == 1
+        if key in self.settings or not is_whole_view:
+            return self.settings.get(key)
+        return {name: value for name, value in self.settings.items() if name.startswith(f"{key}.")}
+
+
+def _inherit_config(stored: dict[str, Any], job: Job) -> dict[str, Any]:
+    """`stored`, with the job's seed and its settings for speed, logging and stopping."""
+    config = copy.deepcopy(stored)
+    config.pop("logger", None)  # Its arguments may be for another class than the job's.
+    for key, value in flatten(job.config).items():
+        if key == "seed" or not mark_of(key).changes_result:
+            put(config, key, value)
+    return config
+
+
 def _load_jobs(sweep_dir: Path) -> dict[Path, Job]:
     jobs = {}
     for path in sorted(sweep_dir.glob(f"*/{JOB_FILE}")):
@@ -251,7 +252,7 @@ def _needs_start(state: RunState, job: Job) -> bool:
         # With the same limit, the run would stop again at once.
         return bool(flatten(state.config).get(state.reason) != flatten(job.config).get(state.reason))
     if state.status == "done":
-        return bool(lost_results(state.run_dir)) and has_checkpoint(state.run_dir)
+        return bool(ResultFolder(state.run_dir).lost_results()) and has_checkpoint(state.run_dir)
     return state.status not in LIVE
 
 

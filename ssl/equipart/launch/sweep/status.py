@@ -1,23 +1,23 @@
-"""The state of every run under a folder, from their files and SLURM's queue."""
+"""The state of every run under a folder, from their files, their logs and SLURM's queue; and cancelling them."""
 
 import hashlib
 import json
 import math
 import os
 import re
-import sys
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from equipart.common.console import warn
 from equipart.common.signals import STOP_SIGNALS, stopped_by_signal
 from equipart.errors import InputError
 from equipart.launch.processes import describe_signal
 from equipart.launch.sweep import slurm
-from equipart.launch.sweep.jobs import ATTEMPT_MARK, JOB_FILE, LOG_FILE, Job
-from equipart.launch.sweep.slurm import SLURM_FOLDER
+from equipart.launch.sweep.jobs import ATTEMPT_MARK, CANCEL_FILE, JOB_FILE, LOG_FILE, Job
 from equipart.storage.files import is_locked
-from equipart.storage.records import SUMMARY_FILE, read_config, read_summary
+from equipart.storage.records import CONFIG_FILE, SUMMARY_FILE, read_config, read_summary
 
 LIVE = ("queued", "running")
 SCORES = ("acc", "nmi", "ami", "ari", "knn", "linear")
@@ -31,6 +31,20 @@ _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(["health", "code", "data"], dict),
     "changes": list,
 }
+
+_CANCEL_SECONDS = 90  # By default SLURM kills a job 30 s after SIGTERM.
+_LOG_TAIL_BYTES = 1 << 20
+_ATTEMPT = re.compile(rf"^{ATTEMPT_MARK}\d{{4}}-|^submitit INFO .* Starting with", re.MULTILINE)
+_CANCELLED = re.compile(r"CANCELLED AT \S+( DUE TO SIGNAL \w+)? \*\*\*")
+# In order of priority, causes before effects: a rank killed by the system makes the other ranks fail, and then srun.
+_ERROR_PATTERNS = [
+    re.compile(pattern, re.MULTILINE)
+    for pattern in (
+        r"error: (.*(?:oom.kill|DUE TO TIME LIMIT|DUE TO NODE FAILURE).*)",
+        r"^error: (.+)|^Traceback \(most recent call last\):\n(?:[ \t].*\n)+(.+)",
+        r"^(?:slurmstepd\S*|srun): error: (?!\*\*\*)(.+)",
+    )
+]
 
 
 @dataclass
@@ -67,7 +81,7 @@ def find_runs(folder: Path) -> list[Path]:
         raise InputError(f"{folder} is not a folder")
     found = []
     for parent, folders, files in os.walk(folder.absolute()):
-        is_run = JOB_FILE in files or ("summary.json" in files and "config.yaml" in files)
+        is_run = JOB_FILE in files or (SUMMARY_FILE in files and CONFIG_FILE in files)
         if is_run:
             found.append(Path(parent))
             folders.clear()  # Do not descend into a run.
@@ -91,7 +105,7 @@ def survey(run_dirs: list[Path], *, need_queue: bool = False) -> list[RunState]:
     except InputError as error:
         if need_queue:
             raise
-        print(f"warning: jobs in the queue may show as cancelled or failed, because {error}", file=sys.stderr)
+        warn(f"jobs in the queue may show as cancelled or failed, because {error}")
         queue = None
     for state in states:
         if state.reason is None:
@@ -100,6 +114,27 @@ def survey(run_dirs: list[Path], *, need_queue: bool = False) -> list[RunState]:
             except (InputError, OSError) as error:
                 state.reason = str(error)
     return states
+
+
+def cancel_sweep(sweep_dir: Path) -> None:
+    """Stop the sweep's jobs, and wait until they have saved and exited, so that the next command can resume them."""
+    states = [state for state in survey(find_runs(sweep_dir), need_queue=True) if state.job]
+    if not states:
+        raise InputError(f"{sweep_dir} holds no sweep")
+    live = {state.run_dir: state.job for state in states if state.job and state.status in LIVE}
+    job_ids = list(slurm.queued(live.values()))
+    if job_ids:
+        slurm.cancel(job_ids)
+    runners = {run_dir.parent / job.runner for run_dir, job in live.items() if job.runner}
+    for runner in runners:
+        if _is_runner_alive(runner):
+            (runner / CANCEL_FILE).touch()
+    deadline = time.monotonic() + _CANCEL_SECONDS
+    while left := [state.run_dir for state in survey(list(live)) if state.status in LIVE]:
+        if time.monotonic() > deadline:
+            raise InputError(f"{len(left)} runs have not ended after {_CANCEL_SECONDS} s, among them {left[0]}")
+        time.sleep(1)
+    print(f"cancelled {len(live)} of {len(states)} runs; repeat the sweep's command to resume them")
 
 
 def _read_checked_summary(run_dir: Path) -> dict[str, Any]:
@@ -126,7 +161,7 @@ def _update_status(state: RunState, queue: dict[str, tuple[str, str]] | None) ->
     run_dir = state.run_dir
     job = state.job
     state.config = job.config if job else read_config(run_dir)
-    if job and (run_dir / "config.yaml").exists():
+    if job and (run_dir / CONFIG_FILE).exists():
         state.resolved = read_config(run_dir)
     live = _live_status(run_dir, job, queue or {})
     # Read the summary after the liveness check, or a run that has just finished would look killed.
@@ -167,37 +202,21 @@ def _live_status(run_dir: Path, job: Job | None, queue: dict[str, tuple[str, str
         if state in ("RUNNING", "COMPLETING"):
             return "running", None
         return "queued", state.lower() if reason == "None" else reason
-    if job and job.runner and job.exit_status is None and is_runner_alive(run_dir.parent / job.runner):
+    if job and job.runner and job.exit_status is None and _is_runner_alive(run_dir.parent / job.runner):
         return "queued", None
     return None
 
 
-def is_runner_alive(folder: Path) -> bool:
+def _is_runner_alive(folder: Path) -> bool:
     """Whether a local sweep still holds its folder. Without file locks, whether the folder exists."""
     return folder.is_dir() and is_locked(folder) is not False
 
 
-# Finds the root cause of a job's last failed attempt in its logs.
-
-_TAIL_BYTES = 1 << 20
-_ATTEMPT = re.compile(rf"^{ATTEMPT_MARK}\d{{4}}-|^submitit INFO .* Starting with", re.MULTILINE)
-_CANCELLED = re.compile(r"CANCELLED AT \S+( DUE TO SIGNAL \w+)? \*\*\*")
-# In order of priority, causes before effects: a rank killed by the system makes the other ranks fail, and then srun.
-_ERROR_PATTERNS = [
-    re.compile(pattern, re.MULTILINE)
-    for pattern in (
-        r"error: (.*(?:oom.kill|DUE TO TIME LIMIT|DUE TO NODE FAILURE).*)",
-        r"^error: (.+)|^Traceback \(most recent call last\):\n(?:[ \t].*\n)+(.+)",
-        r"^(?:slurmstepd\S*|srun): error: (?!\*\*\*)(.+)",
-    )
-]
-
-
 def first_error(run_dir: Path, job: Job) -> str | None:
-    """Return the error, or None if the job succeeded, was cancelled or never started."""
+    """The cause of the last attempt's failure, by its logs. None if it succeeded, was cancelled or never started."""
     paths = [run_dir / LOG_FILE]
     if job.slurm_job:
-        paths += sorted((run_dir.parent / SLURM_FOLDER).rglob(f"{job.slurm_job}_*_log.out"))
+        paths += sorted((run_dir.parent / slurm.SLURM_FOLDER).rglob(f"{job.slurm_job}_*_log.out"))
     logs = [_read_last_attempt(path) for path in paths if path.is_file()]
     clean_statuses = {0}
     for number in STOP_SIGNALS:
@@ -218,7 +237,7 @@ def first_error(run_dir: Path, job: Job) -> str | None:
 
 def _read_last_attempt(path: Path) -> str:
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+        file.seek(max(0, path.stat().st_size - _LOG_TAIL_BYTES))
         text = file.read().decode(errors="replace")
     last_attempt = _ATTEMPT.split(text)[-1]
     return re.sub(r"(?m)^\[rank\d+\]: ?", "", last_attempt)  # torch prefixes each line of a traceback.

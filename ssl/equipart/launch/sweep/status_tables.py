@@ -1,4 +1,4 @@
-"""`equipart status`: prints runs and their comparison as tables, JSON, CSV, Markdown or LaTeX."""
+"""`equipart status`: prints runs and their comparison as tables, JSON, CSV, Markdown or LaTeX. Text stays text."""
 
 import csv
 import json
@@ -8,10 +8,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
+from equipart.common.console import print_table
 from equipart.errors import InputError
 from equipart.launch.sweep.comparison import Group, compare, get_metrics, ranking_metric
 from equipart.launch.sweep.status import SCORES, RunState
@@ -26,10 +23,25 @@ _COLOURS = {
     "stalled": "yellow",
     "drifted": "yellow",
 }
-_UNWRAPPED_WIDTH = 10_000  # for output that is not a terminal
+_LATEX_ESCAPES = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "[": "{[}",  # At the start of a row, these two would be arguments of the line break before it.
+        "*": "{*}",
+        "±": r"$\pm$",
+        "\n": " ",
+    }
+)
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])")  # An underscore within a word is text.
 
 
-def print_json(states: list[RunState], sort: str | None = None) -> None:
+def print_json(states: list[RunState], sort: str | None) -> None:
     rows = [
         {
             "run_dir": str(state.run_dir),
@@ -50,7 +62,7 @@ def print_json(states: list[RunState], sort: str | None = None) -> None:
     print(json.dumps(rows, indent=2))
 
 
-def print_csv(states: list[RunState], sort: str | None = None) -> None:
+def print_csv(states: list[RunState], sort: str | None) -> None:
     groups = compare(states, sort)
     keys = groups[0].settings if groups else {}
     other_keys = groups[0].other_settings if groups else {}
@@ -69,12 +81,27 @@ def print_csv(states: list[RunState], sort: str | None = None) -> None:
         writer.writerow(row)
 
 
-def print_markdown(states: list[RunState], sort: str | None = None) -> None:
-    print(markdown_table(*_comparison_table(compare(states, sort), sort)))
+def print_markdown(states: list[RunState], sort: str | None) -> None:
+    def print_row(cells: list[str]) -> None:
+        escaped = [_MARKDOWN_SYNTAX.sub(r"\\\g<0>", cell.replace("\n", " ")) for cell in cells]
+        print(f"| {' | '.join(escaped)} |")
+
+    header, rows = _comparison_table(compare(states, sort), sort)
+    print_row(header)
+    print("|---" * len(header) + "|")
+    for row in rows:
+        print_row(row)
 
 
-def print_latex(states: list[RunState], sort: str | None = None) -> None:
-    print(latex_table(*_comparison_table(compare(states, sort), sort)))
+def print_latex(states: list[RunState], sort: str | None) -> None:
+    """A `tabular` that needs no package."""
+
+    def line(cells: list[str]) -> str:
+        return " & ".join(cell.translate(_LATEX_ESCAPES) for cell in cells) + r" \\"
+
+    header, rows = _comparison_table(compare(states, sort), sort)
+    begin = r"\begin{tabular}{" + "l" * len(header) + "}"
+    print(begin, r"\hline", line(header), r"\hline", *map(line, rows), r"\hline", r"\end{tabular}", sep="\n")
 
 
 def print_tables(folder: Path, states: list[RunState], sort: str | None = None) -> None:
@@ -117,7 +144,7 @@ def _print_runs(folder: Path, states: list[RunState], sort: str | None) -> None:
             cells.append(str(summary.get("split", "")))
         rows.append([_display_name(folder, state), state.status, step, restarts, health, *cells])
     score_titles = [*names, "split"] if has_scores else names
-    _print_table(["run", "status", "step", "restarts", "health", *score_titles], rows)
+    print_table(["run", "status", "step", "restarts", "health", *score_titles], rows, _COLOURS)
     counts = Counter(state.status for state in states)
     print(", ".join(f"{count} {status}" for status, count in counts.items()))
 
@@ -142,7 +169,7 @@ def _print_comparison(groups: list[Group], sort: str | None) -> None:
     if metric in SCORES and splits:
         order += f" on the {' and '.join(sorted(splits))} split"
     print(f"\nMean ± deviation over seeds, best first by {order}:")
-    _print_table(*_comparison_table(groups, sort))
+    print_table(*_comparison_table(groups, sort))
     if groups[0].other_settings:
         _print_other_settings(groups)
 
@@ -170,29 +197,14 @@ def _comparison_table(groups: list[Group], sort: str | None) -> tuple[list[str],
 
 def _print_other_settings(groups: list[Group]) -> None:
     titles = [" ".join(group.settings.values()) for group in groups]
-    rows = []
-    for key in groups[0].other_settings:
-        values = [group.other_settings[key] for group in groups]
-        rows.append([key, *values])
+    rows = [[key, *(group.other_settings[key] for group in groups)] for key in groups[0].other_settings]
     print("\nThese rows also differ in:")
-    _print_table(["setting", *titles], rows)
-
-
-def _print_table(header: list[str], rows: list[list[str]]) -> None:
-    table = Table(box=None, pad_edge=False)
-    for title in header:
-        table.add_column(Text(title), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in row))  # Text, so that [4,8] is not markup.
-    Console(width=None if sys.stdout.isatty() else _UNWRAPPED_WIDTH).print(table)
+    print_table(["setting", *titles], rows)
 
 
 def _metric_names(groups: list[Group]) -> list[str]:
     """The metrics that any group has."""
-    names: list[str] = []
-    for group in groups:
-        names += [name for name in group.metrics if name not in names]
-    return names
+    return list(dict.fromkeys(name for group in groups for name in group.metrics))
 
 
 def _display_name(folder: Path, state: RunState) -> str:
@@ -215,41 +227,3 @@ def _escape_formula(cell: str) -> str:
     if cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_negative_number:
         return f"'{cell}"
     return cell
-
-
-# Tables in Markdown and LaTeX, in which every cell stays plain text.
-
-_LATEX_ESCAPES = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "[": "{[}",  # At the start of a row, these two would be arguments of the line break before it.
-        "*": "{*}",
-        "±": r"$\pm$",
-        "\n": " ",
-    }
-)
-_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])")  # An underscore within a word is text.
-
-
-def markdown_table(header: list[str], rows: list[list[str]]) -> str:
-    def line(cells: list[str]) -> str:
-        escaped = [_MARKDOWN_SYNTAX.sub(r"\\\g<0>", cell.replace("\n", " ")) for cell in cells]
-        return f"| {' | '.join(escaped)} |"
-
-    return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])
-
-
-def latex_table(header: list[str], rows: list[list[str]]) -> str:
-    """A `tabular` that needs no package."""
-
-    def line(cells: list[str]) -> str:
-        return " & ".join(cell.translate(_LATEX_ESCAPES) for cell in cells) + r" \\"
-
-    begin = r"\begin{tabular}{" + "l" * len(header) + "}"
-    return "\n".join([begin, r"\hline", line(header), r"\hline", *map(line, rows), r"\hline", r"\end{tabular}"])

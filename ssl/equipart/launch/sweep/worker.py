@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from equipart.common.allocator import keep_freed_memory
-from equipart.common.signals import Stopped, run_or_exit
+from equipart.common.signals import Stopped, is_submitit_job, run_or_exit
 from equipart.errors import InputError, one_line_errors
 from equipart.launch.processes import Hosts, run_ranks
 from equipart.launch.sweep.jobs import JOB_FILE, LOG_FILE, Job, mark_attempt
@@ -26,7 +26,7 @@ def work(run_dir: Path, config: dict[str, Any]) -> None:
         return train(to_settings(config | {"run_dir": str(run_dir)}))
 
     keep_freed_memory()
-    if os.environ.get("SUBMITIT_EXECUTOR") == "slurm" and os.environ["SLURM_PROCID"] == "0":
+    if is_submitit_job() and os.environ["SLURM_PROCID"] == "0":
         _redirect_output(run_dir)
     with one_line_errors(), suppress(Stopped):
         run_or_exit(start)

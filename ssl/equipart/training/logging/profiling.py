@@ -12,8 +12,7 @@ from torch.profiler import profile, schedule
 
 from equipart.common.console import say, warn
 from equipart.distributed import get_rank
-from equipart.storage.files import write_text
-from equipart.storage.staging import staged
+from equipart.storage.result_folder import ResultFolder
 
 _WARMUP_STEPS = 10  # for compilation, cuDNN's search and the loader to fill
 _TRACED_STEPS = 5
@@ -77,9 +76,9 @@ def profile_steps(run_dir: Path, device: torch.device, steps: int) -> Iterator[C
         column = "device_time_total" if device.type == "cuda" else "cpu_time_total"
         table = profiler.key_averages().table(sort_by=column, row_limit=50, max_name_column_width=70)
         try:
-            with staged(folder) as staging:
+            with ResultFolder(folder).write_set() as staging:
                 profiler.export_chrome_trace(str(staging / "trace.json"))
-                write_text(staging / "table.txt", table)
+                (staging / "table.txt").write_text(table, encoding="utf-8")
         except (OSError, RuntimeError) as error:
             warn(f"the profile was not saved, and training goes on: {error}")
         else:

@@ -21,8 +21,7 @@ from torch.utils.tensorboard.summary import hparams
 
 from equipart.common.console import warn
 from equipart.common.schema import defining_settings
-from equipart.storage.files import append_whole, atomic, writing_to
-from equipart.storage.ownership import keep_aside
+from equipart.storage.files import append_whole, atomic, keep_aside, writing_to
 
 METRICS_FILE = "metrics.jsonl"
 TENSORBOARD_FOLDER = "tensorboard"

@@ -17,8 +17,8 @@ import numpy as np
 
 from equipart.common.console import say, warn
 from equipart.errors import InputError, describe_error
-from equipart.storage.ownership import replace_json
 from equipart.storage.records import FORMAT_VERSION, flatten
+from equipart.storage.result_folder import ResultFolder
 from equipart.training.logging.sinks import IDS_FILE, Tracker
 from equipart_data.sources.credentials import hide_credentials
 
@@ -250,4 +250,4 @@ def _read_ids(run_dir: Path) -> dict[str, str]:
 
 
 def _store_id(run_dir: Path, name: str, run_id: str) -> None:
-    replace_json(run_dir / IDS_FILE, {"version": FORMAT_VERSION, "ids": _read_ids(run_dir) | {name: run_id}})
+    ResultFolder(run_dir).write_json(IDS_FILE, {"version": FORMAT_VERSION, "ids": _read_ids(run_dir) | {name: run_id}})
