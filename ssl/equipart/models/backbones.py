@@ -4,31 +4,27 @@ import importlib
 import inspect
 import logging
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torchvision
-from torch import Tensor, nn
+from torch import nn
 
 from equipart.common.passwords import map_texts
 from equipart.common.targets import resolve_target
 from equipart.errors import InputError, is_out_of_memory
-from equipart.models.huggingface import pooling_option, read_processor
-from equipart.models.layers import fit_first_layer, set_input_channels
-from equipart.models.saved_names import quiet_loading
+from equipart.models.huggingface import make_transformers
+from equipart.models.layers import set_input_channels
 from equipart.models.tiny import TinyNet
 from equipart.storage.trust import check_nested_targets, check_stored_module, is_foreign, is_trusted, refusal, walk
 from equipart_data.sources.credentials import with_credentials
 
-IMAGENET_COLOURS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 TIMM_ANY_SIZE = {"dynamic_img_size": True, "dynamic_img_pad": True}
 INCEPTIONS = ("googlenet", "inception_v3")
-AUXILIARY_CLASSIFIERS = ("aux1", "aux2", "AuxLogits")  # theirs
 
 
 @dataclass
@@ -70,13 +66,11 @@ def make_backbone(name: str, options: dict[str, Any], *, pretrained: bool) -> Ba
             return Backbone(TinyNet(**options), options, {"mean": (0.5,) * channels, "std": (0.25,) * channels})
         if library == "class":
             return _make_user_class(model, options)
-        make = {"timm": _make_timm, "hf": _make_transformers}.get(library, _make_torchvision)
-        return make(model or name, options, pretrained)
-
-
-def is_needed(name: str, tensor: Tensor) -> bool:
-    """Whether features depend on it. Counts and tables of indices are not learned, and `pool` skips a dense pooler."""
-    return tensor.is_floating_point() and not name.endswith(("mask_token", "pooler.dense.weight", "pooler.dense.bias"))
+        if library == "hf":
+            return Backbone(*make_transformers(model, options, pretrained))
+        if library == "timm":
+            return _make_timm(model, options, pretrained)
+        return _make_torchvision(name, options, pretrained)
 
 
 @contextmanager
@@ -110,9 +104,7 @@ def _make_torchvision(name: str, options: dict[str, Any], pretrained: bool) -> B
     if name in INCEPTIONS and not pretrained:
         arguments.setdefault("init_weights", True)  # It is the default, but torchvision warns unless it is stated.
     model = torchvision.models.get_model(name, weights=weights, **arguments)
-    if name in INCEPTIONS:
-        _remove_auxiliary_classifiers(model)
-    _remove_classifier(model)
+    _remove_classifiers(model)
     if options.get("small_stem"):
         if pretrained or not isinstance(model, torchvision.models.ResNet):
             raise ValueError("encoder.small_stem is for ResNets, and does not fit their published weights")
@@ -133,20 +125,16 @@ def _make_torchvision(name: str, options: dict[str, Any], pretrained: bool) -> B
     return Backbone(model, options, colours | geometry | {"interpolation": preset.interpolation.value})
 
 
-def _remove_classifier(model: nn.Module) -> None:
-    """Every family names it differently, but it is always the last linear layer."""
+def _remove_classifiers(model: Any) -> None:
+    """Every family names its own differently, but it is always the last linear layer."""
+    if hasattr(model, "aux_logits"):  # With these, an Inception returns a tuple in training, and refuses small crops.
+        model.aux_logits = False
+        for name in {"aux1", "aux2", "AuxLogits"} & set(dir(model)):
+            setattr(model, name, None)
     names = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
     if not names:
         raise ValueError("it has no final linear layer to take features from")
     model.set_submodule(names[-1], nn.Identity())
-
-
-def _remove_auxiliary_classifiers(model: Any) -> None:
-    """With them, the network returns a tuple in training, and refuses small crops."""
-    model.aux_logits = False
-    for name in AUXILIARY_CLASSIFIERS:
-        if hasattr(model, name):
-            setattr(model, name, None)
 
 
 def _make_timm(name: str, options: dict[str, Any], pretrained: bool) -> Backbone:
@@ -199,71 +187,6 @@ def upstream_options(name: str) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key not in own}
 
 
-def _make_transformers(name: str, options: dict[str, Any], pretrained: bool) -> Backbone:
-    if "in_chans" in options:
-        return _make_transformers_for_bands(name, options, pretrained)
-    transformers = _import_extra("hf")
-    # Left unsaid, transformers would offer to run the code that a model's config names.
-    code = {"trust_remote_code": options.get("trust_remote_code", False)}
-    options = dict(options)
-    pooling = options.pop("pooling", "tokens")
-    if "config" in options:
-        config = transformers.AutoConfig.for_model(**options["config"])
-        _show_all_patches(config, pooling)
-        model = transformers.AutoModel.from_config(config, **code)
-        return Backbone(model.float(), options | pooling_option(model, pooling))
-    config = transformers.AutoConfig.from_pretrained(name, **(options | code))
-    _show_all_patches(config, pooling)
-    is_text_only = hasattr(config, "vocab_size") and not hasattr(config, "num_channels")
-    if is_text_only or hasattr(config, "text_config"):
-        raise ValueError("it reads text; timm:NAME has the image halves of CLIP and SigLIP")
-    if config.model_type == "timm_wrapper":
-        raise ValueError(f"it is one of timm's; name it timm:hf-hub:{name}")
-    if pretrained:
-        with quiet_loading():
-            model, report = transformers.AutoModel.from_pretrained(
-                name, config=config, output_loading_info=True, **code
-            )
-        _check_loaded(model, sorted(report["missing_keys"]), name)
-    else:
-        model = transformers.AutoModel.from_config(config, **code)
-    with quiet_loading():
-        processor = transformers.AutoImageProcessor.from_pretrained(name, **code)
-    stored = {"config": config.to_dict()} | pooling_option(model, pooling)
-    return Backbone(model.float(), stored, *read_processor(processor, getattr(config, "num_channels", 3)))
-
-
-def _check_loaded(model: nn.Module, missing: list[str], name: str) -> None:
-    """transformers draws the tensors that its file lacks at random, and goes on."""
-    state = model.state_dict()
-    if needed := [each for each in missing if is_needed(each, state[each])]:
-        raise ValueError(
-            f"its weights lack {needed[0]} and {len(needed) - 1} other tensors, which would stay random. If the file "
-            f"has them under a prefix, give it as encoder.weights, or to build_encoder('hf:{name}', weights=FILE)"
-        )
-    for each in missing:
-        if state[each].is_floating_point():
-            state[each].zero_()  # Otherwise no two builds would be the same encoder.
-
-
-def _show_all_patches(config: Any, pooling: str) -> None:
-    """ViT-MAE hides three patches in four, in evaluation too."""
-    if config.model_type == "vit_mae" and pooling != "tokens":
-        config.mask_ratio = 0.0
-
-
-def _make_transformers_for_bands(name: str, options: dict[str, Any], pretrained: bool) -> Backbone:
-    """These networks check their input against their config, so the one for RGB is made again."""
-    options = dict(options)
-    channels = options.pop("in_chans")
-    for_rgb = _make_transformers(name, options, pretrained)
-    stored = for_rgb.options | {"config": for_rgb.options["config"] | {"num_channels": channels}}
-    module = _make_transformers(name, options | stored, pretrained=False).module
-    if pretrained:
-        module.load_state_dict(fit_first_layer(for_rgb.module.state_dict(), module))
-    return replace(for_rgb, module=module, options=stored)
-
-
 def _import_user_class(path: str) -> type[nn.Module]:
     try:
         found = resolve_target(path)
@@ -285,26 +208,6 @@ def _import_extra(extra: str) -> ModuleType:
         raise InputError(
             f"{extra}: encoders need the extra '{extra}'. Install it with: pip install {package}"
         ) from error
-
-
-# What an encoder computed when it was stored, where today's defaults would give other features.
-
-# DINO, MAE and MoCo train these with ImageNet's statistics. timm's default weights have 0.5.
-SELF_SUPERVISED_VITS = re.compile(r"timm:vit_[a-z0-9]+_patch\d+_\d+")
-_TIMM_FEATURE_OPTIONS = ("num_heads", "global_pool", "act_layer")  # No tensor's shape shows them.
-
-
-def feature_options(name: str, description: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Arguments of `build_encoder` for a run's stored encoder. Checkpoints of format 1 may have no `description`.
-
-    None stands for the library's default.
-    """
-    options = description["architecture"]["options"] if description else {}
-    if name.startswith("hf:"):
-        return {"pooling": options.get("pooling", "tokens")}
-    if name.startswith("timm:"):
-        return {key: options.get(key) for key in _TIMM_FEATURE_OPTIONS}
-    return {key: options[key] for key in ("transform_input",) if name in INCEPTIONS and key in options}
 
 
 # What a stored file may ask of an encoder's class or library.

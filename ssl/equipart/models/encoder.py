@@ -1,6 +1,5 @@
 """An encoder is a backbone, a description that rebuilds it, and the preprocessing that it expects."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,59 +11,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from equipart.errors import InputError, is_out_of_memory
 from equipart.models.backbones import check_stored_encoder, make_backbone
-from equipart.models.huggingface import Pooling, mae_noise, pool
+from equipart.models.huggingface import Pooling, forward_keywords, mae_noise, pool
 from equipart.models.joined import Joined, is_joined, joined_name
-from equipart.models.layers import block_depths, find_unused, find_unused_in_training, in_idle_layers
+from equipart.models.layers import block_depths, find_idle_layers, find_unused
 from equipart.models.saved_names import loadable_state, own_settings, to_saved_names
-from equipart.storage.records import ENCODER_FILE, SUMMARY_FILE
+from equipart.storage.files import atomic
+from equipart.storage.records import ENCODER_FILE, MODEL_FILE, SUMMARY_FILE
 from equipart.storage.tensor_file import is_others_file, load_tensors, save_tensors, under_prefix
 from equipart_data import Preprocessing
 
-# Patch tokens and masking for the ViTs of timm and transformers, through a hook on their patch embedding.
-
 _PATCH_EMBEDDINGS = ("patch_embed", "embeddings.patch_embeddings")  # timm's name, and that of transformers
-
-
-class PatchMasker(nn.Module):
-    """While `mask [B, P]` is set, a learned token replaces those patches, before their positions are added.
-
-    The token is not part of the backbone, so a saved encoder stays loadable by its own library.
-    """
-
-    def __init__(self, embedding: nn.Module, token: Tensor) -> None:
-        super().__init__()
-        is_trained = any(weight.requires_grad for weight in embedding.parameters())
-        self.token = nn.Parameter(token.detach().flatten().clone(), requires_grad=is_trained)  # [D]
-        self.mask: Tensor | None = None
-        self.num_patches = 0  # P, in the latest forward pass
-        embedding.register_forward_hook(self._replace_masked)
-
-    def _replace_masked(self, embedding: nn.Module, _: Any, patches: Tensor) -> Tensor:
-        """`patches` is `[B, D, H, W]` from a bare convolution, and otherwise `[B, P, D]` or `[B, H, W, D]`."""
-        channel_dim = 1 if isinstance(embedding, nn.Conv2d) else -1
-        patches = patches.movedim(channel_dim, -1)
-        self.num_patches = patches.shape[1:-1].numel()
-        if self.mask is not None:
-            mask = self.mask.view(*patches.shape[:-1], 1)
-            patches = torch.where(mask, self.token.to(patches.dtype), patches)
-        return patches.movedim(-1, channel_dim)
-
-
-def make_masker(backbone: nn.Module, name: str, dim: int) -> PatchMasker:
-    """Its token starts as the backbone's own, where the published weights have one."""
-    modules = dict(backbone.named_modules())
-    embedding = next((modules[path] for path in _PATCH_EMBEDDINGS if path in modules), None)
-    if embedding is None:
-        raise not_a_vit(name)
-    published = getattr(modules.get("embeddings"), "mask_token", None)
-    return PatchMasker(embedding, torch.zeros(dim) if published is None else published)
-
-
-def not_a_vit(name: str) -> InputError:
-    return InputError(
-        f"this method needs a token for each patch, which the encoder {name} does not give; "
-        "choose a plain ViT from timm or transformers, such as encoder=vit_small or encoder=vit_mini"
-    )
 
 
 class Encoder(nn.Module):
@@ -94,18 +50,14 @@ class Encoder(nn.Module):
         self.has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in backbone.modules())
         self.has_frozen_statistics = False
         self.has_own_normalisation = True
-        self.published_crop = preprocessing.crop_fraction  # which runs of format 1 took, and did not store
+        self.published_crop = preprocessing.crop_fraction  # the centre crop that its authors evaluated with
         self.origin = "not recorded"
-        resizes = "interpolate_pos_encoding" in inspect.signature(backbone.forward).parameters
         model_type = options["config"]["model_type"] if name.startswith("hf:") else None
-        is_hf_vit = model_type in ("vit", "deit", "beit", "clip_vision_model", "siglip_vision_model")
-        self.keywords = {"interpolate_pos_encoding": True} if resizes or is_hf_vit else {}
-        self.masker: PatchMasker | None = None
         self.pooling: Pooling = options.get("pooling", "tokens") if model_type else "tokens"
-        if self.pooling == "two_depths":
-            self.keywords["output_hidden_states"] = True
+        self.keywords = forward_keywords(backbone, model_type, self.pooling)
+        self.masker: _PatchMasker | None = None
         self._is_mae = model_type == "vit_mae"
-        # The dry run would wake these. A whole backbone in evaluation mode is just how transformers loads one.
+        # Noted before the dry run changes any mode. A whole backbone in evaluation mode is how transformers loads one.
         self._frozen_parts = [path for path, part in backbone.named_modules() if backbone.training and _is_frozen(part)]
         self._optional_parameters: list[str] = []
         self.unused_parameters: list[str] = []
@@ -139,7 +91,12 @@ class Encoder(nn.Module):
         """Prepare a ViT for `forward_patches`, with a learned mask token. Call it before a `Teacher` copies it."""
         if self.masker is not None:
             return
-        self.masker = make_masker(self.backbone, self.name, self.dim)
+        modules = dict(self.backbone.named_modules())
+        embedding = next((modules[path] for path in _PATCH_EMBEDDINGS if path in modules), None)
+        if embedding is None:
+            raise _not_a_vit(self.name)
+        published_token = getattr(modules.get("embeddings"), "mask_token", None)
+        self.masker = _PatchMasker(embedding, torch.zeros(self.dim) if published_token is None else published_token)
         size = self.preprocessing.size
         image = self.masker.token.new_zeros(1, len(self.preprocessing.mean), size, size)
         was_training = self.training
@@ -147,7 +104,7 @@ class Encoder(nn.Module):
             with torch.no_grad():
                 self.eval().forward_patches(image)
         except AttributeError as error:  # It has a patch embedding, but not the rest of its library's ViTs.
-            raise not_a_vit(self.name) from error
+            raise _not_a_vit(self.name) from error
         self.train(was_training)
 
     def forward_patches(self, images: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -173,7 +130,7 @@ class Encoder(nn.Module):
             self.masker.mask = None
         num_patches = self.masker.num_patches
         if tokens.ndim != 3 or tokens.shape[1] < num_patches or tokens.shape[2] != self.dim:
-            raise not_a_vit(self.name)
+            raise _not_a_vit(self.name)
         # Copies, since sharding is unsafe with outputs that are views.
         return features[:batch_size].clone(), tokens[:batch_size, -num_patches:].clone()
 
@@ -295,16 +252,46 @@ class Encoder(nn.Module):
 
     def _freeze_unused(self, images: Tensor, features: Tensor) -> None:
         """A user's network may need a parameter only in training, or only when a method passes it a mask."""
-        unused = find_unused(self, features)
-        frozen = unused
+        frozen = unused = find_unused(self, features)
         is_users = not type(self.backbone).__module__.startswith(("torchvision.", "timm.", "transformers."))
         if unused and is_users:
-            never_used = unused & find_unused_in_training(self, images)
-            frozen = in_idle_layers(self, never_used)
+            frozen = find_idle_layers(self, unused, images)
             self._optional_parameters = sorted(unused - frozen)
         for name in frozen:
             self.get_parameter(name).requires_grad_(False)
         self.unused_parameters = sorted(name.removeprefix("backbone.") for name in frozen)
+
+
+class _PatchMasker(nn.Module):
+    """While `mask [B, P]` is set, a learned token replaces those patches, before their positions are added.
+
+    The token is not part of the backbone, so a saved encoder stays loadable by its own library.
+    """
+
+    def __init__(self, embedding: nn.Module, token: Tensor) -> None:
+        super().__init__()
+        is_trained = any(weight.requires_grad for weight in embedding.parameters())
+        self.token = nn.Parameter(token.detach().flatten().clone(), requires_grad=is_trained)  # [D]
+        self.mask: Tensor | None = None
+        self.num_patches = 0  # P, in the latest forward pass
+        embedding.register_forward_hook(self._replace_masked)
+
+    def _replace_masked(self, embedding: nn.Module, _: Any, patches: Tensor) -> Tensor:
+        """`patches` is `[B, D, H, W]` from a bare convolution, and otherwise `[B, P, D]` or `[B, H, W, D]`."""
+        channel_dim = 1 if isinstance(embedding, nn.Conv2d) else -1
+        patches = patches.movedim(channel_dim, -1)
+        self.num_patches = patches.shape[1:-1].numel()
+        if self.mask is not None:
+            mask = self.mask.view(*patches.shape[:-1], 1)
+            patches = torch.where(mask, self.token.to(patches.dtype), patches)
+        return patches.movedim(-1, channel_dim)
+
+
+def _not_a_vit(name: str) -> InputError:
+    return InputError(
+        f"this method needs a token for each patch, which the encoder {name} does not give; "
+        "choose a plain ViT from timm or transformers, such as encoder=vit_small or encoder=vit_mini"
+    )
 
 
 def _is_frozen(part: nn.Module) -> bool:
@@ -330,7 +317,8 @@ def save_encoder(encoder: Encoder, path: str | Path) -> None:
         encoder: the encoder to save.
         path: the file to write.
     """
-    save_tensors(Path(path), "encoder", encoder.saved_weights(), encoder.describe())
+    with atomic(Path(path)) as partial:
+        save_tensors(partial, "encoder", encoder.saved_weights(), encoder.describe())
 
 
 def load_encoder(path: str | Path) -> Encoder:
@@ -362,4 +350,4 @@ def not_an_encoder(path: Path) -> InputError:
 
 
 def _is_in_run(file: Path) -> bool:
-    return any(file.with_name(name).exists() for name in (SUMMARY_FILE, "checkpoints", "model.safetensors"))
+    return any(file.with_name(name).exists() for name in (SUMMARY_FILE, "checkpoints", MODEL_FILE))

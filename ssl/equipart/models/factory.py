@@ -1,20 +1,14 @@
 """Builds an encoder by name, with its weights and the preprocessing that they expect."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from equipart.common.validation import Positive
 from equipart.errors import InputError
-from equipart.models.backbones import (
-    IMAGENET_COLOURS,
-    SELF_SUPERVISED_VITS,
-    Backbone,
-    feature_options,
-    make_backbone,
-    upstream_options,
-)
+from equipart.models.backbones import INCEPTIONS, Backbone, make_backbone, upstream_options
 from equipart.models.encoder import Encoder
 from equipart.models.joined import is_joined
 from equipart.models.layers import RGB_OR_GREY, reverse_colours
@@ -23,6 +17,10 @@ from equipart_data import Preprocessing
 
 _RESNETS = ("resnet", "resnext", "wide_resnet")
 _MAX_SMALL_STEM_SIZE = 64  # Up to this side, an untrained ResNet gets the small stem by default.
+_IMAGENET_COLOURS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_USUAL_PREPROCESSING = _IMAGENET_COLOURS | {"size": 224, "crop_fraction": 0.875}
+# DINO, MAE and MoCo train these with ImageNet's statistics. timm's default weights have 0.5.
+_SELF_SUPERVISED_VITS = re.compile(r"timm:vit_[a-z0-9]+_patch\d+_\d+")
 
 
 def build_encoder(
@@ -62,22 +60,19 @@ def build_encoder(
     """
     file = None if weights is None else WeightFile.read(weights)
     stored = _own_part(file.description, name) if file else {}
-    if small_stem is None and not pretrained and file is None and name.startswith(_RESNETS):
+    has_weights = pretrained or file is not None
+
+    if small_stem is None and not has_weights and name.startswith(_RESNETS):
         small_stem = size is not None and size <= _MAX_SMALL_STEM_SIZE
     if small_stem is not None:
         options["small_stem"] = small_stem
-    if stored and _family(stored["architecture"]["name"]) == _family(name):
-        options = feature_options(name, stored) | options
-    options = ({"pooling": "pooler"} if name.startswith("hf:") else upstream_options(name)) | options
-    if name == "tiny":
-        options["channels"] = channels
-    elif channels not in RGB_OR_GREY:
-        options["in_chans"] = channels
-
+    options = _complete_options(name, options, stored, channels)
     backbone = _make(name, options, pretrained=pretrained and file is None)
-    expected: dict[str, Any] = IMAGENET_COLOURS | {"size": 224, "crop_fraction": 0.875} | backbone.preprocessing
-    if SELF_SUPERVISED_VITS.fullmatch(name) and (file is not None or not pretrained):
-        expected |= IMAGENET_COLOURS
+
+    # What the weights expect of images. Each source of knowledge overrides those before it.
+    expected: dict[str, Any] = _USUAL_PREPROCESSING | backbone.preprocessing
+    if _SELF_SUPERVISED_VITS.fullmatch(name) and (file is not None or not pretrained):
+        expected |= _IMAGENET_COLOURS
     origin = f"published for {name}" if pretrained else "random"
     if file is not None:
         network = find_network(file, backbone.module, weights_prefix)
@@ -91,32 +86,53 @@ def build_encoder(
         if network.is_for_grey:  # Each channel goes through the same filters, so each must be normalised alike.
             expected |= {key: (round(fmean(expected[key]), 6),) * 3 for key in ("mean", "std")}
         origin = f"{network.role} in {file.label}" + "".join(f", {key}={value}" for key, value in inferred.items())
-    has_own_normalisation = pretrained or file is not None
-    if backbone.is_bgr and has_own_normalisation and not stored:
+    if backbone.is_bgr and has_weights and not stored:
         reverse_colours(backbone.module)
-    if channels not in RGB_OR_GREY and len(expected["mean"]) != channels:
+    has_other_bands = channels not in RGB_OR_GREY and len(expected["mean"]) != channels
+    if has_other_bands:
         expected |= {"mean": (0.5,) * channels, "std": (0.25,) * channels}
-        has_own_normalisation = False
+
+    asked: dict[str, Any] = {"size": expected["size"] if size is None else size, "crop_fraction": crop_fraction}
     for key, values in {"mean": pixel_mean, "std": pixel_std}.items():
-        if values is not None:
-            if len(values) != len(expected[key]):
-                raise InputError(
-                    f"encoder.pixel_{key} needs {len(expected[key])} values, one per channel, not {values}"
-                )
-            expected[key] = values
-            has_own_normalisation = True
-    geometry: dict[str, Any] = {"size": expected["size"] if size is None else size, "crop_fraction": crop_fraction}
-    encoder = Encoder(backbone.module, name, backbone.options, Preprocessing(**expected | geometry))
+        if values is not None and len(values) != len(expected[key]):
+            raise InputError(f"encoder.pixel_{key} needs {len(expected[key])} values, one per channel, not {values}")
+        asked[key] = expected[key] if values is None else values
+    encoder = Encoder(backbone.module, name, backbone.options, Preprocessing(**expected | asked))
     encoder.published_crop = expected["crop_fraction"]
-    encoder.has_own_normalisation = has_own_normalisation
+    is_given = pixel_mean is not None or pixel_std is not None
+    encoder.has_own_normalisation = is_given or (has_weights and not has_other_bands)
     encoder.origin = origin
     return encoder
+
+
+def feature_options(name: str, description: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that decide a stored encoder's features, though no tensor's shape shows them.
+
+    Today's defaults for them may differ. None stands for the library's own default.
+    """
+    options = description["architecture"]["options"]
+    if name.startswith("hf:"):
+        return {"pooling": options.get("pooling", "tokens")}
+    if name.startswith("timm:"):
+        return {key: options.get(key) for key in ("num_heads", "global_pool", "act_layer")}
+    return {key: options[key] for key in ("transform_input",) if name in INCEPTIONS and key in options}
 
 
 def trained_size(weights: str | Path | None) -> int | None:
     """The side of the images that a run's encoder was trained on; None for third-party weights."""
     size: int | None = describe_weights(weights).get("preprocessing", {}).get("size") if weights else None
     return size
+
+
+def _complete_options(name: str, asked: dict[str, Any], stored: dict[str, Any], channels: int) -> dict[str, Any]:
+    """The `asked` options, over those of the `stored` encoder whose weights it gets, over our defaults."""
+    options = {"pooling": "pooler"} if name.startswith("hf:") else upstream_options(name)
+    if stored and _family(stored["architecture"]["name"]) == _family(name):
+        options |= feature_options(name, stored)
+    options |= asked
+    if name == "tiny":
+        return options | {"channels": channels}
+    return options if channels in RGB_OR_GREY else options | {"in_chans": channels}
 
 
 def _make(name: str, options: dict[str, Any], *, pretrained: bool) -> Backbone:

@@ -8,10 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from equipart.models.huggingface import end_to_end
 from equipart_data import Preprocessing
 
+LATER_LENGTH = 0.5  # of each feature space after the first. Stored embeddings depend on it.
 _PREFIX = "joined("
+
+
+def end_to_end(spaces: Sequence[Tensor]) -> Tensor:
+    """Features [B, sum of D] from several [B, D]. Their lengths are fixed, so that a bare row shows where each ends."""
+    first, *later = (F.normalize(each.to(torch.promote_types(each.dtype, torch.float32))) for each in spaces)
+    return torch.cat([first, *(LATER_LENGTH * each for each in later)], dim=1)
 
 
 def joined_name(names: Sequence[str]) -> str:

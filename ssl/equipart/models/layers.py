@@ -1,12 +1,14 @@
-"""A backbone's blocks, such as `layer1.0` or `blocks.7`: how deep each parameter lies, and the modules themselves."""
+"""Finding and adapting the parts of any network: its blocks, its first convolution and its unused parameters."""
 
 import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+RGB_OR_GREY = (1, 3)  # A network for RGB takes both, as grey is repeated.
 
 _NUMBERED_CHILD = re.compile(r"(.*?\.)??\d+\.")  # the start of a parameter's name, up to its first number
 _LAYER = re.compile(r"(.*\.)?")
@@ -16,7 +18,7 @@ _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 def block_depths(backbone: nn.Module) -> tuple[dict[nn.Parameter, int], int]:
     """Each parameter's depth, and the number of blocks N, for freezing and for layer-wise learning rates.
 
-    Here a block is a numbered child. In a network without any, each layer is one.
+    Here a block is a numbered child, such as `layer1.0` or `blocks.7`. In a network without any, each layer is one.
     The blocks have the depths 1 to N. What comes before the first has 0, and what follows the last has N + 1.
     """
     parameters = dict(backbone.named_parameters())
@@ -48,12 +50,7 @@ def find_blocks(module: nn.Module) -> list[nn.Module]:
     return blocks
 
 
-# Fitting a network's first convolution to images with another number of bands than RGB.
-
-RGB_OR_GREY = (1, 3)  # A network for RGB takes both, as grey is repeated.
-
-
-def first_convolution(module: nn.Module) -> tuple[str, nn.Conv2d]:
+def _first_convolution(module: nn.Module) -> tuple[str, nn.Conv2d]:
     for name, layer in module.named_modules():
         if isinstance(layer, nn.Conv2d):
             return name, layer
@@ -62,8 +59,8 @@ def first_convolution(module: nn.Module) -> tuple[str, nn.Conv2d]:
 
 def set_input_channels(module: nn.Module, channels: int, *, keep_filters: bool) -> None:
     """Give the first convolution `channels` inputs: with its filters spread over them, or with new random ones."""
-    _, layer = first_convolution(module)
-    weight = spread_filters(layer.weight.detach(), channels)
+    _, layer = _first_convolution(module)
+    weight = _spread_filters(layer.weight.detach(), channels)
     if not keep_filters:
         weight.normal_(std=float(layer.weight.detach().std()) * (layer.in_channels / channels) ** 0.5)
     layer.weight = nn.Parameter(weight)
@@ -75,21 +72,21 @@ def fit_first_layer(state: Mapping[str, Tensor], module: nn.Module) -> dict[str,
     state = dict(state)
     if not any(isinstance(layer, nn.Conv2d) for layer in module.modules()):
         return state
-    name, layer = first_convolution(module)
+    name, layer = _first_convolution(module)
     weight = state.get(f"{name}.weight", layer.weight)
     is_for_other_bands = weight.ndim == 4 and weight.shape[1] in RGB_OR_GREY and weight.shape[1] != layer.in_channels
     if is_for_other_bands and layer.groups == 1 and layer.in_channels > 1:
-        state[f"{name}.weight"] = spread_filters(weight, layer.in_channels)
+        state[f"{name}.weight"] = _spread_filters(weight, layer.in_channels)
     return state
 
 
 def reverse_colours(module: nn.Module) -> None:
     """Make a network for BGR one for RGB, so that nothing that feeds, stores or exports it need know."""
-    _, layer = first_convolution(module)
+    _, layer = _first_convolution(module)
     layer.weight.data = layer.weight.data.flip(1)
 
 
-def spread_filters(weight: Tensor, channels: int) -> Tensor:
+def _spread_filters(weight: Tensor, channels: int) -> Tensor:
     """`[O, c, H, W]` -> `[O, channels, H, W]`. Band i shares filter i mod c, so a grey image keeps its response."""
     num_filters = weight.shape[1]
     shares = torch.arange(channels)[:, None] % num_filters == torch.arange(num_filters)  # [channels, c]
@@ -98,7 +95,9 @@ def spread_filters(weight: Tensor, channels: int) -> Tensor:
     return torch.einsum("ochw,bc->obhw", weight, mixing).contiguous()
 
 
-# Finds the parameters that get no gradient from a forward pass. DDP would wait for them.
+def is_needed(name: str, tensor: Tensor) -> bool:
+    """Whether features depend on it. Counts and tables of indices are not learned, and `pool` skips a dense pooler."""
+    return tensor.is_floating_point() and not name.endswith(("mask_token", "pooler.dense.weight", "pooler.dense.bias"))
 
 
 def find_unused(network: nn.Module, output: Tensor) -> set[str]:
@@ -110,23 +109,17 @@ def find_unused(network: nn.Module, output: Tensor) -> set[str]:
     return {name for name, gradient in zip(trainable, gradients, strict=True) if gradient is None}
 
 
-def find_unused_in_training(network: nn.Module, images: Tensor) -> set[str]:
-    """As `find_unused`, in training mode. Changes neither the network's buffers nor the random state."""
+def find_idle_layers(network: nn.Module, unused: set[str], images: Tensor) -> set[str]:
+    """Of the parameters that evaluation leaves `unused`, those whose whole layer is unused in training too.
+
+    That finds a classifier, but not a mask token. It changes neither the network's buffers nor the random state.
+    """
     network = copy.deepcopy(network).train()
     for layer in network.modules():
         if isinstance(layer, _BatchNorm):  # It may refuse a single image.
             layer.eval()
     with torch.random.fork_rng(devices=[]):
-        return find_unused(network, network(images))
-
-
-def in_idle_layers(network: nn.Module, unused: Iterable[str]) -> set[str]:
-    """Those of the `unused` parameters whose whole layer is unused: a classifier, but not a mask token."""
-    unused = set(unused)
+        unused = unused & find_unused(network, network(images))
     used = [name for name, weight in network.named_parameters() if weight.requires_grad and name not in unused]
-    return {name for name in unused if not any(other.startswith(_layer_of(name)) for other in used)}
-
-
-def _layer_of(parameter: str) -> str:
-    """`a.b.` for `a.b.weight`."""
-    return parameter[: parameter.rfind(".") + 1]
+    layers = {name: name[: name.rfind(".") + 1] for name in unused}  # `a.b.` for `a.b.weight`
+    return {name for name, layer in layers.items() if not any(other.startswith(layer) for other in used)}

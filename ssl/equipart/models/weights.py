@@ -1,4 +1,4 @@
-"""Finding a network in a file of weights. A file that does not fill the whole encoder is an error."""
+"""Reading anyone's file of weights without running code from it, and finding in it the network that fits an encoder."""
 
 import argparse
 import json
@@ -22,17 +22,38 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from equipart.errors import InputError
-from equipart.models.backbones import is_needed
-from equipart.models.encoder import ENCODER_FILE
-from equipart.models.layers import fit_first_layer
+from equipart.models.layers import fit_first_layer, is_needed
 from equipart.models.saved_names import from_saved_names
-from equipart.storage.records import MODEL_FILE
+from equipart.storage.records import ENCODER_FILE, MODEL_FILE
 from equipart.storage.tensor_file import load_tensors, read_header, stored_kind, under_prefix
 
-# Reading a file of weights, ours or anyone's, without running code from it.
+State = dict[str, Tensor]
 
 _EXPORT_DESCRIPTION = "encoder.json"
 _EXPORT_LIBRARIES = {"transformers": "hf:", "timm": "timm:"}
+# What only training needs. Any other tensor that has no place, such as a register token, would change the features.
+_TRAINING_PARTS = re.compile(
+    r"(\w*(head|class(?!_)|proj|predict|prototype|decoder|queue|cent(er|re)|logit|loss|criterion)\w*|fc|aux\d|AuxLogits)"
+    r"(\..*)?|.*mask(_token|ed_embed)|pooler\.dense\..*"
+)
+# Of several networks in one file, the first of these is taken. Each is the one that its methods evaluate.
+_ROLES = {
+    "the teacher": r"teacher",
+    "the query encoder": r"encoder_q|base_encoder|query",
+    "the network": None,
+    "the moving average": r"(\b|_)ema(\b|_)",
+    "the student": r"student",
+    "the key encoder": r"encoder_k|momentum|target|(\b|_)key(\b|_)",
+}
+# The positions of a ViT in timm, torchvision and transformers, and the option that sets their number.
+_POSITIONS = {
+    "pos_embed": "img_size",
+    "encoder.pos_embedding": "image_size",
+    "embeddings.position_embeddings": "image_size",
+}
+_TIMM_PATCHES = "patch_embed.proj.weight"
+_MOCO_SMALL_WIDTH = 384
+_SWAV_STD = (0.228, 0.224, 0.225)
 
 
 class _Unread:
@@ -124,33 +145,6 @@ def _flatten(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{key}".replace("_orig_mod.", ""), value.detach()  # torch.compile adds that.
         elif isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{key}.")
-
-
-State = dict[str, Tensor]
-
-# What only training needs. Any other tensor that has no place, such as a register token, would change the features.
-_TRAINING_PARTS = re.compile(
-    r"(\w*(head|class(?!_)|proj|predict|prototype|decoder|queue|cent(er|re)|logit|loss|criterion)\w*|fc|aux\d|AuxLogits)"
-    r"(\..*)?|.*mask(_token|ed_embed)|pooler\.dense\..*"
-)
-# Of several networks in one file, the first of these is taken. Each is the one that its methods evaluate.
-_ROLES = {
-    "the teacher": r"teacher",
-    "the query encoder": r"encoder_q|base_encoder|query",
-    "the network": None,
-    "the moving average": r"(\b|_)ema(\b|_)",
-    "the student": r"student",
-    "the key encoder": r"encoder_k|momentum|target|(\b|_)key(\b|_)",
-}
-# The positions of a ViT in timm, torchvision and transformers, and the option that sets their number.
-_POSITIONS = {
-    "pos_embed": "img_size",
-    "encoder.pos_embedding": "image_size",
-    "embeddings.position_embeddings": "image_size",
-}
-_TIMM_PATCHES = "patch_embed.proj.weight"
-_MOCO_SMALL_WIDTH = 384
-_SWAV_STD = (0.228, 0.224, 0.225)
 
 
 @dataclass(frozen=True)

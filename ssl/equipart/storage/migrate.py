@@ -10,11 +10,13 @@ import json
 import re
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from equipart.common.console import warn
 from equipart.common.passwords import map_texts
 from equipart.storage.files import atomic, checksum
 
@@ -219,14 +221,28 @@ def _upgrade_inception(tensors: Tensors, architecture: Record, prefix: str) -> N
             del tensors[name]
 
 
-def format_1_preprocessing(name: str, backbone: Any, size: int, published_crop: float | None) -> Record:
-    """Where a run departed from today's preprocessing, if its checkpoint does not describe its encoder."""
-    preprocessing: Record = {"crop_fraction": published_crop if size > 96 else 1.0}
+def build_format_1_encoder(build: Callable[..., Any], node: Record, weights: Tensors) -> Any:
+    """The encoder of a run whose checkpoint has these `weights`, and does not describe it.
+
+    `build` makes one from `node`, the config's section `encoder`, but with today's defaults.
+    """
+    name = node.get("name", "")
+    options: Record = {"pooling": "tokens"} if name.startswith("hf:") else {}
+    if name.startswith("timm:"):  # None asks for timm's own default.
+        options = {key: None for key in ("num_heads", "global_pool", "act_layer") if key not in node}
+    if node.get("weights") is not None and not Path(node["weights"]).exists():
+        warn(f"{node['weights']} is gone, so images are normalised as is usual for this encoder")
+        has_small_stem = "layer1.0.conv1.weight" in weights and weights["conv1.weight"].shape[-1] == 3
+        options |= {"weights": None, "pretrained": False, "small_stem": has_small_stem}
+    encoder = build(**options)
+
+    earlier: Record = {"crop_fraction": encoder.published_crop if encoder.preprocessing.size > 96 else 1.0}
     if re.fullmatch(r"timm:vit_[a-z0-9]+_patch\d+_\d+", name):
-        preprocessing |= {key: backbone.pretrained_cfg[key] for key in ("mean", "std")}
+        earlier |= {key: encoder.backbone.pretrained_cfg[key] for key in ("mean", "std")}
     elif name == "efficientnet_v2_l":
-        preprocessing |= {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-    return preprocessing
+        earlier |= {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+    encoder.preprocessing = replace(encoder.preprocessing, **earlier)
+    return encoder
 
 
 # Embeddings

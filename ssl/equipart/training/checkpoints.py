@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -19,41 +19,83 @@ from equipart.distributed.shards import gather_whole
 from equipart.errors import InputError
 from equipart.methods import FeatureBank, Method, Queue
 from equipart.models import Encoder
-from equipart.models.backbones import feature_options
+from equipart.models.factory import feature_options
 from equipart.models.saved_names import from_saved_names, loadable_state, to_saved_names
 from equipart.storage import migrate
+from equipart.storage.files import atomic
 from equipart.storage.tensor_file import DamagedFile, load_tensors, read_header, save_tensors, under_prefix, with_prefix
+
+ENCODER_KEYS = "method.student.encoder.backbone."
+_TIMM_REPOSITORIES = ("timm:hf-hub:", "timm:local-dir:")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The state of the run in `run_dir` after `step` steps."""
+
+    run_dir: Path
     step: int
     state: dict[str, Tensor]
-    encoder: dict[str, Any] | None  # `Encoder.describe()`, where the file has it
-    metrics_lines: int = 0  # how many `metrics.jsonl` had
+    encoder: dict[str, Any] | None  # `Encoder.describe()`. The first release did not store it.
+    metrics_lines: int  # how many `metrics.jsonl` had
 
+    def build_encoder(self, build: Callable[..., Encoder], node: dict[str, Any]) -> Encoder:
+        """An encoder to load the state into, with the preprocessing that the run had.
 
-def state_to_store(method: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A run's `state`, under names that do not depend on the version of its networks' library."""
-    return to_saved_names(method, state, ["method.", *_optimizer_prefixes(state)])
+        `build` makes a new one from `node`, the config's section `encoder`.
+        """
+        name = node.get("name", "")
+        weights = under_prefix(ENCODER_KEYS, self.state)
+        if self.encoder is None:
+            return cast(Encoder, migrate.build_format_1_encoder(build, node, weights))
+        self._check_optimizer_order(self.encoder["architecture"])
+        if node.get("weights") is not None or name.startswith(_TIMM_REPOSITORIES):  # Either may be gone by now.
+            return Encoder.restore(self.encoder, weights, folder=self.run_dir)
 
+        options = feature_options(name, self.encoder)
+        encoder = build(**{key: value for key, value in options.items() if value is not None or key not in node})
+        stored = {key: self.encoder["preprocessing"][key] for key in ("mean", "std", "crop_fraction")}
+        encoder.preprocessing = replace(encoder.preprocessing, **stored)
+        encoder.origin = self.encoder.get("origin", encoder.origin)
+        return encoder
 
-def state_to_load(method: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The inverse of `state_to_store`."""
-    state = {name: tensor for name, tensor in stored.items() if not name.startswith("method.")}
-    state = from_saved_names(method, state, _optimizer_prefixes(state))
-    return state | with_prefix("method.", loadable_state(method, under_prefix("method.", stored)))
+    def copy_networks(self, method: Method) -> None:
+        """Load all networks, prototypes and teachers. Queues, banks and pseudo-labels belong to the earlier images."""
+        stored = loadable_state(method, under_prefix("method.", self.state))
+        memories = [f"{name}." for name, part in method.named_modules() if isinstance(part, FeatureBank | Queue)]
+        own_buffers = dict(method.named_buffers(recurse=False))
+        state = {}
+        for name, tensor in method.state_dict().items():
+            fits = name in stored and stored[name].shape == tensor.shape
+            if name.startswith(tuple(memories)) or (name in own_buffers and not (fits and tensor.is_floating_point())):
+                continue
+            if not fits:
+                found = "is missing"
+                if name in stored:
+                    found = f"has the shape {list(stored[name].shape)}, not {list(tensor.shape)}"
+                raise InputError(
+                    f"init_from: {self.run_dir} has other networks: its {name} {found}. "
+                    f"To start from its encoder alone, use encoder.weights={self.run_dir}"
+                )
+            state[name] = stored[name]
+        method.load_state_dict(state, strict=False)
 
-
-def _optimizer_prefixes(state: Mapping[str, Tensor]) -> list[str]:
-    """Such as `optimizer.exp_avg.`, which a parameter's name follows."""
-    return sorted({match[0] for name in state if (match := re.match(r"optimizer\.\w+\.", name))})
+    def _check_optimizer_order(self, architecture: dict[str, Any]) -> None:
+        """The state of `optim._target_` is stored by position, and transformers 5 reordered many models' parameters."""
+        if "optimizer.outline" in self.state and architecture["name"].startswith("hf:"):
+            used = architecture["options"]["config"].get("transformers_version")
+            if used and used.partition(".")[0] != version("transformers").partition(".")[0]:
+                raise InputError(
+                    f"the state of optim._target_ fits the parameters of transformers {used}. Resume after "
+                    f"pip install transformers=={used}, or start a new run from this one with init_from="
+                )
 
 
 class Checkpoints:
     """Only rank 0 loads and saves, since the state is the same on all ranks, once any shards are gathered."""
 
     def __init__(self, run_dir: Path, keep: int = 2) -> None:
+        self.run_dir = run_dir
         self.folder = run_dir / "checkpoints"
         self.keep = keep
         self._writer = ThreadPoolExecutor(1, "checkpoints")
@@ -70,13 +112,26 @@ class Checkpoints:
         for step in self.steps():
             try:
                 state, header = load_tensors(self._path(step), "checkpoint")
-                return Checkpoint(step, state, header["encoder"], header["metrics_lines"])
+                return Checkpoint(self.run_dir, step, state, header["encoder"], header["metrics_lines"])
             except DamagedFile as error:
                 self._damaged.add(step)
                 warn(f"{error}; trying the checkpoint before it")
         if self.steps():
             raise InputError(f"every checkpoint in {self.folder} is damaged; restore one, or use a new run_dir")
         return None
+
+    def load_initial(self) -> Checkpoint:
+        """For `init_from`: the newest checkpoint, with the method's state alone. Collective."""
+
+        def load() -> Checkpoint:
+            checkpoint = self.load_newest()
+            if checkpoint is None:
+                raise InputError(f"init_from: {self.run_dir} has no checkpoint")
+            state = {name: tensor for name, tensor in checkpoint.state.items() if name.startswith("method.")}
+            origin = {"origin": f"the run {self.run_dir.absolute().name}"}
+            return replace(checkpoint, state=state, encoder=checkpoint.encoder and checkpoint.encoder | origin)
+
+        return on_rank0(load)
 
     def newest_header(self) -> dict[str, Any]:
         """That of the newest checkpoint whose header can be read, or else empty. The tensors are not checked."""
@@ -120,12 +175,13 @@ class Checkpoints:
                 leftover.unlink()
         while self._damaged:
             self._set_aside(self._damaged.pop())
-        save_tensors(self._path(step), "checkpoint", state, header | {"step": step})
+        with atomic(self._path(step)) as partial:
+            save_tensors(partial, "checkpoint", state, header | {"step": step})
         for old in self.steps()[self.keep :]:
             self._path(old).unlink(missing_ok=True)
 
     def _set_aside(self, step: int) -> None:
-        """Not deleted, since the fault may have been the file system's, and pass."""
+        """Rename a damaged checkpoint. It is not deleted, since the fault may be a passing one of the file system."""
         path = self._path(step)
         names = (path.with_name(f"damaged-{number}_{path.name}") for number in itertools.count(1))
         with suppress(FileNotFoundError):
@@ -135,91 +191,33 @@ class Checkpoints:
         return self.folder / f"step_{step:08d}.safetensors"
 
 
-# A run's encoder: new, or as its checkpoint had it.
-
-ENCODER_KEYS = "method.student.encoder.backbone."
-_TIMM_REPOSITORIES = ("timm:hf-hub:", "timm:local-dir:")  # Building one asks its repository.
-
-
-def encoder_of_checkpoint(
-    build: Callable[..., Encoder], node: dict[str, Any], checkpoint: Checkpoint, folder: Path | None
-) -> Encoder:
-    """An encoder for the checkpoint's weights to be loaded into, which needs no `encoder.weights`.
-
-    `build` makes a new one from `node`, the config's section `encoder`. `folder` is where the checkpoint lies.
-    """
-    name = node.get("name", "")
-    weights = node.get("weights")
-    state = under_prefix(ENCODER_KEYS, checkpoint.state)
-    _check_optimizer_order(checkpoint)
-    if checkpoint.encoder is not None and (weights is not None or name.startswith(_TIMM_REPOSITORIES)):
-        return Encoder.restore(checkpoint.encoder, state, folder=folder)
-
-    kept = feature_options(name, checkpoint.encoder)
-    options = {key: value for key, value in kept.items() if value is not None or key not in node}
-    if weights is not None and not Path(weights).exists():
-        warn(f"{weights} is gone, so images are normalised as is usual for this encoder")
-        has_small_stem = "layer1.0.conv1.weight" in state and state["conv1.weight"].shape[-1] == 3
-        options |= {"weights": None, "pretrained": False, "small_stem": has_small_stem}
-    encoder = build(**options)
-    if checkpoint.encoder is None:
-        size = encoder.preprocessing.size
-        stored = migrate.format_1_preprocessing(name, encoder.backbone, size, encoder.published_crop)
-    else:
-        stored = {key: checkpoint.encoder["preprocessing"][key] for key in ("mean", "std", "crop_fraction")}
-        encoder.origin = checkpoint.encoder.get("origin", encoder.origin)
-    encoder.preprocessing = replace(encoder.preprocessing, **stored)
-    return encoder
+def state_to_store(method: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A run's `state`, under names that do not depend on the version of its networks' library."""
+    return to_saved_names(method, state, ["method.", *_optimizer_prefixes(state)])
 
 
-def _check_optimizer_order(checkpoint: Checkpoint) -> None:
-    """The state of `optim._target_` is stored by position, and transformers 5 reordered many models' parameters."""
-    architecture = (checkpoint.encoder or {}).get("architecture", {})
-    if "optimizer.outline" in checkpoint.state and architecture.get("name", "").startswith("hf:"):
-        used = architecture["options"]["config"].get("transformers_version")
-        if used and used.partition(".")[0] != version("transformers").partition(".")[0]:
-            raise InputError(
-                f"the state of optim._target_ fits the parameters of transformers {used}. Resume after "
-                f"pip install transformers=={used}, or start a new run from this one with init_from="
-            )
+def state_to_load(method: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The inverse of `state_to_store`."""
+    state = {name: tensor for name, tensor in stored.items() if not name.startswith("method.")}
+    state = from_saved_names(method, state, _optimizer_prefixes(state))
+    return state | with_prefix("method.", loadable_state(method, under_prefix("method.", stored)))
 
 
-# `init_from`: starting a new run from the networks of an earlier one.
+def _optimizer_prefixes(state: Mapping[str, Tensor]) -> list[str]:
+    """Such as `optimizer.exp_avg.`, which a parameter's name follows."""
+    return sorted({match[0] for name in state if (match := re.match(r"optimizer\.\w+\.", name))})
+
+
+# Until their callers have changed.
+
+
+def encoder_of_checkpoint(build: Any, node: Any, checkpoint: Checkpoint, _: Any) -> Encoder:
+    return checkpoint.build_encoder(build, node)
 
 
 def load_initial(run_dir: Path) -> Checkpoint:
-    """The run's newest checkpoint, with the method's state alone. Collective."""
-
-    def load() -> Checkpoint:
-        checkpoint = Checkpoints(run_dir).load_newest()
-        if checkpoint is None:
-            raise InputError(f"init_from: {run_dir} has no checkpoint")
-        state = {name: tensor for name, tensor in checkpoint.state.items() if name.startswith("method.")}
-        origin = {"origin": f"the run {run_dir.absolute().name}"}
-        return Checkpoint(checkpoint.step, state, checkpoint.encoder and checkpoint.encoder | origin)
-
-    return on_rank0(load)
+    return Checkpoints(run_dir).load_initial()
 
 
-def copy_networks(method: Method, initial: Checkpoint, run_dir: str) -> None:
-    """Load all networks, prototypes and teachers. Queues, banks and pseudo-labels belong to the earlier images."""
-    stored = loadable_state(method, under_prefix("method.", initial.state))
-    memories = [f"{name}." for name, part in method.named_modules() if isinstance(part, FeatureBank | Queue)]
-    own_buffers = dict(method.named_buffers(recurse=False))
-    state = {}
-    for name, tensor in method.state_dict().items():
-        fits = name in stored and stored[name].shape == tensor.shape
-        if name.startswith(tuple(memories)):
-            continue
-        if name in own_buffers and not (fits and tensor.is_floating_point()):
-            continue
-        if not fits:
-            found = "is missing"
-            if name in stored:
-                found = f"has the shape {list(stored[name].shape)}, not {list(tensor.shape)}"
-            raise InputError(
-                f"init_from: {run_dir} has other networks: its {name} {found}. "
-                f"To start from its encoder alone, use encoder.weights={run_dir}"
-            )
-        state[name] = stored[name]
-    method.load_state_dict(state, strict=False)
+def copy_networks(method: Method, initial: Checkpoint, _: str) -> None:
+    initial.copy_networks(method)
