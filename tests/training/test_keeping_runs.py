@@ -14,14 +14,15 @@ from commands import assert_same_run
 from equipart.errors import InputError
 from equipart.methods import SwAV
 from equipart.storage.records import read_summary
-from equipart.training import compose_settings, run_folder, train
+from equipart.storage.result_folder import ResultFolder
+from equipart.training import compose_settings, train
 from equipart.training.batches import ReadFailures
 from equipart.training.checkpoints import Checkpoints
 from equipart.training.evaluate import evaluate
 from equipart.training.logging import logger as loggers
 from equipart.training.logging import sinks as log_files
-from equipart.training.run_images import ImageRecord
-from equipart_data import Images
+from equipart_data import DataError, Images
+from equipart_data.gaps import check_contents
 from small_runs import logged, small_run, write_patterns
 
 pytestmark = pytest.mark.slow
@@ -185,10 +186,10 @@ def test_the_pixels_of_a_users_own_images_are_checked_unless_they_are_random():
         def read(self, index):
             return np.random.default_rng(self.seed).integers(0, 256, (4, 4, 3), np.uint8)
 
-    ImageRecord.of(Own(None)).check_pixels(Own(None))
-    ImageRecord.of(Own(0)).check_pixels(Own(0))
-    with pytest.raises(InputError, match="a has changed"):
-        ImageRecord.of(Own(0)).check_pixels(Own(1))
+    check_contents(Own(None), Own(None).manifest())
+    check_contents(Own(0), Own(0).manifest())
+    with pytest.raises(DataError, match="a has changed"):
+        check_contents(Own(1), Own(0).manifest())
 
 
 @pytest.mark.parametrize("lose", [Path.unlink, halve], ids=["deleted", "cut"])
@@ -286,15 +287,15 @@ def test_lines_that_a_finished_run_has_lost_are_reported(home, finished, capsys)
 def test_training_goes_on_while_the_logs_have_no_room_and_they_catch_up(home, monkeypatch, capsys):
     shutil.rmtree(home / "run")
     append = log_files.append_whole
-    replace = run_folder.replace_json
+    replace = ResultFolder.write_json
 
     def fill():
         monkeypatch.setattr(log_files, "append_whole", lambda path, content: append(Path("/dev/full"), content))
-        monkeypatch.setattr(run_folder, "replace_json", no_space)
+        monkeypatch.setattr(ResultFolder, "write_json", no_space)
 
     def free():
         monkeypatch.setattr(log_files, "append_whole", append)
-        monkeypatch.setattr(run_folder, "replace_json", replace)
+        monkeypatch.setattr(ResultFolder, "write_json", replace)
 
     after_steps(monkeypatch, {1: fill, 8: free})
     photo_run(home)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from equipart.common.console import warn
-from equipart.common.passwords import map_texts
+from equipart.common.nested import map_texts
 from equipart.storage.files import atomic, checksum
 
 if TYPE_CHECKING:  # `equipart status` must not wait for these, so functions import them late.
@@ -81,24 +81,34 @@ def _is_our_tensor_file(path: Path) -> bool:
 
 # JSON records
 
-_RECORD_DEFAULTS: dict[str, Record] = {
-    "job.json": {"asked": None, "choices": None},
-    "eval.json": {"data": None},
-}
+_GROUPS = ("data", "views", "augment", "encoder", "method", "optim", "preset", "experiment", "logger")
 
 
 def upgrade_record(name: str, record: Record) -> Record:
-    """The `record` in the file `name`."""
-    record = _RECORD_DEFAULTS.get(name, {}) | map_texts(_without_password, record)
+    """The `record` in the file `name`. Its reader checks it afterwards, so it may be damaged."""
+    record = map_texts(_without_password, record)
     if name == "summary.json":
         record.pop("weights", None)  # It followed the order of the tensors. The model's `fitted` has the right one.
-    if name == "job.json" and isinstance(record.get("config"), dict):
-        record["config"] = upgrade_config_texts(record["config"])
-    if name == "job.json" and isinstance(record.get("overrides"), dict):
-        for key, value in record["overrides"].items():
-            if isinstance(value, str) and "\\://" in value:  # a URL in Hydra's grammar, with its password
-                record["overrides"][key] = _without_password(value.replace("\\:", ":"))
+    elif name == "eval.json":
+        record.setdefault("data", None)
+    elif name == "job.json":
+        _upgrade_job(record)
     return record
+
+
+def _upgrade_job(job: Record) -> None:
+    """The first release stored only the overrides, not which settings were asked for and which options chosen."""
+    if isinstance(job.get("config"), dict):
+        job["config"] = upgrade_config_texts(job["config"])
+    overrides = job["overrides"] if isinstance(job.get("overrides"), dict) else {}
+    for key, value in overrides.items():
+        if isinstance(value, str) and "\\://" in value:  # a URL in Hydra's grammar, with its password
+            overrides[key] = _without_password(value.replace("\\:", ":"))
+    asked = {key.lstrip("+~"): value for key, value in overrides.items()}
+    if job.get("asked") is None:
+        job["asked"] = sorted(asked)
+    if not job.get("choices"):
+        job["choices"] = {"experiment": None, "optim": None} | {key: asked[key] for key in _GROUPS if key in asked}
 
 
 def _without_password(text: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from equipart.common.nested import flatten, put  # noqa: F401 MOVED
 from equipart.errors import InputError
 from equipart.storage import migrate
 
@@ -80,22 +81,3 @@ def score(summary: dict[str, Any]) -> float | None:
         return None
     figure: float | None = summary.get("acc", summary.get("health", {}).get("rank"))
     return figure
-
-
-def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """{"a": {"b": 1}} -> {"a.b": 1}"""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, dict):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
-
-
-def put(config: dict[str, Any], key: str, value: Any) -> None:
-    """Set the dotted `key` in a nested `config`."""
-    *parents, last = key.split(".")
-    for name in parents:
-        config = config.setdefault(name, {})
-    config[last] = value

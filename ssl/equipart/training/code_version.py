@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from equipart.common.targets import OWN_PACKAGES, resolve_target, top_level
-from equipart.storage.trust import is_installed, is_written_for_equipart
+from equipart.storage.trust import is_installed
 from equipart.training.config.settings import Settings
 
 _OWN_METHODS = ("equipart.methods.", "equipart.assign")  # the part of equipart that defines a built-in method
+_LIBRARIES = {"torch", "torchvision", "timm", "transformers", *sys.stdlib_module_names}
 
 
 def code_hashes(settings: Settings) -> dict[str, str]:
@@ -54,7 +55,7 @@ def _sources_of(target: Any) -> dict[str, str]:
     for each in inspect.getmro(target) if inspect.isclass(target) else [target]:
         name = str(getattr(each, "__module__", None))
         file = getattr(sys.modules.get(name), "__file__", None)  # A notebook has none.
-        if file and is_written_for_equipart(each):
+        if file and top_level(name) not in _LIBRARIES:
             path = Path(file)
             root = path.parents[name.count(".") + (path.stem == "__init__")]
             _read_module(name, path, root, sources)

@@ -1,6 +1,11 @@
-"""A run's folder: choosing it, locking it, keeping its summary, and refusing to mix two runs in it."""
+"""A run's folder: choosing and locking it, keeping its config and summary, and refusing to lose what it holds."""
 
-import shlex
+import itertools
+import json
+import os
+import socket
+import time
+import zlib
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -9,145 +14,78 @@ import yaml
 
 from equipart.clusters.folder.output import RESULT_FILES
 from equipart.common.console import say, warn
-from equipart.common.schema import mark_of
 from equipart.distributed import get_rank, on_rank0
 from equipart.errors import InputError, RankFailure, describe_error
-from equipart.models.encoder import ENCODER_FILE
-from equipart.storage.ownership import is_own, replace_json, replace_text, was_written
+from equipart.storage.files import write_text
 from equipart.storage.records import (
     BASELINE_FILE,
     CONFIG_FILE,
+    ENCODER_FILE,
     FORMAT_VERSION,
     MODEL_FILE,
     SUMMARY_FILE,
     has_checkpoint,
-    has_progress,
-    lost_results,
 )
 from equipart.storage.result_folder import ResultFolder
 from equipart.storage.tensor_file import load_tensors
-from equipart.training.checkpoints import Checkpoints
+from equipart.training.checkpoints import Checkpoints, stored_config, stored_summary
 from equipart.training.code_version import code_hashes
-from equipart.training.config.merge import (
-    REQUEST_FILE,
-    Differences,
-    find_differences,
-    request_kept,
-    restarted,
-    resumed,
-    retuned,
-)
+from equipart.training.config.merge import REQUEST_FILE, check_against_run, find_differences, list_changes, request_kept
+from equipart.training.config.request import Differences, Request
 from equipart.training.config.settings import Settings
 from equipart.training.logging.sinks import METRICS_FILE, TENSORBOARD_FOLDER, warn_of_lost_lines
 from equipart.training.run_images import RECORD_FILE, ImageRecord, resumed_source
-from equipart.training.stored_records import config_in_checkpoint, stored_config, stored_summary
-from equipart.training.unnamed_runs import unnamed_folder
 from equipart_data import Source
 from equipart_data.sources.credentials import hide_credentials
 
-# Whose files a run's folder holds, and whether a finished run still has its results.
-
-_KINDS = {MODEL_FILE: "cluster model", ENCODER_FILE: "encoder", BASELINE_FILE: "baseline"}
-_RUN_FILES = (
-    CONFIG_FILE,
-    METRICS_FILE,
-    RECORD_FILE,
-    *RESULT_FILES,
-    *_KINDS,
-    f"{TENSORBOARD_FOLDER}/projector_config.pbtxt",
-)
-
-
-def check_new_run(run_dir: Path, summary: dict[str, Any]) -> None:
-    """Refuse to start from step 0 where that would lose something. `summary` is that of an earlier attempt."""
-    has_begun = bool(summary) or is_own(run_dir / CONFIG_FILE)
-    found = [name for name in _RUN_FILES if (run_dir / name).exists()]
-    if found and not has_begun:
-        raise InputError(f"{run_dir} holds files that a run would overwrite: {', '.join(found)}; use another run_dir")
-    step = summary.get("step")
-    if step and summary.get("status") in ("stopped", "collapsed"):
-        raise InputError(f"{run_dir} has lost its checkpoint of step {step}; restore it, or use a new run_dir")
-    if not summary and (run_dir / ENCODER_FILE).exists():
-        raise InputError(f"{run_dir} holds a trained encoder, but no {SUMMARY_FILE} or checkpoint; use a new run_dir")
-    if step:
-        warn(f"{run_dir} ended at step {step} with no checkpoint, so it starts again")
-
-
-def has_whole_results(run_dir: Path) -> bool:
-    """False if a finished run has lost some of its results, and can make them again."""
-    lost = lost_results(run_dir)
-    lost += [name for name in (MODEL_FILE, ENCODER_FILE) if name not in lost and _is_damaged(run_dir / name)]
-    if not lost:
-        warn_of_lost_lines(run_dir / METRICS_FILE, Checkpoints(run_dir).newest_header().get("metrics_lines", 0))
-        for path in (run_dir / name for name in RESULT_FILES):
-            if was_written(path) and not is_own(path):
-                say(f"{path} has changed since the run wrote it; to have it made again, move it away")
-        return True
-    if not has_checkpoint(run_dir):
-        warn(f"{run_dir} has lost {', '.join(lost)}, and has no checkpoint to make its results again from")
-        return True
-    warn(f"{run_dir} has lost {', '.join(lost)}, so its results are made again from the checkpoint")
-    return False
-
-
-def _is_damaged(path: Path) -> bool:
-    try:
-        load_tensors(path, _KINDS[path.name])
-    except InputError:
-        return True
-    return False
-
-
+_PROJECTOR_FILE = f"{TENSORBOARD_FOLDER}/projector_config.pbtxt"
+_RUN_FILES = (CONFIG_FILE, METRICS_FILE, RECORD_FILE, *RESULT_FILES, ENCODER_FILE, BASELINE_FILE, _PROJECTOR_FILE)
 _KEPT_ON_RESUME = ("loss", "skipped_steps", "unreadable", "initial", "health", "choices", "changes")  # of the summary
-_MAX_LISTED = 5
 
 
 class RunFolder:
     """A collective context. Every rank knows the summary; rank 0 holds the lock, and alone touches the files.
 
-    `config` is what the run goes on with: for a stored run, its own settings with those that were asked for.
-    `is_finished` says that the run is done, and that none of its files has to be made again.
+    Attributes:
+        files: The folder at `path`, for writing results.
+        request: What the run goes on with: for a stored run, its own settings with those that were asked for.
+        is_resumed: Whether the folder holds a checkpoint or a finished run.
+        is_finished: Whether the run is done, and none of its files has to be made again.
     """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._lock = ExitStack()
+        self._held = ExitStack()  # on rank 0: the lock, and a new run's request
         self._has_begun = False
         self._has_warned = False
         self._data: dict[str, Any] = {}
-        self._new_record: ImageRecord | None = None  # on rank 0
+        self._new_record: ImageRecord | None = None
 
     def __enter__(self) -> Self:
         try:
-            self.path = on_rank0(self._create_and_lock)
+            self.path = on_rank0(lambda: Path(self._settings.run_dir or _choose_unnamed_folder(self._settings.config)))
             self.files = ResultFolder(self.path)
-            self.summary = on_rank0(self._read_summary)
-            self._is_resumed = on_rank0(lambda: has_progress(self.path))
+            self.summary, self.is_resumed = on_rank0(self._lock_and_read)
             self._code = on_rank0(lambda: code_hashes(self._settings))
-            self._changes: Differences = {}
-            self.is_finished = False
-            if self._is_resumed:
-                self.config, self._changes, self.is_finished = on_rank0(self._choose_config)
-            else:
-                self.config, self._choices = on_rank0(self._choose_first_config)
+            opening = self._open_stored_run if self.is_resumed else self._open_new_run
+            self.request, self._changes, self.is_finished = on_rank0(opening)
+            self.config = self.request.config
         except BaseException:
-            self._lock.close()
+            self._held.close()
             raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: Any) -> None:
         try:
-            if isinstance(error, InputError | RankFailure):
-                self.fail(str(error))
-            elif error is not None:
-                self.fail(describe_error(error))
+            if error is not None:
+                self.fail(str(error) if isinstance(error, InputError | RankFailure) else describe_error(error))
         finally:
-            self._lock.__exit__(kind, error, trace)
+            self._held.__exit__(kind, error, trace)
 
     def check_data(self, source: Source) -> Source:
         """Refuse a `source` with other images than the stored run's. Return it, with gaps for files that are gone."""
         has_record = False
-        if self._is_resumed:
+        if self.is_resumed:
             source, has_record = resumed_source(self.path, self.summary, source)
         images = source.splits["train"].images
 
@@ -162,40 +100,33 @@ class RunFolder:
         self._data = on_rank0(describe)
         return source
 
-    def begin(self, config: dict[str, Any], *, step: int, steps: int) -> None:
+    def begin(self, config: dict[str, Any], *, step: int, steps: int, data: dict[str, Any] | None = None) -> None:
         """Mark the run as running from `step`, drop the scores of an earlier stop, and store `config`."""
-        kept = {}
-        if self._is_resumed:
+        kept: dict[str, Any] = {"choices": self.request.choices} if self.request.choices else {}
+        if self.is_resumed:
             kept = {key: self.summary[key] for key in _KEPT_ON_RESUME if key in self.summary}
-        elif self._choices:
-            kept["choices"] = self._choices
         for key, (was, now) in self._changes.items():
             say(f"from step {step}, {key} is {now}; it was {was}")
             kept.setdefault("changes", []).append({"step": step, "key": key, "was": was, "now": now})
 
         restarts = self.summary.get("restarts", -1) + 1
         self.summary = {"version": FORMAT_VERSION, "status": "running"}
-        self.update(step=step, steps=steps, data=self._data, code=self._code, restarts=restarts, **kept)
+        self.update(step=step, steps=steps, data=data or self._data, code=self._code, restarts=restarts, **kept)
         self.config_text = yaml.safe_dump(config | {"run_dir": str(self.path)}, sort_keys=False, allow_unicode=True)
-        on_rank0(lambda: replace_text(self.path / CONFIG_FILE, self.config_text))
+        on_rank0(lambda: self.files.write_text(CONFIG_FILE, self.config_text))
         on_rank0(lambda: (self.path / REQUEST_FILE).unlink(missing_ok=True))
-        on_rank0(self._save_new_record)
+        on_rank0(lambda: self._new_record and self._new_record.save(self.path))
         self._has_begun = True
 
     def update(self, **fields: Any) -> None:
         """Change the summary, and write it."""
         self.summary |= fields
-        on_rank0(self.write_summary)
-
-    def write_summary(self) -> None:
-        """Not collective."""
-        if get_rank() == 0:
-            replace_json(self.path / SUMMARY_FILE, self.summary)
+        on_rank0(self._write_summary)
 
     def try_to_write_summary(self) -> None:
-        """Like `write_summary`, for a report of progress, whose loss must not end the run."""
+        """For a report of progress, whose loss must not end the run. Not collective."""
         try:
-            self.write_summary()
+            self._write_summary()
         except OSError as error:
             if not self._has_warned:
                 warn(f"the summary was not updated, and training goes on: {error}")
@@ -206,81 +137,106 @@ class RunFolder:
         if self._has_begun and self.summary["status"] == "running":
             self.summary |= {"status": "failed", "error": hide_credentials(error)}
             with suppress(OSError):  # The disk may be the trouble, and the first error is the one to report.
-                self.write_summary()
+                self._write_summary()
 
-    def _create_and_lock(self) -> Path:
-        path = Path(self._settings.run_dir or unnamed_folder(self._settings.config))
-        self._lock.enter_context(ResultFolder(path).lock())
-        return path
+    def _write_summary(self) -> None:
+        if get_rank() == 0:
+            self.files.write_json(SUMMARY_FILE, self.summary)
 
-    def _read_summary(self) -> dict[str, Any]:
+    def _lock_and_read(self) -> tuple[dict[str, Any], bool]:
+        """The summary, and `is_resumed`."""
+        self._held.enter_context(self.files.lock())
         summary, damage = stored_summary(self.path)
         if damage:
             warn(f"{damage}; it is made again from the checkpoint")
-        return summary
+        return summary, has_checkpoint(self.path) or summary.get("status") == "done"
 
-    def _save_new_record(self) -> None:
-        if self._new_record is not None:
-            self._new_record.save(self.path)
-        self._new_record = None
+    def _open_new_run(self) -> tuple[Request, Differences, bool]:
+        """As `_open_stored_run`, for a run that starts from step 0. It is refused where that would lose something."""
+        path = self.path
+        found = [name for name in _RUN_FILES if (path / name).exists()]
+        if found and not self.summary and not self.files.is_own(CONFIG_FILE):
+            raise InputError(f"{path} holds files that a run would overwrite: {', '.join(found)}; use another run_dir")
+        if ENCODER_FILE in found and not self.summary:
+            raise InputError(f"{path} holds a trained encoder, but no {SUMMARY_FILE} or checkpoint; use a new run_dir")
+        if step := self.summary.get("step"):
+            if self.summary.get("status") in ("stopped", "collapsed"):
+                raise InputError(f"{path} has lost its checkpoint of step {step}; restore it, or use a new run_dir")
+            warn(f"{path} ended at step {step} with no checkpoint, so it starts again")
 
-    def _choose_first_config(self) -> tuple[dict[str, Any], dict[str, str | None]]:
-        """The config to start from step 0 with, and its group choices."""
-        check_new_run(self.path, self.summary)
-        attempt = restarted(self.path, self._settings.request)
-        if attempt.config is self._settings.request.config:
-            attempt = attempt._replace(config=self._settings.config)  # It may have come from another folder's run.
-        else:
-            self._say_what_is_kept(attempt.config)
-        self._lock.enter_context(request_kept(self.path, attempt))
-        return attempt.config, attempt.choices
+        request, _ = check_against_run(self._settings.request, path)
+        self._held.enter_context(request_kept(path, request))
+        return request, {}, False
 
-    def _choose_config(self) -> tuple[dict[str, Any], Differences, bool]:
-        """The config to go on with, how it differs from the one that the run had, and `is_finished`."""
-        request = self._settings.request
+    def _open_stored_run(self) -> tuple[Request, Differences, bool]:
+        """The request to go on with, how it differs from what the run had, and `is_finished`."""
         stored, damage = stored_config(self.path)
-        config = resumed(stored, self.summary.get("choices", {}), request)
-        changes = find_differences(stored, config)
-        refused = {key: values for key, values in changes.items() if mark_of(key).on_resume == "fixed"}
-        edits = self._edits(stored)
+        original = None if self.files.is_own(CONFIG_FILE) else Checkpoints(self.path).copy_of_config()
+        edits = find_differences(original, stored) if original else {}
         if edits:
-            warn(f"{self.path / CONFIG_FILE} has been edited: {_list_changes(edits, '{} was {} and is now {}')}")
-        if refused:
-            longer = ""
-            if "train.epochs" in refused and has_checkpoint(self.path):
-                longer = f". To train on from its networks, add {shlex.quote(f'init_from={self.path}')} to that"
-            raise InputError(
-                f"{self.path} holds a run with other settings: {_list_changes(refused, '{} was {} and is now {}')}. "
-                f"Repeat its settings to resume it, or use a new run_dir{longer}"
-            )
-
+            warn(f"{self.path / CONFIG_FILE} has been edited: {list_changes(edits, '{} was {} and is now {}')}")
+        request, changes = check_against_run(self._settings.request, self.path)
         if damage:
             warn(f"{damage}; it is made again from the checkpoint")
-        changes |= self._changed_code()
-        is_finished = self.summary.get("status") == "done" and not damage and has_whole_results(self.path)
+
+        code = self.summary.get("code", {})
+        for part in sorted((code.keys() & self._code.keys()) - {"equipart"}):  # The rest of equipart keeps its results.
+            if code[part] != self._code[part]:
+                changes[f"{part}.code"] = code[part], self._code[part]
+
+        is_finished = self.summary.get("status") == "done" and not damage and not self._must_remake_results()
         if is_finished and changes:
-            warn(f"a finished run keeps its settings: {_list_changes(changes, '{} is {}, not {}')}")
-        self._say_what_is_kept(stored)
-        return config, edits | changes, is_finished
+            warn(f"a finished run keeps its settings: {list_changes(changes, '{} is {}, not {}')}")
+        return request, edits | changes, is_finished
 
-    def _say_what_is_kept(self, stored: dict[str, Any]) -> None:
-        if newer := retuned(stored, self._settings.request):
-            say(f"the run keeps its stored settings: {_list_changes(newer, '{} is {}, where a new run would get {}')}")
+    def _must_remake_results(self) -> bool:
+        """Whether a finished run has lost some of its results, and can make them again. It says what it finds."""
+        path = self.path
+        lost = self.files.lost_results()
+        for name, kind in {MODEL_FILE: "cluster model", ENCODER_FILE: "encoder"}.items():
+            try:
+                load_tensors(path / name, kind)
+            except InputError:
+                lost.append(name)
+        names = ", ".join(dict.fromkeys(lost))
+        if lost and has_checkpoint(path):
+            warn(f"{path} has lost {names}, so its results are made again from the checkpoint")
+            return True
+        if lost:
+            warn(f"{path} has lost {names}, and has no checkpoint to make its results again from")
+            return False
+        warn_of_lost_lines(path / METRICS_FILE, Checkpoints(path).newest_header().get("metrics_lines", 0))
+        for name in RESULT_FILES:
+            if self.files.has_written(name) and not self.files.is_own(name):
+                say(f"{path / name} has changed since the run wrote it; to have it made again, move it away")
+        return False
 
-    def _changed_code(self) -> Differences:
-        """The parts whose source has changed. Releases stored no hashes, and the rest of equipart keeps its results."""
-        stored = self.summary.get("code", {})
-        parts = sorted((stored.keys() & self._code.keys()) - {"equipart"})
-        return {f"{part}.code": (stored[part], self._code[part]) for part in parts if stored[part] != self._code[part]}
 
-    def _edits(self, stored: dict[str, Any]) -> Differences:
-        """What someone has changed in `config.yaml`."""
-        original = None if is_own(self.path / CONFIG_FILE) else config_in_checkpoint(self.path)
-        return find_differences(original, stored) if original else {}
+def _choose_unnamed_folder(config: dict[str, Any]) -> Path:
+    """A new folder under `runs/`, or the one that an earlier attempt of this same launch made."""
+    root = Path("runs").absolute()
+    config_hash = zlib.crc32(json.dumps(config, sort_keys=True).encode())
+    may_be_restart = {f"{launch} {config_hash}": restarted for launch, restarted in _launch_ids().items()}
+    for path in sorted(root.glob("*/.launch"), reverse=True):
+        if any(may_be_restart.get(line) for line in path.read_text().splitlines()):
+            return path.parent
+
+    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+    for number in itertools.count(1):
+        folder = root / (stamp if number == 1 else f"{stamp}_{number}")
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+    if may_be_restart:
+        write_text(folder / ".launch", "\n".join(may_be_restart))
+    return folder
 
 
-def _list_changes(changes: Differences, template: str) -> str:
-    items = [template.format(key, *values) for key, values in changes.items()]
-    if len(items) > _MAX_LISTED:
-        items = [*items[:_MAX_LISTED], f"and {len(items) - _MAX_LISTED} more"]
-    return "; ".join(items)
+def _launch_ids() -> dict[str, bool]:
+    """What identifies this launch over its restarts, and whether this process may be a restart of it."""
+    launches = {}
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # AGENT'S FOLDER/attempt_N/RANK/error.json
+        launches[f"torchrun {socket.gethostname()} {os.getppid()} {Path(error_file).parent.parent.parent}"] = True
+    if job := os.environ.get("SLURM_JOB_ID"):
+        launches[f"slurm {job}"] = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+    return launches
