@@ -14,7 +14,6 @@ from data_samples import difference, scene
 from PIL import Image
 from torch.utils.data import TensorDataset
 
-from equipart.clusters.inputs import decoder_from
 from equipart_data import DataError, open_source
 from equipart_data.decoding import calibration
 from equipart_data.sources.python import as_source
@@ -35,7 +34,7 @@ def pixels_of(source, split="train"):
 
 def opened(form, values, tmp_path, **options):
     if form in FORMS:
-        return as_source(FORMS[form](values), decoder_from(options))
+        return as_source(FORMS[form](values), **options)
     np.savez(tmp_path / "a.npz", images=values)
     return open_source(tmp_path / "a.npz", **options)
 
@@ -68,7 +67,7 @@ def test_a_typed_range_wins(tmp_path, form, white):
 
 
 def test_a_range_serves_arrays_of_another_precision(tmp_path):
-    source = as_source({"train": (SCENES / 50).astype("f4"), "test": SCENES[5:] / 50}, decoder_from({}))
+    source = as_source({"train": (SCENES / 50).astype("f4"), "test": SCENES[5:] / 50})
     assert difference(pixels_of(source, "test")[0], pixels_of(source)[5]) < 0.1
 
 
@@ -77,7 +76,7 @@ def test_a_range_serves_arrays_of_another_precision(tmp_path):
 @pytest.mark.parametrize("sizes", [[(16, 16)] * 2, [(8, 8)], [(13, 20), (20, 9), (5, 5)]])
 def test_a_list_of_many_bands_finds_their_axis(kind, axes, sizes):
     images = [np.random.default_rng(0).integers(0, 256, (*size, 13), dtype="u1") for size in sizes]
-    source = as_source([kind(image.transpose(axes)) for image in images], decoder_from({"bands": "all"}))
+    source = as_source([kind(image.transpose(axes)) for image in images], bands="all")
     assert all(np.array_equal(source.splits["train"].images.read(n), image) for n, image in enumerate(images))
 
 

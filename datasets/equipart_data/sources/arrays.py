@@ -3,7 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,16 @@ _COLOURS = (1, 3)
 _MAX_COLOUR_BANDS = 4
 
 
+@dataclass(frozen=True, eq=False)
+class ArraySplit:
+    """One split, as a file or a program gives it."""
+
+    origin: object  # names it in messages
+    values: np.ndarray  # the images, in any of the usual layouts
+    labels: np.ndarray | None = None  # [N]: numbers or names
+    classes: np.ndarray | None = None  # the names of the numbers
+
+
 def load_arrays(root: str | Path, *, bands: Bands = None, value_range: ValueRange = "source") -> Source:
     """Reads images from NumPy files.
 
@@ -46,53 +56,49 @@ def load_arrays(root: str | Path, *, bands: Bands = None, value_range: ValueRang
     files = array_files(root) if root.is_dir() else {"train": root}
     if "train" not in files:
         raise DataError(f"{root} holds no train.npz")
-    files = {"train": files["train"], **files}  # The train split comes first, and sets the class order.
-    contents = {split: _read_arrays(path) for split, path in files.items()}
-    return array_source(contents, files, bands=bands, value_range=value_range)
+    return source_of_arrays({split: _read_arrays(path) for split, path in files.items()}, bands, value_range)
 
 
 def array_source(
-    contents: Mapping[str, dict[str, np.ndarray]],
-    origins: Mapping[str, object],
-    *,
-    bands: Bands = None,
-    value_range: ValueRange = "source",
-) -> Source:
-    """A source from each split's arrays, named as in an .npz. `origins` names the splits in messages."""
-    values = {}
-    for split, arrays in contents.items():
-        stored = next(arrays[key] for key in IMAGE_KEYS if key in arrays)
-        values[split] = _channels_last(as_batch(stored) if arrays.keys().isdisjoint(_LABEL_KEYS) else stored)
-    white = _white_of_pictures(list(values.values()), Decoder(value_range=value_range).value_range)
-    decoder = None
-    if white is None or bands is not None:
-        decoder = Decoder(value_range=value_range, bands="all" if bands is None else bands)
+    contents: Any, origins: Any, *, bands: Bands = None, value_range: ValueRange = "source"
+) -> Source:  # MOVED
+    return source_of_arrays({"train": ArraySplit(origins["train"], contents["train"]["images"])}, bands, value_range)
 
-    splits: dict[str, tuple[Images, Sequence[str | None]]] = {}
-    class_order: list[str] = []
+
+def source_of_arrays(splits: Mapping[str, ArraySplit], bands: Bands, value_range: ValueRange) -> Source:
+    """Ordinary pictures become `ArrayImages` now. Other values, and picked bands, are decoded as they are read."""
+    splits = {"train": splits["train"], **splits}  # The train split comes first, and sets the class order.
+    values = {
+        name: _channels_last(as_batch(split.values) if split.labels is None else split.values)
+        for name, split in splits.items()
+    }
+    decoder = Decoder(value_range=value_range, bands="all" if bands is None else bands)
+    white = _white_of_pictures(list(values.values()), decoder.value_range)
+    is_decoded = white is None or bands is not None
+    class_lists = [split.classes for split in splits.values() if split.classes is not None]
+
+    opened: dict[str, tuple[Images, Sequence[str | None]]] = {}
     notes = []
-    shared_classes = next((arrays["classes"] for arrays in contents.values() if "classes" in arrays), None)
-    for split, arrays in contents.items():
-        classes = arrays.get("classes", shared_classes)
+    for name, split in splits.items():
+        pixels = values[name] if white is None else _to_uint8(values[name], white)
+        classes = split.classes if split.classes is not None else next(iter(class_lists), None)
         try:
-            pixels = values[split] if white is None else _to_uint8(values[split], white)
-            images = DecodedArray(pixels, decoder, name=split) if decoder else ArrayImages(pixels, name=split)
-            splits[split] = (images, _class_names(arrays, classes, len(images)))
-            if white and value_range == {} and values[split].dtype.kind == "f" and 0 < pixels.max() < _DIM_LEVEL:
-                notes.append(
-                    f"the values in {origins[split]} reach only {values[split].max():g}, and are read as dim pictures "
-                    f"in 0..{white}; if they are on another scale, --value-range source measures it"
-                )
+            images = DecodedArray(pixels, decoder, name=name) if is_decoded else ArrayImages(pixels, name=name)
+            opened[name] = images, _class_names(split.labels, classes, len(images))
         except DataError as error:
-            raise DataError(f"{origins[split]}: {error}") from None
-        if classes is not None:
-            class_order += classes.astype(str).ravel().tolist()
+            raise DataError(f"{split.origin}: {error}") from None
+        if white and value_range == {} and values[name].dtype.kind == "f" and 0 < pixels.max() < _DIM_LEVEL:
+            notes.append(
+                f"the values in {split.origin} reach only {values[name].max():g}, and are read as dim pictures "
+                f"in 0..{white}; if they are on another scale, --value-range source measures it"
+            )
     band_counts = sorted({np.atleast_3d(each[0]).shape[2] for each in values.values() if len(each)})
     if len(band_counts) > 1:
         counts = " and ".join(map(str, band_counts))
-        raise DataError(f"{origins['train']} and the other splits differ in their number of bands: {counts}")
-    source = replace(build_source(splits, class_order=class_order), notes=notes)
-    return prepare_reading(source) if decoder else source
+        raise DataError(f"{splits['train'].origin} and the other splits differ in their number of bands: {counts}")
+    class_order = [name for classes in class_lists for name in classes.astype(str).ravel().tolist()]
+    source = replace(build_source(opened, class_order=class_order), notes=notes)
+    return prepare_reading(source) if is_decoded else source
 
 
 def array_files(folder: Path) -> dict[str, Path]:
@@ -105,12 +111,12 @@ def array_files(folder: Path) -> dict[str, Path]:
     return files
 
 
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+def _read_arrays(path: Path) -> ArraySplit:
     check_zipped_arrays(path)
     try:
         content = np.load(path, mmap_mode="r")
         if isinstance(content, np.ndarray):
-            return {"images": content}
+            return ArraySplit(path, content)
         with content:
             known_keys = (*IMAGE_KEYS, *_LABEL_KEYS, "classes")
             arrays = {key.lower(): content[key] for key in content if key.lower() in known_keys}
@@ -118,9 +124,50 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = "it is not a NumPy file, or holds Python objects" if "pickle" in str(error) else error
         raise DataError(f"{path} cannot be read: {cause}") from None
-    if arrays.keys().isdisjoint(IMAGE_KEYS):
+    images, labels = (next((arrays[key] for key in keys if key in arrays), None) for keys in (IMAGE_KEYS, _LABEL_KEYS))
+    if images is None:
         raise DataError(f"{path} has no array named images; it holds {found}")
-    return arrays
+    return ArraySplit(path, images, labels, arrays.get("classes"))
+
+
+def _channels_last(values: np.ndarray) -> np.ndarray:
+    """Images as `[N, H, W]` or `[N, H, W, C]`, also from `[N, C, H, W]`."""
+    return values.transpose(0, 2, 3, 1) if values.ndim == 4 and has_bands_first([values.shape[1:]]) else values
+
+
+def has_bands_first(shapes: Collection[tuple[int, ...]]) -> bool:
+    """Whether images of these `shapes` are [C, H, W] and not [H, W, C]."""
+    firsts, middles, lasts = map(set, zip(*shapes, strict=True))
+    if (len(firsts) == 1) != (len(lasts) == 1):  # Sizes may vary, and the number of bands does not.
+        return len(firsts) == 1
+    first, middle, last = max(firsts), max(middles), max(lasts)
+    if last in _COLOURS or first in _COLOURS:
+        return last not in _COLOURS
+    # Images are mostly square, or else larger than their number of bands.
+    return first != middle and (middle == last or first < last)
+
+
+def as_batch(values: np.ndarray, model_bands: Collection[int] = ()) -> np.ndarray:
+    """`values`, or a batch of one if its three axes are those of one image, and not of several grey ones.
+
+    `model_bands` holds the numbers of bands in the images that a model was made from.
+    """
+    if values.ndim != 3:
+        return values
+    first, middle, last = values.shape
+    if last in (1, 3, 4) and min(first, middle) > _MAX_COLOUR_BANDS:
+        return values[None]
+    counts = set(model_bands) - {1}
+    if last in counts - set(_COLOURS):
+        return values[None]
+    if first in counts - set(_COLOURS):
+        return values.transpose(1, 2, 0)[None]
+    if first in counts:
+        raise DataError(
+            f"an array {list(values.shape)} may be one colour image or three grey ones; "
+            "pass array[None] for one, or array[:, None] for three"
+        )
+    return values
 
 
 def _white_of_pictures(splits: list[np.ndarray], value_range: ValueRange) -> int | None:
@@ -166,66 +213,22 @@ def class_name(label: Any, class_names: list[str] | None) -> str | None:
     return str(class_names[int(label)] if class_names else int(label))
 
 
-def _class_names(arrays: dict[str, np.ndarray], classes: np.ndarray | None, num_images: int) -> list[str | None]:
+def _class_names(labels: np.ndarray | None, classes: np.ndarray | None, num_images: int) -> list[str | None]:
     """Each image's class name, or None for no label."""
-    labels = next((arrays[key] for key in _LABEL_KEYS if key in arrays), None)
     if labels is None:
         return [None] * num_images
     if labels.shape not in ((num_images,), (num_images, 1)):
         raise DataError(f"there are {num_images} images, but labels of shape {list(labels.shape)}")
     labels = labels.reshape(num_images)
-    if labels.dtype.kind == "O":  # From a list or from pandas, where a missing label may be of any type.
-        return [class_name(label, None) for label in labels]
-    if labels.dtype.kind in "US":
-        return [name or None for name in labels.astype(str).tolist()]
+    if labels.dtype.kind in "OUS":  # Objects come from a list or pandas, where a missing label may be of any type.
+        labels = labels.astype(str) if labels.dtype.kind == "S" else labels
+        return [class_name(label, None) for label in labels.tolist()]
     if labels.dtype.kind == "f":
         labels = np.where(np.isnan(labels), -1, labels)
     if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all() or (labels != labels.astype(np.int64)).any():
         raise DataError("labels must be whole numbers (-1 for none) or names")
-    indices = labels.astype(np.int64).tolist()
-    if classes is None:
-        return [str(index) if index >= 0 else None for index in indices]
-    names = classes.astype(str).ravel().tolist()
-    if max(indices, default=-1) >= len(names):
-        raise DataError(f"labels reach {max(indices)}, but classes has only {len(names)} names")
-    return [names[index] if index >= 0 else None for index in indices]
-
-
-def _channels_last(values: np.ndarray) -> np.ndarray:
-    """Images as `[N, H, W]` or `[N, H, W, C]`, also from `[N, C, H, W]`."""
-    return values.transpose(0, 2, 3, 1) if values.ndim == 4 and has_bands_first([values.shape[1:]]) else values
-
-
-def has_bands_first(shapes: Collection[tuple[int, ...]]) -> bool:
-    """Whether images of these `shapes` are [C, H, W] and not [H, W, C]."""
-    firsts, middles, lasts = map(set, zip(*shapes, strict=True))
-    if (len(firsts) == 1) != (len(lasts) == 1):  # Sizes may vary, and the number of bands does not.
-        return len(firsts) == 1
-    first, middle, last = max(firsts), max(middles), max(lasts)
-    if last in _COLOURS or first in _COLOURS:
-        return last not in _COLOURS
-    # Images are mostly square, or else larger than their number of bands.
-    return first != middle and (middle == last or first < last)
-
-
-def as_batch(values: np.ndarray, model_bands: Collection[int] = ()) -> np.ndarray:
-    """`values`, or a batch of one if its three axes are those of one image, and not of several grey ones.
-
-    `model_bands` holds the numbers of bands in the images that a model was made from.
-    """
-    if values.ndim != 3:
-        return values
-    first, middle, last = values.shape
-    if last in (1, 3, 4) and min(first, middle) > _MAX_COLOUR_BANDS:
-        return values[None]
-    counts = set(model_bands) - {1}
-    if last in counts - set(_COLOURS):
-        return values[None]
-    if first in counts - set(_COLOURS):
-        return values.transpose(1, 2, 0)[None]
-    if first in counts:
-        raise DataError(
-            f"an array {list(values.shape)} may be one colour image or three grey ones; "
-            "pass array[None] for one, or array[:, None] for three"
-        )
-    return values
+    numbers = labels.astype(np.int64).tolist()
+    names = None if classes is None else classes.astype(str).ravel().tolist()
+    if names is not None and max(numbers, default=-1) >= len(names):
+        raise DataError(f"labels reach {max(numbers)}, but classes has only {len(names)} names")
+    return [class_name(number, names) for number in numbers]

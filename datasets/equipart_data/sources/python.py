@@ -15,7 +15,7 @@ from PIL import Image
 from equipart_data.decoding.decoder import Content, Decoder
 from equipart_data.errors import DataError
 from equipart_data.images import DecodedImages, FileImages, Images
-from equipart_data.sources.arrays import array_source, as_batch, class_name, has_bands_first
+from equipart_data.sources.arrays import ArraySplit, as_batch, class_name, has_bands_first, source_of_arrays
 from equipart_data.sources.reading import prepare_reading
 from equipart_data.sources.source import Source, Split, build_source, split_name
 
@@ -108,12 +108,11 @@ def _known_band_counts(options: Mapping[str, Any]) -> list[int]:
 
 
 def _source_of_arrays(splits: LabelledSplits, decoder: Decoder) -> Source:
-    contents = {
-        name: {"images": to_numpy(images)} | ({} if labels is None else {"labels": np.asarray(labels)})
+    arrays = {
+        name: ArraySplit(f"the {name} data" if len(splits) > 1 else "the array", to_numpy(images), labels)
         for name, (images, labels) in splits.items()
     }
-    origins = {name: f"the {name} data" if len(splits) > 1 else "the array" for name in splits}
-    return array_source(contents, origins, bands=decoder.bands, value_range=decoder.value_range)
+    return source_of_arrays(arrays, decoder.bands, decoder.value_range)
 
 
 def _source_of_items(splits: LabelledSplits, decoder: Decoder) -> Source:
@@ -146,8 +145,8 @@ def _split_off_labels(data: Any) -> tuple[Any, Any]:
     labels = None
     if isinstance(data, tuple) and len(data) == 2 and _is_flat(data[1]) and _holds_images(data[0]):
         data, labels = data
-        labels = to_numpy(labels) if to_numpy(labels).dtype.kind in "biuf" else np.array(labels, object)
-        labels = labels.reshape(-1)
+        numbers = to_numpy(labels)
+        labels = (numbers if numbers.dtype.kind in "biuf" else np.array(labels, object)).reshape(-1)
     if is_frame(data):
         data, own_labels = images_and_labels(data)
         labels = own_labels if labels is None else labels
