@@ -7,6 +7,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from equipart_data.errors import DataError
+from equipart_data.sources.credentials import hide_credentials
+
 # torch reports a failed allocation as a RuntimeError, in the words of the library that made it.
 _FAILED_ALLOCATION = re.compile(
     r"can't allocate memory|Cannot allocate memory|out of memory|bad_alloc|ALLOC_FAILED"
@@ -30,11 +33,20 @@ def one_line_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if os.environ.get("EQUIPART_TRACEBACK") or not _is_expected(error):
+        is_expected = isinstance(error, InputError | DataError | RankFailure | OSError) or is_out_of_memory(error)
+        if os.environ.get("EQUIPART_TRACEBACK") or not is_expected:
             raise
-        line = _public(str(_memory_line(error) or error))
+        line = hide_credentials(_memory_line(error) or str(error))  # A library may quote a URL with its password.
         sys.stderr.write(f"error: {line}\n")  # One write, so that ranks do not interleave.
         sys.exit(1)
+
+
+def refuse_password(key: str, text: str, advice: str) -> str:
+    """Return `text`, which another program will store, unless it has a password. A `$VARIABLE` for one may stay."""
+    public = hide_credentials(text)
+    if public.count("@") < text.count("@") and public.count("$") == text.count("$"):
+        raise InputError(f"{key} has a password in a URL, which would be stored in a file: {advice}")
+    return text
 
 
 @contextmanager
@@ -69,16 +81,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def _first_line(error: BaseException) -> str:
-    return _public(f"{type(error).__name__}: {error}".removesuffix(": ").splitlines()[0])
-
-
-def _public(text: str) -> str:
-    """Another library's message may quote a URL with its password."""
-    if "://" not in text:
-        return text
-    from equipart_data.sources.credentials import hide_credentials  # Late, as in `_is_expected`.
-
-    return hide_credentials(text)
+    return hide_credentials(f"{type(error).__name__}: {error}".removesuffix(": ").splitlines()[0])
 
 
 def _memory_line(error: BaseException) -> str | None:
@@ -93,12 +96,3 @@ def _memory_line(error: BaseException) -> str | None:
 def _advice_of(error: BaseException) -> str | None:
     notes = getattr(error, "__notes__", [])
     return next((note for note in notes if note.startswith(_ADVICE_PREFIX)), None)
-
-
-def _is_expected(error: Exception) -> bool:
-    if isinstance(error, InputError | RankFailure | OSError) or is_out_of_memory(error):
-        return True
-    # Imported late: it loads torch, which `equipart --help` and `equipart status` should not wait for.
-    from equipart_data import DataError
-
-    return isinstance(error, DataError)

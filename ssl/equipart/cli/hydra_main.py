@@ -32,7 +32,7 @@ from equipart.training.config.compose import (
     to_request,
 )
 from equipart.training.config.overrides import as_typed, escape_interpolations, exact_path, typed_path, typed_runs
-from equipart.training.config.request import CONFIG_DIR, GROUPS, search_path_override
+from equipart.training.config.request import CONFIG_DIR, GROUPS, Sources, search_path_override
 from equipart.training.config.settings import COMPONENTS
 from equipart.training.logging.messages import run_dir_override
 from equipart.training.loop import train
@@ -102,7 +102,9 @@ def run_job(config: DictConfig) -> float:
 
 def _train(config: DictConfig, model_dir: Path | None) -> float:
     def start() -> dict[str, Any]:
-        settings = make_settings(to_request(config, HydraConfig.get()))
+        job = HydraConfig.get()
+        overrides: Any = OmegaConf.to_container(job.overrides.task)
+        settings = make_settings(to_request(config, Sources.of(job, overrides)))
         summary = train(settings)
         run_dir = Path(str(settings.run_dir))
         if model_dir and not run_dir.resolve().is_relative_to(model_dir.resolve()):

@@ -14,7 +14,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -29,6 +29,8 @@ from equipart.errors import InputError
 TRUST_VARIABLE = "EQUIPART_TRUST"
 _TRUSTED_PREFIXES = (*(f"{package}." for package in OWN_PACKAGES), "torch.optim.", "torch.nn.")
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
+# With these, transformers and the libraries built on it run code that comes with a model.
+_REMOTE_CODE_OPTIONS = ("trust_remote_code", "allow_all_kernels", "use_kernels")
 
 
 def check_stored_target(name: object, base: type, folder: Path | None) -> None:
@@ -38,6 +40,17 @@ def check_stored_target(name: object, base: type, folder: Path | None) -> None:
     target = _import_stored(str(name), folder)
     if not (issubclass(target, base) if inspect.isclass(target) else _may_return(target, base)):
         raise refusal(name, folder, f"is neither a {base.__name__} class nor a function of yours that returns one")
+
+
+def check_stored_encoder(name: str, options: Mapping[str, Any], folder: Path | None) -> None:
+    """Refuse an architecture from `folder` that would run code of its choosing. Building it checks a class's kind."""
+    library, _, path = name.partition(":")
+    if library == "class":
+        check_stored_module(path, folder)
+    check_nested_targets(dict(options), folder)
+    for key, value in walk(dict(options)):
+        if _may_run_code(key, value, folder) and not is_trusted(key):
+            raise refusal(key, folder, f"is set to {value} and may make the encoder {name} run other code")
 
 
 def check_nested_targets(arguments: Any, folder: Path | None) -> None:
@@ -134,6 +147,18 @@ def _package_of(target: Any) -> str:
     while isinstance(target, partial):
         target = target.func
     return top_level(str(getattr(target, "__module__", None)))
+
+
+def _may_run_code(key: str, value: Any, folder: Path | None) -> bool:
+    """Whether an encoder's option asks for remote code, for pickles, or for a file that came with `folder`."""
+    runs_remote_code = key in _REMOTE_CODE_OPTIONS and bool(value)
+    allows_pickles = key == "weights_only" and not value
+    # transformers takes `owner/repository` for a kernel to download. A model of several parts has its own under "".
+    is_hub_kernel = ("_implementation" in key or key == "") and "/" in str(value)
+    # A constructor may unpickle the file that it is given. transformers never reads its `_name_or_path`.
+    is_file = isinstance(value, str) and key != "_name_or_path" and os.path.exists(value)  # noqa: PTH110 (long text)
+    is_foreign_file = is_file and folder is not None and is_foreign(Path(value), folder)
+    return runs_remote_code or allows_pickles or is_hub_kernel or is_foreign_file
 
 
 def _may_return(function: Callable[..., Any], base: type) -> bool:

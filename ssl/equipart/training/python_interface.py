@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from equipart.clusters.inputs import decoder_from
 from equipart.clusters.model import reading_for_model
 from equipart.distributed.sources import load_source
 from equipart.storage.records import has_progress
@@ -74,7 +73,7 @@ def _compose_for_passed_data(arguments: list[str], data: Any) -> Settings:
     source = None
     if _needs_data_choice(arguments, _PASSED_DATA):  # The choice brings the preset, and only `folder` takes options.
         if not any(argument.lstrip("+").startswith("data.") for argument in arguments):
-            source = as_source(data, decoder_from(defaults))
+            source = as_source(data, **defaults)
         is_array = source is not None and isinstance(source.splits["train"].images, ArrayImages | DecodedArray)
         arguments = ["data=arrays" if is_array else "data=folder", *arguments]
     request = compose_request(arguments)
@@ -85,7 +84,7 @@ def _compose_for_passed_data(arguments: list[str], data: Any) -> Settings:
     if settings.run_dir and has_progress(Path(settings.run_dir)):  # A stored run reads its images as it did.
         reading = reading_for_model(reading)
     if source is None or reading != defaults:
-        source = as_source(data, decoder_from(reading))
+        source = as_source(data, **reading)
     return replace(settings, data=lambda: source)
 
 

@@ -2,22 +2,25 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import hydra
 import torch
 import torchvision
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins import file_config_source
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
@@ -45,6 +48,8 @@ from equipart_data.sources.credentials import hide_credentials, without_credenti
 from equipart_data.sources.shards.storage import absolute, is_pattern, is_url
 
 _NO_PACKAGE_MESSAGE = "an experiment's file must begin with the line `# @package _global_`"
+# An override that sets or deletes a value, and chooses no file: `seed=1`, `~views.small` or `train={epochs:5}`.
+_VALUE_OVERRIDE = re.compile(r"[+~]*(?!hydra\W)((run_dir|init_from|seed|clusters|\w+\.[^=@]+)(=|$)|\w+=\{)")
 
 Result = TypeVar("Result")
 
@@ -69,17 +74,15 @@ def compose_settings(overrides: Sequence[str] = ()) -> Settings:
 def compose_request(overrides: Sequence[str]) -> Request:
     """What `overrides` ask for, without validation, and without the settings of a run in `run_dir`."""
     with plain_errors(overrides):
-        config = _compose(complete_overrides(as_typed(overrides)))
-        with open_dict(config):
-            hydra_node = config.pop("hydra")
-        return to_request(config, hydra_node)
+        overrides = complete_overrides(as_typed(overrides))
+        config, hydra_node = _compose(overrides)
+        return to_request(config, Sources.of(hydra_node, overrides))
 
 
-def to_request(config: DictConfig, hydra_node: Any) -> Request:
-    """Apply the recipe and `init_from` to a composed `config`. `hydra_node` holds the overrides and the choices."""
+def to_request(config: DictConfig, sources: Sources) -> Request:
+    """Apply the recipe and `init_from` to a `config` that Hydra has composed."""
     if "experiment" in config:
         raise InputError(_NO_PACKAGE_MESSAGE)
-    sources = Sources.of(hydra_node)
     apply_recipe(config, sources)
     plain: Any = OmegaConf.to_container(config, resolve=True)  # `???` stays, since a stored run may supply the value.
     return merge_with_init_from(sources.request(_normalise(plain)))
@@ -200,14 +203,35 @@ def _known_keys(overrides: Sequence[str]) -> list[str]:
     """The valid keys, given the group choices in `overrides`."""
     try:
         overrides = complete_overrides(as_typed(overrides))
-        config = _compose([choice for choice in overrides if choice.partition("=")[0] in GROUPS])
+        config, _ = _compose([choice for choice in overrides if choice.partition("=")[0] in GROUPS])
     except HydraException:  # A list of values to sweep, or an option from the user's --config-dir.
-        config = _compose([])
+        config, _ = _compose([])
     plain: Any = OmegaConf.to_container(config)
-    return [*(key for key in flatten(plain) if not key.startswith(("hydra.", "by_method."))), *GROUPS]
+    return [*(key for key in flatten(plain) if not key.startswith("by_method.")), *GROUPS]
 
 
-def _compose(overrides: Sequence[str]) -> DictConfig:
+def _compose(overrides: Sequence[str]) -> tuple[DictConfig, DictConfig]:
+    """The config, and Hydra's own node. Composing is slow, so each choice of files in `conf/` is composed once."""
+    choices = tuple(each for each in overrides if not _VALUE_OVERRIDE.match(each))
+    files = [CONFIG_DIR / f"{choice.replace('=', '/')}.yaml" for choice in choices]
+    edit_times = {path: path.stat().st_mtime_ns for path in CONFIG_DIR.rglob("*.yaml")}
+    if edit_times.keys() >= set(files):
+        config, hydra_node = _compose_shipped_files(choices, frozenset(edit_times.items()))
+        config = copy.deepcopy(config)
+    else:
+        config, hydra_node = _compose_files(choices)
+    values = OverridesParser.create().parse_overrides([each for each in overrides if each not in choices])
+    ConfigLoaderImpl.validate_sweep_overrides_legal(values, RunMode.RUN, from_shell=False)
+    ConfigLoaderImpl._apply_overrides_to_config(values, config)
+    return config, hydra_node
+
+
+@lru_cache(maxsize=64)
+def _compose_shipped_files(choices: tuple[str, ...], edit_times: Hashable) -> tuple[DictConfig, DictConfig]:
+    return _compose_files(choices)
+
+
+def _compose_files(choices: Sequence[str]) -> tuple[DictConfig, DictConfig]:
     """Hydra's state is global, and the calling program may be a Hydra application itself, so it is restored."""
     host = GlobalHydra.instance()
     host_hydra = host.hydra
@@ -216,15 +240,18 @@ def _compose(overrides: Sequence[str]) -> DictConfig:
 
     def compose() -> DictConfig:
         with hydra.initialize_config_dir(str(CONFIG_DIR), job_name, version_base="1.3"):
-            return hydra.compose("config", list(overrides), return_hydra_config=True)
+            return hydra.compose("config", list(choices), return_hydra_config=True)
 
     host.clear()
     try:
-        return run_hydra(compose, overrides)
+        config = run_hydra(compose, choices)
     finally:
         host.hydra = host_hydra
         GlobalHydra.set_instance(host)
         VersionBase.instance().version_base = version_base
+    with open_dict(config):
+        hydra_node = config.pop("hydra")
+    return config, hydra_node
 
 
 def run_hydra(start: Callable[[], Result], overrides: Sequence[str]) -> Result:

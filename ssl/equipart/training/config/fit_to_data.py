@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from equipart.clusters.embed import open_loader
 from equipart.common.console import warn
 from equipart.common.nested import flatten, put
 from equipart.common.precision import fastest_precision
@@ -25,6 +24,7 @@ from equipart.training.config.request import Config
 from equipart.training.config.settings import Settings
 from equipart_data import Images, Source
 from equipart_data.images import DecodedImages, FetchedImages
+from equipart_data.loading.loader import open_loader
 
 _FOLDER_LOADERS = ("equipart_data.load_folder", "equipart_data.open_source")
 _MAX_DEFAULT_CLUSTERS = 50

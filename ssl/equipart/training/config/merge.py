@@ -30,10 +30,8 @@ from equipart.common.schema import (
 from equipart.common.targets import OWN_PACKAGES, resolve_target, top_level
 from equipart.errors import InputError
 from equipart.methods import Method
-from equipart.models.backbones import check_stored_encoder
 from equipart.models.tiny import TinyNet
 from equipart.storage.files import write_json, write_text
-from equipart.storage.ownership import is_own
 from equipart.storage.records import (
     CONFIG_FILE,
     FORMAT_VERSION,
@@ -43,7 +41,8 @@ from equipart.storage.records import (
     read_record,
     read_summary,
 )
-from equipart.storage.trust import check_nested_targets, check_stored_target
+from equipart.storage.result_folder import ResultFolder
+from equipart.storage.trust import check_nested_targets, check_stored_encoder, check_stored_target
 from equipart.training.config.request import Choices, Config, Differences, Request
 from equipart.training.config.settings import fill_view_roles
 from equipart.training.logging.sinks import Tracker
@@ -192,7 +191,7 @@ def read_stored_run(run_dir: Path) -> StoredRun | None:
         return stored
     summary = read_summary(run_dir)
     path = run_dir / CONFIG_FILE
-    if not (path.exists() and (summary or is_own(path))):
+    if not (path.exists() and (summary or ResultFolder(run_dir).is_own(CONFIG_FILE))):
         return _read_request(run_dir / "job.json")  # of a sweep
     config = stored_config(run_dir).content
     if not _is_whole(config):

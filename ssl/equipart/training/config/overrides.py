@@ -12,8 +12,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from equipart.common.passwords import refuse_password
 from equipart.common.schema import SECTIONS
+from equipart.errors import refuse_password
 from equipart_data.sources.credentials import hide_credentials, without_credentials
 
 PATH_KEYS = (

@@ -69,13 +69,12 @@ class Sources:
     files: list[ConfigFile]
 
     @classmethod
-    def of(cls, hydra: Any) -> Self:
-        """Read the overrides and the chosen files from the `hydra` node of a composed config."""
+    def of(cls, hydra: Any, overrides: Sequence[str]) -> Self:
+        """`hydra` is Hydra's own node of the config, which says what files it has chosen."""
         choices = {group: hydra.runtime.choices.get(group) for group in GROUPS}
         folders = [Path(source.path) for source in hydra.runtime.config_sources if source.schema == "file"]
         files = [file for group, name in choices.items() if name for file in _read_with_bases(folders, group, name)]
-        overrides: Any = OmegaConf.to_container(hydra.overrides.task)
-        keys = {key for override in overrides for key in _keys_of(override)}
+        keys = {key for each in overrides for key in _keys_of(each) if not key.startswith(("hydra.", "hydra/"))}
         for file in files:
             if file.is_users:
                 keys |= {key for key, value in file.values.items() if value != "???"}
