@@ -5,8 +5,9 @@ from cluster_cases import MARKUP, pattern, write_images, write_tiny_encoder
 from PIL import Image
 
 from equipart.clusters import cluster
-from equipart.clusters import embed as embedding
-from equipart.clusters.commands import cluster as cluster_command
+from equipart.clusters.embed import embed
+from equipart.clusters.folder import store
+from equipart.storage.result_folder import ResultFolder
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +33,22 @@ def photos(tmp_path):
     return write_images(tmp_path / "photos", [15, 10, 5])
 
 
+@pytest.fixture(scope="session")
+def _clustered(encoder, tmp_path_factory):
+    base = tmp_path_factory.mktemp("clustered")
+    cluster(write_images(base / "photos", [15, 10, 5]), 3, base / "out", encoder=encoder)
+    return base
+
+
+@pytest.fixture
+def out(_clustered, photos, tmp_path):
+    """A copy of one result for `photos`, with K = 3, as if it had been made here."""
+    copy = shutil.copytree(_clustered / "out", tmp_path / "out")
+    summary = (copy / "summary.json").read_text().replace(str(_clustered), str(tmp_path))
+    ResultFolder(copy).write_text("summary.json", summary)
+    return copy
+
+
 @pytest.fixture
 def encoded(monkeypatch):
     """Lists, for each call of `cluster`, the ids that went to the encoder."""
@@ -39,7 +56,7 @@ def encoded(monkeypatch):
 
     def watched(encoder, inputs, rows, *rest, **options):
         calls.append([inputs.ids[row] for row in rows])
-        return embedding.embed(encoder, inputs, rows, *rest, **options)
+        return embed(encoder, inputs, rows, *rest, **options)
 
-    monkeypatch.setattr(cluster_command, "embed", watched)
+    monkeypatch.setattr(store, "embed", watched)
     return calls

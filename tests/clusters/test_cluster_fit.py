@@ -80,7 +80,7 @@ def test_centroids_are_refined_on_rows_beyond_the_sample(clustered, monkeypatch,
 
 def test_a_large_k_gets_the_iterations_that_fill_its_clusters(clustered, monkeypatch):
     monkeypatch.setattr(fitter, "_MIN_TWO_LEVEL_K", 20)
-    monkeypatch.setattr(fitter, "two_level_kmeans", lambda points, k, **_: points[:1].repeat(k, 1))
+    monkeypatch.setattr(fitter, "two_level_kmeans", lambda points, k, seed: points[:1].repeat(k, 1))
     monkeypatch.setattr(lloyd, "_MAX_RESEEDS", 2)
     found, _ = clustered(np.random.default_rng(0).normal(size=(300, 16)), 30)
     assert len(set(found)) == 30

@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 import signal
@@ -27,6 +28,10 @@ def spoil(photos):
     (photos / "kind2/page.jpg").write_text("<html></html>")
     (photos / "kind2/phone.heic").write_bytes(b"ftypheic")
     return {"kind0/half.jpg", "kind1/empty.png", "kind2/page.jpg", "kind2/phone.heic"}
+
+
+def results(out):
+    return {name: data for name, data in contents(out).items() if name.parts[0] != "embedding_store"}
 
 
 def test_every_image_ends_in_a_cluster_or_is_skipped_with_a_reason(photos, encoder, tmp_path):
@@ -72,16 +77,15 @@ def test_only_new_and_changed_files_are_embedded_again(photos, encoder, encoded,
     assert_same_table(out / "clusters.csv", tmp_path / "fresh/clusters.csv")
 
 
-def test_other_weights_other_reading_or_a_cut_file_embed_everything_again(photos, encoder, encoded, tmp_path):
-    other, out = load_encoder(encoder), tmp_path / "out"
+def test_other_weights_other_reading_or_a_deleted_store_embed_everything_again(photos, encoder, out, encoded, tmp_path):
+    other = load_encoder(encoder)
     other.backbone[0].weight.data[0] *= 2
     save_encoder(other, tmp_path / "other.safetensors")
-    cluster(photos, 3, out, encoder=encoder)
     cluster(photos, 3, out, encoder=tmp_path / "other.safetensors")
     cluster(photos, 3, out, encoder=tmp_path / "other.safetensors", background="black")
-    os.truncate(out / "embeddings.npy", 1000)
+    shutil.rmtree(out / "embedding_store")
     cluster(photos, 3, out, encoder=out)
-    assert list(map(len, encoded)) == [30] * 4
+    assert list(map(len, encoded)) == [30] * 3
 
 
 def test_settings_that_are_left_out_keep_their_stored_values(photos, encoder, encoded, tmp_path, capsys):
@@ -108,11 +112,12 @@ def test_a_killed_job_resumes(photos, encoder, encoded, tmp_path):
     def die_within_the_third_batch():
         append = EmbeddingStore.append
 
-        def torn(store, batches):
-            append(store, batches)
-            if batches[0].rows[0] == 8:
-                (journal,) = out.glob(".journal*")
-                os.truncate(journal, journal.stat().st_size - 3)
+        calls = itertools.count(1)
+
+        def torn(store, keys, features):
+            append(store, keys, features)
+            if next(calls) == 3:
+                os.truncate(store.path, store.path.stat().st_size - 3)
                 os.kill(os.getpid(), signal.SIGKILL)
 
         EmbeddingStore.append = torn
@@ -128,16 +133,14 @@ def test_a_killed_job_resumes(photos, encoder, encoded, tmp_path):
     assert contents(out).keys() == contents(tmp_path / "whole").keys()
 
 
-@pytest.mark.parametrize("limit", [100, 17_000, 30_000], ids=["journal", "embeddings", "report"])
-def test_a_full_disk_leaves_the_earlier_results_whole(limit, photos, encoder, tmp_path):
-    out = tmp_path / "out"
-    cluster(photos, 3, out, encoder=encoder)
-    before = contents(out)
+@pytest.mark.parametrize("limit", [100, 17_000, 30_000], ids=["store", "more of the store", "report"])
+def test_a_full_disk_leaves_the_earlier_results_whole(limit, photos, encoder, out):
+    before = results(out)
     write_images(photos, [5], first=100)
     with pytest.raises(OSError, match="too large") as caught, files_limited_to(limit):
         cluster(photos, 2, out, encoder=encoder)
     assert str(out) in str(caught.value)
-    assert {name: data for name, data in contents(out).items() if not name.name.startswith(".journal")} == before
+    assert results(out) == before
     assert cluster(photos, 2, out, encoder=encoder)["images"] == 35
 
 

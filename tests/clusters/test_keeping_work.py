@@ -3,7 +3,7 @@
 import itertools
 import json
 import os
-import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +12,10 @@ from cluster_cases import assert_same_table, assigned, contents, write_images
 
 from commands import equipart
 from equipart.clusters import ClusterModel, cluster, predict
-from equipart.clusters.commands import cluster as cluster_command
 from equipart.errors import InputError
 from equipart.storage.records import read_summary
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def out(photos, encoder, tmp_path):
-    cluster(photos, 3, tmp_path / "out", encoder=encoder)
-    return tmp_path / "out"
 
 
 def zero(path, start, size):
@@ -31,18 +24,16 @@ def zero(path, start, size):
         file.write(bytes(size))
 
 
-def forget_checks(out):
-    """Leave the folder as the first release wrote it."""
-    shutil.rmtree(out / ".equipart")
-    with (out / "embeddings.npy").open("r+b") as file:
-        np.load(file), np.load(file)
-        file.truncate()
+@pytest.fixture(params=["version_1", "version_1.1"])
+def released(request, tmp_path):
+    """The 70 images and the clusters that a release stored."""
+    with tarfile.open(Path(__file__).parents[1] / f"stored/{request.param}.tar.xz") as archive:
+        members = [member for member in archive if member.name.startswith(("./clusters", "./train.npz"))]
+        archive.extractall(tmp_path, members, filter="data")
+    return tmp_path / "train.npz", tmp_path / "clusters"
 
 
-@pytest.mark.parametrize("is_early", [False, True])
-def test_edits_survive_beside_the_new_table(is_early, photos, out, capsys):
-    if is_early:
-        forget_checks(out)
+def test_edits_survive_beside_the_new_table(photos, out, capsys):
     edited = (out / "clusters.csv").read_text().replace("kind0/0.png,0", "kind0/0.png,2")
     (out / "clusters.csv").write_text(edited)
     cluster(photos, 2, out)
@@ -50,22 +41,12 @@ def test_edits_survive_beside_the_new_table(is_early, photos, out, capsys):
     assert "clusters.kept-1.csv" in capsys.readouterr().err
     assert set(assigned(out / "clusters.csv").values()) == {0, 1}
     kept = sorted(out.glob("*.kept-*"))
-    assert {path.suffix for path in kept} <= {".csv", ".html"}
+    assert [path.name for path in kept] == ["clusters.kept-1.csv"]
     cluster(photos, 3, out)
     assert sorted(out.glob("*.kept-*")) == kept
 
 
-@pytest.mark.parametrize("name", [".staging", ".staging/notes.txt", ".staging/clusters.csv"])
-def test_someone_elses_staging_folder_is_refused(name, photos, encoder, tmp_path):
-    path = tmp_path / "out" / name
-    path.parent.mkdir(parents=True)
-    path.write_text("mine")
-    with pytest.raises(InputError, match=r"\.staging is not from equipart"):
-        cluster(photos, 3, tmp_path / "out", encoder=encoder)
-    assert path.read_text() == "mine"
-
-
-def test_other_images_and_settings_are_named_and_the_earlier_embeddings_kept(photos, encoded, out, tmp_path, capsys):
+def test_other_images_and_settings_are_named_and_the_earlier_embeddings_kept(photos, out, encoded, tmp_path, capsys):
     first = (out / "clusters.csv").read_bytes()
     others = write_images(tmp_path / "others", [4, 4], first=100)
     summary = cluster(others, 2, out, precision="bf16", background="black")
@@ -76,53 +57,50 @@ def test_other_images_and_settings_are_named_and_the_earlier_embeddings_kept(pho
         "background": ("auto", "black"),
     }
     output = capsys.readouterr().out
-    assert "precision is now bf16; in the earlier results it was fp32" in output and "30 embeddings of other" in output
+    assert "precision is now bf16; in the earlier results it was fp32" in output
     assert len(np.load(out / "embeddings.npy")) == 8
 
     cluster(photos, 3, out, background="auto")
-    assert list(map(len, encoded)) == [30, 8, 0]
+    assert list(map(len, encoded)) == [8, 0]
     assert (out / "clusters.csv").read_bytes() == first
-    assert [len(np.load(path)) for path in out.glob("earlier_embeddings/*")] == [8]
+    written = (out / "embeddings.npy").stat()
     assert cluster(photos, 2, out)["changes"] == []
+    assert (out / "embeddings.npy").stat().st_ino == written.st_ino  # An equal one is not written again.
 
 
-@pytest.mark.parametrize(("is_early", "size", "again"), [(False, 2, 1), (False, 2000, 5), (True, 2000, 5)])
-def test_damaged_embeddings_are_computed_again(is_early, size, again, photos, out, encoded, capsys):
-    if is_early:
-        forget_checks(out)
+@pytest.mark.parametrize(("size", "again"), [(2, 1), (2000, 5)])
+def test_damaged_embeddings_are_computed_again(size, again, photos, out, encoded, capsys):
     features = np.load(out / "embeddings.npy")
     table = (out / "clusters.csv").read_bytes()
-    row_bytes = features[0].nbytes
-    zero(out / "embeddings.npy", 128 + 10 * row_bytes + 4 * int(features[10].argmax()) + 2, size)
+    (path,) = out.glob("embedding_store/*.bin")
+    zero(path, 10 * path.stat().st_size // 30 + 4 * int(features[10].argmax()) + 2, size)
+    zero(out / "embeddings.npy", 1000, 1000)
     cluster(photos, 3, out)
     assert len(encoded[0]) == again
-    assert f"{again} of the embeddings in {out} are damaged" in capsys.readouterr().err
+    assert f"of the embeddings in {out} are damaged" in capsys.readouterr().err
     np.testing.assert_allclose(np.load(out / "embeddings.npy"), features, atol=1e-6)
     assert [line[:-3] for line in (out / "clusters.csv").read_bytes().split()] == [line[:-3] for line in table.split()]
 
 
-@pytest.mark.parametrize("is_early", [False, True])
-def test_a_damaged_journal_is_mended_and_outlives_another_job(
-    is_early, photos, encoder, encoded, tmp_path, monkeypatch
-):
-    out = tmp_path / "out"
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(cluster_command, "_read_features", lambda *_: 1 / 0)
-        cluster(photos, 3, out, encoder=encoder)
-    (journal,) = out.glob(".journal*")
-    records = np.fromfile(journal, np.uint8).reshape(30, -1)
-    records[7, :512] = 0
-    journal.unlink()
-    if is_early:
-        records[:, :-4].tofile(journal.with_suffix(""))
-    else:
-        records.tofile(journal)
+def test_damaged_embeddings_of_a_release_are_computed_again_and_an_edit_survives(released, encoded):
+    images, out = released
+    features = np.load(out / "embeddings.npy")
+    has_checksums = (out / ".equipart").exists()
+    zero(out / "embeddings.npy", 128 + 10 * features[0].nbytes, features[0].nbytes)
+    edited = (out / "clusters.csv").read_text() + "mine,0,0\n"
+    (out / "clusters.csv").write_text(edited)
+    assert cluster(images, 2, out, method="neighbours", precision="fp32")["images"] == 70
+    assert encoded == [["train/10"] if has_checksums else ["train/9", "train/10", "train/11"]]
+    np.testing.assert_allclose(np.load(out / "embeddings.npy"), features, atol=1e-5)
+    assert (out / "clusters.kept-1.csv").read_text() == edited
 
-    cluster(write_images(tmp_path / "others", [4, 4], first=100), 2, out, encoder=encoder)
-    cluster(photos, 3, out, encoder=encoder, fresh=True)
-    cluster(photos, 3, tmp_path / "whole", encoder=encoder)
-    assert list(map(len, encoded)) == [30, 8, 3 if is_early else 1, 30]
-    assert_same_table(out / "clusters.csv", tmp_path / "whole/clusters.csv")
+
+def test_the_embeddings_of_a_release_are_lent_and_outlive_a_job_on_other_images(released, encoded, tmp_path):
+    images, out = released
+    cluster(images, 2, tmp_path / "part", within=f"{out}:0")
+    cluster(np.random.default_rng(0).integers(0, 256, (6, 8, 8), np.uint8), 2, out)
+    cluster(images, 2, out)
+    assert list(map(len, encoded)) == [0, 6, 0]
 
 
 def test_a_damaged_model_does_not_give_way_to_the_default_encoder(photos, encoder, out, encoded):

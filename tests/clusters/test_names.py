@@ -12,22 +12,16 @@ from equipart.errors import InputError
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def result(photos, encoder, tmp_path):
-    cluster(photos, 3, tmp_path / "out", encoder=encoder)
-    return tmp_path / "out"
-
-
-def test_predict_merges_and_names_and_keeps_its_columns(photos, result, tmp_path):
-    (result / "names.csv").write_text("cluster,name\n1,=cats\n2,=cats\n")
-    rows = predict(result, photos, tmp_path / "new.csv")
+def test_predict_merges_and_names_and_keeps_its_columns(photos, out, tmp_path):
+    (out / "names.csv").write_text("cluster,name\n1,=cats\n2,=cats\n")
+    rows = predict(out, photos, tmp_path / "new.csv")
     assert [(row["cluster"], row["name"]) for row in rows] == [(0, None)] * 15 + [(1, "=cats")] * 15
     assert list(table(tmp_path / "new.csv")[0]) == ["id", "cluster", "score"]
     assert list(assigned(tmp_path / "new.csv").values()) == [0] * 15 + [1] * 15
     assert [row["name"] for row in table(tmp_path / "new.named.csv")] == [""] * 15 + ["'=cats"] * 15
 
-    (result / "names.csv").unlink()
-    predict(result, photos, tmp_path / "new.csv")
+    (out / "names.csv").unlink()
+    predict(out, photos, tmp_path / "new.csv")
     assert {row["name"] for row in table(tmp_path / "new.named.csv")} == {""}
 
 
@@ -39,59 +33,59 @@ def test_predict_merges_and_names_and_keeps_its_columns(photos, result, tmp_path
         "name\tcluster\r\nCafe\u0301\t0.0\r\n".encode("utf-16"),
     ],
 )
-def test_names_are_read_as_spreadsheets_save_them(content, photos, result):
-    (result / "names.csv").write_bytes(content)
-    assert {row["name"] for row in predict(result, photos)} == {"Caf\u00e9", None}
+def test_names_are_read_as_spreadsheets_save_them(content, photos, out):
+    (out / "names.csv").write_bytes(content)
+    assert {row["name"] for row in predict(out, photos)} == {"Caf\u00e9", None}
 
 
 @pytest.mark.parametrize(("name", "encoding"), [("кошки", "cp1251"), ("ひまわり", "cp932")])
-def test_names_are_read_in_excels_code_pages(name, encoding, photos, result):
-    (result / "names.csv").write_bytes(f"cluster,name\r\n0,{name}\r\n".encode(encoding))
-    assert {row["name"] for row in predict(result, photos)} == {name, None}
+def test_names_are_read_in_excels_code_pages(name, encoding, photos, out):
+    (out / "names.csv").write_bytes(f"cluster,name\r\n0,{name}\r\n".encode(encoding))
+    assert {row["name"] for row in predict(out, photos)} == {name, None}
 
 
 @pytest.mark.parametrize(
     ("rows", "message"),
     [("3,a", "clusters are 0 to 2"), ("0,a\n0,b", "names cluster 0 twice"), ("a,0", "not a cluster's number")],
 )
-def test_wrong_names_are_refused(rows, message, photos, result):
-    (result / "names.csv").write_text(f"cluster,name\n{rows}\n")
+def test_wrong_names_are_refused(rows, message, photos, out):
+    (out / "names.csv").write_text(f"cluster,name\n{rows}\n")
     with pytest.raises(InputError, match=message):
-        predict(result, photos)
+        predict(out, photos)
 
 
-def test_folders_take_the_names_and_stay_inside_the_export(result):
-    (result / "names.csv").write_text("cluster,name\n0,../up\n2,../up\n")
-    out = export(result, format="folders")
-    assert {folder.name: len(list(folder.iterdir())) for folder in out.iterdir()} == {"_._up": 20, "1": 10}
+def test_folders_take_the_names_and_stay_inside_the_export(out):
+    (out / "names.csv").write_text("cluster,name\n0,../up\n2,../up\n")
+    links = export(out, format="folders")
+    assert {folder.name: len(list(folder.iterdir())) for folder in links.iterdir()} == {"_._up": 20, "1": 10}
 
 
-def test_the_onnx_model_merges_clusters(photos, result):
+def test_the_onnx_model_merges_clusters(photos, out):
     onnxruntime = pytest.importorskip("onnxruntime")
-    (result / "names.csv").write_text("cluster,name\n0,all\n1,all\n2,all\n")
-    session = onnxruntime.InferenceSession(export(result, format="onnx") / "model.onnx")
+    (out / "names.csv").write_text("cluster,name\n0,all\n1,all\n2,all\n")
+    session = onnxruntime.InferenceSession(export(out, format="onnx") / "model.onnx")
     images = np.random.default_rng(0).normal(size=(64, 3, 16, 16)).astype(np.float32)
     assert set(session.run(["cluster"], {"images": images})[0]) == {0}
     assert json.loads(session.get_modelmeta().custom_metadata_map["names"]) == dict.fromkeys("012", "all")
 
 
-def test_names_stay_with_their_images_when_the_sizes_change(photos, result):
-    (result / "names.csv").write_text("cluster,name\n2,rare\n")
+def test_names_stay_with_their_images_when_the_sizes_change(photos, out):
+    (out / "names.csv").write_text("cluster,name\n2,rare\n")
     write_images(photos, [0, 0, 30], first=100)
     for fresh, number in [(False, 2), (True, 0)]:
-        cluster(photos, 3, result, fresh=fresh)
-        assert assigned(result / "clusters.csv")["kind2/0.png"] == number
-        assert table(result / "names.csv") == [{"cluster": str(number), "name": "rare"}]
-        assert page_data(result)["clusters"][number]["name"] == "rare"
+        cluster(photos, 3, out, fresh=fresh)
+        assert assigned(out / "clusters.csv")["kind2/0.png"] == number
+        assert table(out / "names.csv") == [{"cluster": str(number), "name": "rare"}]
+        assert page_data(out)["clusters"][number]["name"] == "rare"
 
 
-def test_within_splits_named_clusters_and_embeds_nothing_again(result, encoded, tmp_path):
-    (result / "names.csv").write_text("cluster,name\n1,a:b\n2,a:b\n")
-    summary = cluster(None, 2, tmp_path / "part", within=f"{result}:a:b")
+def test_within_splits_named_clusters_and_embeds_nothing_again(out, encoded, tmp_path):
+    (out / "names.csv").write_text("cluster,name\n1,a:b\n2,a:b\n")
+    summary = cluster(None, 2, tmp_path / "part", within=f"{out}:a:b")
     expected = {f"kind{kind}/{number}.png": kind - 1 for kind, size in [(1, 10), (2, 5)] for number in range(size)}
     assert assigned(tmp_path / "part/clusters.csv") == expected
     assert encoded == [[]] and summary["skipped"] == 0
-    np.testing.assert_array_equal(np.load(tmp_path / "part/embeddings.npy"), np.load(result / "embeddings.npy")[15:])
+    np.testing.assert_array_equal(np.load(tmp_path / "part/embeddings.npy"), np.load(out / "embeddings.npy")[15:])
 
 
 def test_within_from_the_command_line_on_embeddings(tmp_path):
@@ -108,7 +102,7 @@ def test_within_from_the_command_line_on_embeddings(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("within", "out", "message"),
+    ("within", "target", "message"),
     [
         ("out:7", "part", "has no cluster '7'; its clusters are 0 to 2"),
         ("out", "part", "a folder and a cluster's number or name"),
@@ -117,7 +111,7 @@ def test_within_from_the_command_line_on_embeddings(tmp_path):
         (None, "part", "give a SOURCE, or --within"),
     ],
 )
-def test_a_wrong_within_is_refused(within, out, message, result, tmp_path, monkeypatch):
+def test_a_wrong_within_is_refused(within, target, message, out, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=message):
-        cluster(None, 2, out, within=within)
+        cluster(None, 2, target, within=within)

@@ -192,7 +192,7 @@ def test_a_thousand_clusters_come_in_pages(encoder, visit, tmp_path):
 
 
 def test_embeddings_are_shown_by_name_and_the_search_states_its_limit(visit, tmp_path, monkeypatch):
-    monkeypatch.setattr(page_data_module, "SEARCHABLE", 10)
+    monkeypatch.setattr(page_data_module, "_SEARCHABLE", 10)
     monkeypatch.setattr(selection, "_RANDOM_PICTURES", 10)
     np.save(tmp_path / "rows.npy", planted([200, 3], noise=0.01)[0])
     cluster(tmp_path / "rows.npy", 2, tmp_path, method="kmeans")

@@ -122,32 +122,7 @@ def cluster(
     device: Device = "auto",
 ) -> None:
     """Cluster images with a pretrained or trained encoder, and write a report."""
-    _call(
-        "cluster",
-        source,
-        k,
-        out,
-        encoder=encoder,
-        head=head,
-        size=size,
-        method=method,
-        metric=metric,
-        seed=seed,
-        fresh=fresh,
-        within=within,
-        duplicate_threshold=duplicate_threshold,
-        root=root,
-        image_column=image_column,
-        labels=labels,
-        background=background,
-        value_range=_parse_range(value_range),
-        bands=bands,
-        max_pixels=max_pixels,
-        suffixes=None if suffixes is None else suffixes.split(","),
-        batch_size=batch_size,
-        precision=precision,
-        device=device,
-    )
+    _call("cluster", locals(), value_range=_parse_range(value_range), suffixes=suffixes and suffixes.split(","))
 
 
 def predict(
@@ -162,19 +137,7 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Give new images the cluster numbers of an earlier result."""
-    _call(
-        "predict",
-        folder,
-        source,
-        out,
-        root=root,
-        image_column=image_column,
-        value_range=_parse_range(value_range),
-        bands=bands,
-        batch_size=batch_size,
-        device=device,
-        return_rows=False,
-    )
+    _call("predict", locals(), value_range=_parse_range(value_range), return_rows=False)
 
 
 def export(
@@ -184,16 +147,16 @@ def export(
     root: Annotated[Path | None, Option(help="Where the images are, if they have moved.")] = None,
 ) -> None:
     """Export the encoder for use without equipart, an ONNX model, or one folder of links per cluster."""
-    _call("export", folder, format=format, out=out, root=root)
+    _call("export", locals())
 
 
-def _call(name: str, *arguments: Any, **options: Any) -> None:
-    """Call the function `name` of `equipart.clusters`, whose import loads torch."""
+def _call(name: str, flags: dict[str, Any], **parsed: Any) -> None:
+    """Call the function `name` of `equipart.clusters`, whose keywords are the `flags`. Importing it loads torch."""
     from equipart import clusters
     from equipart.distributed import destroy_process_group
 
     with memory_advice(_MEMORY_ADVICE[name]):
-        getattr(clusters, name)(*arguments, **options)
+        getattr(clusters, name)(**flags | parsed)
     destroy_process_group()
 
 

@@ -1,70 +1,60 @@
-"""`equipart cluster`: all ranks embed, fit and assign, and rank 0 writes the results."""
+"""`equipart cluster`, in five phases: all ranks open, embed, fit and assign, and rank 0 writes the results."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any
 
 import numpy as np
 import torch
 
 from equipart.clusters.commands.encoders import EncoderChoice
-from equipart.clusters.commands.options import RequestedK, check_choice, check_enough_rows, check_positive, parse_k
+from equipart.clusters.commands.options import ClusterOptions, check_enough_rows
 from equipart.clusters.commands.refit import (
+    Change,
     announce_changes,
-    earlier_model,
-    fit_again,
-    in_current_format,
-    recall,
-    result_settings,
+    describe_networks,
+    load_earlier_model,
+    refit,
+    takes_features,
 )
 from equipart.clusters.commands.within import ParentCluster
-from equipart.clusters.embed import StoredFeatures, embed
+from equipart.clusters.embed import StoredFeatures
 from equipart.clusters.fit.choose_k import Choice
-from equipart.clusters.fit.fitter import Fitter, MethodName
-from equipart.clusters.folder.history import carry_names
+from equipart.clusters.fit.fitter import FitOptions, MethodName, MetricName, compare_k, is_euclidean
+from equipart.clusters.folder.history import History, carry_names, recall_history
 from equipart.clusters.folder.output import (
-    CLUSTERS_FILE,
     KIND,
     REPORT_FILE,
     SKIPPED_FILE,
-    OutputFolder,
-    warn_of_empty_clusters,
+    lock_output_folder,
     warn_of_skipped,
     write_results,
 )
-from equipart.clusters.folder.store import EMBEDDINGS_FILE, Contents, EmbeddingStore
-from equipart.clusters.folder.tables import read_names
+from equipart.clusters.folder.store import Identities, embed_missing, identify, open_store, write_embeddings
+from equipart.clusters.folder.tables import CLUSTERS_FILE, read_names
 from equipart.clusters.inputs import (
-    Failures,
+    InMemory,
     Inputs,
     SourceArgument,
     check_mostly_readable,
     open_inputs,
     resolve_source,
 )
-from equipart.clusters.model import ClusterModel, MetricName, is_euclidean
+from equipart.clusters.model import ClusterModel
 from equipart.clusters.result import Result, assign
-from equipart.common.console import format_scores, say
-from equipart.common.precision import Precision, fastest_precision
+from equipart.common.console import format_scores, say, warn
+from equipart.common.precision import fastest_precision
 from equipart.common.schema import PrecisionName
-from equipart.common.validation import check_limit
-from equipart.distributed import generalized_all_gather, generalized_gather, initialize, new_group, on_rank0
-from equipart.distributed.watchdog import watched_command
+from equipart.distributed import on_rank0
+from equipart.distributed.watchdog import watched_job
 from equipart.errors import InputError, memory_advice
-from equipart.storage.files import write_json, writing_to
+from equipart.storage.files import write_json
 from equipart.storage.records import FORMAT_VERSION, SUMMARY_FILE, read_summary
-from equipart.storage.staging import staged
-
-T = TypeVar("T")
-
-_MAX_SIZE = 8192
+from equipart.storage.result_folder import ResultFolder
+from equipart_data.sources.shards.storage import absolute
 
 
-@watched_command
-@torch.no_grad()
 def cluster(
     source: SourceArgument | None,
     k: int | str | Sequence[int],
@@ -126,144 +116,154 @@ def cluster(
     Returns:
         The content of `out/summary.json`.
     """
-    out = Path(out).expanduser()
-    requested = parse_k(k)
-    check_choice("--precision", precision or "auto", ("auto", "fp32", "bf16", "fp16"))
-    check_choice("--method", method, get_args(MethodName))
-    check_choice("--metric", metric, get_args(MetricName))
-    encoders = [str(each) for each in _as_list(encoder)]
-    sizes = _as_list(size)
-    for side in sizes:
-        check_positive("--size", side)
-        check_limit("--size", side, _MAX_SIZE)
-    check_positive("--batch-size", batch_size)
-    if seed < 0:
-        raise InputError(f"--seed must be 0 or more, not {seed}")
-    if duplicate_threshold is not None and not 0.5 <= duplicate_threshold <= 1:
-        raise InputError(f"--duplicate-threshold must be from 0.5 to 1, not {duplicate_threshold}")
+    options = ClusterOptions.parse(**locals())
+    with watched_job(device) as torch_device, torch.no_grad():
+        job = _open(options, torch_device)
+        with lock_output_folder(options.out, embeds=job.inputs.matrix is None) as folder:
+            on_rank0(read_names, options.out)  # Refuse an unreadable names.csv now: later, its numbers are outdated.
+            embedded = _embed(job)
+            model, choice, history = _fit(job, embedded)
+            result = _assign(job, embedded, model)
+            return on_rank0(_write, job, folder, embedded, result, choice, history)
 
-    torch_device = initialize(device=device)
-    parent = None if within is None else on_rank0(lambda: ParentCluster.read(within, out))
-    if parent is not None and parent.has_encoder and not encoders:
-        encoders = [str(parent.folder)]
-    if parent is not None and source is None:
-        source = parent.source
-        root = root or parent.root
-    if source is None:
+
+@dataclass(frozen=True)
+class _Job:
+    options: ClusterOptions
+    device: torch.device
+    source: str | Path | InMemory
+    inputs: Inputs
+    parent: ParentCluster | None  # of --within
+    encoders: EncoderChoice
+    is_euclidean: bool
+
+
+@dataclass(frozen=True)
+class _Embedded:
+    networks: ClusterModel  # the encoder and the head, if there are any
+    features: StoredFeatures
+    identities: Identities
+    settings: dict[str, Any]  # that decide the result, as the summary holds them
+    changes: list[Change]  # from those of the earlier results
+    earlier: ClusterModel | None  # their model, if it takes these features
+
+
+def _open(options: ClusterOptions, device: torch.device) -> _Job:
+    """Phase 1: open the source, and fill in what is left out from the earlier results. It writes nothing."""
+    parent = None
+    if options.within is not None:
+        parent = on_rank0(ParentCluster.read, options.within, options.out)
+        options = parent.fill_options(options)
+    if options.source is None:
         raise InputError("give a SOURCE, or --within DIR:CLUSTER to split a cluster of an earlier result")
-    origin = resolve_source(source)
-    rank0_group = new_group([0])
-    reading = {"background": background, "value_range": value_range, "bands": bands, "max_pixels": max_pixels}
-    choice = EncoderChoice.resolve(
-        encoders, sizes, reading | {"suffixes": suffixes, "image_column": image_column}, out, fresh=fresh
-    )
-    has_encoder = bool(encoders) or choice.encoders[0].stored is not None
-    options = choice.reading | {"labels": labels, "image_root": root, "fresh": fresh}
-    inputs = open_inputs(origin, options, table_dim=0 if has_encoder else None)
+    source = resolve_source(options.source)
+    encoders = EncoderChoice.resolve(options)
+    reading = encoders.reading | {"labels": options.labels, "image_root": options.root, "fresh": options.fresh}
+    has_encoder = bool(options.encoders) or encoders.encoders[0].stored is not None
+    inputs = open_inputs(source, reading, table_dim=0 if has_encoder else None)
     if parent is not None:
         inputs = parent.select(inputs)
-    check_enough_rows(requested, int(inputs.is_wanted[inputs.splits["train"]].sum()), _train_noun(inputs))
-    if inputs.matrix is not None and encoders:
-        raise InputError(f"{origin} holds embeddings already, so --encoder has nothing to do; leave it out")
-    if inputs.matrix is None and metric == "euclidean":
-        raise InputError(f"--metric euclidean is for embeddings, and {origin} holds images; leave it out")
-    euclidean = inputs.matrix is not None and is_euclidean(metric, method, inputs.matrix)
 
-    with writing_to(out), OutputFolder(out, embeds=inputs.matrix is None):
-        on_rank0(lambda: read_names(out))  # A file that cannot be read would be left with outdated numbers.
-        model = choice.build(inputs, use_head=head).to(torch_device)
-        contents = _kept_on_rank0(lambda: Contents.read(inputs, parent.folder if parent else out, fresh=fresh))
-        if parent is not None:
-            on_rank0(lambda: parent.check_contents(inputs))
-        store = None
-        stored_precision = None
-        if model.encoder is not None:
-            store = EmbeddingStore(out, inputs, model.encoder, model.reading, parent.folder if parent else None)
-            precisions = _acceptable_precisions(precision, torch_device)
-            stored_precision = on_rank0(lambda: store.open(precisions, contents().numbers, fresh=fresh))
-        earlier = on_rank0(lambda: in_current_format(read_summary(out, strict=False), out))
-        settings = result_settings(model, origin, stored_precision, seed, str(parent) if parent else None)
-        changes = announce_changes(earlier, settings)
-        if store is not None and stored_precision is not None:
-            _embed_missing(store, Precision.choose(stored_precision, torch_device), batch_size)
-
-        with ExitStack() as staging_context:  # Only rank 0's holds anything.
-            staging = on_rank0(lambda: staging_context.enter_context(staged(out)))
-            features = _read_features(inputs, store, staging, euclidean)
-            num_train = inputs.split_slice(features.rows, "train").stop
-            check_enough_rows(requested, num_train, f"usable {_train_noun(inputs)}")
-            fitter = Fitter(
-                features,
-                num_train,
-                model.head,
-                method,
-                seed,
-                torch_device,
-                rank0_group,
-                is_shared=True,
-                is_euclidean=euclidean,
-            )
-            stored = on_rank0(lambda: earlier_model(out, settings, features.matrix.shape[1]))
-            is_embedded_alike = all(change["key"] in ("source", "seed", "suffixes") for change in changes)
-            judge = stored if is_embedded_alike else None
-            history = _kept_on_rank0(lambda: recall(out, fitter, inputs, contents().numbers[features.rows], judge))
-            is_known = _kept_on_rank0(lambda: history().clusters_of(contents().numbers[features.rows]) >= 0)
-            fitted, k_choice = _fit(fitter, requested, None if fresh else stored, is_known, inputs, settings)
-            fitted.encoder = model.encoder
-            fitted.reading = model.reading
-            result = assign(fitted, inputs, features.chunks(torch_device, is_shared=True))
-            result = result.with_duplicates(duplicate_threshold)
-
-            def write() -> dict[str, Any]:
-                summary = _summarize(result, k_choice, settings)
-                outcome = {key: summary[key] for key in ("method", "metric", "duplicate_threshold")}
-                summary["changes"] = changes + announce_changes(earlier, outcome)
-                title = Path(str(origin)).absolute().name
-                names = carry_names(result, staging, history(), contents().numbers[result.rows])
-                facts = _facts(fitted)
-                write_results(
-                    result, staging, title=title, facts=facts, scores=result.scores, choice=k_choice, names=names
-                )
-                write_json(staging / SUMMARY_FILE, summary)
-                if store is not None:
-                    store.keep_unused()
-                staging_context.close()
-                contents().save(out)
-                if store is not None:
-                    store.drop_copies()
-                _print_outcome(result, k_choice, out)
-                return read_summary(out)
-
-            return on_rank0(write)
+    check_enough_rows(options.k, int(inputs.is_wanted[inputs.splits["train"]].sum()), _train_noun(inputs))
+    if inputs.matrix is not None and options.encoders:
+        raise InputError(f"{source} holds embeddings already, so --encoder has nothing to do; leave it out")
+    if inputs.matrix is None and options.metric == "euclidean":
+        raise InputError(f"--metric euclidean is for embeddings, and {source} holds images; leave it out")
+    euclidean = inputs.matrix is not None and is_euclidean(options.metric, options.method, inputs.matrix)
+    return _Job(options, device, source, inputs, parent, encoders, euclidean)
 
 
-def _kept_on_rank0(compute: Callable[[], T]) -> Callable[[], T]:
-    """As `on_rank0`, for a result that is too large to send. Only rank 0 may call what this returns."""
-    results: list[T] = []
-    on_rank0(lambda: results.append(compute()))
-    return lambda: results[0]
+def _embed(job: _Job) -> _Embedded:
+    """Phase 2: the features of every usable image, from the store or the encoder. All ranks get the same."""
+    options, inputs, parent = job.options, job.inputs, job.parent
+    out = options.out
+    networks = job.encoders.build(inputs, use_head=options.head).to(job.device)
+    if parent is not None:  # Its images are told apart as they were then, whatever --fresh says.
+        identities = on_rank0(identify, inputs, parent.folder, out, fresh=False)
+        on_rank0(parent.check_unchanged, inputs, identities.keys)
+    if parent is None or options.fresh:
+        identities = on_rank0(identify, inputs, out, out, fresh=options.fresh)
+
+    store = None
+    if networks.encoder is not None:
+        lender = parent.folder if parent else None
+        precisions = _acceptable_precisions(options.precision, job.device)
+        store = on_rank0(open_store, out, lender, networks, inputs, identities.keys, precisions, fresh=options.fresh)
+    settings = {
+        "source": None if isinstance(job.source, InMemory) else absolute(job.source),
+        "within": str(parent) if parent else None,
+        "precision": store.precision if store else None,
+        "seed": options.seed,
+        **describe_networks(networks),
+    }
+    # Changes are announced before the long work, so that a slip can be interrupted.
+    earlier = on_rank0(load_earlier_model, out)
+    summary = on_rank0(read_summary, out, strict=False)
+    changes = announce_changes((earlier.fitted if earlier else {}) | summary, settings)
+
+    if inputs.matrix is not None:
+        features = StoredFeatures.from_matrix(inputs.matrix, allow_zero=job.is_euclidean).select(inputs.is_wanted)
+    else:
+        assert store is not None and networks.encoder is not None
+        features = embed_missing(store, networks.encoder, inputs, identities.keys, job.device, options.batch_size)
+    check_mostly_readable(inputs.ids, features.failures, len(inputs))
+    if earlier is not None and not takes_features(earlier, settings, features.matrix.shape[1]):
+        earlier = None
+    return _Embedded(networks, features, identities, settings, changes, earlier)
 
 
-def _as_list(value: Any) -> list[Any]:
-    """A flag that may be given any number of times."""
-    if isinstance(value, Sequence) and not isinstance(value, str):
-        return list(value)
-    return [value] if value not in (None, "") else []
+@memory_advice("lower --k, or use --method kmeans")
+def _fit(job: _Job, embedded: _Embedded) -> tuple[ClusterModel, Choice | None, History]:
+    """Phase 3: the model, how K was chosen if there was a choice, and what the earlier results knew of the images."""
+    options, inputs, features = job.options, job.inputs, embedded.features
+    part = inputs.split_slice(features.rows, "train")
+    train = StoredFeatures(features.matrix, features.positions[part], features.rows[part])
+    check_enough_rows(options.k, len(train.rows), f"usable {_train_noun(inputs)}")
+
+    earlier = embedded.earlier
+    # With other features, the earlier model cannot tell whether an id still stands for the same picture.
+    is_embedded_alike = all(change["key"] in ("source", "seed", "suffixes") for change in embedded.changes)
+    contents = embedded.identities.contents
+    history = on_rank0(recall_history, options.out, inputs, features, contents, earlier if is_embedded_alike else None)
+
+    fit_options = FitOptions(options.method, options.seed, job.device, job.is_euclidean)
+    head = embedded.networks.head
+    k, choice = options.k, None
+    if not isinstance(k, int):
+        choice = on_rank0(compare_k, train, k, fit_options, head)
+        k = choice.k
+    say(f"fitting {k:,} clusters to {len(train.rows):,} {_train_noun(inputs)}")
+    is_known = history.clusters_of(contents[train.rows]) >= 0
+    model = refit(train, k, fit_options, head, None if options.fresh else earlier, is_known, embedded.settings)
+    model.encoder = embedded.networks.encoder
+    model.reading = embedded.networks.reading
+    return model, choice, history
 
 
-@memory_advice("lower --batch-size or --size, or choose a smaller --encoder")
-def _embed_missing(store: EmbeddingStore, precision: Precision, batch_size: int | None) -> None:
-    """Compute the features that `store` does not hold yet. Collective."""
-    encoder = store.encoder
-    missing = on_rank0(store.missing_rows)
-    total = store.inputs.is_wanted.sum()
-    how = f"{encoder.name} at {encoder.preprocessing.size} px, on {precision.device.type} in {precision.name}"
-    if encoder.preprocessing.crop_fraction is not None:
-        how += ". It was stored with a centre crop, and sees only that"
-    say(f"{total:,} images, {total - len(missing):,} of them embedded already; {how}")
-    for batch in embed(encoder, store.inputs, missing, precision, batch_size=batch_size):
-        gathered = generalized_gather(replace(batch, values=batch.values.cpu()))
-        on_rank0(partial(store.append, gathered))
+def _assign(job: _Job, embedded: _Embedded, model: ClusterModel) -> Result:
+    """Phase 4: every image's cluster, and the near-duplicates. Only rank 0's result holds them."""
+    result = assign(model, job.inputs, embedded.features.chunks(job.device, is_shared=True))
+    return result.with_duplicates(job.options.duplicate_threshold)
+
+
+def _write(
+    job: _Job, folder: ResultFolder, embedded: _Embedded, result: Result, choice: Choice | None, history: History
+) -> dict[str, Any]:
+    """Phase 5, on rank 0: replace the folder's results, all at once. Returns the summary."""
+    out = folder.path
+    summary = _summarize(result, choice, embedded.settings)
+    outcome = {key: summary[key] for key in ("method", "metric", "duplicate_threshold")}
+    summary["changes"] = embedded.changes + announce_changes(read_summary(out, strict=False), outcome)
+    title = Path(str(job.source)).absolute().name
+    with folder.write_set() as staging:
+        if job.inputs.matrix is None:
+            write_embeddings(embedded.features, out, staging)
+        names = carry_names(result, history, embedded.identities, out, staging)
+        facts = _facts(result.model)
+        write_results(result, staging, title=title, facts=facts, scores=result.scores, choice=choice, names=names)
+        write_json(staging / SUMMARY_FILE, summary)
+    _print_outcome(result, choice, out)
+    return read_summary(out)
 
 
 def _acceptable_precisions(requested: PrecisionName | None, device: torch.device) -> list[PrecisionName]:
@@ -275,45 +275,6 @@ def _acceptable_precisions(requested: PrecisionName | None, device: torch.device
     if requested == "auto":
         return [fastest]
     return [fastest, "fp32", "bf16", "fp16"]
-
-
-def _read_features(inputs: Inputs, store: EmbeddingStore | None, staging: Path, euclidean: bool) -> StoredFeatures:
-    """The same features on all ranks. Collective."""
-    if store is None:
-        assert inputs.matrix is not None
-        features = StoredFeatures.from_matrix(inputs.matrix, allow_zero=euclidean).select(inputs.is_wanted)
-        check_mostly_readable(inputs.ids, features.failures, len(inputs))
-        return features
-
-    def assemble() -> tuple[Path, np.ndarray, np.ndarray, Failures]:
-        features = store.assemble(staging)
-        check_mostly_readable(inputs.ids, features.failures, len(inputs))
-        folder = staging if (staging / EMBEDDINGS_FILE).exists() else staging.parent
-        return folder / EMBEDDINGS_FILE, features.positions, features.rows, features.failures
-
-    path, positions, rows, failures = on_rank0(assemble)
-    is_visible = generalized_all_gather(path.exists())
-    if not all(is_visible):
-        raise InputError(f"rank {is_visible.index(False)} cannot see {path}; all ranks must share --out")
-    return StoredFeatures(np.load(path, mmap_mode="r"), positions, rows, failures)
-
-
-@memory_advice("lower --k, or use --method kmeans")
-def _fit(
-    fitter: Fitter,
-    k: RequestedK,
-    earlier: ClusterModel | None,
-    is_known: Callable[[], np.ndarray],
-    inputs: Inputs,
-    settings: dict[str, Any],
-) -> tuple[ClusterModel, Choice | None]:
-    """The model, and how K was chosen if there was a choice."""
-    choice = None
-    if not isinstance(k, int):
-        choice = fitter.choose_k(k)
-        k = choice.k
-    say(f"fitting {k:,} clusters to {fitter.num_train:,} {_train_noun(inputs)}")
-    return fit_again(fitter, k, earlier, is_known, settings), choice
 
 
 def _facts(model: ClusterModel) -> dict[str, str]:
@@ -358,7 +319,8 @@ def _print_outcome(result: Result, choice: Choice | None, out: Path) -> None:
     if blend := result.model.blend:
         columns = ", ".join(f"{span.start}:{span.stop}" for span in blend.spans)
         say(f"the features hold several spaces, and the data supports those in the columns {columns} of {blend.dim}")
-    warn_of_empty_clusters(result)
+    if (occupied := np.count_nonzero(result.sizes)) < result.k:
+        warn(f"only {occupied} of {result.k} clusters are occupied: too many {result.inputs.noun} are equal")
     warn_of_skipped(result, out / SKIPPED_FILE)
     if result.scores:
         say(f"against the labels of the {result.inputs.scored_split} split:  {format_scores(result.scores)}")

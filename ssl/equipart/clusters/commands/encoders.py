@@ -1,26 +1,25 @@
 """Which networks `cluster` embeds with, and how it reads files: as the flags say, or else as its folder did before."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torchvision
 
+from equipart.clusters.commands.options import ClusterOptions
 from equipart.clusters.folder.output import holds_clusters
 from equipart.clusters.inputs import Inputs
-from equipart.clusters.model import ClusterModel, reading_options, unfitted_model
-from equipart.clusters.normalisation import check_bands, normalisation_fits, normalise_from_data
-from equipart.clusters.stored_levels import reading_for_model
+from equipart.clusters.model import ClusterModel, reading_for_model, reading_options, unfitted_model
+from equipart.clusters.normalisation import BandStatistics, check_bands, measure_bands, normalise_from_data
 from equipart.common.console import say
 from equipart.distributed import on_rank0
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder
 from equipart.models.encoder import join_encoders
 from equipart.models.joined import Joined, is_joined, joined_name
-from equipart.models.layers import RGB_OR_GREY
 from equipart.storage.records import MODEL_FILE, read_summary
-from equipart.storage.staging import settle
+from equipart.storage.result_folder import ResultFolder
 from equipart.storage.tensor_file import load_tensors
 from equipart_data import Images
 from equipart_data.decoding.decoder import Decoder
@@ -29,7 +28,7 @@ from equipart_data.decoding.levels import to_check
 DEFAULT_ENCODER = "hf:facebook/dinov2-small"
 DEFAULT_POOLING = "two_depths"
 _HUB_PREFIXES = ("hf:", "timm:")
-_READING_FLAGS = ("background", "value_range", "max_pixels", "bands")
+_PIXEL_FLAGS = ("background", "value_range", "max_pixels", "bands")  # kept only as long as the encoder is
 
 
 @dataclass(frozen=True)
@@ -52,27 +51,33 @@ class NamedEncoder:
             return self._build_published(images, fresh)
         encoder = self.stored.encoder
         check_bands(encoder, images)
-        is_resized = self.size not in (None, encoder.preprocessing.size)
-        is_inherited = images.channels not in RGB_OR_GREY or encoder.preprocessing.crop_fraction is not None
-        if is_resized or (fresh and is_inherited) or not normalisation_fits(encoder, images):
-            # Published weights have learnt neither the size nor the normalisation that they were stored with.
-            parts = encoder.backbone.encoders if isinstance(encoder.backbone, Joined) else [encoder]
-            if on_rank0(lambda: all(map(_has_published_weights, parts))):
-                return join_encoders([self._like(part, is_resized).build(images, fresh=fresh) for part in parts])
+        own = encoder.preprocessing
+        measured = measure_bands(encoder, images)  # None for grey or RGB
+        is_resized = self.size not in (None, own.size)
+        is_misfit = measured is not None and not measured.fits(own.mean, own.std)
+        is_renewed = fresh and (measured is not None or own.crop_fraction is not None)
+        if not (is_resized or is_misfit or is_renewed):
+            return encoder
+
+        # Published weights have learnt neither the size nor the normalisation that they were stored with.
+        parts = encoder.backbone.encoders if isinstance(encoder.backbone, Joined) else [encoder]
+        if on_rank0(lambda: all(map(_has_published_weights, parts))):
+            rebuilt = []
+            for part in parts:
+                size = self.size if is_resized else part.preprocessing.size
+                published = NamedEncoder(part.name, size, None, part.pooling, asdict(part.preprocessing))
+                # The size decides how far large files are reduced, and so the statistics.
+                rebuilt.append(published._build_published(images, fresh, measured if size == own.size else None))
+            return join_encoders(rebuilt)
         if is_resized:
-            own_size = encoder.preprocessing.size
-            raise InputError(f"--size is for published encoders; {self.spec} works at {own_size} pixels")
+            raise InputError(f"--size is for published encoders; {self.spec} works at {own.size} pixels")
         return encoder
 
-    def _like(self, encoder: Encoder, is_resized: bool) -> "NamedEncoder":
-        size = self.size if is_resized else encoder.preprocessing.size
-        return NamedEncoder(encoder.name, size, None, encoder.pooling, encoder.describe()["preprocessing"])
-
-    def _build_published(self, images: Images, fresh: bool) -> Encoder:
-        encoder = _published(self.spec, self.size, images.channels, self.pooling)
+    def _build_published(self, images: Images, fresh: bool, measured: BandStatistics | None = None) -> Encoder:
+        encoder = _load_published(self.spec, self.size, images.channels, self.pooling)
         if not fresh and self.earlier.get("size") == encoder.preprocessing.size:  # Its embeddings need their crop.
             encoder.preprocessing = replace(encoder.preprocessing, crop_fraction=self.earlier.get("crop_fraction"))
-        normalise_from_data(encoder, images, earlier=None if fresh else self.earlier)
+        normalise_from_data(encoder, images, earlier=None if fresh else self.earlier, measured=measured)
         return encoder
 
 
@@ -89,47 +94,11 @@ class EncoderChoice:
         return cls([NamedEncoder(spec, size, stored, pooling)], reading_for_model(stored.reading) if stored else {})
 
     @classmethod
-    def resolve(
-        cls, specs: list[str], sizes: list[int], reading: dict[str, Any], out: Path, *, fresh: bool = False
-    ) -> "EncoderChoice":
-        """Fill in the flags that are empty or None from the clusters in `out`. Collective.
-
-        With `fresh`, what was measured for those clusters is measured again.
-        """
-        previous = on_rank0(lambda: _PreviousSettings.read(out))
-        if previous.damage and not specs:
-            raise InputError(f"{previous.damage}. It held the encoder, {previous.name}, so give --encoder again")
-        if previous.name is not None and not specs:
-            specs = [str(out)]
-        specs = specs or [DEFAULT_ENCODER]
-        if len(sizes) not in (0, 1, len(specs)):
-            raise InputError(
-                f"give --size once, or once for each of the {len(specs)} --encoder; not {len(sizes)} times"
-            )
-
-        encoders = []
-        for position, spec in enumerate(specs):
-            pooling, preprocessing = previous.of_encoder(position, spec)
-            size = sizes[position % len(sizes)] if sizes else preprocessing.get("size")
-            encoders.append(NamedEncoder(spec, size, _load_stored_model(spec), pooling, preprocessing))
-        given = {key: value for key, value in reading.items() if value is not None}
-        is_same = joined_name([each.name for each in encoders]) == previous.name
-        kept = previous.reading_without(given) if is_same else {}
-        inherited = next((each.stored.reading for each in encoders if each.stored), {})
-        options = inherited | kept
-        if isinstance(options.get("value_range"), dict):
-            options["value_range"] = "source" if fresh else to_check(options["value_range"])
-        # These choose the images, so they belong to the folder and not to an encoder.
-        options["suffixes"] = previous.reading.get("suffixes")
-        if options["suffixes"] and "suffixes" not in given:
-            say(f"keeping the earlier --suffixes {','.join(options['suffixes'])}; --suffixes all takes every image")
-        if "image_column" in previous.reading and "image_column" not in given:  # A stored encoder's comes second.
-            options["image_column"] = previous.reading["image_column"]
-            say(f"keeping the earlier --image-column {options['image_column']}")
-        options |= given
-        if not options["suffixes"] or list(options["suffixes"]) == ["all"]:
-            del options["suffixes"]
-        return cls(encoders, options, fresh)
+    def resolve(cls, options: ClusterOptions) -> "EncoderChoice":
+        """Fill in the flags that are left out from the clusters in the output folder. Collective."""
+        earlier = on_rank0(_EarlierSettings.read, options.out)
+        encoders = _choose_encoders(options, earlier)
+        return cls(encoders, _choose_reading(options, earlier, encoders), options.fresh)
 
     def build(self, inputs: Inputs, *, use_head: bool) -> ClusterModel:
         """The networks to embed `inputs` with, without centroids yet. Only a lone run keeps its head. Collective."""
@@ -139,16 +108,12 @@ class EncoderChoice:
         encoders = [each.build(images, fresh=self.fresh) for each in self.encoders]
         stored = self.encoders[0].stored if use_head and len(encoders) == 1 else None
         model = unfitted_model(join_encoders(encoders), stored.head if stored else None)
-        model.reading = reading_options(images)
-        if "suffixes" in self.reading:
-            model.reading["suffixes"] = list(self.reading["suffixes"])
-        if "image_column" in self.reading:
-            model.reading["image_column"] = self.reading["image_column"]
+        model.reading = reading_options(images, self.reading)
         return model.eval()
 
 
 @dataclass(frozen=True)
-class _PreviousSettings:
+class _EarlierSettings:
     """How an output folder's images were embedded. Empty for a folder that holds no clusters of images."""
 
     name: str | None = None  # of the encoder
@@ -158,8 +123,8 @@ class _PreviousSettings:
     parts: list[dict[str, Any]] = field(default_factory=list)  # the description of each --encoder
 
     @classmethod
-    def read(cls, out: Path) -> "_PreviousSettings":
-        settle(out)
+    def read(cls, out: Path) -> "_EarlierSettings":
+        ResultFolder(out).finish_move()
         if not holds_clusters(out):
             return cls()
         try:
@@ -182,17 +147,46 @@ class _PreviousSettings:
             return DEFAULT_POOLING if had_two_depths else "pooler", self.parts[position]["preprocessing"]
         return DEFAULT_POOLING, {"size": self.size} if spec == self.name else {}
 
-    def reading_without(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The flags for reading files that are not `given`. Announces those that differ from the default."""
-        kept = {key: self.reading[key] for key in _READING_FLAGS if key in self.reading and key not in given}
-        for key, value in kept.items():
-            is_source_wide = value == "source" or isinstance(value, dict)  # The source prints its ranges.
-            if value != getattr(Decoder(), key) and not is_source_wide:
-                say(f"keeping the earlier --{key.replace('_', '-')} {value}")
-        return kept
+
+def _choose_encoders(options: ClusterOptions, earlier: _EarlierSettings) -> list[NamedEncoder]:
+    if earlier.damage and not options.encoders:
+        raise InputError(f"{earlier.damage}. It held the encoder, {earlier.name}, so give --encoder again")
+    specs = options.encoders or [DEFAULT_ENCODER if earlier.name is None else str(options.out)]
+    sizes = options.sizes
+    if len(sizes) not in (0, 1, len(specs)):
+        raise InputError(f"give --size once, or once for each of the {len(specs)} --encoder; not {len(sizes)} times")
+    encoders = []
+    for position, spec in enumerate(specs):
+        pooling, preprocessing = earlier.of_encoder(position, spec)
+        size = sizes[position % len(sizes)] if sizes else preprocessing.get("size")
+        encoders.append(NamedEncoder(spec, size, _load_stored_model(spec), pooling, preprocessing))
+    return encoders
 
 
-def _published(name: str, size: int | None, channels: int, pooling: str) -> Encoder:
+def _choose_reading(options: ClusterOptions, earlier: _EarlierSettings, encoders: list[NamedEncoder]) -> dict[str, Any]:
+    """The options of `open_source`: as typed, or else as the folder had them, or else as a stored encoder did."""
+    inherited = next((dict(each.stored.reading) for each in encoders if each.stored), {})
+    inherited.pop("suffixes", None)  # They chose the images of another source.
+    is_same_encoder = joined_name([each.name for each in encoders]) == earlier.name
+    keys = [*(_PIXEL_FLAGS if is_same_encoder else ()), "suffixes", "image_column"]
+    kept = {key: earlier.reading[key] for key in keys if key in earlier.reading and key not in options.reading}
+    for key, value in kept.items():
+        is_measured = key == "value_range" and (value == "source" or isinstance(value, dict))  # The source prints it.
+        if key == "suffixes":
+            say(f"keeping the earlier --suffixes {','.join(value)}; --suffixes all takes every image")
+        elif value != getattr(Decoder(), key, None) and not is_measured:
+            say(f"keeping the earlier --{key.replace('_', '-')} {value}")
+
+    reading = inherited | kept
+    if isinstance(reading.get("value_range"), dict):
+        reading["value_range"] = "source" if options.fresh else to_check(reading["value_range"])
+    reading |= options.reading
+    if list(reading.get("suffixes", ())) in ([], ["all"]):
+        reading.pop("suffixes", None)
+    return reading
+
+
+def _load_published(name: str, size: int | None, channels: int, pooling: str) -> Encoder:
     options: dict[str, Any] = {"pooling": pooling} if name.startswith("hf:") else {}
     return build_encoder(name, size=size, channels=channels, pretrained=True, **options)
 
@@ -204,7 +198,7 @@ def _has_published_weights(encoder: Encoder) -> bool:
         return False
     expected = encoder.preprocessing
     try:
-        published = _published(encoder.name, expected.size, len(expected.mean), encoder.pooling)
+        published = _load_published(encoder.name, expected.size, len(expected.mean), encoder.pooling)
     except InputError:  # There are none to be had.
         return False
     theirs = published.backbone.state_dict()

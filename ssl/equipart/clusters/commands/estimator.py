@@ -15,8 +15,8 @@ from torch import Tensor
 
 from equipart.clusters.commands.options import check_choice, check_enough_rows, parse_k
 from equipart.clusters.embed import StoredFeatures
-from equipart.clusters.fit.fitter import Fitter, MethodName
-from equipart.clusters.model import ClusterModel, MetricName, is_euclidean
+from equipart.clusters.fit.fitter import FitOptions, MethodName, MetricName, compare_k, fit_clusters, is_euclidean
+from equipart.clusters.model import ClusterModel
 from equipart.distributed.groups import acting_alone
 from equipart.errors import InputError
 from equipart_data.sources.python import to_numpy
@@ -77,20 +77,19 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
         check_choice("method", self.method, get_args(MethodName))
         check_choice("metric", self.metric, get_args(MetricName))
         is_warm = self.warm_start and hasattr(self, "model_")
-        X = self._checked(X, reset=not is_warm)
+        X = self._validate(X, reset=not is_warm)
         if is_warm and isinstance(requested, int) and requested != self.n_clusters_:
             raise InputError(f"warm_start needs the last fit's n_clusters, {self.n_clusters_}, not {requested}")
 
         euclidean = self.model_.points is not None if is_warm else is_euclidean(self.metric, self.method, X)
         features = StoredFeatures.from_matrix(X, allow_zero=euclidean)
-        count = len(features.rows)
-        check_enough_rows(requested, count, f"usable rows (n_samples={len(X)})", "n_clusters")
-        device = torch.device(self.device)
-        fitter = Fitter(features, count, None, self.method, self._seed(), device, None, is_euclidean=euclidean)
+        check_enough_rows(requested, len(features.rows), f"usable rows (n_samples={len(X)})", "n_clusters")
+        options = FitOptions(self.method, self._seed(), torch.device(self.device), euclidean)
         if is_warm:
-            model = fitter.resume(self.model_)
+            model = fit_clusters(features, self.n_clusters_, options, start=self.model_)
         else:
-            model = fitter.fit(requested if isinstance(requested, int) else fitter.choose_k(requested).k)
+            k = requested if isinstance(requested, int) else compare_k(features, requested, options).k
+            model = fit_clusters(features, k, options)
 
         self.model_ = model
         self.n_clusters_ = self._n_features_out = len(model.centroids)
@@ -111,7 +110,7 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             Each row's cluster [N], whatever the other rows are.
         """
         check_is_fitted(self)
-        return self._assign(self._checked(X, reset=False))
+        return self._assign(self._validate(X, reset=False))
 
     @torch.no_grad()
     def transform(self, X: Any) -> np.ndarray:
@@ -125,10 +124,10 @@ class Clusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin,
             minus the cosine to each centroid after the projection.
         """
         check_is_fitted(self)
-        X = self._checked(X, reset=False)
+        X = self._validate(X, reset=False)
         return np.concatenate([self.model_.distances(chunk).cpu().numpy() for chunk in self._chunks(X)])
 
-    def _checked(self, X: Any, *, reset: bool) -> np.ndarray:
+    def _validate(self, X: Any, *, reset: bool) -> np.ndarray:
         checked: np.ndarray = validate_data(self, to_numpy(X) if isinstance(X, Tensor | list) else X, reset=reset)
         return checked
 

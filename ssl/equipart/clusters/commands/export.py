@@ -1,4 +1,4 @@
-"""The `export` function, which chooses among the formats."""
+"""`equipart export`, and its format `folders`. The formats `encoder` and `onnx` are in `clusters/export/`."""
 
 import itertools
 import os
@@ -19,6 +19,9 @@ from equipart.storage.files import writing_to
 from equipart.storage.records import read_summary
 
 FormatName = Literal["encoder", "onnx", "folders"]
+
+_MAX_STEM_BYTES = 220  # A file name may have 255.
+_UNFIT_FOR_FOLDERS = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^\.|[. ]$')  # on Linux or on Windows
 
 
 def export(
@@ -55,7 +58,7 @@ def export(
 def _prepare(folder: Path, format: FormatName, out: Path, root: str | Path | None) -> Callable[[Path], None]:
     """Read and check all that the format needs. Return what writes it into a folder."""
     if format == "folders":
-        return partial(write_links, plan_links(folder, root, out))
+        return partial(_write_links, _plan_links(folder, root, out))
     model = ClusterModel.load(folder)
     if model.encoder is None:
         raise InputError(f"{folder} was made from embeddings, and has no encoder to export")
@@ -64,13 +67,7 @@ def _prepare(folder: Path, format: FormatName, out: Path, root: str | Path | Non
     return partial(write_encoder, model.encoder, model.reading)
 
 
-# The format `folders`: a folder of symbolic links for each cluster.
-
-_MAX_STEM_BYTES = 220  # A file name may have 255.
-_UNFIT_FOR_FOLDERS = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^\.|[. ]$')  # on Linux or on Windows
-
-
-def plan_links(folder: Path, root: str | Path | None, out: Path) -> dict[Path, Path]:
+def _plan_links(folder: Path, root: str | Path | None, out: Path) -> dict[Path, Path]:
     """Each link, relative to `out`, and the image that it points to."""
     rows, names, _ = read_named_table(folder)
     summary = read_summary(folder, strict=False)
@@ -93,7 +90,7 @@ def plan_links(folder: Path, root: str | Path | None, out: Path) -> dict[Path, P
     return _name_links([(path, folders[cluster]) for path, cluster in images])
 
 
-def write_links(links: dict[Path, Path], folder: Path) -> None:
+def _write_links(links: dict[Path, Path], folder: Path) -> None:
     for link, target in links.items():
         (folder / link).parent.mkdir(exist_ok=True)
         (folder / link).symlink_to(target)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from equipart.clusters.folder.history import History, listings
-from equipart.clusters.folder.store import Contents
+from equipart.clusters.commands.options import ClusterOptions
+from equipart.clusters.folder.history import History
 from equipart.clusters.folder.tables import CLUSTERS_FILE, Names, read_named_table, safe_id
 from equipart.clusters.inputs import Inputs
 from equipart.common.console import say
@@ -44,17 +44,17 @@ class ParentCluster:
     def __str__(self) -> str:
         return f"{self.folder.absolute()}:{self.label}"
 
-    @property
-    def source(self) -> str:
+    def fill_options(self, options: ClusterOptions) -> ClusterOptions:
+        """With its encoder and its source, where the user gave none."""
+        if self.has_encoder and not options.encoders:
+            options = replace(options, encoders=[str(self.folder)])
+        if options.source is not None:
+            return options
         source = self.summary.get("source") or self.summary.get("root")  # A run has only the latter.
         if not isinstance(source, str):
             raise InputError(f"{self.folder} does not record a source that can be opened again; give it as SOURCE")
-        return source
-
-    @property
-    def root(self) -> str | None:
-        """Where the files are that its table names."""
-        return self.summary.get("root") if Path(self.summary.get("source") or "").is_file() else None
+        root = self.summary.get("root") if Path(source).is_file() else None  # of the files that a table names
+        return replace(options, source=source, root=options.root or root)
 
     def select(self, inputs: Inputs) -> Inputs:
         """`inputs` with only this cluster's images selected."""
@@ -66,19 +66,16 @@ class ParentCluster:
         gone = [(name, reasons.get(name, "it is no longer in the source")) for name in sorted(self.ids - found)]
         return replace(inputs, selected=selected, skipped=gone)
 
-    def check_contents(self, inputs: Inputs) -> None:
-        """Refuse if the selected ids now stand for other images. For rank 0 alone."""
-        rows = np.flatnonzero(inputs.is_wanted)
+    def check_unchanged(self, inputs: Inputs, keys: np.ndarray) -> None:
+        """Refuse if the selected ids now stand for other images, by the `keys` [N] of all inputs."""
         remedy = f"repeat the command that made {self.folder}, and then this one"
         if (history := History.load(self.folder)) is not None:
-            contents = Contents.read(inputs, self.folder, fresh=False).numbers
-            ids = [inputs.ids[row] for row in rows.tolist()]
-            is_same = np.isin(listings(ids, contents[rows]), history.listed)
-            if not is_same.all():
-                raise InputError(f"{ids[int(is_same.argmin())]} has changed since it was clustered; {remedy}")
-        elif inputs.matrix is not None and self.summary.get("images", 0) + self.summary.get("skipped", 0) != len(
-            inputs
-        ):
+            changed = np.flatnonzero(inputs.is_wanted & ~np.isin(keys, history.keys))
+            if len(changed):
+                raise InputError(f"{inputs.ids[int(changed[0])]} has changed since it was clustered; {remedy}")
+            return
+        num_clustered = self.summary.get("images", 0) + self.summary.get("skipped", 0)
+        if inputs.matrix is not None and num_clustered != len(inputs):
             raise InputError(f"the source has {len(inputs):,} rows, unlike the one that was clustered; {remedy}")
 
 

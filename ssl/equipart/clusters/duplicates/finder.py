@@ -20,51 +20,6 @@ from equipart.clusters.duplicates.neighbours import ORDINARY_RANK, all_nearest, 
 from equipart.clusters.inputs import Inputs
 from equipart.distributed import broadcast, broadcast_object, get_global_gloo_group, get_rank, get_world_size
 
-# Pairs of near-duplicates, and the groups that they join up to.
-
-
-@dataclass(frozen=True, eq=False)
-class Duplicates:
-    """Among `count` images, which are known by their indices."""
-
-    count: int
-    pairs: np.ndarray  # [P, 2], the lower index first
-    similarities: np.ndarray  # [P], up to 1
-    threshold: float
-    is_by_pixels: bool  # or else by embeddings
-    defects: dict[int, str]  # "blank", "nearly blank" or "noise", for the images whose pixels show that
-
-    @cached_property
-    def group_of(self) -> np.ndarray:
-        """[count]: each image's group, or -1. Group 0 is the largest."""
-        component = components(self.pairs, self.count)
-        sizes = np.bincount(component)
-        numbers = np.argsort(np.argsort(-sizes, kind="stable"))
-        return np.where(sizes > 1, numbers, -1)[component]
-
-    @cached_property
-    def groups(self) -> list[np.ndarray]:
-        """Each group's ascending indices."""
-        members = np.flatnonzero(self.group_of >= 0)
-        members = members[np.argsort(self.group_of[members], kind="stable")]
-        ends = np.bincount(self.group_of[members]).cumsum()
-        return np.split(members, ends)[:-1]
-
-    @cached_property
-    def best_similarities(self) -> np.ndarray:
-        """[count]: to the closest other in the group, or 0."""
-        best = np.zeros(self.count)
-        np.maximum.at(best, self.pairs, self.similarities[:, None])
-        return best
-
-
-def components(pairs: np.ndarray, count: int) -> np.ndarray:
-    """The connected component [count] of each node, in the graph with the edges `pairs` [P, 2]."""
-    graph = coo_array((np.ones(len(pairs)), (pairs[:, 0], pairs[:, 1])), (count, count))
-    component: np.ndarray = connected_components(graph, directed=False)[1]
-    return component
-
-
 PIXEL_THRESHOLD = 0.8
 EMBEDDING_THRESHOLD = 0.9
 MAX_READ_IN_FULL = 20_000
@@ -85,6 +40,41 @@ _DECIMALS = 3  # Equal images then have a similarity of exactly 1.
 _ROUNDING = 10**-_DECIMALS
 
 _Links = tuple[np.ndarray, np.ndarray]  # pairs [P, 2] and their similarities [P]
+
+
+@dataclass(frozen=True, eq=False)
+class Duplicates:
+    """Pairs of near-duplicates and the groups that they join up to, among `count` images, by their indices."""
+
+    count: int
+    pairs: np.ndarray  # [P, 2], the lower index first
+    similarities: np.ndarray  # [P], up to 1
+    threshold: float
+    is_by_pixels: bool  # or else by embeddings
+    defects: dict[int, str]  # "blank", "nearly blank" or "noise", for the images whose pixels show that
+
+    @cached_property
+    def group_of(self) -> np.ndarray:
+        """[count]: each image's group, or -1. Group 0 is the largest."""
+        component = _components(self.pairs, self.count)
+        sizes = np.bincount(component)
+        numbers = np.argsort(np.argsort(-sizes, kind="stable"))
+        return np.where(sizes > 1, numbers, -1)[component]
+
+    @cached_property
+    def groups(self) -> list[np.ndarray]:
+        """Each group's ascending indices."""
+        members = np.flatnonzero(self.group_of >= 0)
+        members = members[np.argsort(self.group_of[members], kind="stable")]
+        ends = np.bincount(self.group_of[members]).cumsum()
+        return np.split(members, ends)[:-1]
+
+    @cached_property
+    def best_similarities(self) -> np.ndarray:
+        """[count]: to the closest other in the group, or 0."""
+        best = np.zeros(self.count)
+        np.maximum.at(best, self.pairs, self.similarities[:, None])
+        return best
 
 
 def find_duplicates(inputs: Inputs, rows: np.ndarray, features: Tensor, threshold: float | None = None) -> Duplicates:
@@ -176,7 +166,7 @@ def _compare_close(inputs: Inputs, rows: np.ndarray, points: Tensor) -> tuple[_L
     close, _ = close_pairs(points, _CANDIDATES_AMONG_MANY, _MAX_CANDIDATE_RATIO)
     candidates, _ = _distinct(close.numpy())
     # A group's pairs stay together, so that most images are read once.
-    candidates = candidates[components(candidates, len(rows))[candidates[:, 0]].argsort(kind="stable")]
+    candidates = candidates[_components(candidates, len(rows))[candidates[:, 0]].argsort(kind="stable")]
 
     def compare(batch: np.ndarray) -> tuple[_Links, np.ndarray, np.ndarray]:
         members, pairs = np.unique(batch, return_inverse=True)
@@ -205,7 +195,7 @@ def _similarities(correlations: Tensor, pairs: np.ndarray, distances: Tensor) ->
     ordinary = distances[:, -1]
     if distances.shape[1] < ORDINARY_RANK:
         ordinary = torch.full_like(ordinary, _DEFAULT_ORDINARY)
-    # Not to nothing: all those neighbours may be copies.
+    # Keep a floor, in case every neighbour is a copy.
     ordinary = ordinary.clamp(max(_MIN_FRACTION_OF_TYPICAL * ordinary.median().item(), _MIN_ORDINARY), 1)
     return (1 - (1 - correlations) / ordinary[pairs].amin(1)).clamp(max=1).numpy()
 
@@ -228,3 +218,10 @@ def _distinct(pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     pairs = np.sort(pairs, axis=1)
     _, first = np.unique(pairs[:, 0] << 32 | pairs[:, 1], return_index=True)
     return pairs[first], first
+
+
+def _components(pairs: np.ndarray, count: int) -> np.ndarray:
+    """The connected component [count] of each node, in the graph with the edges `pairs` [P, 2]."""
+    graph = coo_array((np.ones(len(pairs)), (pairs[:, 0], pairs[:, 1])), (count, count))
+    component: np.ndarray = connected_components(graph, directed=False)[1]
+    return component

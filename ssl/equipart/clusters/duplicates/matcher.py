@@ -1,7 +1,8 @@
 """How well the pixels of two images match, if one may be a mirrored, cropped, resized or retouched copy of the other.
 
-A coarse search finds the window of one image, the *whole*, that looks most like the other, the *part*. Lucas-Kanade
-steps (inverse compositional, Baker and Matthews 2004) refine it. The two are then correlated in bands of frequency.
+Each image is read once as a small square, its *signature*. A coarse search finds the window of one image, the *whole*,
+that looks most like the other, the *part*. Lucas-Kanade steps (inverse compositional, Baker and Matthews 2004) refine
+it. The two are then correlated in bands of frequency.
 """
 
 import copy
@@ -18,13 +19,21 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from equipart.clusters.inputs import Inputs
-from equipart.common.console import ProgressDisplay
-from equipart.distributed.stop import stop_point
+from equipart.distributed.stop import progress
 from equipart_data import Images
 from equipart_data.images import DecodedImages
 from equipart_data.loading.loader import previews
 
 SIDE = 48
+DEFECTS = ("", "blank", "nearly blank", "noise")
+_READ_SIDE = 3 * SIDE
+# On white, all white logos with a transparent background are the same picture. Few logos have this colour.
+_BACKGROUND = "#6f8a7d"
+_MAX_BLANK_RANGE = 2  # of 255
+_MIN_NOISE_DEVIATION = 3  # Less is the grain of a plain picture.
+_MIN_NOISE_SIDE = 16
+_MAX_NOISE_CORRELATION = 0.3  # between adjacent pixels. Resizing leaves noise with some; photographs have about 0.9.
+
 _LENGTHS = (1.0, 0.9, 0.8, 0.7, 0.6)  # of a window's side, as a fraction of the image's
 _SEARCH_SIDE = 6
 _SEARCH_MARGIN = 0.03  # A guess that is this close to a pair's best one is aligned too.
@@ -41,6 +50,65 @@ _CHROMA_FREQUENCIES = 6  # JPEG keeps little detail in colour.
 _DESCRIBED_FREQUENCIES = 8
 _CHUNK = 256
 _YCBCR = torch.tensor([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
+
+
+class Signatures(NamedTuple):
+    pixels: np.ndarray  # uint8 [N, SIDE, SIDE, 3], stretched to the full range; zero for an unreadable image
+    sizes: np.ndarray  # [N, (width, height)], as read
+    digests: np.ndarray  # int64 [N]: equal for images that are equal as read
+    defects: np.ndarray  # [N]: an index into DEFECTS
+
+
+def read_signatures(inputs: Inputs, rows: np.ndarray) -> Signatures:
+    """Of the ascending `rows` [N]."""
+    pixels = np.zeros((len(rows), SIDE, SIDE, 3), np.uint8)
+    sizes = np.ones((len(rows), 2), int)
+    digests = rows.astype(np.int64)
+    defects = np.zeros(len(rows), np.uint8)
+    pictures = (
+        (part.start + position, picture)
+        for images, first_row, part in inputs.by_split(rows)
+        for position, picture in previews(_with_background(images), rows[part] - first_row, _READ_SIDE)
+    )
+    for index, picture in progress(pictures, "comparing images: image", len(rows)):
+        digest = hashlib.blake2b(f"{picture.size}".encode() + picture.tobytes(), digest_size=8).digest()
+        digests[index] = int.from_bytes(digest, signed=True)
+        sizes[index] = picture.size
+        defects[index] = DEFECTS.index(_find_defect(picture))
+        pixels[index] = np.asarray(_stretch_contrast(picture).resize((SIDE, SIDE), Image.Resampling.BICUBIC))
+    return Signatures(pixels, sizes, digests, defects)
+
+
+def _find_defect(picture: Image.Image) -> str:
+    widest = max(np.ptp(band) for band in picture.getextrema())
+    if widest <= _MAX_BLANK_RANGE:
+        return "nearly blank" if widest else "blank"
+    if min(picture.size) < _MIN_NOISE_SIDE:
+        return ""
+    grey = np.asarray(picture.convert("F"))
+    grey = grey - grey.mean()
+    across = np.vdot(grey[:, 1:], grey[:, :-1])
+    down = np.vdot(grey[1:], grey[:-1])
+    if max(abs(across), abs(down)) >= _MAX_NOISE_CORRELATION * np.vdot(grey, grey):
+        return ""
+    return "noise" if grey.std() >= _MIN_NOISE_DEVIATION else "nearly blank"
+
+
+def _stretch_contrast(picture: Image.Image) -> Image.Image:
+    """With all the contrast that 8 bits hold, so that resizing does not round a faint texture away."""
+    values = np.asarray(picture, np.float32)
+    darkest = values.min()
+    gain = 255 / max(values.max() - darkest, 1)
+    return Image.fromarray(((values - darkest) * gain + 0.5).astype(np.uint8))
+
+
+def _with_background(images: Images) -> Images:
+    if not isinstance(images, DecodedImages):
+        return images
+    changed = copy.copy(images)
+    changed.cache = None
+    changed.set_decoder(replace(images.decoder, background=_BACKGROUND))
+    return changed
 
 
 class _Guesses(NamedTuple):
@@ -69,7 +137,7 @@ class Matcher:
         self._pixels = torch.from_numpy(pixels)
         self._sizes = torch.from_numpy(sizes).float()
         lumas = (chunk.float() @ _YCBCR[0] for chunk in self._pixels.split(_CHUNK))
-        self._miniatures = torch.cat([_shrunk(luma, _MINIATURE_SIDE) for luma in lumas])
+        self._miniatures = torch.cat([_shrink(luma, _MINIATURE_SIDE) for luma in lumas])
         self._window_norms = torch.cat([_window_norms(chunk) for chunk in self._miniatures.split(_CHUNK)])
 
     def descriptors(self) -> Tensor:
@@ -96,7 +164,7 @@ class Matcher:
             return result
 
         wholes, parts = map(_luma_and_chroma, guesses.images(self._pixels))
-        lumas = _shrunk(wholes[:, 0], _FINE_SIDE), _shrunk(parts[:, 0], _FINE_SIDE)
+        lumas = _shrink(wholes[:, 0], _FINE_SIDE), _shrink(parts[:, 0], _FINE_SIDE)
         windows = _align(*lumas, guesses.windows, _FINE_STEPS)
         resolutions = torch.minimum(self._sizes[guesses.whole] * windows[..., 1], self._sizes[guesses.part])
         correlations = _band_correlation(_warp(wholes, windows), parts, resolutions)
@@ -116,7 +184,7 @@ class Matcher:
     def _search(self, wholes: Tensor, parts: Tensor) -> Tensor:
         """The correlations [P, 2, I across, I down] of each part, as it is and mirrored, with its whole's windows."""
         _, matrices = _intervals()
-        templates = _normalised(matrices[0] @ self._miniatures[parts] @ matrices[0].T)
+        templates = _normalise(matrices[0] @ self._miniatures[parts] @ matrices[0].T)
         templates = torch.stack([templates, templates.flip(2)], 1)
         # No window is cut out. The wholes are resampled across, and the templates are spread out down.
         strips = torch.einsum("pyx,ajx->pajy", self._miniatures[wholes], matrices)
@@ -177,7 +245,7 @@ def _band_correlation(first: Tensor, second: Tensor, resolutions: Tensor) -> Ten
 
 def _cut_out(images: Tensor, windows: Tensor) -> Tensor:
     """The `windows` [P, 2, 2] of grey `images` [P, S, S], enlarged to that size and normalised."""
-    return _normalised(_warp(images[:, None], windows)[:, 0])
+    return _normalise(_warp(images[:, None], windows)[:, 0])
 
 
 def _warp(images: Tensor, windows: Tensor) -> Tensor:
@@ -227,84 +295,13 @@ def _luma_and_chroma(pixels: Tensor) -> Tensor:
     return (pixels.float() @ _YCBCR.T).permute(0, 3, 1, 2)
 
 
-def _shrunk(images: Tensor, side: int) -> Tensor:
+def _shrink(images: Tensor, side: int) -> Tensor:
     """[N, SIDE, SIDE] -> normalised [N, side, side]"""
     matrix = _window_matrix(0, 1, side, SIDE)
-    return _normalised(matrix @ images @ matrix.T)
+    return _normalise(matrix @ images @ matrix.T)
 
 
-def _normalised(images: Tensor) -> Tensor:
+def _normalise(images: Tensor) -> Tensor:
     """[P, H, W], with mean 0 and length 1; all but 0 if it is flat."""
     centred = images - images.mean((1, 2), keepdim=True)
     return F.normalize(centred.flatten(1), eps=1e-2).view_as(images)
-
-
-# Small square copies of whole images, for comparing their pixels.
-
-DEFECTS = ("", "blank", "nearly blank", "noise")
-_READ_SIDE = 3 * SIDE
-# On white, all white logos with a transparent background are the same picture. Few logos have this colour.
-_BACKGROUND = "#6f8a7d"
-_MAX_BLANK_RANGE = 2  # of 255
-_MIN_NOISE_DEVIATION = 3  # Less is the grain of a plain picture.
-_MIN_NOISE_SIDE = 16
-_MAX_NOISE_CORRELATION = 0.3  # between adjacent pixels. Resizing leaves noise with some; photographs have about 0.9.
-
-
-class Signatures(NamedTuple):
-    pixels: np.ndarray  # uint8 [N, SIDE, SIDE, 3], stretched to the full range; zero for an unreadable image
-    sizes: np.ndarray  # [N, (width, height)], as read
-    digests: np.ndarray  # int64 [N]: equal for images that are equal as read
-    defects: np.ndarray  # [N]: an index into DEFECTS
-
-
-def read_signatures(inputs: Inputs, rows: np.ndarray) -> Signatures:
-    """Of the ascending `rows` [N]."""
-    pixels = np.zeros((len(rows), SIDE, SIDE, 3), np.uint8)
-    sizes = np.ones((len(rows), 2), int)
-    digests = rows.astype(np.int64)
-    defects = np.zeros(len(rows), np.uint8)
-    with ProgressDisplay("comparing images: image", len(rows), delay=1) as progress:
-        for images, first_row, part in inputs.by_split(rows):
-            for position, picture in previews(_with_background(images), rows[part] - first_row, _READ_SIDE):
-                index = part.start + position
-                progress.update(index + 1)
-                stop_point()
-                digest = hashlib.blake2b(f"{picture.size}".encode() + picture.tobytes(), digest_size=8).digest()
-                digests[index] = int.from_bytes(digest, signed=True)
-                sizes[index] = picture.size
-                defects[index] = DEFECTS.index(_find_defect(picture))
-                pixels[index] = np.asarray(_stretched(picture).resize((SIDE, SIDE), Image.Resampling.BICUBIC))
-    return Signatures(pixels, sizes, digests, defects)
-
-
-def _find_defect(picture: Image.Image) -> str:
-    widest = max(np.ptp(band) for band in picture.getextrema())
-    if widest <= _MAX_BLANK_RANGE:
-        return "nearly blank" if widest else "blank"
-    if min(picture.size) < _MIN_NOISE_SIDE:
-        return ""
-    grey = np.asarray(picture.convert("F"))
-    grey = grey - grey.mean()
-    across = np.vdot(grey[:, 1:], grey[:, :-1])
-    down = np.vdot(grey[1:], grey[:-1])
-    if max(abs(across), abs(down)) >= _MAX_NOISE_CORRELATION * np.vdot(grey, grey):
-        return ""
-    return "noise" if grey.std() >= _MIN_NOISE_DEVIATION else "nearly blank"
-
-
-def _stretched(picture: Image.Image) -> Image.Image:
-    """With all the contrast that 8 bits hold, so that resizing does not round a faint texture away."""
-    values = np.asarray(picture, np.float32)
-    darkest = values.min()
-    gain = 255 / max(values.max() - darkest, 1)
-    return Image.fromarray(((values - darkest) * gain + 0.5).astype(np.uint8))
-
-
-def _with_background(images: Images) -> Images:
-    if not isinstance(images, DecodedImages):
-        return images
-    changed = copy.copy(images)
-    changed.cache = None
-    changed.set_decoder(replace(images.decoder, background=_BACKGROUND))
-    return changed

@@ -15,31 +15,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from equipart.common.console import ProgressDisplay
 from equipart.distributed import generalized_all_gather, get_rank, get_world_size
-from equipart.distributed.stop import stop_point, stoppable
-
-# Sharing independent tasks among the ranks.
+from equipart.distributed.stop import progress, unequal_work
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-def spread(work: Callable[[T], R], tasks: Sequence[T], unit: str) -> list[R]:
-    """`work(task)` for each task, in order and on all ranks. The ranks take turns. Collective."""
-    world_size = get_world_size()
-    results = []
-    with (
-        ProgressDisplay(f"comparing images: {unit}", len(tasks), delay=1) as progress,
-        stoppable(None, has_collectives=False),
-    ):
-        for index in range(get_rank(), len(tasks), world_size):
-            progress.update(index)
-            stop_point()
-            results.append(work(tasks[index]))
-    by_rank = generalized_all_gather(results)
-    return [by_rank[index % world_size][index // world_size] for index in range(len(tasks))]
-
 
 ORDINARY_RANK = 12
 _MAX_EXACT = 8192
@@ -53,6 +33,15 @@ _SAMPLED_QUERIES = 256
 _SAMPLED_POINTS = 2**15
 _TYPICAL_RANGE = (1e-4, 0.5)  # Below it, distances are rounding.
 _MIN_FRACTION_OF_TYPICAL = 0.1
+
+
+def spread(work: Callable[[T], R], tasks: Sequence[T], unit: str) -> list[R]:
+    """`work(task)` for each task, in order and on all ranks. The ranks take turns. Collective."""
+    world_size = get_world_size()
+    with unequal_work(None):
+        results = [work(task) for task in progress(tasks[get_rank() :: world_size], f"comparing images: {unit}")]
+    by_rank = generalized_all_gather(results)
+    return [by_rank[index % world_size][index // world_size] for index in range(len(tasks))]
 
 
 def nearest(points: Tensor, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -80,7 +69,7 @@ def close_pairs(points: Tensor, count: int, max_ratio: float) -> tuple[Tensor, T
 
     def select(starts: Tensor, distances: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
         """`starts` is [Q], and the others are [Q, 12]."""
-        # Where points lie densely the ordinary distance shrinks, though not to nothing: they may all be copies.
+        # The ordinary distance shrinks where points lie densely. Keep a floor, in case every neighbour is a copy.
         ordinary = distances[:, -1:].clamp(max(_MIN_FRACTION_OF_TYPICAL * typical, _TYPICAL_RANGE[0]), typical)
         ratios = (distances[:, :count] / ordinary).clamp(min=0)
         row, column = (ratios <= max_ratio).nonzero().T

@@ -1,1 +1,1 @@
-"""`equipart export`: results in forms that need no equipart."""
+"""Exporting networks in forms that need no equipart."""

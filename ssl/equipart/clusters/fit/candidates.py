@@ -12,12 +12,18 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
 from equipart.assign import spherical_kmeans
-from equipart.clusters.fit.graph import Diffusion, link_matrix, links_between, merge, smooth
-from equipart.clusters.fit.projection import nearest_neighbours, neighbour_count
+from equipart.clusters.fit.graph import (
+    Diffusion,
+    link_matrix,
+    links_between,
+    merge,
+    nearest_neighbours,
+    neighbour_count,
+    smooth,
+)
 
 # The times of diffusion, by the number of neighbours as a multiple of the projection's.
 _TIMES = {2: (1, 2), 1: (2, 4)}
@@ -37,9 +43,7 @@ _CUT_WEIGHT = 0.5  # At 1, classes that touch are merged although they are of ev
 _MARGIN = 0.15  # of merit; a smaller lead goes with worse clusters as often as with better ones
 
 
-def best_clusters(
-    points: Tensor, clusters: Tensor, k: int, *, restarts: int, seed: int, group: ProcessGroup | None
-) -> Tensor:
+def best_clusters(points: Tensor, clusters: Tensor, k: int, *, restarts: int, seed: int) -> Tensor:
     """`clusters` [N] of the projected `points` [N, E], or better ones. There are more than 5 `k` points."""
     count = neighbour_count(len(points))
     neighbours = nearest_neighbours(points, max(_TIMES) * count)
@@ -50,10 +54,10 @@ def best_clusters(
         diffusion = Diffusion.of(nearest, _MODES_PER_CLUSTER * k, seed)
         for time in times:
             diffused = diffusion.embed(k, time).to(points.device)
-            candidates.append(spherical_kmeans(diffused, k, _ITERS, seed=seed, restarts=restarts, group=group)[1].cpu())
+            candidates.append(spherical_kmeans(diffused, k, _ITERS, seed=seed, restarts=restarts)[1].cpu())
         for cells_per_cluster, cell_time in _CELL_TIMES.items() if k <= _MAX_MERGED_K else ():
             diffused = diffusion.embed(k, cell_time).to(points.device)
-            _, cells, _ = spherical_kmeans(diffused, cells_per_cluster * k, _ITERS, seed=seed, group=group)
+            _, cells, _ = spherical_kmeans(diffused, cells_per_cluster * k, _ITERS, seed=seed)
             merged += _merge_cells(points.cpu(), link_matrix(nearest), cells.cpu().numpy(), k)
 
     strongest = points[:, -max(_MIN_DIMS, 2 * k) :].cpu().double()  # The projection has them last.

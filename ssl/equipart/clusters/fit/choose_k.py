@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from sklearn.metrics import adjusted_rand_score
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from equipart.assign import spherical_kmeans
-from equipart.common.console import ProgressDisplay
+from equipart.distributed.stop import progress
 
 _TRIALS = 6
 _ITERS = 20
@@ -51,21 +50,11 @@ def initial_values(count: int) -> list[int]:
     return [k for k in _INITIAL_VALUES if k <= max(2, count // _MIN_CLUSTER_SIZE)]
 
 
-def choose_k(sample: Tensor, values: Sequence[int], *, refine: bool, seed: int, group: ProcessGroup | None) -> Choice:
+def choose_k(sample: Tensor, values: Sequence[int], *, refine: bool, seed: int) -> Choice:
     """Compare `values` on the unit vectors `sample` [N, E]. With `refine`, also try the gaps around the best."""
-    tried: dict[int, Candidate] = {}
-    with ProgressDisplay("comparing K:") as progress:
-
-        def measure_all(values: Sequence[int]) -> None:
-            progress.total = len(tried) + len(values)
-            for k in values:
-                progress.update(len(tried), f"K = {k}")
-                tried[k] = _measure(sample, k, seed, group)
-
-        measure_all(values)
-        if refine:
-            for _ in range(_REFINEMENTS):
-                measure_all(_gaps_around_best(tried))
+    tried = {k: _measure(sample, k, seed) for k in progress(values, "comparing K: value")}
+    for _ in range(_REFINEMENTS if refine else 0):
+        tried |= {k: _measure(sample, k, seed) for k in progress(_gaps_around_best(tried), "comparing K: gap")}
     return _judge([tried[k] for k in sorted(tried)], open_ended=refine)
 
 
@@ -87,15 +76,13 @@ def _gaps_around_best(tried: dict[int, Candidate]) -> list[int]:
     return sorted({int(k) for k in spaced.round()} - tried.keys())
 
 
-def _measure(sample: Tensor, k: int, seed: int, group: ProcessGroup | None) -> Candidate:
+def _measure(sample: Tensor, k: int, seed: int) -> Candidate:
     separations = np.empty(_TRIALS)
     stabilities = np.empty(_TRIALS)
     for trial in range(_TRIALS):
         order = torch.from_numpy(np.random.default_rng([seed, trial]).permutation(len(sample)))
         halves = sample[order.to(sample.device)].tensor_split(2)
-        fits = [
-            spherical_kmeans(half, k, _ITERS, seed=seed + trial, restarts=_RESTARTS, group=group)[0] for half in halves
-        ]
+        fits = [spherical_kmeans(half, k, _ITERS, seed=seed + trial, restarts=_RESTARTS)[0] for half in halves]
         separations[trial] = (separation(halves[0], fits[1]) + separation(halves[1], fits[0])) / 2
         clusterings = [(sample @ centroids.T).argmax(1).cpu().numpy() for centroids in fits]
         stabilities[trial] = max(adjusted_rand_score(*clusterings), 0.0)

@@ -1,4 +1,8 @@
-"""From stored features to a model. One rank finds the clusters in a bounded sample, and all ranks refine them."""
+"""From features to centroids, for `cluster`, the estimator, runs and `eval`.
+
+Rank 0 chooses the feature spaces, learns the projection and finds the clusters, all in a sample of bounded size. Then
+all ranks refine the centroids on as many features as fit in memory.
+"""
 
 import heapq
 import math
@@ -6,8 +10,8 @@ import statistics
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Literal, Self, TypeVar
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,18 +21,20 @@ from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
 from equipart.assign import spherical_kmeans
-from equipart.clusters.embed import StoredFeatures, concatenate
+from equipart.clusters.embed import Features, StoredFeatures, concatenate
 from equipart.clusters.fit.candidates import best_clusters
 from equipart.clusters.fit.choose_k import Choice, choose_k, initial_values, separation
 from equipart.clusters.fit.projection import fit_projection, with_memberships
 from equipart.clusters.fit.spaces import choose_blend
-from equipart.clusters.model import Blend, ClusterModel, PointCentres, point_model, unfitted_model
-from equipart.common.console import ProgressDisplay
+from equipart.clusters.model import ClusterModel, PointCentres, point_model, unfitted_model
 from equipart.distributed import all_reduce, get_rank, get_world_size, on_rank0, share
+from equipart.distributed.groups import acting_alone
+from equipart.distributed.stop import progress
+from equipart.errors import InputError
 from equipart.models import Head
 
 MethodName = Literal["auto", "neighbours", "kmeans"]
-T = TypeVar("T")
+MetricName = Literal["auto", "cosine", "euclidean"]
 
 _SAMPLE_SIZE = 10_000
 _SAMPLES_PER_CLUSTER = 10
@@ -36,248 +42,214 @@ _MAX_PROJECTION_SAMPLES = 20_000
 _COMPARISON_SAMPLE_SIZE = 3_000
 _BLEND_SAMPLE_SIZE = 4_000
 _FINAL_SAMPLE_VALUES = 2**27  # 512 MiB of embeddings
+
 _ITERS = 50
 _FINAL_ITERS = 20
+_LARGE_K_ITERS = 3
+_CELL_ITERS = 10
+_EUCLIDEAN_ITERS = 100
 _MAX_RESTARTS = 20
 _MAX_DIFFUSION_RESTARTS = 60  # With fewer, some seeds miss the optimum of a map.
 _RESTART_BUDGET = 1000  # restarts x K: with many clusters, the luck of a start averages out
+
 _MAX_DIFFUSION_K = 200  # Its cost is quadratic in K.
 _MIN_DIFFUSION_CLUSTER_SIZE = 25  # Smaller clusters lose accuracy, since so many neighbours lie outside them.
 _MIN_TWO_LEVEL_K = 2000
-_LARGE_K_ITERS = 3
 # Under `auto`, there is no projection if there are too few features to learn from, or if k-means separates them
 # cleanly: whitening would then only raise the noise inside a large group above the gaps to the rare ones.
 _MIN_PROJECTION_SAMPLES = 100
 _CLEAN_SEPARATION = 0.5
 _MIN_VARIANCE = 1e-10
 
+_MAX_EUCLIDEAN_DIM = 10
+_PROBED_ROWS = 10_000
+_UNIT_TOLERANCE = 0.01  # leaves room for 16-bit rounding
+
 
 @dataclass(frozen=True)
-class Fitter:
-    """Its models have the `head` and no encoder. If it `is_shared`, every rank must make the same calls."""
-
-    features: StoredFeatures
-    num_train: int  # The first this many features are learnt from.
-    head: Head | None
+class FitOptions:
     method: MethodName
     seed: int
     device: torch.device
-    lone_group: ProcessGroup | None  # Under a process group, it holds just rank 0.
-    is_shared: bool = False
     is_euclidean: bool = False
-    blend: Blend | None = None  # The public methods find it themselves.
-
-    def choose_k(self, values: list[int] | None) -> Choice:
-        """Compare `values` of K, or search for the best."""
-        candidates = values or initial_values(self.num_train)
-        size = max(_COMPARISON_SAMPLE_SIZE, 2 * _SAMPLES_PER_CLUSTER * max(candidates))
-        fitter = self._with_blend(statistics.median_low(candidates))
-
-        def compare() -> Choice:
-            if self.is_euclidean:
-                points = self._sample(size)
-                sample = PointCentres(points, points.new_zeros(())).lift(points)
-            else:
-                sample = fitter._embedded_sample(size, fitter._fit_projection(candidates))
-            return choose_k(sample, candidates, refine=values is None, seed=self.seed, group=self.lone_group)
-
-        return self._on_one_rank(compare)
-
-    def fit(self, k: int) -> ClusterModel:
-        """`k` clusters, in the order of falling size."""
-        if self.is_euclidean:
-            model, sizes = self._fit_points(k, None)
-        else:
-            fitter = self._with_blend(k)
-            projection, centroids = self._on_one_rank(lambda: fitter._fit_sample(k))
-            model, sizes = fitter._refine(k, projection, centroids)
-        model.renumber(sizes.argsort(descending=True, stable=True))
-        return model
-
-    def resume(self, stored: ClusterModel) -> ClusterModel:
-        """The clusters of `stored`, with their numbers and their projection, moved to follow the features."""
-        k = len(stored.centroids)
-        if stored.points is not None:
-            return self._fit_points(k, stored.points.centres)[0]
-        return replace(self, blend=stored.blend)._refine(k, stored.projection, stored.centroids)[0]
-
-    def first_sample(self, k: int) -> Tensor:
-        """The features [N, D] in which `k` clusters are sought."""
-        return self._sample(_first_sample_size(k))
-
-    def _with_blend(self, k: int) -> Self:
-        """With the feature spaces chosen in which to seek `k` clusters."""
-        if self.head is not None or self.is_euclidean:
-            return self
-
-        def choose() -> Blend | None:
-            blend = choose_blend(self._sample(_BLEND_SAMPLE_SIZE), k, self.seed)
-            return blend and blend.cpu()
-
-        blend = self._on_one_rank(choose)
-        return replace(self, blend=blend and blend.to(self.device))
-
-    def _fit_sample(self, k: int) -> tuple[Head | None, Tensor | None]:
-        """The projection if one is used, and centroids [K, E] unless K calls for all ranks. On the CPU."""
-        projection = self._fit_projection([k])
-        if k >= _MIN_TWO_LEVEL_K:
-            return projection and projection.cpu(), None
-        sample = self._embedded_sample(_first_sample_size(k), projection)
-        group = self.lone_group
-        restarts = _restarts(k, _MAX_RESTARTS)
-        centroids, clusters, _ = spherical_kmeans(sample, k, _ITERS, seed=self.seed, restarts=restarts, group=group)
-        if projection is None or not 1 < k <= min(_MAX_DIFFUSION_K, len(sample) // _MIN_DIFFUSION_CLUSTER_SIZE):
-            return projection and projection.cpu(), centroids.cpu()
-
-        restarts = _restarts(k, _MAX_DIFFUSION_RESTARTS)
-        clusters = best_clusters(sample, clusters, k, restarts=restarts, seed=self.seed, group=group)
-        sample = self._embedded_sample(_first_sample_size(k), None)
-        projection = with_memberships(projection, sample, clusters, k)
-        sums = F.one_hot(clusters, k).T.to(sample) @ projection(sample)
-        return projection.cpu(), F.normalize(sums).cpu()
-
-    def _refine(self, k: int, projection: Head | None, start: Tensor | None) -> tuple[ClusterModel, Tensor]:
-        """k-means on as many features as fit in memory, from the centroids `start` [K, E]. Also gives sizes [K]."""
-        model = unfitted_model(None, self.head, projection, self.blend).to(self.device)
-        group = None if self.is_shared else self.lone_group
-        dim = model.embed(self._sample(1)).shape[1]
-        indices = self._sample_indices(self.num_train, max(_first_sample_size(k), _FINAL_SAMPLE_VALUES // dim))
-        shard = self._read(indices[share(len(indices), get_rank(group), get_world_size(group))], model.embed)
-
-        iterations = _LARGE_K_ITERS if k >= _MIN_TWO_LEVEL_K else _FINAL_ITERS
-        with _allowing_empty_clusters():
-            if start is None:
-                start = two_level_kmeans(shard, k, seed=self.seed, group=group)
-            model.centroids, sizes = _iterate_until_occupied(shard, start, iterations, group)
-        return model, sizes
-
-    def _fit_points(self, k: int, start: Tensor | None) -> tuple[ClusterModel, Tensor]:
-        """Euclidean k-means, from the centres `start` [K, D] if there are any. Also gives sizes [K]."""
-
-        def fit() -> tuple[PointCentres, Tensor]:
-            centres = start
-            if centres is None:
-                first, _ = fit_centres(self.first_sample(k), k, restarts=_restarts(k, _MAX_RESTARTS), seed=self.seed)
-                centres = first.centres
-            # Halved, since they are clustered in float64.
-            size = max(_first_sample_size(k), _FINAL_SAMPLE_VALUES // (2 * centres.shape[1]))
-            return fit_centres(self._sample(size), k, start=centres)
-
-        points, sizes = self._on_one_rank(fit)
-        return point_model(points).to(self.device), sizes
-
-    def _fit_projection(self, candidates: list[int]) -> Head | None:
-        """None if the method, or the features with these values of K, call for no projection."""
-        min_samples = _MIN_PROJECTION_SAMPLES if self.method == "auto" else 2
-        if self.method == "kmeans" or self.num_train < min_samples:
-            return None
-        sample = self._embedded_sample(min(_first_sample_size(max(candidates)), _MAX_PROJECTION_SAMPLES), None)
-        if sample.var(0).sum() < _MIN_VARIANCE:  # Centring equal rows would leave nothing to cluster.
-            return None
-        if self.method == "auto":
-            size = max(_COMPARISON_SAMPLE_SIZE, _SAMPLES_PER_CLUSTER * max(candidates))
-            subsample = sample[torch.from_numpy(self._sample_indices(len(sample), size))]
-            for k in (k for k in candidates if k < _MIN_TWO_LEVEL_K):
-                centroids, _, _ = spherical_kmeans(subsample, k, seed=self.seed, group=self.lone_group)
-                if separation(subsample, centroids) >= _CLEAN_SEPARATION:
-                    return None
-        return fit_projection(sample)
-
-    def _on_one_rank(self, function: Callable[[], T]) -> T:
-        with _allowing_empty_clusters():
-            return on_rank0(function) if self.is_shared else function()
-
-    def _sample(self, size: int) -> Tensor:
-        """A seeded sample [at most `size`, D] of the training features."""
-        return self._read(self._sample_indices(self.num_train, size), lambda features: features)
-
-    def _embedded_sample(self, size: int, projection: Head | None) -> Tensor:
-        """The embeddings [at most `size`, E] of that sample."""
-        model = unfitted_model(None, self.head, projection, self.blend)
-        return self._read(self._sample_indices(self.num_train, size), model.embed)
-
-    def _read(self, indices: np.ndarray, transform: Callable[[Tensor], Tensor]) -> Tensor:
-        chunks = self.features.chunks(self.device, indices)
-        return concatenate((transform(chunk.values) for chunk in chunks), len(indices))
-
-    def _sample_indices(self, total: int, size: int) -> np.ndarray:
-        return np.sort(np.random.default_rng(self.seed).choice(total, min(size, total), replace=False))
+    plain_restarts: int | None = None  # If set, a run's shards get plain k-means with this many starts.
 
 
-def _iterate_until_occupied(
-    points: Tensor, centroids: Tensor, iterations: int, group: ProcessGroup | None
-) -> tuple[Tensor, Tensor]:
-    """Centroids [K, E] and sizes [K] for all ranks' `points` [N, E]. `iterations` repeat while they fill clusters.
+def fit_clusters(
+    train: Features | StoredFeatures,
+    k: int,
+    options: FitOptions,
+    *,
+    head: Head | None = None,
+    start: ClusterModel | None = None,
+    group: ProcessGroup | None = None,
+) -> ClusterModel:
+    """Fit `k` clusters to the training features, or to the output of `head`. The model has no encoder. Collective.
 
-    An iteration reseeds only so many empty clusters, and a large K gets few iterations.
+    `train` is either a matrix that all ranks see, or this rank's shard among those of `group`. Cluster 0 is the
+    largest. With `start`, its clusters move to follow the matrix instead, and keep their numbers and their projection.
     """
-    k = len(centroids)
+    if isinstance(train, Features):
+        return _fit_shards(train, k, options, head, group)
+    with _allow_empty_clusters():
+        if options.is_euclidean:
+            model, sizes = on_rank0(_fit_points, train, k, options, start)
+            model.to(options.device)
+        else:
+            first = on_rank0(_fit_sample, train, k, options, head) if start is None else start
+            model = unfitted_model(None, head, first.projection, first.blend).to(options.device)
+            model.centroids, sizes = _refine(train, k, options, model, first.centroids)
+    if start is None:
+        model.renumber(sizes.argsort(descending=True, stable=True))
+    return model
+
+
+@acting_alone()
+def compare_k(train: StoredFeatures, values: list[int] | None, options: FitOptions, head: Head | None = None) -> Choice:
+    """Compare `values` of K, or search for the best. It works in this process alone."""
+    candidates = values or initial_values(len(train.rows))
+    size = max(_COMPARISON_SAMPLE_SIZE, 2 * _SAMPLES_PER_CLUSTER * max(candidates))
+    with _allow_empty_clusters():
+        if options.is_euclidean:
+            points = sample_features(train, size, options)
+            sample = PointCentres(points, points.new_zeros(())).lift(points)
+        else:
+            sample = sample_features(train, size, options, _fit_space(train, candidates, options, head).embed)
+        return choose_k(sample, candidates, refine=values is None, seed=options.seed)
+
+
+def is_euclidean(metric: MetricName, method: str, matrix: np.ndarray) -> bool:
+    """Under `auto`, whether `matrix` [N, D] has few dimensions, and rows that are not all unit vectors."""
+    if metric == "euclidean" and method == "neighbours":
+        raise InputError("the method neighbours compares directions; with the Euclidean metric, leave it out")
+    if metric != "auto":
+        return metric == "euclidean"
+    if method == "neighbours" or matrix.shape[1] > _MAX_EUCLIDEAN_DIM:
+        return False
+    rows = matrix[:: len(matrix) // _PROBED_ROWS + 1].astype(np.float64)
+    lengths = np.hypot.reduce(rows, axis=1, initial=0)
+    lengths = lengths[np.isfinite(lengths) & (lengths > 0)]
+    return not (len(lengths) and np.allclose(lengths, 1, atol=_UNIT_TOLERANCE))
+
+
+def first_sample_size(k: int) -> int:
+    """Of the sample in which `k` clusters are sought."""
+    return max(_SAMPLE_SIZE, _SAMPLES_PER_CLUSTER * k)
+
+
+def sample_features(
+    train: StoredFeatures, size: int, options: FitOptions, embed: Callable[[Tensor], Tensor] = lambda values: values
+) -> Tensor:
+    """A seeded sample [at most `size`, D], which `embed` maps chunk by chunk."""
+    return _read(train, _sample_indices(len(train.rows), size, options.seed), options, embed)
+
+
+def _fit_shards(
+    shard: Features, k: int, options: FitOptions, head: Head | None, group: ProcessGroup | None
+) -> ClusterModel:
+    if head is not None:
+        outputs = (head(chunk.values) for chunk in shard.chunks(group))
+        shard = Features(shard.rows, concatenate(outputs, len(shard.rows)))
+    if options.plain_restarts is None:
+        matrix = shard.gather_values(group)
+        fit_alone = acting_alone()(fit_clusters)
+        model = on_rank0(lambda: fit_alone(StoredFeatures.from_matrix(matrix), k, options).cpu()).to(shard.values)
+        model.head = head
+        return model
+    centroids, clusters, _ = spherical_kmeans(
+        shard.values, k, _ITERS, group=group, seed=options.seed, restarts=options.plain_restarts
+    )
+    sizes = clusters.bincount(minlength=k)
+    all_reduce(sizes, group=group)
+    return ClusterModel(None, head, centroids[sizes.argsort(descending=True, stable=True)])
+
+
+@acting_alone()
+def _fit_sample(train: StoredFeatures, k: int, options: FitOptions, head: Head | None) -> ClusterModel:
+    """The model that all ranks refine, on the CPU. With very many clusters, it leaves the centroids to them."""
+    model = _fit_space(train, [k], options, head)
+    projection = model.projection
+    if k < _MIN_TWO_LEVEL_K:
+        sample = sample_features(train, first_sample_size(k), options, model.embed)
+        restarts = _count_restarts(k, _MAX_RESTARTS)
+        model.centroids, clusters, _ = spherical_kmeans(sample, k, _ITERS, seed=options.seed, restarts=restarts)
+        if projection is not None and 1 < k <= min(_MAX_DIFFUSION_K, len(sample) // _MIN_DIFFUSION_CLUSTER_SIZE):
+            restarts = _count_restarts(k, _MAX_DIFFUSION_RESTARTS)
+            clusters = best_clusters(sample, clusters, k, restarts=restarts, seed=options.seed)
+            model.projection = None
+            unprojected = sample_features(train, first_sample_size(k), options, model.embed)
+            model.projection = with_memberships(projection, unprojected, clusters, k)
+            model.centroids = F.normalize(F.one_hot(clusters, k).T.to(unprojected) @ model.projection(unprojected))
+    model.head = None  # Every rank has its own, which must stay on its device.
+    return model.cpu()
+
+
+def _fit_space(train: StoredFeatures, ks: list[int], options: FitOptions, head: Head | None) -> ClusterModel:
+    """A model without centroids: the blend and the projection in which to seek one of these numbers of clusters."""
+    model = unfitted_model(None, head)
+    if head is None:
+        sample = sample_features(train, _BLEND_SAMPLE_SIZE, options)
+        model.blend = choose_blend(sample, statistics.median_low(ks), options.seed)
+        model.to(options.device)
+
+    min_samples = _MIN_PROJECTION_SAMPLES if options.method == "auto" else 2
+    if options.method == "kmeans" or len(train.rows) < min_samples:
+        return model
+    sample = sample_features(train, min(first_sample_size(max(ks)), _MAX_PROJECTION_SAMPLES), options, model.embed)
+    if sample.var(0).sum() < _MIN_VARIANCE:  # Centring equal rows would leave nothing to cluster.
+        return model
+    if options.method != "auto" or not _is_cleanly_separated(sample, ks, options.seed):
+        model.projection = fit_projection(sample)
+    return model
+
+
+def _is_cleanly_separated(sample: Tensor, ks: list[int], seed: int) -> bool:
+    """Whether k-means parts the unit vectors `sample` [N, E] well, for any of these numbers of clusters."""
+    size = max(_COMPARISON_SAMPLE_SIZE, _SAMPLES_PER_CLUSTER * max(ks))
+    sample = sample[torch.from_numpy(_sample_indices(len(sample), size, seed))]
+    fits = (spherical_kmeans(sample, k, seed=seed)[0] for k in ks if k < _MIN_TWO_LEVEL_K)
+    return any(separation(sample, centroids) >= _CLEAN_SEPARATION for centroids in fits)
+
+
+def _refine(
+    train: StoredFeatures, k: int, options: FitOptions, model: ClusterModel, centroids: Tensor
+) -> tuple[Tensor, Tensor]:
+    """k-means on all ranks in `model`'s space, from `centroids` [K, E] unless empty. Gives those and the sizes [K]."""
+    dim = sample_features(train, 1, options, model.embed).shape[1]
+    indices = _sample_indices(len(train.rows), max(first_sample_size(k), _FINAL_SAMPLE_VALUES // dim), options.seed)
+    points = _read(train, indices[share(len(indices), get_rank(), get_world_size())], options, model.embed)
+    if not len(centroids):
+        centroids = two_level_kmeans(points, k, options.seed)
+
+    # An iteration reseeds only so many empty clusters, and a large K gets few. So go on while that fills more.
+    iterations = _LARGE_K_ITERS if k >= _MIN_TWO_LEVEL_K else _FINAL_ITERS
     occupied_before = 0
     while True:
-        centroids, clusters, _ = spherical_kmeans(points, k, iterations, init=centroids, group=group)
+        centroids, clusters, _ = spherical_kmeans(points, k, iterations, init=centroids)
         sizes = clusters.bincount(minlength=k)
-        all_reduce(sizes, group=group)
+        all_reduce(sizes)
         occupied = int(sizes.count_nonzero())
         if occupied == k or occupied <= occupied_before:
             return centroids, sizes
         occupied_before = occupied
 
 
-def _first_sample_size(k: int) -> int:
-    return max(_SAMPLE_SIZE, _SAMPLES_PER_CLUSTER * k)
+def two_level_kmeans(points: Tensor, k: int, seed: int) -> Tensor:
+    """Centroids [K, E] for all ranks' unit `points` [N, E], of which there are at least `k`. Collective.
 
-
-def _restarts(k: int, most: int) -> int:
-    return max(1, min(most, _RESTART_BUDGET // k))
-
-
-@contextmanager
-def _allowing_empty_clusters() -> Iterator[None]:
-    """They are to be expected in a trial, and the caller sees those of the result."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)
-        yield
-
-
-# Plain k-means, for points that are clustered by distance.
-
-_EUCLIDEAN_ITERS = 100
-
-
-def fit_centres(
-    points: Tensor, k: int, *, start: Tensor | None = None, restarts: int = 1, seed: int = 0
-) -> tuple[PointCentres, Tensor]:
-    """Cluster `points` [N, D], from the centres `start` [K, D] or else from k-means++. Also gives the sizes [K]."""
-    init = "k-means++" if start is None else start.cpu().double().numpy()
-    kmeans = KMeans(k, init=init, n_init=restarts, max_iter=_EUCLIDEAN_ITERS, random_state=seed % 2**32, copy_x=False)
-    kmeans.fit(points.cpu().double().numpy())
-    spread = torch.tensor(np.sqrt(kmeans.inertia_ / len(points)))
-    sizes = torch.from_numpy(np.bincount(kmeans.labels_, minlength=k))
-    return PointCentres(torch.from_numpy(kmeans.cluster_centers_), spread), sizes
-
-
-# k-means for very many clusters: about sqrt(K) coarse cells, each of which is then clustered alone.
-#
-# An iteration compares a point with about 2 sqrt(K) centroids in place of K.
-
-_CELL_ITERS = 10
-
-
-def two_level_kmeans(points: Tensor, k: int, *, seed: int, group: ProcessGroup | None) -> Tensor:
-    """Centroids [K, E] for all ranks' unit `points` [N, E], of which there are at least `k`. Collective."""
+    About sqrt(K) coarse cells are each clustered alone, so a point is compared with 2 sqrt(K) centroids in place of K.
+    """
     num_cells = math.isqrt(k)
-    _, cells, cosines = spherical_kmeans(points, num_cells, _CELL_ITERS, seed=seed, group=group)
+    _, cells, cosines = spherical_kmeans(points, num_cells, _CELL_ITERS, seed=seed)
     totals = torch.zeros(num_cells, 2, dtype=torch.float64, device=points.device)
     totals.index_add_(0, cells, torch.stack([torch.ones_like(cosines), 1 - cosines], dim=1).double())
-    all_reduce(totals, group=group)
+    all_reduce(totals)
     sizes, spreads = totals.T.tolist()
 
     centroids = []
-    with ProgressDisplay("splitting coarse cluster", num_cells, delay=1) as progress:
-        for cell, count in enumerate(_apportion(k, sizes, spreads)):
-            progress.update(cell + 1)
-            if count:
-                centroids.append(spherical_kmeans(points[cells == cell], count, _CELL_ITERS, seed=seed, group=group)[0])
+    for cell, count in enumerate(progress(_apportion(k, sizes, spreads), "splitting coarse cluster", group=None)):
+        if count:
+            centroids.append(spherical_kmeans(points[cells == cell], count, _CELL_ITERS, seed=seed)[0])
     return torch.cat(centroids)
 
 
@@ -292,3 +264,55 @@ def _apportion(k: int, sizes: list[float], spreads: list[float]) -> list[int]:
         if counts[cell] < sizes[cell]:
             heapq.heappush(claims, (-spreads[cell] / counts[cell], cell))
     return counts
+
+
+def _fit_points(
+    train: StoredFeatures, k: int, options: FitOptions, start: ClusterModel | None
+) -> tuple[ClusterModel, Tensor]:
+    """Euclidean k-means, from the centres of `start` if it is given. The model is on the CPU. Also gives sizes [K]."""
+
+    def run_kmeans(size: int, init: np.ndarray | str, restarts: int = 1) -> KMeans:
+        seed = options.seed % 2**32
+        kmeans = KMeans(k, init=init, n_init=restarts, max_iter=_EUCLIDEAN_ITERS, random_state=seed, copy_x=False)
+        return kmeans.fit(sample_features(train, size, options).cpu().double().numpy())
+
+    if start is not None and start.points is not None:
+        centres = start.points.centres.cpu().double().numpy()
+    else:
+        centres = run_kmeans(first_sample_size(k), "k-means++", _count_restarts(k, _MAX_RESTARTS)).cluster_centers_
+    # Half as many values as of embeddings, since these are float64.
+    kmeans = run_kmeans(max(first_sample_size(k), _FINAL_SAMPLE_VALUES // (2 * centres.shape[1])), centres)
+    spread = torch.tensor(np.sqrt(kmeans.inertia_ / len(kmeans.labels_)))
+    model = point_model(PointCentres(torch.from_numpy(kmeans.cluster_centers_), spread))
+    return model, torch.from_numpy(np.bincount(kmeans.labels_, minlength=k))
+
+
+def _read(train: StoredFeatures, indices: np.ndarray, options: FitOptions, embed: Callable[[Tensor], Tensor]) -> Tensor:
+    return concatenate((embed(chunk.values) for chunk in train.chunks(options.device, indices)), len(indices))
+
+
+def _sample_indices(total: int, size: int, seed: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(seed).choice(total, min(size, total), replace=False))
+
+
+def _count_restarts(k: int, most: int) -> int:
+    return max(1, min(most, _RESTART_BUDGET // k))
+
+
+@contextmanager
+def _allow_empty_clusters() -> Iterator[None]:
+    """They are to be expected in a trial, and the caller sees those of the result."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        yield
+
+
+class Fitter:
+    """Until its caller uses fit_clusters."""
+
+    def __init__(self, train: StoredFeatures, _: int, head: None, *options: Any) -> None:
+        self.train, self.options = train, FitOptions(*options[:3])
+
+    @acting_alone()
+    def fit(self, k: int) -> ClusterModel:
+        return fit_clusters(self.train, k, self.options)

@@ -1,4 +1,4 @@
-"""The graph that links each point with its nearest neighbours, and what it says of a clustering."""
+"""The graph that links each point with its nearest neighbours, what it says of a clustering, and walks on it."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,10 +8,30 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from equipart.common.console import ProgressDisplay
-from equipart.distributed.stop import stop_point
+from equipart.distributed.stop import progress
 
+_NEIGHBOURS = 10
+_POINTS_PER_NEIGHBOUR = 30  # A small set gets fewer neighbours, or most would be of another kind.
+_CHUNK_SIMILARITIES = 2**24
 _TIE_BREAK = 1e-3  # of a link
+_ROUNDS = 20
+_STEPS_PER_ROUND = 10
+_MIN_DECAY = 1e-3  # A graph in more than K pieces has no decay to measure time by.
+
+
+def neighbour_count(num_points: int) -> int:
+    return min(max(2, num_points // _POINTS_PER_NEIGHBOUR), _NEIGHBOURS, num_points - 1)
+
+
+def nearest_neighbours(points: Tensor, count: int) -> Tensor:
+    """For unit `points` [N, D], the indices [N, count] of the nearest other points."""
+    chunk_size = max(1, _CHUNK_SIMILARITIES // len(points))
+    indices = []
+    for start in progress(range(0, len(points), chunk_size), "finding neighbours: block"):
+        similarity = points[start : start + chunk_size] @ points.T
+        similarity.diagonal(start).fill_(-torch.inf)
+        indices.append(similarity.topk(count).indices)
+    return torch.cat(indices)
 
 
 def link_matrix(neighbours: Tensor) -> sparse.csr_array:
@@ -63,17 +83,13 @@ def merge(between: np.ndarray, k: int, exponent: float) -> np.ndarray:
     return clusters
 
 
-# Diffusion maps (Coifman and Lafon 2006): points are close if a random walk among neighbours soon links them.
-#
-# A group that is joined to the rest by few links shrinks to a spot, whatever its size and shape.
-
-_ROUNDS = 20
-_STEPS_PER_ROUND = 10
-_MIN_DECAY = 1e-3  # A graph in more than K pieces has no decay to measure time by.
-
-
 @dataclass(frozen=True)
 class Diffusion:
+    """Diffusion maps (Coifman and Lafon 2006): points are close if a random walk among neighbours soon links them.
+
+    A group that is joined to the rest by few links shrinks to a spot, whatever its size and shape.
+    """
+
     modes: Tensor  # [N, M], the walk's slowest eigenvectors, centred
     decays: Tensor  # [M], one minus their eigenvalues, rising
 
@@ -101,12 +117,9 @@ def _leading_eigenvectors(walk: sparse.csr_array, count: int, seed: int) -> tupl
     By subspace iteration, since ARPACK misses repeated eigenvalues, and a graph in pieces has those.
     """
     basis = np.random.default_rng(seed).standard_normal((walk.shape[0], count), np.float32)
-    with ProgressDisplay("following neighbours:", _ROUNDS, delay=1) as progress:
-        for done in range(_ROUNDS):
-            progress.update(done)
-            stop_point()
-            for _ in range(_STEPS_PER_ROUND):
-                basis = 0.75 * (walk @ basis) + 0.25 * basis  # A lazy walk, so that negative eigenvalues fade.
-            basis = np.linalg.qr(basis).Q
+    for _ in progress(range(_ROUNDS), "following neighbours:"):
+        for _ in range(_STEPS_PER_ROUND):
+            basis = 0.75 * (walk @ basis) + 0.25 * basis  # A lazy walk, so that negative eigenvalues fade.
+        basis = np.linalg.qr(basis).Q
     values, rotation = np.linalg.eigh(basis.T @ (walk @ basis))
     return values[::-1], basis @ rotation[:, ::-1]

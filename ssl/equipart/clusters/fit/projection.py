@@ -9,35 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from equipart.common.console import ProgressDisplay
-from equipart.distributed.stop import stop_point
+from equipart.clusters.fit.graph import nearest_neighbours, neighbour_count
 from equipart.models import Head
 
-_NEIGHBOURS = 10
-_POINTS_PER_NEIGHBOUR = 30  # A small set gets fewer neighbours, or most would be of another kind.
 _RIDGE = 0.1  # of the mean variance; keeps whitening from blowing up empty directions
 _MEMBERSHIP_RIDGE = 0.01
 _OUTPUT_DIM = 128
 _MAX_INPUT_DIM = 1024
-_CHUNK_SIMILARITIES = 2**24
-
-
-def neighbour_count(num_points: int) -> int:
-    return min(max(2, num_points // _POINTS_PER_NEIGHBOUR), _NEIGHBOURS, num_points - 1)
-
-
-def nearest_neighbours(points: Tensor, count: int) -> Tensor:
-    """For unit `points` [N, D], the indices [N, count] of the nearest other points."""
-    chunk_size = max(1, _CHUNK_SIMILARITIES // len(points))
-    indices = []
-    with ProgressDisplay("finding neighbours:", len(points), delay=1) as progress:
-        for start in range(0, len(points), chunk_size):
-            progress.update(start)
-            stop_point()
-            similarity = points[start : start + chunk_size] @ points.T
-            similarity.diagonal(start).fill_(-torch.inf)
-            indices.append(similarity.topk(count).indices)
-    return torch.cat(indices)
 
 
 @torch.no_grad()

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from equipart.assign.kmeans.unit_rows import unit_rows
-from equipart.clusters.fit.graph import Diffusion
-from equipart.clusters.fit.projection import fit_projection, nearest_neighbours, neighbour_count
+from equipart.clusters.fit.graph import Diffusion, nearest_neighbours, neighbour_count
+from equipart.clusters.fit.projection import fit_projection
 from equipart.clusters.model import Blend
 from equipart.models.huggingface import LATER_LENGTH
 
@@ -20,7 +20,7 @@ _MAX_SPACES = 16
 _ROUNDING = 1e-5
 _MIN_SAMPLES = 100
 _GROUP_LIMITS = 4, 50  # Fewer modes are too noisy a measure, and more add nothing.
-_MAX_LEAK_RATIO = 1.55  # docs/clustering.md has the figures that it was chosen by.
+_MAX_LEAK_RATIO = 1.55  # EuroSAT, which gains from a second space, has 1.3 to 1.6. Sets that lose have more.
 _MAX_LEAK = 0.5  # Groups that the trusted spaces hardly see are of another trait.
 _MIN_DEVIATION = 0.1  # of the median one; keeps a dead channel from being blown up
 

@@ -11,23 +11,29 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from equipart.clusters.folder.tables import CLUSTERS_FILE, NAMES_FILE, Names, read_names, safe_id, write_names
+from equipart.clusters.embed import StoredFeatures
+from equipart.clusters.folder.store import Identities
+from equipart.clusters.folder.tables import CLUSTERS_FILE, NAMES_FILE, Names, read_names, safe_id, write_table
+from equipart.clusters.inputs import Inputs
+from equipart.clusters.model import ClusterModel
 from equipart.clusters.outliers import count_strangers
-from equipart.clusters.result import Result
+from equipart.clusters.result import Result, assign
 from equipart.common.console import say, warn
+from equipart.distributed.groups import acting_alone
 from equipart.errors import InputError
 from equipart.storage.tensor_file import load_tensors, save_tensors
 from equipart_data import DataError
-from equipart_data.loading.old_identity import hash64, look_up
+from equipart_data.identity import look_up
 from equipart_data.sources.tables.read import read_columns
 
 HISTORY_FILE = "name_history.safetensors"
-_NONE = -1
 _KIND = "name history"
-_MAJORITY = 0.6
+_NONE = -1
+
+_MAJORITY = 0.6  # of a cluster's earlier images must have had a name, for the cluster to get it
 _MAX_STRANGERS = 0.05  # of a cluster that keeps its name
 _MIN_KIND = 3  # Fewer images are outliers, not a kind.
-_MIN_EXAMPLES = 10
+_MIN_EXAMPLES = 10  # that the user named, to judge added images by
 _SCORE_TOLERANCE = 0.2  # of the deviation within the cluster
 _ROUNDING = 1e-4
 
@@ -39,10 +45,15 @@ class History:
     contents: np.ndarray  # [M], which identify them
     clusters: np.ndarray  # [M] in the latest result, or -1
     names: np.ndarray  # [M]: indices into `texts`, or -1
-    is_typed: np.ndarray  # [M]: whether the user gave that name, or it was passed on to an added image
+    is_typed: np.ndarray  # [M]: true if the user gave that name, and false if it was passed on to an added image
+    keys: np.ndarray  # [N]: the `Identities.keys` of the latest result
     texts: list[str] = field(default_factory=list)
     given: dict[int, str] = field(default_factory=dict)  # the latest result's names, before the user changed any
-    listed: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # [N]: `listings` of the latest result
+
+    @classmethod
+    def empty(cls) -> "History":
+        nothing = np.empty(0, np.int64)
+        return cls(nothing, nothing, nothing, np.empty(0, bool), nothing)
 
     @classmethod
     def load(cls, folder: Path) -> "History | None":
@@ -53,32 +64,30 @@ class History:
         arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
         return cls(**arrays, texts=header["texts"], given=dict(header["given"]))
 
-    @classmethod
-    def of(cls, contents: np.ndarray, clusters: np.ndarray) -> "History":
-        """Of the images [N] whose earlier `clusters` [N] are not -1."""
-        is_known = clusters != _NONE
-        return cls(
-            contents[is_known], clusters[is_known], np.full(is_known.sum(), _NONE), np.zeros(is_known.sum(), bool)
-        )
-
     def save(self, folder: Path) -> None:
-        tensors = {
-            name: torch.from_numpy(getattr(self, name))
-            for name in ("contents", "clusters", "names", "is_typed", "listed")
-        }
+        tensors = {name: torch.from_numpy(value) for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         save_tensors(folder / HISTORY_FILE, _KIND, tensors, {"texts": self.texts, "given": list(self.given.items())})
 
     def clusters_of(self, contents: np.ndarray) -> np.ndarray:
         """[N] in the latest result, or -1."""
         return look_up(self.contents, self.clusters, contents, _NONE)
 
-    def joined(self, other: "History") -> "History":
-        """With the images of `other`, which has no names and none of these images."""
-        contents, clusters = np.append(self.contents, other.contents), np.append(self.clusters, other.clusters)
-        names, is_typed = np.append(self.names, other.names), np.append(self.is_typed, other.is_typed)
-        return replace(self, contents=contents, clusters=clusters, names=names, is_typed=is_typed)
+    def names_of(self, contents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Their `names` [N] and `is_typed` [N]."""
+        return look_up(self.contents, self.names, contents, _NONE), np.isin(contents, self.contents[self.is_typed])
 
-    def named(self, names: Names) -> "History":
+    def add_images(self, contents: np.ndarray, clusters: np.ndarray) -> "History":
+        """With those of the new images `contents` [N] whose `clusters` [N] in the latest result are not -1."""
+        is_known = clusters != _NONE
+        return replace(
+            self,
+            contents=np.append(self.contents, contents[is_known]),
+            clusters=np.append(self.clusters, clusters[is_known]),
+            names=np.append(self.names, np.full(is_known.sum(), _NONE)),
+            is_typed=np.append(self.is_typed, np.zeros(is_known.sum(), bool)),
+        )
+
+    def apply_names(self, names: Names) -> "History":
         """After the user has left the latest result with `names`.
 
         A name that the user has typed or erased holds for all of its cluster. One that was only passed on does not
@@ -94,25 +103,62 @@ class History:
         had = np.where(is_replaced, now[self.clusters], self.names)
         return replace(self, names=had, is_typed=self.is_typed | is_typed[self.clusters], texts=texts)
 
-    def followed_by(self, contents: np.ndarray, clusters: np.ndarray, names: Names) -> "History":
-        """Once the images `contents` [N] lie in `clusters` [N] with these `names`. Others are kept if they had one."""
+    def add_result(self, contents: np.ndarray, keys: np.ndarray, clusters: np.ndarray, names: Names) -> "History":
+        """Once the images `contents` [N] lie in `clusters` [N] with these `names`. Others stay if they had a name."""
         is_kept = (self.names != _NONE) & ~np.isin(self.contents, contents)
+        had, is_typed = self.names_of(contents)
         return History(
             np.append(contents, self.contents[is_kept]),
             np.append(clusters, np.full(is_kept.sum(), _NONE)),
-            np.append(look_up(self.contents, self.names, contents, _NONE), self.names[is_kept]),
-            np.append(np.isin(contents, self.contents[self.is_typed]), self.is_typed[is_kept]),
+            np.append(had, self.names[is_kept]),
+            np.append(is_typed, self.is_typed[is_kept]),
+            keys,
             self.texts,
             names.by_cluster,
         )
 
 
-def listings(ids: list[str], contents: np.ndarray) -> np.ndarray:
-    """[N]: each stands for an id with one of `contents` [N]."""
-    return np.fromiter(map(hash64, ids), np.int64, len(ids)) ^ contents
+@acting_alone()
+def recall_history(
+    folder: Path, inputs: Inputs, features: StoredFeatures, contents: np.ndarray, model: ClusterModel | None
+) -> History:
+    """What `folder` knows of the images that have `features`, given the `contents` [N] of all inputs.
+
+    An image whose content is unknown may have been saved again, so its id counts if the earlier `model` bears that out.
+    Without a stored history, the ids are all there is.
+    """
+    stored = History.load(folder)
+    history = stored or History.empty()
+    unknown = np.flatnonzero(~np.isin(contents[features.rows], history.contents))
+    if not len(unknown) or not (folder / CLUSTERS_FILE).exists() or (stored and model is None):
+        return history
+    again = None
+    if model is not None:
+        again = assign(model, inputs, features.chunks(torch.device("cpu"), unknown), for_report=False)
+    rows = features.rows[unknown]
+    return history.add_images(contents[rows], _clusters_by_id(folder, [inputs.ids[row] for row in rows], again))
 
 
-def clusters_by_id(folder: Path, ids: list[str], again: Result | None = None) -> np.ndarray:
+def carry_names(result: Result, history: History, identities: Identities, folder: Path, staging: Path) -> Names:
+    """The names for `result`, which replaces those in `folder`. The files that change are written to `staging`."""
+    contents, keys = (array[result.rows] for array in identities)
+    names = read_names(folder)
+    history = history.apply_names(names)
+    followed = _name_clusters(result, history, contents)
+    history.add_result(contents, keys, result.assignments.clusters.numpy(), followed).save(staging)
+    return _renew_names_file(names, followed, folder, staging)
+
+
+def carry_names_by_id(result: Result, folder: Path, staging: Path) -> Names:
+    """Likewise for a run, whose images never change."""
+    if not (names := read_names(folder)):
+        return names
+    indices = np.arange(len(result.rows))
+    history = History.empty().add_images(indices, _clusters_by_id(folder, result.ids)).apply_names(names)
+    return _renew_names_file(names, _name_clusters(result, history, indices), folder, staging)
+
+
+def _clusters_by_id(folder: Path, ids: list[str], again: Result | None = None) -> np.ndarray:
     """The cluster [N] that `folder`'s table has for each of `ids`, or -1.
 
     An id may have passed to another image. `again` has the same ids under the folder's model; a cluster counts only if
@@ -122,8 +168,8 @@ def clusters_by_id(folder: Path, ids: list[str], again: Result | None = None) ->
     with suppress(DataError, ValueError):
         rows = read_columns(folder / CLUSTERS_FILE, ["id", "cluster", "score"])
         table = {name: (int(cluster), float(score.replace(",", "."))) for name, cluster, score in rows if name}
-    converted = {} if again is None else {name.rpartition(".")[0]: row for name, row in table.items() if "." in name}
-    found = [table.get(name) or converted.get(name.rpartition(".")[0], (_NONE, 0)) for name in map(safe_id, ids)]
+    by_stem = {} if again is None else {name.rpartition(".")[0]: row for name, row in table.items() if "." in name}
+    found = [table.get(name) or by_stem.get(name.rpartition(".")[0], (_NONE, 0)) for name in map(safe_id, ids)]
     listed, scores = np.array(found, float).reshape(-1, 2).T
     clusters = listed.astype(np.int64)
     if again is not None:
@@ -136,42 +182,13 @@ def clusters_by_id(folder: Path, ids: list[str], again: Result | None = None) ->
     return clusters
 
 
-def carry_names(result: Result, staging: Path, history: History, contents: np.ndarray) -> Names:
-    """The names for `result`, whose images have these `contents` [N], and which replaces those around `staging`."""
-    names = read_names(staging.parent)
-    history = history.named(names)
-    followed = _follow(result, history, contents)
-    history = history.followed_by(contents, result.assignments.clusters.numpy(), followed)
-    replace(history, listed=listings(result.ids, contents)).save(staging)
-    return _renew_file(names, followed, staging)
-
-
-def carry_names_by_id(result: Result, staging: Path) -> Names:
-    """Likewise for a run, whose images never change."""
-    if not (names := read_names(staging.parent)):
-        return names
-    indices = np.arange(len(result.rows))
-    history = History.of(indices, clusters_by_id(staging.parent, result.ids))
-    return _renew_file(names, _follow(result, history.named(names), indices), staging)
-
-
-def _renew_file(names: Names, followed: Names, staging: Path) -> Names:
-    """The user's file is left alone while it holds."""
-    folder = staging.parent
-    if followed != names:
-        write_names(staging / NAMES_FILE, sorted(followed.by_cluster.items()))
-        say(f"{folder / NAMES_FILE} is written anew: a cluster has a name only where most of its images had that name")
-    if lost := sorted(set(names.by_cluster.values()) - set(followed.by_cluster.values())):
-        warn(f"no cluster is now mostly {', '.join(map(repr, lost))}; a name returns when one is, as with a larger K")
-    return followed
-
-
-def _follow(result: Result, history: History, contents: np.ndarray) -> Names:
-    had = look_up(history.contents, history.names, contents, _NONE)
+def _name_clusters(result: Result, history: History, contents: np.ndarray) -> Names:
+    """Give each cluster the name that most of its images had, unless another kind of image has joined them."""
+    had, is_typed = history.names_of(contents)
     if (had == _NONE).all():
         return Names()
     is_seen = np.isin(contents, history.contents)
-    typed = np.where(np.isin(contents, history.contents[history.is_typed]), had, _NONE)
+    typed = np.where(is_typed, had, _NONE)
     points = result.assignments.feature_sketch
     totals = np.bincount(had[had != _NONE])
     names = {}
@@ -181,19 +198,29 @@ def _follow(result: Result, history: History, contents: np.ndarray) -> Names:
         best = counts.argmax()
         if counts[best] <= _MAJORITY * is_seen[members].sum():
             continue
-        # Another kind has joined it: most of the images of another name, or some that are unlike its own.
+        # Another kind shows as most of the images of another name, or as unnamed ones that are unlike the named.
         swallowed = np.delete(counts * (2 * counts > totals), best).sum()
         strangers = count_strangers(points[members[own == best]], points[members[own == _NONE]])
-        # A kind that comes a few images at a time shows only against those that the user saw.
+        # A kind that comes a few images at a time gets the name passed on, so also compare with those the user named.
         added = members[(typed[members] == _NONE) & np.isin(own, [int(best), _NONE])]
-        seen = members[typed[members] == best]
-        if len(seen) < _MIN_KIND:
-            seen = np.flatnonzero(typed == best)
-        if len(seen) >= _MIN_EXAMPLES:
-            strangers = max(strangers, count_strangers(points[seen], points[added]))
+        examples = members[typed[members] == best]
+        if len(examples) < _MIN_KIND:
+            examples = np.flatnonzero(typed == best)
+        if len(examples) >= _MIN_EXAMPLES:
+            strangers = max(strangers, count_strangers(points[examples], points[added]))
         if swallowed + strangers < max(_MIN_KIND, _MAX_STRANGERS * len(members)):
             names[cluster] = history.texts[best]
     return Names(names)
+
+
+def _renew_names_file(names: Names, followed: Names, folder: Path, staging: Path) -> Names:
+    """The user's file is left alone as long as its `names` are still right."""
+    if followed != names:
+        write_table(staging / NAMES_FILE, ("cluster", "name"), sorted(followed.by_cluster.items()))
+        say(f"{folder / NAMES_FILE} is written anew: a cluster has a name only where most of its images had that name")
+    if lost := sorted(set(names.by_cluster.values()) - set(followed.by_cluster.values())):
+        warn(f"no cluster is now mostly {', '.join(map(repr, lost))}; a name returns when one is, as with a larger K")
+    return followed
 
 
 def _members(clusters: np.ndarray) -> dict[int, np.ndarray]:

@@ -1,23 +1,13 @@
-"""The one writer of results. For rank 0 alone."""
+"""The one writer of results, for runs and `cluster`; and which folders `cluster` may write into."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import numpy as np
-
 from equipart.clusters.fit.choose_k import Choice
 from equipart.clusters.folder.history import carry_names_by_id
-from equipart.clusters.folder.store import EMBEDDINGS_FILE, read_embeddings
-from equipart.clusters.folder.tables import (
-    CLUSTERS_FILE,
-    Names,
-    write_clusters,
-    write_duplicate_pairs,
-    write_duplicates,
-    write_outliers,
-    write_skipped,
-)
+from equipart.clusters.folder.store import EMBEDDINGS_FILE
+from equipart.clusters.folder.tables import CLUSTERS_FILE, Names, write_table
 from equipart.clusters.report.html import write_report
 from equipart.clusters.result import Result
 from equipart.common.console import warn
@@ -34,6 +24,7 @@ OUTLIERS_FILE = "outliers.csv"
 REPORT_FILE = "report.html"
 TABLES = (CLUSTERS_FILE, SKIPPED_FILE, DUPLICATES_FILE, PAIRS_FILE, OUTLIERS_FILE)
 RESULT_FILES = (*TABLES, REPORT_FILE, MODEL_FILE)
+KIND = "clusters"  # in summary.json, where a run has no kind
 
 
 def write_results(
@@ -48,41 +39,30 @@ def write_results(
 ) -> None:
     """Write the model, the tables and the report, whose head shows `title`, `facts`, `scores` and `choice`.
 
-    They go to `staging`, a folder inside the one whose results they will replace.
-    Without `names`, that folder's follow the ids.
+    `staging` is that of `ResultFolder.write_set`. For rank 0 alone.
     """
-    ids = result.ids
+    if names is None:  # until runs pass theirs
+        names = carry_names_by_id(result, staging.parent, staging)
     result.model.outliers, outlier_scores = result.outliers
     result.model.save(staging)
-    clusters = result.assignments.clusters.numpy()
-    write_clusters(staging / CLUSTERS_FILE, zip(ids, clusters, result.assignments.scores.numpy(), strict=True))
-    write_skipped(staging / SKIPPED_FILE, result.skipped)
-    write_outliers(staging / OUTLIERS_FILE, zip(ids, outlier_scores.numpy(), result.is_outlier, strict=True))
 
-    duplicates = result.duplicates
-    write_duplicates(staging / DUPLICATES_FILE, ([ids[index] for index in group] for group in duplicates.groups))
+    ids, found, duplicates = result.ids, result.assignments, result.duplicates
+    assigned = zip(ids, found.clusters.numpy(), found.scores.numpy(), strict=True)
+    outliers = zip(ids, outlier_scores.numpy(), result.is_outlier, strict=True)
+    groups = ((ids[index], group) for group, members in enumerate(duplicates.groups) for index in members)
     pairs = zip(duplicates.pairs, duplicates.similarities, strict=True)
-    write_duplicate_pairs(staging / PAIRS_FILE, ((ids[one], ids[other], value) for (one, other), value in pairs))
-
-    if names is None:
-        names = carry_names_by_id(result, staging)
+    named_pairs = ((ids[one], ids[other], similarity) for (one, other), similarity in pairs)
+    write_table(staging / CLUSTERS_FILE, ("id", "cluster", "score"), assigned)
+    write_table(staging / SKIPPED_FILE, ("id", "reason"), result.skipped)
+    write_table(staging / OUTLIERS_FILE, ("id", "outlier_score", "is_outlier"), outliers)
+    write_table(staging / DUPLICATES_FILE, ("id", "group"), groups)
+    write_table(staging / PAIRS_FILE, ("id", "other_id", "similarity"), named_pairs)
     write_report(staging / REPORT_FILE, result, names, title=title, facts=facts, scores=scores, choice=choice)
 
 
 def warn_of_skipped(result: Result, skipped_file: Path) -> None:
     if result.skipped:
         warn(f"{len(result.skipped):,} {result.inputs.noun} could not be used; {skipped_file} says why")
-
-
-def warn_of_empty_clusters(result: Result) -> None:
-    occupied = np.count_nonzero(result.sizes)
-    if occupied < result.k:
-        warn(f"only {occupied} of {result.k} clusters are occupied: too many {result.inputs.noun} are equal")
-
-
-# The output folder of `cluster`: locking it, and refusing one whose files would be lost.
-
-KIND = "clusters"  # in summary.json, where a run has no kind
 
 
 @contextmanager
@@ -99,9 +79,6 @@ def lock_output_folder(path: Path, *, embeds: bool) -> Iterator[ResultFolder]:
         yield folder
 
 
-OutputFolder = lock_output_folder  # until its caller has changed
-
-
 def _check_replaceable(folder: ResultFolder, *, embeds: bool) -> None:
     path = folder.path
     if path.exists() and not path.is_dir():
@@ -114,7 +91,7 @@ def _check_replaceable(folder: ResultFolder, *, embeds: bool) -> None:
     foreign = [] if holds_clusters(path) else [name for name in (*RESULT_FILES, SUMMARY_FILE) if (path / name).exists()]
     embeddings = path / EMBEDDINGS_FILE
     had_encoder = summary.get("encoder") or (embeddings.exists() and folder.has_written(EMBEDDINGS_FILE))
-    if embeds and embeddings.exists() and not had_encoder and read_embeddings(embeddings) is None:
+    if embeds and embeddings.exists() and not had_encoder:
         foreign.append(EMBEDDINGS_FILE)
     if foreign:
         raise InputError(f"{path / foreign[0]} is not from `cluster` and would be lost; use another --out")

@@ -1,26 +1,83 @@
-"""`names.csv`: the user's names for a result's clusters. Clusters that share a name are merged."""
+"""A result's CSV files: writing them so that no cell is a formula, and reading back the two that users edit.
+
+`names.csv` holds the user's names for the clusters. Clusters that share a name are merged.
+"""
 
 import csv
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from equipart.errors import InputError
-from equipart.storage.files import atomic
 from equipart.storage.records import read_summary
-from equipart.storage.staging import settle
+from equipart.storage.result_folder import ResultFolder
 from equipart_data import DataError
 from equipart_data.sources.tables.read import read_columns
 
+CLUSTERS_FILE = "clusters.csv"
 NAMES_FILE = "names.csv"
-_WHOLE_NUMBER = re.compile(r"'?(\d{1,9})(?:[.,]0{1,2})?")  # Spreadsheets and pandas may write 3 as 3.0.
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA = r"""(?=['"]*[=+\-@])"""
 # A spreadsheet may also start a cell after a semicolon or a tab, whatever is quoted.
 _CELL_START = r"(?:^|(?<=[;\t\r\n]))"
-_FORMULA = r"""(?=['"]*[=+\-@])"""
+_OTHER_SEPARATOR = re.compile("[;\t]")
+_WHOLE_NUMBER = re.compile(r"'?(\d{1,9})(?:[.,]0{1,2})?")  # Spreadsheets and pandas may write 3 as 3.0.
+
+
+def safe_id(name: str) -> str:
+    """`./` keeps a spreadsheet from running the name as a formula, and it is still the same path."""
+    return f"./{name}" if name.startswith(_FORMULA_STARTS) else name
+
+
+def _escape(text: str) -> str:
+    """An apostrophe keeps a spreadsheet from running any of it as a formula. The report's script does the same."""
+    return re.sub(_CELL_START + _FORMULA, "'", text)
+
+
+def _unescape(cell: str) -> str:
+    return re.sub(f"{_CELL_START}'{_FORMULA}", "", cell)
+
+
+_CELL_FORMATS: dict[str, Callable[[Any], object]] = {  # by the column's title
+    "id": safe_id,
+    "other_id": lambda name: _escape(safe_id(name)),
+    "name": _escape,
+    "reason": _escape,
+    "cluster": int,
+    "group": int,
+    "is_outlier": int,
+    "score": "{:.6f}".format,
+    "outlier_score": "{:.6f}".format,
+    "similarity": "{:.3f}".format,
+}
+
+
+def write_table(path: Path, titles: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Each cell is formatted and escaped as its column's title calls for."""
+    formats = [_CELL_FORMATS[title] for title in titles]
+    # File names need not be valid UTF-8; surrogateescape writes their bytes back.
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(titles)
+        # Quotes keep an id in one cell where spreadsheets split at ; or a tab. They work only in the first column.
+        quoting = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        for row in rows:
+            cells = [format_cell(value) for format_cell, value in zip(formats, row, strict=True)]
+            (quoting if _OTHER_SEPARATOR.search(str(cells[0])) else writer).writerow(cells)
+
+
+def read_clusters(path: Path) -> list[tuple[str, int]]:
+    """Rows of (id, cluster), also after a spreadsheet has saved the file."""
+    try:
+        return [(image_id, int(cluster)) for image_id, cluster in read_columns(path, ["id", "cluster"]) if image_id]
+    except ValueError:
+        raise InputError(f"{path} must have a column id, and a column cluster of whole numbers") from None
 
 
 @dataclass(frozen=True)
@@ -69,13 +126,15 @@ def read_names(folder: Path, k: int | None = None) -> Names:
     return Names(names)
 
 
-def escape_text(text: str) -> str:
-    """An apostrophe keeps a spreadsheet from running any of it as a formula. The report's script does the same."""
-    return re.sub(_CELL_START + _FORMULA, "'", text)
-
-
-def _unescape(cell: str) -> str:
-    return re.sub(f"{_CELL_START}'{_FORMULA}", "", cell)
+def read_named_table(folder: Path) -> tuple[list[tuple[str, int]], Names, int]:
+    """The rows of (id, cluster), the names, and K, which counts any clusters that the user has added."""
+    ResultFolder(folder).finish_move()
+    if not (folder / CLUSTERS_FILE).is_file():
+        raise InputError(f"{folder} is not a finished run or the output of `cluster`: it has no {CLUSTERS_FILE}")
+    rows = read_clusters(folder / CLUSTERS_FILE)
+    highest = max((cluster for _, cluster in rows), default=0)
+    k = max(highest + 1, read_summary(folder, strict=False).get("clusters", 0))
+    return rows, read_names(folder, k), k
 
 
 def _tidy(text: str) -> str:
@@ -83,90 +142,18 @@ def _tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-# The tables of a result.
-
-CLUSTERS_FILE = "clusters.csv"
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_OTHER_SEPARATOR = re.compile("[;\t]")
+# Until their callers use write_table.
+def write_clusters(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    write_table(path, ("id", "cluster", "score"), rows)
 
 
-def write_clusters(path: Path, rows: Iterable[tuple[str, int, float]]) -> None:
-    """Rows of (id, cluster, cosine to the cluster's centroid)."""
-    cells = ((safe_id(name), cluster, f"{score:.6f}") for name, cluster, score in rows)
-    _write(path, ("id", "cluster", "score"), cells)
+def write_skipped(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    write_table(path, ("id", "reason"), rows)
 
 
-def write_skipped(path: Path, rows: Iterable[tuple[str, str]]) -> None:
-    """Rows of (id, reason)."""
-    cells = ((safe_id(name), escape_text(reason)) for name, reason in rows)
-    _write(path, ("id", "reason"), cells)
+def write_outliers(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    write_table(path, ("id", "outlier_score", "is_outlier"), rows)
 
 
-def write_duplicates(path: Path, groups: Iterable[Sequence[str]]) -> None:
-    """Groups of ids that look alike."""
-    cells = ((safe_id(name), group) for group, names in enumerate(groups) for name in names)
-    _write(path, ("id", "group"), cells)
-
-
-def write_duplicate_pairs(path: Path, rows: Iterable[tuple[str, str, float]]) -> None:
-    """Rows of (id, the other's id, similarity)."""
-    cells = ((safe_id(name), escape_text(safe_id(other)), f"{similarity:.3f}") for name, other, similarity in rows)
-    _write(path, ("id", "other_id", "similarity"), cells)
-
-
-def write_outliers(path: Path, rows: Iterable[tuple[str, float, bool]]) -> None:
-    """Rows of (id, outlier score, whether it is an outlier)."""
-    cells = ((safe_id(name), f"{score:.6f}", int(is_outlier)) for name, score, is_outlier in rows)
-    _write(path, ("id", "outlier_score", "is_outlier"), cells)
-
-
-def write_names(path: Path, rows: Iterable[tuple[int, str]]) -> None:
-    """Rows of (cluster, name)."""
-    _write(path, ("cluster", "name"), ((cluster, escape_text(name)) for cluster, name in rows))
-
-
-def write_named(path: Path, rows: Iterable[tuple[str, int, str]]) -> None:
-    """Rows of (id, cluster, the cluster's name)."""
-    cells = ((safe_id(image_id), cluster, escape_text(name)) for image_id, cluster, name in rows)
-    _write(path, ("id", "cluster", "name"), cells)
-
-
-def read_clusters(path: Path) -> list[tuple[str, int]]:
-    """Rows of (id, cluster), also after a spreadsheet has saved the file."""
-    try:
-        return [(image_id, int(cluster)) for image_id, cluster in read_columns(path, ["id", "cluster"]) if image_id]
-    except ValueError:
-        raise InputError(f"{path} must have a column id, and a column cluster of whole numbers") from None
-
-
-def safe_id(name: str) -> str:
-    """`./` keeps a spreadsheet from running the name as a formula, and it is still the same path."""
-    return f"./{name}" if name.startswith(_FORMULA_STARTS) else name
-
-
-def _write(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    # File names need not be valid UTF-8; surrogateescape writes their bytes back.
-    with (
-        atomic(path) as partial,
-        partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-    ):
-        writer = csv.writer(file)
-        writer.writerow(header)
-        # Quotes keep an id in one cell where spreadsheets split at these. They work only in the first column.
-        quoting = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        for row in rows:
-            (quoting if _OTHER_SEPARATOR.search(str(row[0])) else writer).writerow(row)
-
-
-# A result's clusters as its user has left them: `clusters.csv`, which may be corrected, and `names.csv`.
-
-
-def read_named_table(folder: Path) -> tuple[list[tuple[str, int]], Names, int]:
-    """The rows of (id, cluster), the names, and K, which counts any clusters that the user has added."""
-    settle(folder)
-    if not (folder / CLUSTERS_FILE).is_file():
-        raise InputError(f"{folder} is not a finished run or the output of `cluster`: it has no {CLUSTERS_FILE}")
-    rows = read_clusters(folder / CLUSTERS_FILE)
-    highest = max((cluster for _, cluster in rows), default=0)
-    k = max(highest + 1, read_summary(folder, strict=False).get("clusters", 0))
-    return rows, read_names(folder, k), k
+def write_named(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    write_table(path, ("id", "cluster", "name"), rows)

@@ -1,4 +1,7 @@
-"""Renders the page. The scripts in `page/` draw it."""
+"""The report's page, and the JSON from which the scripts in `page/` draw it.
+
+An *item* is an image with a thumbnail, and an index into the lists under "items".
+"""
 
 import hashlib
 import json
@@ -19,12 +22,13 @@ from equipart.clusters.inputs import Inputs
 from equipart.clusters.report.map_layout import lay_out
 from equipart.clusters.report.pictures import Selection, select_images, sprite_sheets
 from equipart.clusters.result import Result
-from equipart.storage.files import write_text
 from equipart_data import DataError, Images
 from equipart_data.decoding.decoder import Picture
+from equipart_data.identity import hash64
 from equipart_data.images import DecodedImages, printable
 
 _SKIPPED_ROWS = 500
+_SEARCHABLE = 200_000  # ids, besides those with a picture; and as many skipped ones
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("equipart.clusters.report", "page"), autoescape=True, undefined=jinja2.StrictUndefined
@@ -49,22 +53,17 @@ def write_report(
         facts=facts,
         scores=scores,
         choice=choice,
-        data=page_data(result, selection, names),
-        index=search_index(result, selection),
+        data=_page_data(result, selection, names),
+        index=_search_index(result, selection),
         noun=result.inputs.noun,
         num_outliers=int(result.is_outlier.sum()),
         copies=sum(len(group) - 1 for group in result.duplicates.groups),
         skipped=result.skipped[:_SKIPPED_ROWS],
     )
-    write_text(path, page.encode(errors="replace").decode())  # A file's name need not be valid UTF-8.
+    path.write_text(page, encoding="utf-8", errors="replace")  # A file's name need not be valid UTF-8.
 
 
-# The JSON that the page's scripts draw. An *item* is an index into the lists under "items".
-
-SEARCHABLE = 200_000  # ids, besides those with a picture; and as many skipped ones
-
-
-def page_data(result: Result, selection: Selection, names: Names) -> dict[str, Any]:
+def _page_data(result: Result, selection: Selection, names: Names) -> dict[str, Any]:
     inputs = result.inputs
     shown = selection.shown
     outlier_model, _ = result.outliers
@@ -87,7 +86,7 @@ def page_data(result: Result, selection: Selection, names: Names) -> dict[str, A
             "size": len(result.duplicates.groups[number]),
             "items": items(members),
             "similarities": result.duplicates.best_similarities[members].round(3).tolist(),
-            "files": describe_copies(inputs, result.rows[members]),
+            "files": _describe_copies(inputs, result.rows[members]),
         }
         for number, members in enumerate(selection.duplicates)
     ]
@@ -109,13 +108,13 @@ def page_data(result: Result, selection: Selection, names: Names) -> dict[str, A
     }
 
 
-def search_index(result: Result, selection: Selection) -> dict[str, Any]:
+def _search_index(result: Result, selection: Selection) -> dict[str, Any]:
     """What the search box looks through."""
-    indices = np.union1d(np.arange(min(len(result.rows), SEARCHABLE)), selection.shown)
+    indices = np.union1d(np.arange(min(len(result.rows), _SEARCHABLE)), selection.shown)
     return {
         "ids": [result.ids[index] for index in indices],
         "numbers": result.assignments.clusters[indices].tolist(),
-        "skipped": result.skipped[:SEARCHABLE],
+        "skipped": result.skipped[:_SEARCHABLE],
     }
 
 
@@ -155,49 +154,39 @@ def _rounded(values: Tensor, decimals: int) -> Any:
     return values.double().round(decimals=decimals).tolist()
 
 
-# What tells near-duplicates apart, for whoever must choose which to keep.
+def _describe_copies(inputs: Inputs, rows: np.ndarray) -> list[dict[str, Any]]:
+    """What tells the near-duplicates at the ascending `rows` [N] apart, for whoever must choose which to keep.
 
-
-def describe_copies(inputs: Inputs, rows: np.ndarray) -> list[dict[str, Any]]:
-    """For one group's ascending `rows` [N]: `pixels`, `bytes`, and a `twin` letter that exact copies share."""
+    Each has `pixels`, `bytes`, and a `twin` letter that exact copies share: A to Z, then AA, BB and so on.
+    """
     facts = []
     for images, first_row, part in inputs.by_split(rows):
         facts += [_read_facts(images, row - first_row) for row in rows[part].tolist()]
     if not inputs.images:
         assert inputs.matrix is not None
-        facts = [(None, None, _digest(inputs.matrix[row].tobytes())) for row in rows]
+        facts = [(None, None, hash64(inputs.matrix[row].tobytes())) for row in rows]
 
-    counts = Counter(digest for _, _, digest in facts if digest is not None)
-    repeated = [digest for digest, count in counts.items() if count > 1]
-    letters: dict[bytes | None, str] = {digest: _letter(number) for number, digest in enumerate(repeated)}
+    counts = Counter(digest for _, _, digest in facts)
+    repeated = [digest for digest, count in counts.items() if count > 1 and digest is not None]
+    letters: dict[int | None, str] = {
+        digest: ascii_uppercase[number % 26] * (number // 26 + 1) for number, digest in enumerate(repeated)
+    }
     return [{"pixels": pixels, "bytes": size, "twin": letters.get(digest)} for pixels, size, digest in facts]
 
 
-def _read_facts(images: Images, index: int) -> tuple[tuple[int, int] | None, int | None, bytes | None]:
-    """The width and height, the file's size and its digest. Each is None if it is unknown."""
+def _read_facts(images: Images, index: int) -> tuple[tuple[int, int] | None, int | None, int | None]:
+    """The width and height, the file's size and its hash. Each is None if it is unknown."""
+
+    def measure(picture: Picture, _: object) -> tuple[int, int]:
+        return picture.size if isinstance(picture, Image.Image) else (picture.values.shape[1], picture.values.shape[0])
+
     try:
         content = images.content(index) if isinstance(images, DecodedImages) else images.read_reduced(index, None)
         if isinstance(content, np.ndarray):
-            return (content.shape[1], content.shape[0]), None, _digest(content.tobytes())
+            return (content.shape[1], content.shape[0]), None, hash64(content.tobytes())
         assert isinstance(images, DecodedImages)
-        size = images.decoder.apply(lambda picture, _: _size(picture), content)
+        size = images.decoder.apply(measure, content)
         encoded = content.read_bytes() if isinstance(content, Path) else content
     except (DataError, OSError):  # It has gone since it was embedded.
         return None, None, None
-    return size, len(encoded), _digest(encoded)
-
-
-def _size(picture: Picture) -> tuple[int, int]:
-    if isinstance(picture, Image.Image):
-        return picture.size
-    return picture.values.shape[1], picture.values.shape[0]
-
-
-def _digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()
-
-
-def _letter(number: int) -> str:
-    """A to Z, then AA, BB and so on."""
-    rounds, place = divmod(number, len(ascii_uppercase))
-    return ascii_uppercase[place] * (rounds + 1)
+    return size, len(encoded), hash64(encoded)

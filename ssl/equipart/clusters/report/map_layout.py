@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from equipart.clusters.fit.projection import nearest_neighbours
+from equipart.clusters.fit.graph import nearest_neighbours
 
 _NEIGHBOURS = 10
 _STEPS = 200

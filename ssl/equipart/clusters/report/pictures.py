@@ -1,4 +1,4 @@
-"""Which images the report shows. They are known by their indices into the result's rows."""
+"""Which images the report shows, and their thumbnails. They are known by their indices into the result's rows."""
 
 import base64
 import io
@@ -21,6 +21,11 @@ _RANDOM_PICTURES = 1500
 _OUTLIERS = 48
 _DUPLICATE_PICTURES = 1000  # over all groups
 _PICTURES_PER_GROUP = 100
+
+_COLUMNS = 16
+_TILES_PER_SHEET = _COLUMNS**2
+_GREY = 128  # for an image that can no longer be read
+_JPEG_BLOCK = 16  # Tiles of whole blocks do not bleed into each other.
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,16 +91,11 @@ def _duplicates(result: Result) -> list[np.ndarray]:
     return groups
 
 
-# The report's thumbnails, as JPEG sprite sheets in base64: far smaller and quicker than a file for each.
-
-_COLUMNS = 16
-_TILES_PER_SHEET = _COLUMNS**2
-_GREY = 128  # for an image that can no longer be read
-_JPEG_BLOCK = 16  # Tiles of whole blocks do not bleed into each other.
-
-
 def sprite_sheets(inputs: Inputs, rows: np.ndarray) -> dict[str, Any]:
-    """The thumbnails of the ascending `rows` [N], in that order. Each is the whole image, stretched to a square."""
+    """The thumbnails of the ascending `rows` [N], in that order. Each is the whole image, stretched to a square.
+
+    They come as JPEG sprite sheets in base64, which are far smaller and quicker than a file for each.
+    """
     side = _tile_side(inputs, len(rows))
     num_sheets = math.ceil(len(rows) / _TILES_PER_SHEET)
     tiles = np.full((num_sheets * _TILES_PER_SHEET, side, side, 3), _GREY, np.uint8)
