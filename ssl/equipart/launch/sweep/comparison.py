@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from equipart.common.nested import flatten
 from equipart.common.schema import defining_settings
 from equipart.errors import InputError
 from equipart.launch.sweep.status import SCORES, RunState
-from equipart.storage.records import flatten, score
+from equipart.storage.records import score
 
 METRICS = (*SCORES, "rank", "agreement")  # The last two need no labels.
 

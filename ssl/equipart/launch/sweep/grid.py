@@ -18,8 +18,7 @@ from equipart.errors import InputError
 from equipart.launch.sweep.slurm import Profile
 from equipart.training.config.compose import plain_errors
 from equipart.training.config.overrides import as_typed
-from equipart.training.config.request import CONFIG_DIR, search_path_override
-from equipart.training.config.yaml_files import read_yaml
+from equipart.training.config.request import CONFIG_DIR, read_yaml, search_path_override
 
 _MAX_RUNS = 10_000
 _MAX_REPEATED_DRAWS = 20_000  # in a row; values are rounded, so even an interval runs out of new ones
@@ -178,8 +177,7 @@ def _build_profile(overrides: list[Override], folders: list[Path]) -> Profile | 
 
 
 def _read_profile(path: Path) -> dict[str, Any]:
-    config, _ = read_yaml(path)
-    content = OmegaConf.to_container(config)
+    content = read_yaml(path)
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold lines such as `partition: gpu`")
     return {str(key): value for key, value in content.items()}

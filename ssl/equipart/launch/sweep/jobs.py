@@ -7,7 +7,7 @@ import re
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,8 +38,8 @@ class Job:
     slurm_name: str | None = None
     runner: str | None = None  # the folder that a local sweep keeps locked until this job has ended
     exit_status: int | None = None  # of a local job
-    asked: list[str] | None = None  # the explicit keys and groups: overridden, or set in the user's own files
-    choices: dict[str, str | None] | None = None  # the option of every group
+    asked: list[str] = field(default_factory=list)  # the keys and groups that were typed, or set in the user's files
+    choices: dict[str, str | None] = field(default_factory=dict)  # the option of every group
 
     @classmethod
     def load(cls, run_dir: Path) -> Self | None:
@@ -47,7 +47,7 @@ class Job:
         if not record:
             return None
         try:
-            fields = {field.name: record[field.name] for field in dataclasses.fields(cls)}
+            fields = {each.name: record[each.name] for each in dataclasses.fields(cls)}
             job = cls(**check_arguments(cls, fields, ""))
             job._check()
         except KeyError as error:
@@ -62,7 +62,7 @@ class Job:
             value = getattr(self, key)
             if value is not None and not re.fullmatch(pattern, value):
                 raise InputError(f"{key} cannot be {value!r}")
-        for key, value in {"config": self.config, "overrides": self.overrides, "choices": self.choices or {}}.items():
+        for key, value in {"config": self.config, "overrides": self.overrides, "choices": self.choices}.items():
             if not isinstance(value, dict):
                 raise InputError(f"{key} cannot be {value!r}")
         for key, value in self.overrides.items():

@@ -14,10 +14,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from equipart.common.passwords import refuse_password
 from equipart.common.signals import handle_signals
 from equipart.common.validation import Count, Natural, Positive
-from equipart.errors import InputError
+from equipart.errors import InputError, refuse_password
 from equipart.launch.sweep.jobs import Job, make_launch_folder, mark_attempt
 
 SLURM_FOLDER = "slurm"  # has a folder for each submission: its script, and the output of SLURM and of ranks above 0

@@ -1,6 +1,5 @@
 """`equipart sweep`: validates every run's settings, snapshots the code, and starts the unfinished runs."""
 
-import copy
 import os
 import re
 import shlex
@@ -11,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from equipart.common.console import ProgressDisplay, warn
-from equipart.common.schema import defining_settings, mark_of
+from equipart.common.nested import flatten, walk
+from equipart.common.schema import defining_settings
 from equipart.common.validation import check_limit
 from equipart.distributed.startup.initialization import usable_gpus
 from equipart.errors import InputError
@@ -23,11 +23,10 @@ from equipart.launch.sweep.local import Runner, allocate_slots
 from equipart.launch.sweep.status import LIVE, RunState, find_runs, survey
 from equipart.launch.sweep.status_tables import print_tables
 from equipart.storage.files import lock_folder
-from equipart.storage.records import SUMMARY_FILE, UnusableRecord, flatten, has_checkpoint, put
+from equipart.storage.records import SUMMARY_FILE, UnusableRecord, has_checkpoint
 from equipart.storage.result_folder import ResultFolder
-from equipart.storage.trust import walk
 from equipart.training import compose_settings
-from equipart.training.config.merge import check_stored_config, fill_missing_keys, makes_same_choices
+from equipart.training.config.merge import fill_missing_keys, inherit_settings, makes_same_choices
 from equipart.training.config.request import GROUPS, Request
 
 _MAX_LOCAL_PROCESSES = 1000
@@ -186,9 +185,7 @@ def place_jobs(sweep_dir: Path, jobs: Sequence[Job], earlier: Mapping[Path, Job]
         same_seed = [run_dir for run_dir in matches if runs[run_dir].seed == identity.seed and run_dir not in placed]
         if matches:
             best = same_seed[0] if same_seed else matches[0]
-            inherited = _inherit_config(earlier[best].config, job)
-            check_stored_config(inherited, best, asked=job.config)
-            job.config = inherited
+            job.config = inherit_settings(earlier[best].config, job.config, best)
         run_dir = same_seed[0] if same_seed else sweep_dir / job.folder_name
         placed[run_dir] = job
     return placed
@@ -199,15 +196,9 @@ class _RunIdentity:
         self.config = job.config
         self.settings = defining_settings(fill_missing_keys(job.config), job.swept)
         self.seed = self.settings.pop("seed", None)
-        # A job.json of format 1 may have only the overrides, without `asked` and `choices`.
-        overrides = {key.lstrip("+~"): value for key, value in job.overrides.items()}
-        explicit = set(overrides if job.asked is None else job.asked)
-        self.keys = explicit - set(GROUPS)
-        self.groups = frozenset(explicit & set(GROUPS))
-        if job.choices:
-            self.choices = job.choices
-        else:
-            self.choices = {"experiment": None, "optim": None} | {key: overrides[key] for key in self.groups}
+        self.keys = frozenset(job.asked) - set(GROUPS)
+        self.groups = frozenset(job.asked) & set(GROUPS)
+        self.choices = job.choices
 
     def matches(self, earlier: "_RunIdentity") -> bool:
         """Whether the two runs agree on every setting that is explicit in either, apart from the seed."""
@@ -215,7 +206,7 @@ class _RunIdentity:
             return True
         if any(self._value(key) != earlier._value(key) for key in self.keys | earlier.keys):
             return False
-        request = Request(self.config, frozenset(self.keys), self.groups | earlier.groups, dict(self.choices))
+        request = Request(self.config, self.keys, self.groups | earlier.groups, dict(self.choices))
         return makes_same_choices(earlier.config, earlier.choices, request)
 
     def _value(self, key: str) -> Any:
@@ -224,16 +215,6 @@ class _RunIdentity:
         if key in self.settings or not is_whole_view:
             return self.settings.get(key)
         return {name: value for name, value in self.settings.items() if name.startswith(f"{key}.")}
-
-
-def _inherit_config(stored: dict[str, Any], job: Job) -> dict[str, Any]:
-    """`stored`, with the job's seed and its settings for speed, logging and stopping."""
-    config = copy.deepcopy(stored)
-    config.pop("logger", None)  # Its arguments may be for another class than the job's.
-    for key, value in flatten(job.config).items():
-        if key == "seed" or not mark_of(key).changes_result:
-            put(config, key, value)
-    return config
 
 
 def _load_jobs(sweep_dir: Path) -> dict[Path, Job]:

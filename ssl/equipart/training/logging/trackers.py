@@ -16,8 +16,9 @@ from typing import Any, Literal
 import numpy as np
 
 from equipart.common.console import say, warn
+from equipart.common.nested import flatten
 from equipart.errors import InputError, describe_error
-from equipart.storage.records import FORMAT_VERSION, flatten
+from equipart.storage.records import FORMAT_VERSION
 from equipart.storage.result_folder import ResultFolder
 from equipart.training.logging.sinks import IDS_FILE, Tracker
 from equipart_data.sources.credentials import hide_credentials
