@@ -67,7 +67,7 @@ class Manifest:
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         others = json.loads(zlib.decompress(arrays["others"].tobytes()))
         others["parts"] = others["parts"] and Parts(**others["parts"])
-        return cls(**others, **{name: arrays[name] for name in _ARRAYS})
+        return cls(**others | {name: arrays[name] for name in _ARRAYS})
 
 
 def crc32(content: Path | bytes | np.ndarray) -> int:

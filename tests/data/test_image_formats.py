@@ -61,11 +61,14 @@ def test_a_tiff_of_any_layout_gives_the_picture(tmp_path, dtype, photometric, ex
     if photometric == "rgb":
         options["extrasamples"] = [0] * extra_bands
     storages = [{}, {"compression": "lzw"}, {"compression": "zlib", "tile": (32, 32), "bigtiff": True}]
+    values = as_type(pixels, dtype)
     for planar, byteorder, storage in itertools.product([False, True], "<>", storages):
-        write_tiff(tmp_path / "a.tif", as_type(pixels, dtype), planar, byteorder=byteorder, **options, **storage)
+        write_tiff(tmp_path / "a.tif", values, planar, byteorder=byteorder, **options, **storage)
+        if not storage:  # The ranges that are measured here serve the compressed files that follow.
+            shown, whole = (load_folder(tmp_path, bands=bands).splits["train"].images for bands in (None, "all"))
         case = (planar, byteorder, storage)
-        assert difference(read(tmp_path), GREY_AS_RGB if extra_bands < 0 else COLOUR) < 0.6, case
-        assert difference(read(tmp_path, bands="all"), np.atleast_3d(pixels)) < 0.6, case
+        assert difference(shown.read(0), GREY_AS_RGB if extra_bands < 0 else COLOUR) < 0.6, case
+        assert difference(whole.read(0), np.atleast_3d(pixels)) < 0.6, case
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "f4", "f8"])

@@ -52,12 +52,11 @@ def test_a_crop_with_no_settings_is_the_image():
     torch.testing.assert_close(raw_views(Crop(9, flip=1), [image])[0, 0], planes(image).flip(-1))
 
 
-@pytest.mark.slow
 def test_vertical_flips_and_quarter_turns():
     image = noise(9, 9)
     torch.testing.assert_close(raw_views(Crop(9, vflip=1), [image])[0, 0], planes(image).flip(-2))
-    for crop, fractions in [(Crop(9, 800, rot90=1), [0.25] * 4), (Crop(9, 800, rot90=0.4), [0.7, 0.1, 0.1, 0.1])]:
-        views = raw_views(crop, [image])[:, 0]
+    for crop, fractions in [(Crop(9, rot90=1), [0.25] * 4), (Crop(9, rot90=0.4), [0.7, 0.1, 0.1, 0.1])]:
+        views = raw_views(crop, [image] * 800)[0]
         matches = [(views - planes(image).rot90(turns, (1, 2))).abs().amax((1, 2, 3)) < 1e-9 for turns in range(4)]
         assert torch.stack(matches).any(0).all()
         np.testing.assert_allclose([match.double().mean() for match in matches], fractions, atol=0.05)
@@ -157,7 +156,7 @@ def test_colour_matches_torchvision_in_every_order(channels):
 def test_warps_move_a_spot_as_far_as_their_setting_says(setting, measure, reach):
     image = np.zeros((41, 41, 1), np.uint8)
     image[27:30, 19:22] = 255  # 8 pixels below the centre
-    views = raw_views(Crop(41, 200, **setting), [image])[:, 0, 0]
+    views = raw_views(Crop(41, **setting), [image] * 200)[0, :, 0]
     axis = torch.arange(41) - 20
     x, y = ((views.sum(dim) * axis).sum(1) / views.sum((1, 2)) for dim in (1, 2))
     assert (measure(x, y).min(), measure(x, y).max()) == pytest.approx((-reach, reach), rel=0.08)
@@ -170,13 +169,22 @@ def test_an_elastic_warp_is_smooth_and_as_large_as_its_setting():
     assert moves.diff(dim=-1).abs().max() < 0.02
 
 
-@pytest.mark.slow
-@given(st.lists(st.integers(0, len(AWKWARD_SHAPES) - 1), min_size=1, max_size=8))
-def test_a_samples_views_do_not_depend_on_its_batch(rows):
+@pytest.fixture(scope="module")
+def make_views():
     views = MultiCrop([*every_step(12), *every_step(5)], MEAN, STD)
-    whole = noise_batch()
-    part = ImageBatch.of([list(whole)[row].numpy() for row in rows], indices=rows)
-    for some, every in zip(*(views(b, seed=3, epoch=4, dtype=torch.float64) for b in (part, whole)), strict=True):
+    return lambda batch: views(batch, seed=3, epoch=4, dtype=torch.float64)
+
+
+@pytest.fixture(scope="module")
+def views_of_all(make_views):
+    return make_views(noise_batch())
+
+
+@pytest.mark.slow
+@given(rows=st.lists(st.integers(0, len(AWKWARD_SHAPES) - 1), min_size=1, max_size=8))
+def test_a_samples_views_do_not_depend_on_its_batch(make_views, views_of_all, rows):
+    part = ImageBatch.of([noise(*AWKWARD_SHAPES[row], seed=row) for row in rows], indices=rows)
+    for some, every in zip(make_views(part), views_of_all, strict=True):
         torch.testing.assert_close(some, every[:, rows], atol=1e-12, rtol=0)
 
 

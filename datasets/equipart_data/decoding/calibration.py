@@ -1,4 +1,7 @@
-"""Fits a decoder to a sample of a source's images: the number of bands, and each band's black and white."""
+"""Fits a decoder to a source: the number of bands, and each band's black and white.
+
+A small sample is opened first, mostly as far as its headers. Only a source with more than 8 bits is looked at further.
+"""
 
 import itertools
 from collections import Counter
@@ -76,12 +79,11 @@ def calibrate(images: DecodedImages, *others: DecodedImages) -> tuple[Decoder, l
 
     deep = [(probe.index, probe.raster, probe.samples) for probe in probes if probe.raster and probe.raster.is_deep]
     spreads = [Spread.of(images.ids[index], raster, samples, decoder) for index, raster, samples in deep]
+    sampled = [(raster, samples) for _, raster, samples in deep]
     if is_measured(decoder.value_range):
         stored: Any = decoder.value_range if isinstance(decoder.value_range, Mapping) else None
-        ranges = _measure(
-            [(raster, samples) for _, raster, samples in deep], stored or {}, for_model=stored is not None
-        )
-        if stored is None and deep:  # Nothing is fixed yet, so the ranges can be made to serve the other images too.
+        ranges = _measure(sampled, stored or {}, for_model=stored is not None)
+        if stored is None and deep:  # No model depends on the ranges yet, so they can be made to serve all images.
             spreads += _survey_the_rest([images, *others], decoder, probes)
             ranges = _measure([(each.raster, each.quantiles) for each in spreads], ranges, for_model=False)
             ranges = adapt_ranges(ranges, spreads)

@@ -34,16 +34,17 @@ _MARGIN = 0.02  # of the range: values this little beyond it lose next to nothin
 _CLIPPED_SHARE = 0.25  # of an image's values
 _TYPED_CLIPPED_SHARE = 0.9  # A typed range is often a window, which is meant to clip.
 _MIN_LEVELS = 4  # of 255, below which an image is lost
-_FEW_LEVELS = 8
-_AMPLE_LEVELS = 32
-_EXPONENTS = (0.5, 0.3)
+_FEW_LEVELS = 8  # An image with fewer is dim.
+_AMPLE_LEVELS = 32  # What the others must keep, if the range is widened for a rare image.
+_EXPONENTS = (0.5, 0.3)  # of the curves to try, the mildest first
 _MIN_DIM_SHARE = 0.02  # of the images, for a curve
 _MIN_CONTRAST = 0.25  # of an image's own brightness. Open water and empty slides have less.
 _MIN_STEPS = 32  # between whole numbers. A dark frame's noise has fewer.
 _RARE = 0.001  # of the images
-_MAX_FURTHER_CLIPPING = 0.1  # of an image's values, under an earlier range
-_MAX_GROWTH = 0.5  # of an earlier range
-_MIN_USE = 1 / 8  # of an earlier range
+# An earlier range is kept unless new images go beyond one of these.
+_MAX_FURTHER_CLIPPING = 0.1  # of an image's values
+_MAX_GROWTH = 0.5  # of the range, at either end
+_MIN_USE = 1 / 8  # of the range
 _NAMES_SHOWN = 5
 _BATCH_SIZE = 256
 
@@ -237,7 +238,7 @@ def survey(images: DecodedImages, indices: Sequence[int], decoder: Decoder) -> I
 
 
 def find_misfits(images: Images, indices: Sequence[int]) -> Misfits:
-    """Those of `indices` that the range of their decoder spoils. None, if it has no range for all of them."""
+    """Those of `indices` that the range of their decoder spoils. There are none if each image has its own range."""
     if not isinstance(images, DecodedImages) or images.decoder.value_range in (None, "source", "image"):
         return Misfits()
     return Misfits.among(survey(images, indices, images.decoder), images.decoder.value_range)

@@ -234,7 +234,7 @@ def _reading_steps(images: Images, max_side: int | None, blocks: Blocks | None) 
         files = fetch(np.array(indices, np.int64))
         return [file if isinstance(file, str) else (index, file) for index, file in zip(indices, files, strict=True)]
 
-    return lambda item: images.read_fetched(*item, max_side), prepare
+    return lambda item: images.read_fetched(item[0], item[1], max_side), prepare
 
 
 def _make_resident(pixels: np.ndarray, device: torch.device) -> Tensor | np.ndarray | None:
