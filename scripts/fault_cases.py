@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from sklearn.datasets import load_digits
 
 from equipart.storage.records import read_summary
-from equipart.storage.staging import settle
+from equipart.storage.result_folder import ResultFolder
 
 _IMAGES = 192
 _EDIT = "a note of the user's"
@@ -119,7 +119,7 @@ class ClusterCase:
 
     def check_nothing_is_lost(self, damaged: Path | None) -> None:
         """The edit survives, and the summary, the table and the model are all old or all new."""
-        settle(self.out)  # as every command that reads results does
+        ResultFolder(self.out).finish_move()  # as every command that reads results does
         if damaged is None or not damaged.name.startswith("clusters."):
             tables = self.out.glob("clusters*.csv")
             require(any(_EDIT in path.read_text(errors="replace") for path in tables), "the user's edit was lost")

@@ -7,6 +7,8 @@ import sys
 import tarfile
 import zipfile
 from collections import Counter
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -291,14 +293,19 @@ def listed(monkeypatch):
     return names
 
 
+def show_progress(monkeypatch, update):
+    monkeypatch.setattr("equipart_data.progress._display", lambda *_: nullcontext(SimpleNamespace(update=update)))
+
+
 def test_the_index_is_built_once_and_follows_the_shards(tmp_path, listed, monkeypatch):
     monkeypatch.setenv("EQUIPART_INDEX_DIR", str(tmp_path / "index"))
     folder = write_webdataset(tmp_path / "shards", ROWS, 10)
     counts = []
-    first = open_source(folder, progress=counts.append).splits["train"].images
+    show_progress(monkeypatch, counts.append)
+    first = open_source(folder).splits["train"].images
     open_source(folder)
     assert listed == ["shard-000.tar", "shard-001.tar", "shard-002.tar"]
-    assert counts[-1] == 24
+    assert max(counts) == 24
 
     write_tar(folder / "shard-001.tar", {"10.png": encoded(23)})
     source = open_source(folder)
@@ -316,14 +323,15 @@ def test_the_index_is_built_once_and_follows_the_shards(tmp_path, listed, monkey
     assert len(listed) == 7
 
 
-def test_an_interrupted_index_resumes(tmp_path, listed):
+def test_an_interrupted_index_resumes(tmp_path, listed, monkeypatch):
     def interrupt(count):
         if count >= 20:
             raise KeyboardInterrupt
 
     write_webdataset(tmp_path, ROWS, 10)
-    with pytest.raises(KeyboardInterrupt):
-        open_source(f"{tmp_path}/*.tar", progress=interrupt)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        show_progress(patch, interrupt)
+        open_source(f"{tmp_path}/*.tar")
     listed.clear()
     assert seeds_of(open_source(tmp_path)) == list(range(24))
     assert listed == ["shard-002.tar"]

@@ -5,9 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from equipart.assign import power_law_prior, sinkhorn_potentials
-from equipart.common.console import ProgressDisplay
 from equipart.common.validation import Count, NonNegative, Positive, Several
-from equipart.distributed.stop import stop_point, stoppable
+from equipart.distributed.stop import progress_bar
 from equipart.methods.base import Batch, Setup
 from equipart.methods.pseudo_labels import PseudoLabelMethod
 from equipart.models import Encoder, Head
@@ -58,12 +57,7 @@ class SeLa(PseudoLabelMethod):
     def assign(self, epoch: int, head: int, embeddings: Tensor) -> Tensor:
         prototypes = self.weights[head]
         group = self.setup.group
-        with ProgressDisplay("Sinkhorn iteration", self.sinkhorn_iters, delay=1) as progress, stoppable(group):
-
-            def after_iteration(done: int) -> None:
-                progress.update(done)
-                stop_point()
-
+        with progress_bar("Sinkhorn iteration", self.sinkhorn_iters, group=group) as bar:
             (potentials,) = sinkhorn_potentials(
                 embeddings[None],
                 prototypes,
@@ -72,7 +66,7 @@ class SeLa(PseudoLabelMethod):
                 group=group,
                 prior=self.prior,
                 global_rows=self.setup.num_images,
-                callback=after_iteration,
+                callback=bar.update,
             )
         bias = potentials * self.eps
         labels = [F.linear(chunk, prototypes, bias).argmax(dim=1) for chunk in embeddings.split(_CHUNK_SIZE)]

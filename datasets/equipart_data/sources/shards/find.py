@@ -21,11 +21,11 @@ from equipart_data.sources.shards.storage import (
     StoredFile,
     absolute,
     expand_ranges,
-    in_threads,
     is_pattern,
     is_url,
 )
 from equipart_data.sources.tables.metadata import METADATA_NAMES
+from equipart_data.threads import in_threads
 
 LOOSE_FILES = StoredFile("", 0, "")  # An object store's image files count as one shard. A location is (version, size).
 MAX_STRAY_IMAGES = 20  # A folder of shards may have a few pictures, as for its README.
@@ -151,7 +151,7 @@ def _stat(storage: Storage, files: Found) -> tuple[list[StoredFile], list[tuple[
             return None
 
     unknown = [name for name, file in files.items() if file is None]
-    results = in_threads(stat, unknown) if storage.is_remote else list(map(stat, unknown))
+    results = in_threads(stat, unknown) if storage.is_remote else map(stat, unknown)
     files = {**files, **dict(zip(unknown, results, strict=True))}
     lost = [(printable(name), "file not found") for name, file in files.items() if file is None]
     return [file for file in files.values() if file is not None], lost

@@ -1,10 +1,10 @@
 """Lists and reads a shard of any format. Its suffix says which."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from equipart_data.errors import MissingExtraError, RefusalError, describe
 from equipart_data.loading.blocks import Fetched
-from equipart_data.sources.folder import ARCHIVE_SUFFIXES, Progress
+from equipart_data.sources.folder import ARCHIVE_SUFFIXES
 from equipart_data.sources.shards.listing import WHOLE_SHARD, Listing, Members, Wanted, describe_damage, is_damage
 from equipart_data.sources.shards.parquet import list_parquet, read_parquet
 from equipart_data.sources.shards.storage import Storage, StoredFile
@@ -27,13 +27,16 @@ def tar_beside(name: str) -> str | None:
     return f"{name.rpartition('.')[0]}.tar" if is_parquet(name) else None
 
 
-def list_shard(storage: Storage, shard: StoredFile, wanted: Wanted, progress: Progress) -> Listing:
-    """Damage and refusals are reported in the listing. Raises if the shard cannot be reached."""
+def list_shard(storage: Storage, shard: StoredFile, wanted: Wanted, count: Callable[[int], None]) -> Listing:
+    """Damage and refusals are reported in the listing. Raises if the shard cannot be reached.
+
+    This runs in a worker, which cannot show progress, so it tells `count` how many images it has found.
+    """
     try:
         if is_parquet(shard.name):
             return list_parquet(storage, shard, wanted.image_column)
         list_archive = list_zip if shard.name.lower().endswith(".zip") else list_tar
-        return list_archive(storage, shard, Members(storage.location(shard.name), wanted, progress))
+        return list_archive(storage, shard, Members(storage.location(shard.name), wanted, count))
     except RefusalError as error:
         return Listing(refusal=str(error))
     except Exception as error:

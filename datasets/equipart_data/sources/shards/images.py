@@ -10,16 +10,17 @@ import numpy as np
 
 from equipart_data.decoding.decoder import Decoder
 from equipart_data.errors import DataError
+from equipart_data.identity import Parts
 from equipart_data.ids import LazyIds, PackedIds
-from equipart_data.images import FetchedImages, Fetcher, file_or_raise, printable
-from equipart_data.loading.blocks import WINDOW_BLOCKS, WINDOW_BYTES, Blocks, Fetched
+from equipart_data.images import FetchedImages, printable
+from equipart_data.loading.blocks import WINDOW_BLOCKS, WINDOW_BYTES, Blocks, Fetch, Fetched
 from equipart_data.sources.shards.find import LOOSE_FILES
 from equipart_data.sources.shards.formats import describe_unreachable, is_parquet, read_shard
 from equipart_data.sources.shards.index import SplitIndex
 from equipart_data.sources.shards.indexing import IndexRequest, IndexStore
 from equipart_data.sources.shards.parquet import named_file, named_files
-from equipart_data.sources.shards.storage import in_threads
 from equipart_data.sources.source import no_images
+from equipart_data.threads import in_threads
 
 _MIN_WINDOW_BLOCKS = 2
 _SAMPLE_BYTES = 2**28  # of blocks that are read whole to look at a few images
@@ -54,7 +55,7 @@ class ShardImages(FetchedImages):
         self.is_packed = bool(index.shard_is_packed.any())
         self._shards = [self._request.found.shards[number] for number in index.shard_numbers]
         self._index = index
-        self._fetchers: dict[int, Fetcher] = {}  # by process, as a fork must not inherit a lock
+        self._fetchers: dict[int, Fetch] = {}  # by process, as a fork must not inherit a lock
         self._named_files: dict[int, dict[int, list[str]]] = {}  # by shard and row group
 
     def __getstate__(self) -> dict[str, Any]:
@@ -62,7 +63,7 @@ class ShardImages(FetchedImages):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        index = self._request.load(IndexStore(self._storage.folder), lambda _: None)
+        index = self._request.load(IndexStore(self._storage.folder))
         if self._split not in index.splits:
             raise no_images(self._request.found.location, index.skipped)
         self._use(index.splits[self._split])
@@ -70,11 +71,15 @@ class ShardImages(FetchedImages):
     def content(self, index: int) -> bytes | Path:
         """Returns the file of image `index`."""
         index = range(len(self))[index]
-        if not self.is_packed:
-            return file_or_raise(self._read_part(self._part_of(index), [index])[0])
-        if os.getpid() not in self._fetchers:
-            self._fetchers = {os.getpid(): Fetcher(self, None, _SAMPLE_BYTES)}
-        return file_or_raise(self._fetchers[os.getpid()].files([index])[0])
+        if self.is_packed:
+            if os.getpid() not in self._fetchers:
+                self._fetchers = {os.getpid(): self.fetcher(None, _SAMPLE_BYTES)}
+            (file,) = self._fetchers[os.getpid()](np.array([index]))
+        else:
+            (file,) = self._read_part(self._part_of(index), [index])
+        if isinstance(file, str):
+            raise DataError(file)
+        return file
 
     def fetch(self, indices: np.ndarray) -> list[Fetched]:
         files: list[Fetched] = [""] * len(indices)
@@ -119,6 +124,13 @@ class ShardImages(FetchedImages):
         fitting = WINDOW_BYTES * (len(starts) - 1) // max(self.num_bytes, 1)
         return Blocks(starts, max(min(fitting, WINDOW_BLOCKS), _MIN_WINDOW_BLOCKS))
 
+    def parts(self) -> Parts:
+        """Returns the shards, each of which may get lost by itself."""
+        index = self._index
+        names = [printable(shard.name) for shard in self._shards]
+        counts = np.diff(index.shard_starts).tolist()
+        return Parts("shard", names, counts, index.shard_checksums.tolist(), np.diff(index.block_starts).tolist())
+
     def outline(self) -> Outline:
         index = self._index
         contents = np.stack([np.diff(index.shard_starts), index.shard_checksums], axis=1).tolist()
@@ -145,7 +157,7 @@ class ShardImages(FetchedImages):
     def _read_part(self, part: int, indices: list[int]) -> list[Fetched]:
         shard = self._shards[part]
         if shard == LOOSE_FILES:
-            return in_threads(self._read_loose, indices)
+            return list(in_threads(self._read_loose, indices))
         locations = self._index.locations[indices].tolist()
         is_packed = self._index.shard_is_packed[part]
         return read_shard(self._storage, shard, locations, self._request.wanted, is_packed=is_packed)

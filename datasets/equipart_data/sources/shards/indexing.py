@@ -23,7 +23,7 @@ from safetensors import SafetensorError
 from equipart_data.errors import DataError, RefusalError
 from equipart_data.loading.loader import default_workers
 from equipart_data.loading.workers import Chunk, WorkerPool
-from equipart_data.sources.folder import Progress
+from equipart_data.progress import Bar, progress_bar
 from equipart_data.sources.shards.find import ShardSet
 from equipart_data.sources.shards.formats import describe_unreachable, is_parquet, list_shard
 from equipart_data.sources.shards.index import SourceIndex, merge_listings
@@ -132,7 +132,7 @@ class IndexRequest:
     labels: bool | None
     wanted: Wanted
 
-    def load(self, store: IndexStore, progress: Progress) -> SourceIndex:
+    def load(self, store: IndexStore) -> SourceIndex:
         """The stored index, or a new one."""
         found = self.found
         subject = hash_key(found.location, self.labels, vars(self.wanted))
@@ -143,11 +143,12 @@ class IndexRequest:
             return SourceIndex.from_arrays(arrays)
 
         lister = ShardLister(found.storage, found.shards, store, self.wanted)
-        listings: Iterable[Listing] = lister.listings(progress)
-        if found.loose_files:
-            listings = [_list_loose_files(found, Members(found.location, self.wanted, progress))]
-        prefix_ids = not (found.is_one_file or found.loose_files)
-        index = merge_listings(found.shards, listings, self.labels, found.splits, prefix_ids=prefix_ids)
+        with progress_bar("looking for images:") as bar:
+            listings: Iterable[Listing] = lister.listings(bar)
+            if found.loose_files:
+                listings = [_list_loose_files(found, Members(found.location, self.wanted, bar.update))]
+            prefix_ids = not (found.is_one_file or found.loose_files)
+            index = merge_listings(found.shards, listings, self.labels, found.splits, prefix_ids=prefix_ids)
         if lister.is_complete and index.splits:
             store.save_index(subject, version, index.to_arrays())
             arrays = store.load_index(subject, version)
@@ -181,7 +182,7 @@ class ShardLister:
         self._wanted = wanted
         self._counts = np.frombuffer(mmap.mmap(-1, 8 * len(shards)), np.int64)  # of images; shared with the workers
 
-    def listings(self, progress: Progress) -> Iterator[Listing]:
+    def listings(self, bar: Bar) -> Iterator[Listing]:
         """In the order of the shards. A few are made ahead."""
         with ExitStack() as stack:
             pools, num_ahead = self._start_pools()
@@ -192,9 +193,9 @@ class ShardLister:
                 stored = self._store.load_listing(*self._keys(number))
                 pending.append((number, stored or pools[number % len(pools)].submit([number])))
                 if len(pending) > num_ahead:
-                    yield self._finish(*pending.popleft(), progress)
+                    yield self._finish(*pending.popleft(), bar)
             while pending:
-                yield self._finish(*pending.popleft(), progress)
+                yield self._finish(*pending.popleft(), bar)
 
     def _start_pools(self) -> tuple[list[WorkerPool], int]:
         """tarfile needs a core for each shard, and an object store a thread. Also returns how many to list ahead."""
@@ -218,15 +219,15 @@ class ShardLister:
             raise DataError(describe_unreachable(error)) from error
         return np.frombuffer(listing.to_bytes(), np.uint8).reshape(-1, 1, 1)
 
-    def _finish(self, number: int, work: Listing | Future[Chunk], progress: Progress) -> Listing:
+    def _finish(self, number: int, work: Listing | Future[Chunk], bar: Bar) -> Listing:
         if isinstance(work, Future):
             while wait([work], _POLL_SECONDS).not_done:
-                progress(int(self._counts.sum()))
+                bar.update(int(self._counts.sum()))
             work = self._keep(number, work.result())
         if work.refusal:
             raise RefusalError(work.refusal)
         self._counts[number] = len(work.names)
-        progress(int(self._counts.sum()))
+        bar.update(int(self._counts.sum()))
         return work
 
     def _keep(self, number: int, chunk: Chunk) -> Listing:

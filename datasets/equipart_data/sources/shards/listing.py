@@ -13,8 +13,6 @@ from equipart_data.decoding.formats import SIGNATURE_BYTES, has_image_signature
 from equipart_data.errors import DataError, describe
 from equipart_data.images import printable
 from equipart_data.sources.folder import (
-    PROGRESS_INTERVAL,
-    Progress,
     in_hidden_folder,
     is_litter,
     looks_like_image,
@@ -81,11 +79,11 @@ def describe_damage(error: Exception) -> str:
 class Members:
     """Sorts the files of the archive `shard` into images, labels and others, as a folder's would be."""
 
-    def __init__(self, shard: str, wanted: Wanted, progress: Progress) -> None:
+    def __init__(self, shard: str, wanted: Wanted, count: Callable[[int], None]) -> None:
         self._shard = shard
         self._suffixes = wanted.suffixes
         self._image_field = wanted.image_column
-        self._progress = progress
+        self._count = count
         self._listing = Listing()
         self._sizes: list[int] = []
         self._label_files: dict[str, Cells] = {}
@@ -167,8 +165,7 @@ class Members:
         self._listing.locations.append(location)
         self._sizes.append(size)
         self._samples.append(self._sample)
-        if len(self._sizes) % PROGRESS_INTERVAL == 0:
-            self._progress(len(self._sizes))
+        self._count(len(self._sizes))
 
     def _add_label(self, name: str, size: int, read: Callable[[int], bytes]) -> None:
         stem, _, suffix = name.rpartition(".")

@@ -7,7 +7,7 @@ from pathlib import Path
 from equipart_data.decoding.decoder import Decoder
 from equipart_data.errors import DataError, MissingExtraError, RefusalError
 from equipart_data.images import printable
-from equipart_data.sources.folder import Progress, scan
+from equipart_data.sources.folder import scan
 from equipart_data.sources.shards.find import (
     MAX_STRAY_IMAGES,
     STRAY_REASON,
@@ -20,8 +20,9 @@ from equipart_data.sources.shards.formats import SHARD_SUFFIXES, is_shard
 from equipart_data.sources.shards.images import ShardImages
 from equipart_data.sources.shards.indexing import IndexRequest, IndexStore
 from equipart_data.sources.shards.listing import Wanted
-from equipart_data.sources.shards.storage import Storage, in_threads
+from equipart_data.sources.shards.storage import Storage
 from equipart_data.sources.source import Source, Split, no_images, order_splits
+from equipart_data.threads import in_threads
 
 
 def shards_in_folder(
@@ -31,7 +32,7 @@ def shards_in_folder(
     if len(images) > MAX_STRAY_IMAGES:
         return None
     storage = Storage(str(folder.absolute()))
-    names, unusable = scan(folder, None, SHARD_SUFFIXES)
+    names, unusable = scan(folder, suffixes=SHARD_SUFFIXES)
     found = shards_among(storage.folder, storage, dict.fromkeys(names))
     if not outweigh(found.shards, [storage.stat(name) for name in images]):
         return None
@@ -50,16 +51,16 @@ def shards_in_folder(
 
 
 def load_shards(
-    found: ShardSet, decoder: Decoder, labels: bool | None, wanted: Wanted, fresh: bool, progress: Progress | None
+    found: ShardSet, decoder: Decoder, labels: bool | None, wanted: Wanted, fresh: bool, progress: object = None
 ) -> Source:
     """Reads the index, or builds and stores it. With `fresh`, it is built in any case."""
     if not found.shards:
         raise no_images(found.location, found.skipped)
     if not found.loose_files:
-        found = replace(found, shards=in_threads(found.storage.with_sample, found.shards))
+        found = replace(found, shards=list(in_threads(found.storage.with_sample, found.shards)))
     request = IndexRequest(found, labels, wanted)
     store = IndexStore(found.storage.folder, fresh=fresh)
-    index = request.load(store, progress or (lambda _: None))
+    index = request.load(store)
     skipped = found.skipped + index.skipped
     if not index.splits:
         raise no_images(found.location, index.skipped + found.skipped)

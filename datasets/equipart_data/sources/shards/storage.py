@@ -8,7 +8,6 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -33,9 +32,7 @@ _PACKAGES = {"http": "aiohttp", "https": "aiohttp", "hf": "huggingface_hub", "sf
 _HASH_KEYS = ("ETag", "etag", "md5Hash", "blob_id")  # as fsspec's back ends call them
 _TIME_KEYS = ("LastModified", "Last-Modified", "last_modified", "updated", "mtime", "created")
 _LASTING_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
-_MAX_REQUESTS = 16  # at once, for each caller
 _HASHING_STORES = ("s3", "gs", "gcs", "hf")  # Their versions are hashes of the content.
-_MAX_QUEUED = 2**12
 _SAMPLE_PIECES = 5
 _PIECE_BYTES = 2**15
 _MAX_GAP_BYTES = {"disk": 2**13, "store": 2**18}  # Reading over such a gap is quicker than another request.
@@ -204,15 +201,6 @@ class _RemoteFile(AbstractBufferedFile):
     def _fetch_range(self, start: int, end: int) -> bytes:
         storage: Storage = self.fs
         return storage.read_ranges(self.path, [(start, min(end, self.size) - start)])[0]
-
-
-def in_threads(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """For requests to an object store, whose time is mostly latency."""
-    if len(items) <= 1:
-        return list(map(function, items))
-    with ThreadPoolExecutor(_MAX_REQUESTS) as threads:
-        starts = range(0, len(items), _MAX_QUEUED)
-        return [result for start in starts for result in threads.map(function, items[start : start + _MAX_QUEUED])]
 
 
 def _filesystem(url: str) -> tuple[Any, str]:

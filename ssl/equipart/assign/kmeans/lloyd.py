@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from equipart.assign.kmeans import pruning, search
 from equipart.assign.kmeans.unit_rows import UnitRows
 from equipart.distributed import all_reduce, get_rank, get_world_size
-from equipart.distributed.stop import stop_point, stoppable
+from equipart.distributed.stop import progress_bar
 
 _MAX_RESEEDS = 128  # Per iteration.
 _GPU_CHECK_EVERY = 4  # A check for convergence waits for the device. Iterations past convergence change nothing.
@@ -18,14 +18,7 @@ _GPU_CHECK_EVERY = 4  # A check for convergence waits for the device. Iterations
 _Accumulate = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # `search.accumulate` for given features.
 
 
-def iterate(
-    feats: UnitRows,
-    centroids: Tensor,
-    num_iters: int,
-    first_row: int,
-    group: ProcessGroup | None,
-    report: Callable[[str], None],
-) -> Tensor:
+def iterate(feats: UnitRows, centroids: Tensor, num_iters: int, first_row: int, group: ProcessGroup | None) -> Tensor:
     """The `centroids [K, D]` after `num_iters` iterations. `first_row` is the global index of this rank's first row."""
     # A row's distance is its offset minus its cosine. The offset is 1 minus a tiny multiple of the global index, which
     # breaks ties the same way on any number of ranks. A zero row cannot reseed a cluster, so it gets -1.
@@ -38,10 +31,9 @@ def iterate(
         and feats.rows >= pruning.MIN_ROWS
     )
     accumulate = pruning.PrunedSearch(feats, centroids).accumulate if prune else partial(search.accumulate, feats)
-    with stoppable(group):
+    with progress_bar("k-means iteration", num_iters, group=group) as bar:
         for iteration in range(num_iters):
-            report(f"iteration {iteration + 1}/{num_iters}")
-            stop_point()
+            bar.update(iteration)
             previous = centroids
             centroids = _step(feats, centroids, distance_offsets, accumulate, group)
             is_check_due = centroids.is_cpu or (iteration + 1) % _GPU_CHECK_EVERY == 0

@@ -1,7 +1,6 @@
 """Greedy k-means++ (Arthur and Vassilvitskii 2007) on a sample that does not depend on how rows are sharded."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch.distributed import ProcessGroup
 from equipart.assign.kmeans.unit_rows import UnitRows
 from equipart.common.precision import upload
 from equipart.distributed import all_reduce
-from equipart.distributed.stop import stop_point
+from equipart.distributed.stop import progress_bar
 from equipart.errors import InputError
 
 _SAMPLE_ROWS = 16_384
@@ -44,9 +43,7 @@ def draw_sample(
     return directions
 
 
-def pick_centroids(
-    sample: Tensor, num_clusters: int, generator: torch.Generator, report: Callable[[str], None]
-) -> Tensor:
+def pick_centroids(sample: Tensor, num_clusters: int, generator: torch.Generator) -> Tensor:
     """Pick centroids `[K, D]` among `sample [N, D]`.
 
     Each pick draws candidates in proportion to their distance from the centroids so far, and keeps the one that lowers
@@ -58,25 +55,25 @@ def pick_centroids(
     tolerance = 8 * rows * torch.finfo(sample.dtype).eps
     picks = []
     picked = 0
-    while picked < num_clusters:
-        report(f"seeding {picked}/{num_clusters}")
-        stop_point()
-        round_picks = max(1, min((num_clusters - picked) // _ROUND_DIVISOR, _ROUND_PRODUCTS // (trials * rows)))
-        round_trials = min(trials, rows // round_picks) if picked else 1
-        # Weighted sampling without replacement (Gumbel top-k, in its exponential form).
-        draws = torch.empty(rows, dtype=sample.dtype).exponential_(generator=generator)
-        keys = (1 - best_cosines) / upload(draws, sample.device)
-        candidates = keys.topk(round_picks * round_trials).indices
-        cosines = (sample[candidates] @ sample.T).clamp_(min=best_cosines)
-        totals = cosines.sum(1).view(round_trials, round_picks)
-        # Two candidates that improve only each other tie exactly. The first must win, whatever the rounding.
-        winners = (totals >= totals.amax(0) - tolerance).byte().argmax(0)
-        best = winners * round_picks + torch.arange(round_picks, device=sample.device)
-        if round_picks > 1:
-            best = best[~_find_redundant(sample[candidates[best]], best_cosines[candidates[best]])]
-        best_cosines = cosines[best].amax(0)
-        picks.append(candidates[best])
-        picked += len(best)
+    with progress_bar("k-means seeding: centroid", num_clusters) as bar:
+        while picked < num_clusters:
+            bar.update(picked)
+            round_picks = max(1, min((num_clusters - picked) // _ROUND_DIVISOR, _ROUND_PRODUCTS // (trials * rows)))
+            round_trials = min(trials, rows // round_picks) if picked else 1
+            # Weighted sampling without replacement (Gumbel top-k, in its exponential form).
+            draws = torch.empty(rows, dtype=sample.dtype).exponential_(generator=generator)
+            keys = (1 - best_cosines) / upload(draws, sample.device)
+            candidates = keys.topk(round_picks * round_trials).indices
+            cosines = (sample[candidates] @ sample.T).clamp_(min=best_cosines)
+            totals = cosines.sum(1).view(round_trials, round_picks)
+            # Two candidates that improve only each other tie exactly. The first must win, whatever the rounding.
+            winners = (totals >= totals.amax(0) - tolerance).byte().argmax(0)
+            best = winners * round_picks + torch.arange(round_picks, device=sample.device)
+            if round_picks > 1:
+                best = best[~_find_redundant(sample[candidates[best]], best_cosines[candidates[best]])]
+            best_cosines = cosines[best].amax(0)
+            picks.append(candidates[best])
+            picked += len(best)
     return sample[torch.cat(picks)]
 
 

@@ -1,8 +1,6 @@
 """Spherical k-means (Dhillon and Modha 2001) over rows that may be spread across ranks."""
 
 import warnings
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +11,8 @@ from torch.distributed import ProcessGroup
 from equipart.assign.kmeans import lloyd, search
 from equipart.assign.kmeans.plus_plus import draw_sample, pick_centroids
 from equipart.assign.kmeans.unit_rows import Matrix, UnitRows, as_tensor, unit_rows
-from equipart.common.console import ProgressDisplay
 from equipart.distributed import all_reduce, generalized_all_gather, get_rank
-from equipart.distributed.stop import stoppable
+from equipart.distributed.stop import progress, unequal_work
 from equipart.errors import InputError
 
 
@@ -81,55 +78,38 @@ def spherical_kmeans(
     """
     settings = {"num_clusters": num_clusters, "num_iters": num_iters, "seed": seed, "restarts": restarts}
     rows, init, counts = _prepare(feats, init, settings, group, device)
-    with (
-        torch.no_grad(),
-        torch.autocast(rows.device.type, enabled=False),
-        ProgressDisplay("k-means start", restarts, delay=1) as progress,
-    ):
+    with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
         if init is None:
             first_row = sum(counts[: get_rank(group)])
             sample = draw_sample(rows, first_row, sum(counts), num_clusters, seed % 2**64, group)
             generator = torch.Generator().manual_seed(seed % 2**64)  # on the host, so every device draws alike
-
-        def fit_once(restart: int) -> _Fit:
-            report = partial(progress.update, restart + 1)
-            start = _seed(sample, num_clusters, generator, group, report) if init is None else init
-            return _fit(rows, start, num_iters, counts, group, report)
-
-        best = fit_once(0)
-        for restart in range(1, restarts):
-            fit = fit_once(restart)
+        best = None
+        for _ in progress(range(restarts), "k-means start", group=group):
+            start = _seed(sample, num_clusters, generator, group) if init is None else init
+            fit = _fit(rows, start, num_iters, counts, group)
             # The same clusters in another order must not win by rounding.
-            if fit.mean_cosine > best.mean_cosine + 1e-7:
+            if best is None or fit.mean_cosine > best.mean_cosine + 1e-7:
                 best = fit
+    assert best is not None
     if best.occupied < num_clusters:
         reason = "the rows may have fewer distinct directions than that, or need more iterations"
         warnings.warn(f"only {best.occupied} of {num_clusters} clusters are occupied: {reason}", stacklevel=2)
     return best.centroids, best.labels, best.scores
 
 
-def _seed(
-    sample: Tensor, clusters: int, generator: torch.Generator, group: ProcessGroup | None, report: Callable[[str], None]
-) -> Tensor:
+def _seed(sample: Tensor, clusters: int, generator: torch.Generator, group: ProcessGroup | None) -> Tensor:
     """Initial centroids `[K, D]`. One rank chooses for all, since another could round a near tie the other way."""
     start = torch.zeros_like(sample[:clusters])
-    with stoppable(group, has_collectives=False):
+    with unequal_work(group):
         if get_rank(group) == 0:
-            start = pick_centroids(sample, clusters, generator, report)
+            start = pick_centroids(sample, clusters, generator)
     all_reduce(start, group=group)
     return start
 
 
-def _fit(
-    rows: UnitRows,
-    start: Tensor,
-    num_iters: int,
-    counts: list[int],
-    group: ProcessGroup | None,
-    report: Callable[[str], None],
-) -> _Fit:
+def _fit(rows: UnitRows, start: Tensor, num_iters: int, counts: list[int], group: ProcessGroup | None) -> _Fit:
     start = unit_rows(start.to(rows.device, rows.dtype))
-    centroids = lloyd.iterate(rows, start, num_iters, sum(counts[: get_rank(group)]), group, report)
+    centroids = lloyd.iterate(rows, start, num_iters, sum(counts[: get_rank(group)]), group)
     if rows.fused:  # A reseeded centroid is an fp16 row.
         centroids = unit_rows(centroids)
     labels, scores = search.assign(rows, centroids)
