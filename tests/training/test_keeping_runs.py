@@ -89,17 +89,15 @@ def no_space(*_):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["model.safetensors", "encoder.safetensors", "report.html", "metrics.jsonl", "skipped.csv"],
-)
-def test_a_new_run_refuses_someone_elses_file(name, tmp_path):
-    path = tmp_path / "run" / name
-    path.parent.mkdir(parents=True)
-    path.write_text("mine")
-    with pytest.raises(InputError, match=name):
+def test_a_new_run_refuses_someone_elses_files(tmp_path):
+    names = "model.safetensors", "encoder.safetensors", "report.html", "metrics.jsonl", "skipped.csv"
+    (tmp_path / "run").mkdir()
+    for name in names:
+        (tmp_path / "run" / name).write_text("mine")
+    with pytest.raises(InputError, match="would overwrite") as refusal:
         small_run(write_patterns(tmp_path), tmp_path / "run")
-    assert stored(tmp_path / "run") == {path: b"mine"}
+    assert all(name in str(refusal.value) for name in names)
+    assert stored(tmp_path / "run") == {tmp_path / "run" / name: b"mine" for name in names}
 
 
 def test_a_resumed_run_and_eval_keep_what_someone_has_changed_or_added(home):
@@ -192,13 +190,14 @@ def test_the_pixels_of_a_users_own_images_are_checked_unless_they_are_random():
         check_contents(Own(1), Own(0).manifest())
 
 
-@pytest.mark.parametrize("lose", [Path.unlink, halve], ids=["deleted", "cut"])
-def test_a_run_goes_on_without_a_lost_file_and_lists_it(lose, home, capsys):
-    lose(home / "photos/kind0/4.bmp")
+def test_a_run_goes_on_without_lost_files_and_lists_them(home, capsys):
+    lost = ["kind0/4.bmp", "kind1/5.bmp"]
+    (home / "photos" / lost[0]).unlink()
+    halve(home / "photos" / lost[1])
     summary = photo_run(home)
-    assert (summary["status"], summary["skipped"], summary["unreadable"]["ids"]) == ("done", 1, ["kind0/4.bmp"])
-    (_, line) = (home / "run/skipped.csv").read_text().splitlines()
-    assert line.startswith("kind0/4.bmp,") and "kind0/4.bmp" in capsys.readouterr().err
+    assert (summary["status"], summary["skipped"], sorted(summary["unreadable"]["ids"])) == ("done", 2, lost)
+    _, *lines = (home / "run/skipped.csv").read_text().splitlines()
+    assert sorted(line.partition(",")[0] for line in lines) == lost and lost[0] in capsys.readouterr().err
     assert evaluate(home / "run", device="cpu")["knn"] == summary["knn"]
 
 
@@ -219,36 +218,47 @@ def test_two_ranks_go_on_as_one_does_without_a_file_that_was_struck_from_the_lis
     assert "no longer in the source" in (home / "two/skipped.csv").read_text()
 
 
+RESULTS = {
+    "clusters.csv": Path.unlink,
+    "report.html": empty,
+    "model.safetensors": halve,
+    "encoder.safetensors": Path.unlink,
+}
+
+
 @pytest.mark.parametrize(
-    ("name", "damage"),
+    "damages",
     [
-        ("clusters.csv", Path.unlink),
-        ("report.html", empty),
-        ("model.safetensors", halve),
-        ("encoder.safetensors", Path.unlink),
-        ("summary.json", empty),
-        ("summary.json", Path.unlink),
-        ("config.yaml", halve),
-        ("config.yaml", Path.unlink),
+        RESULTS,
+        {"summary.json": empty},
+        {"config.yaml": halve},
+        dict.fromkeys(["summary.json", "config.yaml"], Path.unlink),
     ],
+    ids=" ".join,
 )
-def test_what_a_finished_run_has_lost_is_made_again(name, damage, home, finished, capsys):
-    damage(finished / name)
+def test_what_a_finished_run_has_lost_is_made_again(damages, home, finished, capsys):
+    for name, damage in damages.items():
+        damage(finished / name)
     summary = train(compose_settings([f"run_dir={finished}", f"data.root={home}/photos", "train.device=cpu"]))
-    assert name in capsys.readouterr().err
+    warnings = capsys.readouterr().err
     assert_same_run(home / "done", finished)
     expected = read_summary(home / "done")
     of_the_copy = dict.fromkeys(["restarts", "root", "changes"])
     assert summary | of_the_copy == expected | of_the_copy
-    assert (finished / name).stat().st_size > 0.9 * (home / "done" / name).stat().st_size
+    for name in damages:
+        assert name in warnings and (finished / name).stat().st_size > 0.9 * (home / "done" / name).stat().st_size
     photo_run(home)
-    assert "nothing to do" in capsys.readouterr().out
+    output = capsys.readouterr()
+    assert "nothing to do" in output.out and "has lost" not in output.err
 
 
-def test_a_finished_run_leaves_an_edited_table_and_without_a_checkpoint_says_what_is_lost(home, finished, capsys):
+def test_a_finished_run_leaves_an_edited_table_and_says_what_it_cannot_make_again(home, finished, capsys):
     (finished / "clusters.csv").write_text("edited")
+    lines = (finished / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (finished / "metrics.jsonl").write_text("".join(lines[:-1]))
     photo_run(home)
-    assert "clusters.csv has changed since" in capsys.readouterr().out
+    output = capsys.readouterr()
+    assert "clusters.csv has changed since" in output.out and f"has lost 1 of its {len(lines)} lines" in output.err
     shutil.rmtree(finished / "checkpoints")
     (finished / "report.html").unlink()
     assert photo_run(home)["status"] == "done"
@@ -256,32 +266,19 @@ def test_a_finished_run_leaves_an_edited_table_and_without_a_checkpoint_says_wha
     assert (finished / "clusters.csv").read_text() == "edited"
 
 
-def test_an_edit_of_the_stored_config_is_said_and_recorded(home, capsys):
+def test_edits_of_the_stored_config_and_of_the_metrics_are_reported_and_kept(home, capsys):
     config = home / "run/config.yaml"
     config.write_text(config.read_text().replace("lr: 0.05", "lr: 0.02"))
-    summary = train(compose_settings([f"run_dir={home}/run", "train.device=cpu"]))
-    assert "has been edited: optim.lr was 0.05 and is now 0.02" in capsys.readouterr().err
-    assert summary["changes"] == [{"step": 5, "key": "optim.lr", "was": 0.05, "now": 0.02}]
-
-
-def test_lines_of_the_metrics_that_are_lost_or_foreign_are_reported(home, capsys):
-    path = home / "run/metrics.jsonl"
-    lines = path.read_text().splitlines(keepends=True)
+    metrics = home / "run/metrics.jsonl"
+    lines = metrics.read_text().splitlines(keepends=True)
     changed = "".join([*lines[:2], '{"note": "mine"}\n', *lines[3:]])
-    path.write_text(changed)
-    photo_run(home)
-    assert "has lost 1 of its 5 lines" in capsys.readouterr().err
+    metrics.write_text(changed)
+    summary = train(compose_settings([f"run_dir={home}/run", "train.device=cpu"]))
+    warnings = capsys.readouterr().err
+    assert "has been edited: optim.lr was 0.05 and is now 0.02" in warnings and "has lost 1 of its 5 lines" in warnings
+    assert summary["changes"] == [{"step": 5, "key": "optim.lr", "was": 0.05, "now": 0.02}]
     assert (home / "run/metrics.kept-1.jsonl").read_text() == changed
     assert logged(home / "run", "step") == [1, 2, *range(4, 13)]
-
-
-def test_lines_that_a_finished_run_has_lost_are_reported(home, finished, capsys):
-    photo_run(home)
-    assert "has lost" not in capsys.readouterr().err
-    lines = (finished / "metrics.jsonl").read_text().splitlines(keepends=True)
-    (finished / "metrics.jsonl").write_text("".join(lines[:-1]))
-    photo_run(home)
-    assert f"has lost 1 of its {len(lines)} lines" in capsys.readouterr().err
 
 
 def test_training_goes_on_while_the_logs_have_no_room_and_they_catch_up(home, monkeypatch, capsys):
@@ -307,19 +304,15 @@ def test_training_goes_on_while_the_logs_have_no_room_and_they_catch_up(home, mo
     assert [event.step for event in events.Tensors("train/loss")] == list(range(1, 13))
 
 
-def test_a_picture_that_cannot_be_drawn_costs_only_the_picture(home, monkeypatch, capsys):
-    monkeypatch.setattr(loggers, "cluster_gallery", lambda _: 1 / 0)
-    assert photo_run(home)["status"] == "done"
-    assert "logging failed, and training goes on: ZeroDivisionError" in capsys.readouterr().err
-
-
-def test_a_file_system_without_chmod_or_a_folders_fsync_gets_its_checkpoints(home, monkeypatch):
+def test_a_run_needs_neither_chmod_nor_a_folders_fsync_nor_its_pictures(home, monkeypatch, capsys):
     def refuse(*_, **__):
         raise PermissionError(errno.EPERM, "Operation not permitted")
 
     fsync = os.fsync
     monkeypatch.setattr(os, "chmod", refuse)
     monkeypatch.setattr(os, "fsync", lambda file: refuse() if Path(f"/proc/self/fd/{file}").is_dir() else fsync(file))
-    photo_run(home)
+    monkeypatch.setattr(loggers, "cluster_gallery", lambda _: 1 / 0)
+    assert photo_run(home)["status"] == "done"
+    assert "logging failed, and training goes on: ZeroDivisionError" in capsys.readouterr().err
     assert Checkpoints(home / "run").steps() == [12, 5]
     assert_same_run(home / "done", home / "run")

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,29 +59,22 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
 def read_header(path: Path) -> dict[str, Any]:
     """The header alone, without the check of `load_tensors`. Empty if it cannot be read."""
     try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-        return _parse_header(metadata)
-    except (SafetensorError, OSError, ValueError):
+        return _parse_header(_read_metadata(path) or {})
+    except ValueError:
         return {}
 
 
 def stored_kind(path: Path) -> str | None:
     """The `kind` that a file was saved with, or None if it is not from `save_tensors`."""
-    try:
-        with safe_open(path, "pt") as file:
-            return (file.metadata() or {}).get("kind")
-    except (SafetensorError, OSError):
-        return None
+    return (_read_metadata(path) or {}).get("kind")
 
 
 def is_others_file(path: Path) -> bool:
     """Whether it exists, and is neither from `save_tensors` nor what is left of such a file."""
-    try:
-        with safe_open(path, "pt") as file:
-            return not {"kind", "checksum"} & (file.metadata() or {}).keys()
-    except (SafetensorError, OSError):
+    metadata = _read_metadata(path)
+    if metadata is None:
         return path.is_file() and path.suffix != ".safetensors"
+    return metadata.keys().isdisjoint({"kind", "checksum"})
 
 
 def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -90,6 +84,13 @@ def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
 def under_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors whose names start with `prefix`, named without it."""
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _read_metadata(path: Path) -> dict[str, str] | None:
+    """None unless `path` opens as safetensors."""
+    with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
+        return file.metadata() or {}
+    return None
 
 
 def _parse_header(metadata: Mapping[str, str]) -> dict[str, Any]:
