@@ -64,12 +64,13 @@ def test_its_command_resumes_a_run_with_the_steps_that_it_would_have_taken(home,
 
 def test_a_moved_run_resumes_from_its_config_and_keeps_only_what_may_have_been_edited(stored):
     run_dir = stored / "runs/swav"
-    tables = [] if (run_dir / ".equipart").exists() else ["clusters", "duplicates", "skipped"]
+    # make.py has edited the paths in the config. Without checksums that cannot be seen, nor that a table is untouched.
+    kept = "config.kept-1.yaml" if (run_dir / ".equipart").exists() else "clusters.kept-1.csv"
     config = read_config(run_dir) | {"run_dir": str(run_dir)}
     config["data"]["root"], config["train"]["max_steps"] = str(stored), 9
     train(to_settings(config))
     assert_unbroken(run_dir)
-    assert sorted(path.name for path in run_dir.glob("*.kept-*")) == [f"{name}.kept-1.csv" for name in tables]
+    assert [path.name for path in run_dir.glob("*.kept-*")] == [kept]
 
 
 @pytest.mark.parametrize("stored", ["version_1.1"], indirect=True)

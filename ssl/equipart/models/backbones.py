@@ -3,24 +3,21 @@
 import importlib
 import inspect
 import logging
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torchvision
 from torch import nn
 
-from equipart.common.passwords import map_texts
+from equipart.common.nested import map_texts
 from equipart.common.targets import resolve_target
 from equipart.errors import InputError, is_out_of_memory
 from equipart.models.huggingface import make_transformers
 from equipart.models.layers import set_input_channels
 from equipart.models.tiny import TinyNet
-from equipart.storage.trust import check_nested_targets, check_stored_module, is_foreign, is_trusted, refusal, walk
 from equipart_data.sources.credentials import with_credentials
 
 TIMM_ANY_SIZE = {"dynamic_img_size": True, "dynamic_img_pad": True}
@@ -208,39 +205,3 @@ def _import_extra(extra: str) -> ModuleType:
         raise InputError(
             f"{extra}: encoders need the extra '{extra}'. Install it with: pip install {package}"
         ) from error
-
-
-# What a stored file may ask of an encoder's class or library.
-
-# With these, transformers and the libraries built on it run code that comes with a model.
-_REMOTE_CODE_OPTIONS = ("trust_remote_code", "allow_all_kernels", "use_kernels")
-
-
-def check_stored_encoder(name: str, options: Mapping[str, Any], folder: Path | None) -> None:
-    """Refuse an architecture from `folder` that would run code of its choosing. `make_backbone` checks the class."""
-    library, _, path = name.partition(":")
-    if library == "class":
-        check_stored_module(path, folder)
-    check_nested_targets(dict(options), folder)
-    for key, value in _risky_options(dict(options), folder):
-        if not is_trusted(key):
-            raise refusal(key, folder, f"is set to {value} and may make the encoder {name} run other code")
-
-
-def _risky_options(options: dict[str, Any], folder: Path | None) -> list[tuple[str, Any]]:
-    risky = []
-    for key, value in walk(options):
-        runs_remote_code = key in _REMOTE_CODE_OPTIONS and bool(value)
-        allows_pickles = key == "weights_only" and not value
-        # transformers takes `owner/repository` for a kernel to download. A model of several parts has its own under "".
-        is_hub_kernel = ("_implementation" in key or key == "") and "/" in str(value)
-        if runs_remote_code or allows_pickles or is_hub_kernel or _names_foreign_file(key, value, folder):
-            risky.append((key, value))
-    return risky
-
-
-def _names_foreign_file(key: str, value: Any, folder: Path | None) -> bool:
-    """A constructor may unpickle the file that it is given. transformers never reads its `_name_or_path`."""
-    if folder is None or not isinstance(value, str) or key == "_name_or_path":
-        return False
-    return os.path.exists(value) and is_foreign(Path(value), folder)  # noqa: PTH110 (Path fails on long text)

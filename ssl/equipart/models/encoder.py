@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from equipart.errors import InputError, is_out_of_memory
-from equipart.models.backbones import check_stored_encoder, make_backbone
+from equipart.models.backbones import make_backbone
 from equipart.models.huggingface import Pooling, forward_keywords, mae_noise, pool
 from equipart.models.joined import Joined, is_joined, joined_name
 from equipart.models.layers import block_depths, find_idle_layers, find_unused
@@ -18,6 +18,7 @@ from equipart.models.saved_names import loadable_state, own_settings, to_saved_n
 from equipart.storage.files import atomic
 from equipart.storage.records import ENCODER_FILE, MODEL_FILE, SUMMARY_FILE
 from equipart.storage.tensor_file import is_others_file, load_tensors, save_tensors, under_prefix
+from equipart.storage.trust import check_stored_encoder
 from equipart_data import Preprocessing
 
 _PATCH_EMBEDDINGS = ("patch_embed", "embeddings.patch_embeddings")  # timm's name, and that of transformers
