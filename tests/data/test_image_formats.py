@@ -211,7 +211,8 @@ def test_a_jpeg_may_lack_its_end_marker_but_none_of_its_pixels(mode, options):
     for lost in (1, 2):
         assert np.array_equal(Decoder()(content[:-lost]), Decoder()(content))
     assert Decoder()(content[:-2], 80).shape == (60, 80, 3)
-    for lost in (200, len(content) // 2):
+    at_a_restart = [len(content) - content.rindex(b"\xff\xd3")] if "restart_marker_rows" in options else []
+    for lost in (200, len(content) // 2, *at_a_restart):
         with pytest.raises(DataError, match="truncated"):
             Decoder()(content[:-lost])
 
