@@ -35,7 +35,7 @@ def test_a_step_never_waits_for_the_gpu(tmp_path, method):
     settings = compose_settings(small_overrides(write_patterns(tmp_path), tmp_path, *options, method=method))
     with Run(settings, settings.data(), torch.device("cuda", 0)) as run:
         trainer, batches = Trainer(run), run.batches.from_step(0)
-        trainer.start_epoch(0, lambda: None)
+        trainer.start_epoch(0)
         for step in range(10):  # into the epochs that use the queue
             trainer.train_step(step, next(batches))
         torch.cuda.set_sync_debug_mode("error")

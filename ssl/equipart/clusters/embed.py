@@ -1,4 +1,4 @@
-"""The encoder's output for rows of the inputs: in memory, or in a memory-mapped file. Both are read in chunks."""
+"""From images to features, for `train`, `eval`, `cluster` and `predict`. Features are always passed on in chunks."""
 
 import copy
 import math
@@ -13,17 +13,19 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, get_global_rank
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from equipart.clusters.inputs import Failures, Inputs
-from equipart.common.console import ProgressDisplay, format_seconds
+from equipart.clusters.inputs import BAD_EMBEDDING, Failures, Inputs
+from equipart.common.console import format_seconds
 from equipart.common.precision import Precision, without_tf32
 from equipart.distributed import generalized_all_gather, generalized_gather, get_rank, get_world_size, share
-from equipart.distributed.stop import stop_point
+from equipart.distributed.stop import progress, progress_bar
 from equipart.models import Encoder
-from equipart_data import Blocks, Images, Loader
+from equipart_data.loading.loader import open_loader
 
 T = TypeVar("T")
 
 _CHUNK_VALUES = 2**21
+_BATCH_PIXELS = {"cpu": 8 * 224**2, "cuda": 256 * 224**2}
+_MAX_BATCH_SIZE = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +44,7 @@ class Features:
         is_usable = is_finite & ((largest > 0) | allow_zero)
         if is_usable.all():
             return cls(rows, values, failures)
-        reasons = np.where(is_finite, "its embedding is zero", "its embedding holds NaN or infinity")
+        reasons = np.where(is_finite, f"{BAD_EMBEDDING} is zero", f"{BAD_EMBEDDING} holds NaN or infinity")
         unusable = list(zip(rows[~is_usable].tolist(), reasons[~is_usable].tolist(), strict=True))
         return cls(rows[is_usable], values[torch.from_numpy(is_usable)], failures + unusable)
 
@@ -74,7 +76,7 @@ class Features:
 
 @dataclass(frozen=True, eq=False)
 class StoredFeatures:
-    """`matrix[positions[i]]` belongs to the inputs' row `rows[i]`."""
+    """Features in a matrix that all ranks see. `matrix[positions[i]]` belongs to the inputs' row `rows[i]`."""
 
     matrix: np.ndarray  # [any, D], usually memory-mapped
     positions: np.ndarray  # [N]
@@ -109,16 +111,73 @@ class StoredFeatures:
         rank = get_rank() if is_shared else 0
         world_size = get_world_size() if is_shared else 1
         size = world_size * chunk_rows(self.matrix.shape[1])
-        with ProgressDisplay("embedding", len(indices), delay=1) as progress:
-            for start in range(0, max(len(indices), 1), size):
-                progress.update(start)
-                stop_point()
-                chunk = indices[start : start + size]
-                chunk = chunk[share(len(chunk), rank, world_size)]
-                with np.errstate(over="ignore"):
-                    values = np.ascontiguousarray(self.matrix[self.positions[chunk]], dtype=np.float32)
-                failures = self.failures if start == 0 and rank == 0 else []
-                yield Features(self.rows[chunk], torch.from_numpy(values).to(device), failures)
+        for start in progress(range(0, max(len(indices), 1), size), "reading embeddings: chunk"):
+            chunk = indices[start : start + size]
+            chunk = chunk[share(len(chunk), rank, world_size)]
+            with np.errstate(over="ignore"):
+                values = np.ascontiguousarray(self.matrix[self.positions[chunk]], dtype=np.float32)
+            failures = self.failures if start == 0 and rank == 0 else []
+            yield Features(self.rows[chunk], torch.from_numpy(values).to(device), failures)
+
+
+def embed(
+    encoder: Encoder,
+    inputs: Inputs,
+    rows: np.ndarray,
+    precision: Precision,
+    *,
+    batch_size: int | None = None,
+    workers: int | None = None,
+    group: ProcessGroup | None = None,
+) -> Generator[Features, None, None]:
+    """Stream the features of this rank's shard of the ascending `rows` [N], in at least float32.
+
+    Each split is cut into one contiguous shard per rank of `group`. Every rank yields equally many batches, of at
+    most `batch_size` images, so the consumer may call collectives. An image that cannot be read, or whose features
+    are zero or not finite, is among its batch's failures. `encoder` must be in evaluation mode.
+    """
+    world_size = get_world_size(group)
+    batch_size = batch_size or default_batch_size(encoder, precision.device)
+    encoder = with_weights_in(encoder, precision.compute)
+    done = 0
+    began = time.monotonic()
+    with progress_bar("image", len(rows), group=group, obeys_deadline=True) as bar:
+        for images, first_row, part in inputs.by_split(rows):
+            indices = rows[part] - first_row
+            shard = indices[share(len(indices), get_rank(group), world_size)]
+            starts = range(0, math.ceil(len(indices) / world_size), batch_size)
+            requests = (shard[start : start + batch_size] for start in starts)
+
+            with open_loader(images, precision.device, encoder.preprocessing.size, workers) as loader:
+                for batch in loader.load(requests):
+                    with torch.no_grad(), without_tf32(), precision.autocast():
+                        values = encoder(encoder.preprocessing(batch, dtype=precision.compute))
+                    unread = [(first_row + index, reason) for index, reason in batch.failures]
+                    yield Features.usable(first_row + batch.indices, values.to(precision.weights), unread)
+
+                    done = min(done + world_size * batch_size, part.stop)
+                    speed = done / (time.monotonic() - began)
+                    bar.update(done, f"{speed:,.1f} images/s, {format_seconds((len(rows) - done) / speed)} left")
+
+
+def default_batch_size(encoder: Encoder, device: torch.device) -> int:
+    """Images at a time on each rank."""
+    fitting = _BATCH_PIXELS[device.type] // encoder.preprocessing.size**2
+    return max(1, min(fitting, _MAX_BATCH_SIZE))
+
+
+def with_weights_in(encoder: Encoder, dtype: torch.dtype) -> Encoder:
+    """In bf16, a copy with such weights: autocast alone would convert them for each batch, and add in float32."""
+    if dtype != torch.bfloat16:
+        return encoder
+    converted = copy.deepcopy(encoder)
+    for layer in converted.modules():
+        if isinstance(layer, _BatchNorm):  # Its running statistics need their precision.
+            continue
+        for weight in layer.parameters(recurse=False):
+            if weight.is_floating_point():
+                weight.data = weight.data.to(dtype)
+    return converted
 
 
 def collect(batches: Iterable[Features], capacity: int) -> Features:
@@ -156,77 +215,5 @@ def gather_to_first(data: T, group: ProcessGroup | None) -> list[T]:
 
 
 def chunk_rows(dim: int) -> int:
+    """How many rows of `dim` values make one chunk."""
     return max(1, _CHUNK_VALUES // dim)
-
-
-# The one step from images to features, for `train`, `eval`, `cluster` and `predict`.
-
-_BATCH_PIXELS = {"cpu": 8 * 224**2, "cuda": 256 * 224**2}
-_MAX_BATCH_SIZE = 2048
-
-
-def embed(
-    encoder: Encoder,
-    inputs: Inputs,
-    rows: np.ndarray,
-    precision: Precision,
-    *,
-    batch_size: int | None = None,
-    workers: int | None = None,
-    group: ProcessGroup | None = None,
-) -> Generator[Features, None, None]:
-    """Stream the features of this rank's shard of the ascending `rows` [N], in at least float32.
-
-    Each split is cut into one contiguous shard per rank of `group`. Every rank yields equally many batches, of at
-    most `batch_size` images, so the consumer may call collectives. An image that cannot be read, or whose features
-    are zero or not finite, is among its batch's failures. `encoder` must be in evaluation mode.
-    """
-    world_size = get_world_size(group)
-    batch_size = batch_size or default_batch_size(encoder, precision.device)
-    encoder = with_weights_in(encoder, precision.compute)
-    done = 0
-    began = time.monotonic()
-    with ProgressDisplay("image", len(rows)) as progress:
-        for images, first_row, part in inputs.by_split(rows):
-            indices = rows[part] - first_row
-            shard = indices[share(len(indices), get_rank(group), world_size)]
-            starts = range(0, math.ceil(len(indices) / world_size), batch_size)
-            requests = (shard[start : start + batch_size] for start in starts)
-
-            with open_loader(images, precision.device, encoder.preprocessing.size, workers) as loader:
-                for batch in loader.load(requests):
-                    with torch.no_grad(), without_tf32(), precision.autocast():
-                        values = encoder(encoder.preprocessing(batch, dtype=precision.compute))
-                    unread = [(first_row + index, reason) for index, reason in batch.failures]
-                    yield Features.usable(first_row + batch.indices, values.to(precision.weights), unread)
-
-                    done = min(done + world_size * batch_size, part.stop)
-                    speed = done / (time.monotonic() - began)
-                    progress.update(done, f"{speed:,.1f} images/s, {format_seconds((len(rows) - done) / speed)} left")
-
-
-def default_batch_size(encoder: Encoder, device: torch.device) -> int:
-    """Images at a time on each rank."""
-    fitting = _BATCH_PIXELS[device.type] // encoder.preprocessing.size**2
-    return max(1, min(fitting, _MAX_BATCH_SIZE))
-
-
-def open_loader(
-    images: Images, device: torch.device, view_size: int, workers: int | None = None, blocks: Blocks | None = None
-) -> Loader:
-    """A loader that shrinks images with more detail than even a small crop of `view_size` pixels could show."""
-    return Loader(images, device, workers=workers, max_side=max(4 * view_size, 256), blocks=blocks)
-
-
-def with_weights_in(encoder: Encoder, dtype: torch.dtype) -> Encoder:
-    """In bf16, a copy with such weights: autocast alone would convert them for each batch, and add in float32."""
-    if dtype != torch.bfloat16:
-        return encoder
-    converted = copy.deepcopy(encoder)
-    for layer in converted.modules():
-        if isinstance(layer, _BatchNorm):  # Its running statistics need their precision.
-            continue
-        for weight in layer.parameters(recurse=False):
-            if weight.is_floating_point():
-                weight.data = weight.data.to(dtype)
-    return converted

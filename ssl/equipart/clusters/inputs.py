@@ -1,4 +1,4 @@
-"""What is to be clustered: the images of all splits end to end, or the rows of a file of embeddings."""
+"""What is to be clustered: the images of all splits end to end, or the rows of a matrix of embeddings."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,133 +10,23 @@ import numpy as np
 import torch
 from PIL import Image
 
-from equipart.common.console import ProgressDisplay, say
+from equipart.common.console import say
 from equipart.distributed import on_rank0
 from equipart.distributed.sources import load_source
 from equipart.errors import InputError
 from equipart_data import DataError, FileImages, Images, Source, open_source
-from equipart_data.decoding.decoder import Decoder, decoder_options
+from equipart_data.decoding.decoder import Decoder
 from equipart_data.ids import ChainedIds
 from equipart_data.images import printable
 from equipart_data.labels import number_labels
-from equipart_data.sources.arrays import array_source, as_batch
-from equipart_data.sources.embeddings import (
-    TABLE_SUFFIXES,
-    Embeddings,
-    find_pictures,
-    names_images,
-    read_embeddings,
-)
-from equipart_data.sources.python import as_source, images_and_labels, is_array, is_frame, to_content, to_numpy
-from equipart_data.sources.reading import prepare_reading
+from equipart_data.sources.embeddings import TABLE_SUFFIXES, Embeddings, find_pictures, names_images, read_embeddings
+from equipart_data.sources.python import as_source, files_source, images_and_labels, is_array, is_frame, to_numpy
 from equipart_data.sources.shards.storage import locate
-from equipart_data.sources.source import build_source, split_name
-
-# Sources that a program hands over: an array of embeddings or of images, or a list of paths.
-
-SourceArgument = str | Path | np.ndarray | torch.Tensor | Iterable[str | Path]
-
-
-@dataclass(frozen=True, eq=False)
-class InMemory:
-    # embeddings [N, D], images [N, H, W] or [N, H, W, C], paths, or a tuple of images of several types
-    content: np.ndarray | list[str] | tuple[np.ndarray, ...]
-
-    def __str__(self) -> str:
-        return "the list of paths" if isinstance(self.content, list) else "the array"
-
-    @property
-    def matrix(self) -> np.ndarray | None:
-        """The embeddings [N, D], or None for images."""
-        return self.content if isinstance(self.content, np.ndarray) and self.content.ndim == 2 else None
-
-    def open_images(self, options: Mapping[str, Any]) -> Source:
-        """With the `options` of `open_source`."""
-        reading = {key: options[key] for key in ("bands", "value_range") if key in options}
-        if isinstance(self.content, tuple):
-            return as_source(list(self.content), decoder_from({"bands": "all"} | reading))
-        if isinstance(self.content, np.ndarray):
-            return array_source({"train": {"images": images_for(self.content, options)}}, {"train": self}, **reading)
-        root = Path(options.get("image_root") or ".").expanduser()
-        files = FileImages(root, self.content, decoder=decoder_from(options))
-        return prepare_reading(build_source({"train": (files, [None] * len(files))}), str(root), None, 0)
-
-
-def resolve_source(source: SourceArgument) -> str | Path | InMemory:
-    """A URL, a path, or the checked content."""
-    if isinstance(source, str | os.PathLike):
-        return locate(source)
-    if isinstance(source, Image.Image):
-        source = [source]  # type: ignore[list-item]
-    if isinstance(source, Mapping):
-        raise InputError("the source must be one set of images or embeddings, not a dict; pass one of its values")
-    if is_frame(source):
-        source = _content_of_frame(source)
-    if isinstance(source, Iterable) and getattr(source, "ndim", 1) == 1:
-        source = list(source)
-        if source and all(isinstance(item, str | os.PathLike) for item in source):
-            paths = (str(Path(item).expanduser()) for item in source)
-            return InMemory(list(dict.fromkeys(paths)))  # As in a table, a file that is listed twice counts once.
-        source = list(map(_values_of, source))
-
-    wanted = "the source must be a path, a list of paths, embeddings [rows, 2 or more dimensions] or an array of images"
-    try:
-        array = to_numpy(source)
-    except ValueError:
-        raise InputError(f"{wanted}; its items differ in shape") from None
-    if array.size == 0:
-        raise InputError(f"{wanted}; it is empty")
-    if array.dtype.kind not in "biuf" or array.ndim not in (2, 3, 4) or array.shape[1:] == (1,):
-        raise InputError(f"{wanted}, not {array.dtype} {list(array.shape)}")
-    if array.ndim == 4 and isinstance(source, list) and len({np.asarray(item).dtype for item in source}) > 1:
-        return InMemory(tuple(map(np.asarray, source)))  # Each type has its own white, which stacking would lose.
-    return InMemory(array)
-
-
-def _content_of_frame(frame: Any) -> Any:
-    """Embeddings if all of a DataFrame's columns are numbers, and else its images."""
-    kinds = [dtype.kind for dtype in frame.dtypes]
-    if set(kinds) <= set("biuf"):
-        has_gaps = frame.isna().any(axis=None) or not all(isinstance(dtype, np.dtype) for dtype in frame.dtypes)
-        return frame.to_numpy(float, na_value=np.nan) if has_gaps or "b" in kinds else frame.to_numpy()
-    if kinds.count("f") > 1:
-        raise InputError(
-            "a DataFrame holds both numbers and other columns; "
-            "pass frame['NAME'] for its paths, or frame.select_dtypes('float') for its embeddings"
-        )
-    try:
-        return images_and_labels(frame)[0]
-    except DataError as error:
-        raise InputError(str(error)) from None
-
-
-def _values_of(item: Any) -> Any:
-    """An item of a list, such that stacking gives embeddings [N, D] or images with an axis for their bands."""
-    if isinstance(item, Image.Image):
-        is_plain = item.mode.startswith(("I", "F")) or (item.mode in ("L", "RGB") and not item.has_transparency_data)
-        item = np.asarray(item) if is_plain else Decoder()(to_content(item))
-    if is_array(item):
-        return np.atleast_3d(to_numpy(item)) if item.ndim == 2 else to_numpy(item)
-    return item
-
-
-def images_for(values: np.ndarray, reading: Mapping[str, Any]) -> np.ndarray:
-    """`values` as a batch, also if it is one image with the bands of those that `reading` was made for."""
-    ranges = reading.get("value_range")
-    counts = [len(each) for each in ranges.values() if isinstance(each, list)] if isinstance(ranges, Mapping) else []
-    bands = reading.get("bands")
-    if not counts and isinstance(bands, list) and bands == list(range(len(bands))):
-        counts = [len(bands)]
-    return as_batch(values, counts or [reading.get("channels", 1)])
-
-
-def decoder_from(options: Mapping[str, Any]) -> Decoder:
-    """The decoder that `open_source` would start from with these `options`."""
-    return Decoder(**{"value_range": "source", **decoder_options(options)})
-
+from equipart_data.sources.source import split_name
 
 Failures = list[tuple[int, str]]  # (row, reason)
 BAD_EMBEDDING = "its embedding"  # begins the reason of a row that was read, but whose features are of no use
+SourceArgument = str | Path | np.ndarray | torch.Tensor | Iterable[str | Path]
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,6 +84,10 @@ class Inputs:
         rows = self.splits.get(split, range(0))
         return bool((self.labels[rows.start : rows.stop] >= 0).any())
 
+    def list_skipped(self, failures: Failures) -> list[tuple[str, str]]:
+        """The (id, reason) of the files that have no row, and of the rows that failed."""
+        return self.skipped + [(self.ids[row], reason) for row, reason in failures]
+
     def split_slice(self, rows: np.ndarray, split: str) -> slice:
         """The part of the ascending `rows` [N] that belongs to `split`."""
         start, stop = np.searchsorted(rows, [self.splits[split].start, self.splits[split].stop])
@@ -207,42 +101,133 @@ class Inputs:
                 yield images, self.splits[split].start, part
 
 
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """A source that a program holds."""
+
+    content: Any  # embeddings [N, D], or images in any form that `as_source` takes
+    are_named_files: bool = False  # whether `content` is a list of paths, to serve as the ids
+
+    def __str__(self) -> str:
+        return "the list of paths" if self.are_named_files else "the array"
+
+
+def resolve_source(source: SourceArgument) -> str | Path | InMemory:
+    """Check the argument of `cluster` or `predict`, and return a URL, a path, or the data itself."""
+    if isinstance(source, str | os.PathLike):
+        return locate(source)
+    if isinstance(source, Image.Image):
+        return InMemory(source)
+    if isinstance(source, Mapping):
+        raise InputError("the source must be one set of images or embeddings, not a dict; pass one of its values")
+    content: Any = _content_of_frame(source) if is_frame(source) else source
+    if isinstance(content, Iterable) and getattr(content, "ndim", 1) == 1:
+        items = list(content)
+        if items and all(isinstance(item, str | os.PathLike) for item in items):
+            paths = dict.fromkeys(str(Path(item).expanduser()) for item in items)  # As in a table, each counts once.
+            return InMemory(list(paths), are_named_files=True)
+        # Stacking takes one shape, and would lose the white of each type.
+        kinds = {(item.shape, item.dtype) for item in items if is_array(item) and item.ndim > 1}
+        if len(kinds) > 1 or any(isinstance(item, Image.Image) for item in items):
+            return InMemory(items)
+        content = [item[..., None] if is_array(item) and item.ndim == 2 else item for item in items]
+
+    wanted = "the source must be a path, a list of paths, embeddings [rows, 2 or more dimensions] or an array of images"
+    try:
+        array = to_numpy(content)
+    except ValueError:
+        raise InputError(f"{wanted}; its items differ in shape") from None
+    if array.size == 0:
+        raise InputError(f"{wanted}; it is empty")
+    if array.dtype.kind not in "biuf" or array.ndim not in (2, 3, 4) or array.shape[1:] == (1,):
+        raise InputError(f"{wanted}, not {array.dtype} {list(array.shape)}")
+    return InMemory(array)
+
+
 def open_inputs(
-    path: str | Path | InMemory, options: Mapping[str, Any], *, table_dim: int | None = None, can_embed: bool = True
+    origin: str | Path | InMemory, options: Mapping[str, Any], *, table_dim: int | None = None, can_embed: bool = True
 ) -> Inputs:
     """Open embeddings, or images with the `options` of `open_source`. Collective.
 
-    With `table_dim`, a table of file names whose vectors have another size is read as a list of images. Unless it
-    `can_embed`, a table's numbers are always the vectors.
+    A table may hold both file names and vectors. With `table_dim`, its vectors are used only if they have that size,
+    and else its images. Unless the caller `can_embed`, they are always used.
     """
-    if isinstance(path, InMemory):
-        if path.matrix is not None:
-            return _from_embeddings(Path(str(path)), Embeddings(path.matrix), options)
-        return Inputs.from_source(load_source(lambda: path.open_images(options)))
-    if isinstance(path, Path):
+    if isinstance(origin, InMemory):
+        if isinstance(origin.content, np.ndarray) and origin.content.ndim == 2:
+            return _from_embeddings(Path(str(origin)), Embeddings(origin.content), options)
+        open_images = files_source if origin.are_named_files else as_source
+        return Inputs.from_source(load_source(lambda: open_images(origin.content, **options)))
+    if isinstance(origin, Path):
         try:
-            embeddings = read_embeddings(path)
-            if embeddings is not None and not (can_embed and _lists_images(path, embeddings, options, table_dim)):
-                return _from_embeddings(path, embeddings, options)
+            embeddings = read_embeddings(origin)
+            if embeddings is not None and not (can_embed and _lists_images(origin, embeddings, options, table_dim)):
+                return _from_embeddings(origin, embeddings, options)
         except DataError as error:
             raise InputError(str(error)) from None
-    with ProgressDisplay("looking for images:") as progress:
-        source = load_source(lambda: open_source(path, **options, progress=progress.update))
-    return Inputs.from_source(source)
+    return Inputs.from_source(load_source(lambda: open_source(origin, **options)))
+
+
+def with_scored_split(inputs: Inputs, wanted: str | None, setting: str) -> Inputs:
+    """Choose the split to score: one by its name, "auto" to prefer the validation split, or None for the test split.
+
+    `setting` is the key or flag after which the user typed `wanted`.
+    """
+    if wanted is None:
+        return inputs
+    if wanted == "auto":
+        return replace(inputs, chosen_split="val" if inputs.has_labels("val") else None)
+    name = wanted if wanted in inputs.splits else split_name(wanted) or wanted
+    if name == "val" and _is_renamed_validation(inputs):
+        name = "test"
+    if not inputs.has_labels(name):
+        labelled = ", ".join(filter(inputs.has_labels, inputs.splits)) or "none"
+        raise InputError(f"{setting}{wanted}: the data has no such split with labels; it has {labelled}")
+    return replace(inputs, chosen_split=name)
+
+
+def _is_renamed_validation(inputs: Inputs) -> bool:
+    """In a source without a test split, the validation split is called "test". Its ids still tell."""
+    if "val" in inputs.splits or "test" not in inputs.splits:
+        return False
+    first_id = inputs.ids[inputs.splits["test"].start]
+    return split_name(first_id.split("/")[0]) == "val"
+
+
+class UnusableFeatures(InputError):
+    """The encoder fails on most images. The argument is the symptom, to which a run adds a cause of its own."""
+
+    def __str__(self) -> str:
+        causes = "its weights are damaged, or its training diverged"
+        return f"{self.args[0]}: {causes}; use another encoder, or other embeddings"
 
 
 def check_mostly_readable(ids: Sequence[str], failures: Failures, tried: int) -> None:
     """A few bad files are normal. A majority means a wrong folder, a failing disk or a broken encoder."""
     if 2 * len(failures) <= tried:
         return
-    unread = [failure for failure in failures if not failure[1].startswith(BAD_EMBEDDING)]
+    unread = [(row, reason) for row, reason in failures if not reason.startswith(BAD_EMBEDDING)]
     if 2 * len(unread) >= len(failures):
         row, reason = unread[0]
         raise InputError(f"{len(unread)} of {tried} images cannot be read; the first is {ids[row]}: {reason}")
-    raise InputError(
-        f"the encoder gave NaN, infinity or only zeros for {len(failures) - len(unread)} of {tried} images: "
-        "its weights are damaged, or its training diverged; use another encoder, or other embeddings"
-    )
+    count = len(failures) - len(unread)
+    raise UnusableFeatures(f"the encoder gave NaN, infinity or only zeros for {count} of {tried} images")
+
+
+def _content_of_frame(frame: Any) -> Any:
+    """Embeddings if all of a DataFrame's columns are numbers, and else its images."""
+    kinds = [dtype.kind for dtype in frame.dtypes]
+    if set(kinds) <= set("biuf"):
+        has_gaps = frame.isna().any(axis=None) or not all(isinstance(dtype, np.dtype) for dtype in frame.dtypes)
+        return frame.to_numpy(float, na_value=np.nan) if has_gaps or "b" in kinds else frame.to_numpy()
+    if kinds.count("f") > 1:
+        raise InputError(
+            "a DataFrame holds both numbers and other columns; "
+            "pass frame['NAME'] for its paths, or frame.select_dtypes('float') for its embeddings"
+        )
+    try:
+        return images_and_labels(frame)[0]
+    except DataError as error:
+        raise InputError(str(error)) from None
 
 
 def _lists_images(path: Path, embeddings: Embeddings, options: Mapping[str, Any], table_dim: int | None) -> bool:
@@ -269,6 +254,7 @@ def _image_root(options: Mapping[str, Any]) -> Path | None:
 
 
 def _from_embeddings(path: Path, embeddings: Embeddings, options: Mapping[str, Any]) -> Inputs:
+    """With the files that the rows name as their pictures, if those are found. Collective."""
     count = len(embeddings.matrix)
     names = embeddings.names or [""] * count
     ids = [printable(name) or f"train/{row}" for row, name in enumerate(names)]
@@ -280,40 +266,10 @@ def _from_embeddings(path: Path, embeddings: Embeddings, options: Mapping[str, A
     root = _image_root(options)
     pictures = None
     if embeddings.names is not None:
-        decoder = decoder_from(options)
-        pictures = on_rank0(lambda: find_pictures(path, names, root, decoder))
+        pictures = on_rank0(lambda: find_pictures(path, names, root, Decoder.from_options(options)))
         if pictures is None:
             say(f"{ids[0]} and the other names are not found as files; for pictures, say where they are with --root")
     elif root is not None:
         raise InputError(f"{path} has no file names, so there is nothing to look for in --root")
     images: dict[str, Images] = {} if pictures is None else {"train": pictures}
     return Inputs(ids, {"train": range(count)}, labels, classes, embeddings.skipped, images, embeddings.matrix)
-
-
-# Which split is scored.
-
-
-def with_scored_split(inputs: Inputs, wanted: str | None, setting: str) -> Inputs:
-    """`wanted` is a split's name, "auto" to prefer the validation split, or None to prefer the test split.
-
-    `setting` is where the user typed it.
-    """
-    if wanted is None:
-        return inputs
-    if wanted == "auto":
-        return replace(inputs, chosen_split="val" if inputs.has_labels("val") else None)
-    name = wanted if wanted in inputs.splits else split_name(wanted) or wanted
-    if name == "val" and _is_renamed_validation(inputs):
-        name = "test"
-    if not inputs.has_labels(name):
-        labelled = ", ".join(filter(inputs.has_labels, inputs.splits)) or "none"
-        raise InputError(f"{setting}{wanted}: the data has no such split with labels; it has {labelled}")
-    return replace(inputs, chosen_split=name)
-
-
-def _is_renamed_validation(inputs: Inputs) -> bool:
-    """A source without a test split calls its validation split so, but the ids still tell."""
-    if "val" in inputs.splits or "test" not in inputs.splits:
-        return False
-    first_id = inputs.ids[inputs.splits["test"].start]
-    return split_name(first_id.split("/")[0]) == "val"

@@ -1,10 +1,9 @@
-"""All that is needed to give a new image its cluster."""
+"""All that is needed to give a new image its cluster: how to read it, the networks, and the centroids."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -17,19 +16,20 @@ from equipart.errors import InputError
 from equipart.models import Encoder, Head
 from equipart.models.encoder import not_an_encoder
 from equipart.models.layers import RGB_OR_GREY
+from equipart.storage.files import atomic
 from equipart.storage.records import MODEL_FILE
-from equipart.storage.staging import settle
+from equipart.storage.result_folder import ResultFolder
 from equipart.storage.tensor_file import is_others_file, load_tensors, save_tensors, under_prefix, with_prefix
 from equipart_data import Images
 from equipart_data.images import DecodedImages
 
-# The feature spaces that a model clusters in, where a row of features holds several.
+_CAP_ANGLE = 0.25  # in radians, at which a typical centre lies from the cap's pole
 
 
 class Blend(nn.Module):
-    """Picks the `spans` of columns from features [N, `dim`], and joins them with equal weight.
+    """Of features [N, `dim`] that hold several spaces, picks the `spans` of columns, and joins them with equal weight.
 
-    Each is given unit length before and after `mean` is subtracted and `scale` applied.
+    Each span is given unit length before and after `mean` is subtracted and `scale` applied.
     """
 
     mean: Tensor  # [dim]
@@ -52,32 +52,11 @@ class Blend(nn.Module):
         return [unit_rows((unit_rows(features[:, span]) - self.mean[span]) * self.scale[span]) for span in self.spans]
 
 
-# Clusters by Euclidean distance, for points of few dimensions such as UMAP's, whose directions mean nothing.
-
-MetricName = Literal["auto", "cosine", "euclidean"]
-
-_MAX_EUCLIDEAN_DIM = 10
-_PROBED_ROWS = 10_000
-_UNIT_TOLERANCE = 0.01  # leaves room for 16-bit rounding
-_CAP_ANGLE = 0.25  # in radians, at which a typical centre lies from the cap's pole
-
-
-def is_euclidean(metric: MetricName, method: str, matrix: np.ndarray) -> bool:
-    """Under `auto`, whether `matrix` [N, D] has few dimensions, and rows that are not all unit vectors."""
-    if metric == "euclidean" and method == "neighbours":
-        raise InputError("the method neighbours compares directions; with the Euclidean metric, leave it out")
-    if metric != "auto":
-        return metric == "euclidean"
-    if method == "neighbours" or matrix.shape[1] > _MAX_EUCLIDEAN_DIM:
-        return False
-    rows = matrix[:: len(matrix) // _PROBED_ROWS + 1].astype(np.float64)
-    lengths = np.hypot.reduce(rows, axis=1, initial=0)
-    lengths = lengths[np.isfinite(lengths) & (lengths > 0)]
-    return not (len(lengths) and np.allclose(lengths, 1, atol=_UNIT_TOLERANCE))
-
-
 class PointCentres(nn.Module):
-    """The `centres` [K, D] of clusters of points. `spread` [] is the points' root mean square distance from them."""
+    """Clusters by Euclidean distance, for points of few dimensions such as UMAP's, whose directions mean nothing.
+
+    `centres` is [K, D], and `spread` [] is the points' root mean square distance from them.
+    """
 
     centres: Tensor
     spread: Tensor
@@ -144,7 +123,7 @@ class ClusterModel(nn.Module):
         self.projection = projection
         self.reading = reading or {}
         self.points = points
-        self.outliers: OutlierModel | None = None  # Models of format 1 have none.
+        self.outliers: OutlierModel | None = None  # fitted last, when the results are written
         self.fitted: dict[str, Any] = {}  # by `cluster`: its settings, and the features' `checksum`
         self.register_buffer("centroids", centroids)
 
@@ -202,7 +181,8 @@ class ClusterModel(nn.Module):
         for name, part in (("head", self.head), ("blend", self.blend), ("projection", self.projection)):
             tensors |= with_prefix(f"{name}.", part.state_dict() if part else {})
             header[name] = part.options if part else None
-        save_tensors(Path(folder) / MODEL_FILE, "cluster model", tensors, header)
+        with atomic(Path(folder) / MODEL_FILE) as partial:
+            save_tensors(partial, "cluster model", tensors, header)
 
     @classmethod
     def load(cls, folder: str | Path) -> "ClusterModel":
@@ -210,7 +190,7 @@ class ClusterModel(nn.Module):
         folder = Path(folder).expanduser()
         if not folder.exists():
             raise InputError(f"{folder} does not exist")
-        settle(folder)
+        ResultFolder(folder).finish_move()
         if not (folder / MODEL_FILE).is_file():
             raise InputError(f"{folder} is not a finished run or the output of `cluster`: it has no {MODEL_FILE}")
         if is_others_file(folder / MODEL_FILE):  # an export, or a hub's model
@@ -226,7 +206,7 @@ class ClusterModel(nn.Module):
     def _restore(cls, encoder: Encoder | None, tensors: dict[str, Tensor], header: dict[str, Any]) -> "ClusterModel":
         points = under_prefix("points.", tensors)
         classes = {"head": Head, "blend": Blend, "projection": Head}
-        parts = {name: make(**header[name]) for name, make in classes.items() if header.get(name)}
+        parts = {name: make(**header[name]) for name, make in classes.items() if header[name]}
         for name, part in parts.items():
             part.load_state_dict(under_prefix(f"{name}.", tensors))
         model = cls(
@@ -234,11 +214,11 @@ class ClusterModel(nn.Module):
             parts.get("head"),
             tensors["centroids"].float(),
             projection=parts.get("projection"),
-            reading=header.get("reading"),
+            reading=header["reading"],
             points=PointCentres(**points) if points else None,
             blend=parts.get("blend"),
         )
-        model.fitted = header.get("fitted", {})
+        model.fitted = header["fitted"]
         model.outliers = OutlierModel.restore(tensors, header)
         return model.eval()
 
@@ -258,11 +238,6 @@ def unfitted_model(
 ) -> ClusterModel:
     """A model that can embed, and has no centroids yet."""
     return ClusterModel(encoder, head, torch.empty(0, 0), projection=projection, blend=blend)
-
-
-def sort_by_size(centroids: Tensor, sizes: Tensor) -> Tensor:
-    """`centroids` [K, E] in the order of falling `sizes` [K], so that cluster 0 is the largest."""
-    return centroids[sizes.argsort(descending=True, stable=True)]
 
 
 def reading_options(images: Images, options: Mapping[str, Any] | None = None) -> dict[str, Any]:

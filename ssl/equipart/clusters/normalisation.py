@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from equipart.clusters.embed import open_loader
 from equipart.common.console import say
 from equipart.distributed import on_rank0
 from equipart.errors import InputError
@@ -15,6 +14,7 @@ from equipart.models import Encoder
 from equipart.models.layers import RGB_OR_GREY
 from equipart_data import Images
 from equipart_data.images import DecodedImages
+from equipart_data.loading.loader import open_loader
 
 _SAMPLE_SIZE = 256
 _BATCH_SIZE = 16
@@ -75,11 +75,6 @@ def normalise_again(encoder: Encoder, images: Images, workers: int | None = None
     if images.channels not in RGB_OR_GREY:
         encoder.has_own_normalisation = False
         normalise_from_data(encoder, images, workers, earlier=asdict(encoder.preprocessing))
-
-
-def normalisation_fits(encoder: Encoder, images: Images) -> bool:
-    measured = measure_bands(encoder, images)
-    return measured is None or measured.fits(encoder.preprocessing.mean, encoder.preprocessing.std)
 
 
 def check_bands(encoder: Encoder, images: Images) -> None:

@@ -28,9 +28,8 @@ _MAX_COPIES = 50
 _MAX_COPY_SHARE = 1 / 8
 # If more of the fitted images look like this, that is their nature. Open water and clear sky are nearly blank.
 _MAX_SHARES = {"blank": 0.25, "noise": 0.25, "nearly blank": 0.01}
-_STRANGER_COVERAGE = (
-    0.8  # Lower than for outliers, since a group that lies a little apart tells as much as a far image.
-)
+# Lower than for outliers, since a group that lies a little apart tells as much as one far image.
+_STRANGER_COVERAGE = 0.8
 _STRANGER_CHANCE = 0.002
 
 
@@ -66,13 +65,12 @@ class OutlierModel(NamedTuple):
 
     @classmethod
     def restore(cls, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> "OutlierModel | None":
-        """A model of format 1 has none, or scores by the distance to the cluster's mean alone."""
-        if (means := tensors.get("outlier_means")) is None:
+        """The inverse of `stored`, or None for a model file without one."""
+        if "outlier_means" not in tensors:
             return None
-        references = tensors.get("outlier_references", means[:0])
-        spreads = tensors.get("outlier_spreads", means.new_zeros(len(means)))
-        defects = tuple(header.get("outlier_defects", ()))
-        return cls(references, means, spreads, header.get("outlier_radius", 0), header["outlier_threshold"], defects)
+        references, means, spreads = (tensors[f"outlier_{name}"] for name in ("references", "means", "spreads"))
+        radius, threshold, defects = (header[f"outlier_{name}"] for name in ("radius", "threshold", "defects"))
+        return cls(references, means, spreads, radius, threshold, tuple(defects))
 
 
 def fit_outlier_model(

@@ -61,8 +61,7 @@ class Result:
     @cached_property
     def skipped(self) -> list[tuple[str, str]]:
         """The (id, reason) of every image that has no cluster."""
-        failed = [(self.inputs.ids[row], reason) for row, reason in self.failures]
-        return self.inputs.skipped + failed
+        return self.inputs.list_skipped(self.failures)
 
     @cached_property
     def sizes(self) -> np.ndarray:

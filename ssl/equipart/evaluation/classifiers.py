@@ -1,4 +1,4 @@
-"""Weighted nearest-neighbour accuracy (Wu et al. 2018), with the training features left on their ranks."""
+"""Classifiers that score frozen features against labels. The training features stay on their ranks."""
 
 import itertools
 import math
@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
-from equipart.common.console import ProgressDisplay
 from equipart.distributed import all_gather, all_gather_cat, generalized_all_gather, get_rank, reduce_dict
-from equipart.distributed.stop import stop_point, stoppable
+from equipart.distributed.stop import progress, progress_bar, unequal_work
 
 _MAX_QUERIES = 50_000  # for leave-one-out, whose cost would otherwise be quadratic
 _QUERY_CHUNK = 2048  # over all ranks
 _BLOCK_VALUES = {"cpu": 2**22, "cuda": 2**26}  # of features, or of similarities, at a time
+_PROBE_CHUNK_VALUES = 2**23
+_MAX_PROBE_CHUNK_ROWS = 16_384
 
 
 @torch.no_grad()
@@ -27,7 +28,7 @@ def knn_accuracy(
     temperature: float = 0.1,
     group: ProcessGroup | None = None,
 ) -> float:
-    """The accuracy of a kNN classifier on cosine similarity. Collective, and it copies only blocks of the features.
+    """The accuracy of weighted kNN on cosine similarity (Wu et al. 2018). Collective.
 
     Args:
         train: This rank's features [N, D] and labels [N], for any N. Rows labelled -1 are left out.
@@ -64,23 +65,19 @@ def knn_accuracy(
     num_chunks = math.ceil(num_queries / _QUERY_CHUNK)
     correct = 0
     chunks = zip(query_rows.tensor_split(num_chunks), query_ids.tensor_split(num_chunks), strict=True)
-    done = 0
-    with ProgressDisplay("kNN query", num_queries, delay=1) as progress:
-        for rows, own_ids in chunks:
-            queries = all_gather_cat(F.normalize(query_features[rows], dim=1), group)
-            own_positions = all_gather_cat(own_ids, group) - first_id
-            with stoppable(group, has_collectives=False):
-                similarity, neighbour_labels = _local_neighbours(queries, own_positions, train, labelled, k)
+    for rows, own_ids in progress(chunks, "kNN: chunk of queries", num_chunks, group=group):
+        queries = all_gather_cat(F.normalize(query_features[rows], dim=1), group)
+        own_positions = all_gather_cat(own_ids, group) - first_id
+        with unequal_work(group):
+            similarity, neighbour_labels = _local_neighbours(queries, own_positions, train, labelled, k)
 
-            similarity = torch.cat(all_gather(similarity, uniform_size=False, group=group), dim=1)
-            neighbour_labels = torch.cat(all_gather(neighbour_labels, uniform_size=False, group=group), dim=1)
-            similarity, nearest = similarity.topk(k, dim=1)
-            weights = (similarity / temperature).softmax(dim=1)
-            votes = weights.new_zeros(len(queries), num_classes)
-            votes.scatter_add_(1, neighbour_labels.gather(1, nearest), weights)
-            correct += int((votes.argmax(dim=1) == all_gather_cat(query_labels[rows], group)).sum())
-            done += len(queries)
-            progress.update(done)
+        similarity = torch.cat(all_gather(similarity, uniform_size=False, group=group), dim=1)
+        neighbour_labels = torch.cat(all_gather(neighbour_labels, uniform_size=False, group=group), dim=1)
+        similarity, nearest = similarity.topk(k, dim=1)
+        weights = (similarity / temperature).softmax(dim=1)
+        votes = weights.new_zeros(len(queries), num_classes)
+        votes.scatter_add_(1, neighbour_labels.gather(1, nearest), weights)
+        correct += int((votes.argmax(dim=1) == all_gather_cat(query_labels[rows], group)).sum())
     return correct / num_queries
 
 
@@ -96,8 +93,7 @@ def _local_neighbours(
     block_size = max(1, budget // max(features.shape[1], len(queries)))
     best_similarity = queries.new_empty(len(queries), 0)
     best_labels = labels.new_empty(len(queries), 0)
-    for start in range(0, len(labelled), block_size):
-        stop_point()
+    for start in progress(range(0, len(labelled), block_size), "kNN: block of neighbours"):
         rows = labelled[start : start + block_size]
         similarity = queries @ F.normalize(features[rows], dim=1).T
         columns = own_positions - start
@@ -112,12 +108,6 @@ def _local_neighbours(
     return best_similarity, best_labels
 
 
-# A linear probe on frozen features: logistic regression, solved by L-BFGS so that there is no learning rate.
-
-_CHUNK_VALUES = 2**23
-_MAX_CHUNK_ROWS = 16_384
-
-
 def linear_probe_accuracy(
     train: tuple[Tensor, Tensor],
     test: tuple[Tensor, Tensor],
@@ -126,7 +116,7 @@ def linear_probe_accuracy(
     num_iters: int = 200,
     group: ProcessGroup | None = None,
 ) -> float:
-    """The accuracy of logistic regression on standardised features. Collective.
+    """The accuracy of logistic regression on standardised features. L-BFGS needs no learning rate. Collective.
 
     Args:
         train: This rank's features [N, D] and labels [N], for any N. Rows labelled -1 are left out.
@@ -144,15 +134,14 @@ def linear_probe_accuracy(
     mean, scale = _standardisation(train, count, group)
     # The last column is the bias.
     weight = features.new_zeros(int(all_labels.max()) + 1, features.shape[1] + 1, requires_grad=True)
-    progress = ProgressDisplay("linear probe: pass", delay=1)
+    bar = progress_bar("linear probe: pass", group=group)
     passes = itertools.count(1)
 
     def logits(chunk: Tensor) -> Tensor:
         return F.linear((chunk - mean) * scale, weight[:, :-1], weight[:, -1])
 
     def objective() -> Tensor:
-        progress.update(next(passes))
-        stop_point()
+        bar.update(next(passes))
         weight.grad = torch.zeros_like(weight)
         loss = weight.new_zeros(())
         for chunk, targets in _labelled_chunks(train):
@@ -166,7 +155,7 @@ def linear_probe_accuracy(
         return totals["loss"] + penalty.detach()
 
     optimizer = torch.optim.LBFGS([weight], max_iter=num_iters, history_size=20, line_search_fn="strong_wolfe")
-    with progress, stoppable(group):
+    with bar:
         optimizer.step(objective)
     with torch.no_grad():
         is_correct = [logits(chunk).argmax(dim=1) == targets for chunk, targets in _labelled_chunks(test)]
@@ -190,6 +179,6 @@ def _standardisation(train: tuple[Tensor, Tensor], count: int, group: ProcessGro
 def _labelled_chunks(data: tuple[Tensor, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     """Features [n, D] and labels [n] of the labelled rows; one empty chunk if there are none."""
     features, labels = data
-    size = max(1, min(_MAX_CHUNK_ROWS, _CHUNK_VALUES // features.shape[1]))
+    size = max(1, min(_MAX_PROBE_CHUNK_ROWS, _PROBE_CHUNK_VALUES // features.shape[1]))
     for rows in (labels >= 0).nonzero()[:, 0].split(size):
         yield features[rows], labels[rows]

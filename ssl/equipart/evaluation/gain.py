@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from equipart.assign import spherical_kmeans
 from equipart.evaluation.classifiers import knn_accuracy
@@ -67,7 +66,7 @@ def gain_over_frozen(is_used: bool, frozen: Mapping[str, float], joined: Mapping
     return Gain("joined", f"{words}; against the labels, acc went from {frozen['acc']:.3f} to {joined['acc']:.3f}")
 
 
-def support(start: Tensor, end: Tensor, *, seed: int, group: ProcessGroup | None = None) -> float:
+def support(start: Tensor, end: Tensor, *, seed: int) -> float:
     """How well the starting features tell the final clusters apart, as a fraction of how well they tell their own.
 
     `start` and `end` are the encoder's features [N, D] of the same images. Useful training sharpens groups that
@@ -75,7 +74,7 @@ def support(start: Tensor, end: Tensor, *, seed: int, group: ProcessGroup | None
     """
 
     def accuracy_on_clusters_of(features: Tensor) -> float:
-        _, clusters, _ = spherical_kmeans(features, _CLUSTERS, _ITERS, seed=seed, restarts=_RESTARTS, group=group)
-        return knn_accuracy((start, clusters.long()), group=group)
+        _, clusters, _ = spherical_kmeans(features, _CLUSTERS, _ITERS, seed=seed, restarts=_RESTARTS)
+        return knn_accuracy((start, clusters.long()))
 
     return accuracy_on_clusters_of(end) / accuracy_on_clusters_of(start)

@@ -123,7 +123,6 @@ class HealthMonitor(nn.Module):
         self.register_buffer("previous", torch.full((size,), -1))
         self.register_buffer("collapsed_epochs", torch.tensor(0))
         self.matching = Matching()
-        self.register_load_state_dict_pre_hook(_upgrade_state)
 
     def observe(self, indices: np.ndarray, embeddings: Tensor) -> None:
         """Note the gathered embeddings [V, B, D] of the images `indices` [B]."""
@@ -169,12 +168,6 @@ class HealthMonitor(nn.Module):
             if nearest is not None:
                 self.previous[seen] = nearest
         return Health(verdict, figures, usage, int(self.collapsed_epochs))
-
-
-def _upgrade_state(monitor: HealthMonitor, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """Format 1 has `first_agreement` in place of `matching`."""
-    if state.pop(f"{prefix}first_agreement", None) is not None:
-        state |= monitor.matching.state_dict(prefix=f"{prefix}matching.")
 
 
 def spread(embeddings: Tensor) -> float:

@@ -179,6 +179,8 @@ def upgrade_tensors(path: Path, kind: str, tensors: Tensors, header: Record) -> 
         if header["architecture"]:
             _upgrade_inception(tensors, header["architecture"], prefix="encoder.")
         _upgrade_fitted(path.parent, tensors, header)
+    elif kind == "image record":
+        _upgrade_image_record(tensors, header)
 
 
 def _upgrade_health(tensors: Tensors) -> None:
@@ -189,6 +191,31 @@ def _upgrade_health(tensors: Tensors) -> None:
         tensors["health.matching.start"] = torch.full((256,), -1.0)
         tensors["health.matching.latest"] = torch.full((1024,), -1.0)
         tensors["health.matching.counts"] = torch.zeros(2, dtype=torch.long)
+
+
+def _upgrade_image_record(tensors: Tensors, header: Record) -> None:
+    """Format 1 kept a plain CRC-32 of each file, and of any other image one of its pixels."""
+    import numpy as np
+    import torch
+
+    from equipart_data.identity import UNKNOWN, Manifest, Parts
+
+    old = {name: tensor.numpy() for name, tensor in tensors.items()}
+    ids, outline = (
+        json.loads(zlib.decompress(old[name].tobytes())) if name in old else None for name in ("ids", "outline")
+    )
+    sizes, checksums, parts = old["sizes"], old["checksums"], None
+    if ids is not None:
+        parts = Parts("file", ids)
+        checksums = np.where(checksums == UNKNOWN, UNKNOWN, sizes.clip(0) << 32 | checksums)
+    elif outline is not None:
+        counts, shard_checksums = map(list, zip(*outline["shards"].values(), strict=True))
+        parts = Parts("shard", list(outline["shards"]), counts, shard_checksums, outline["block_sizes"])
+    manifest = Manifest(
+        header["count"], header["fingerprint"], parts, old["sample"], checksums, sizes, is_of_pixels=ids is None
+    )
+    tensors.clear()
+    tensors.update({name: torch.from_numpy(array) for name, array in manifest.to_arrays().items()})
 
 
 def _upgrade_outliers(tensors: Tensors, header: Record) -> None:

@@ -1,6 +1,5 @@
-"""Global batches, cut into micro-batches and then into the ranks' shards."""
+"""How training gets its images: global batches, cut into micro-batches and then into the ranks' shards."""
 
-import copy
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,26 +14,118 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from equipart.clusters.inputs import check_mostly_readable
-from equipart.common.console import warn
 from equipart.common.schema import TrainSettings
 from equipart.distributed import generalized_all_gather, get_rank, get_world_size, share
-from equipart.storage.ownership import RECORDS_FOLDER
+from equipart.storage.result_folder import PRIVATE_FOLDER
 from equipart.training.logging.profiling import Stopwatch
 from equipart.training.optim.schedules import Schedule
 from equipart_data import Blocks, ImageBatch, Images, Loader, Source, epoch_batches
-from equipart_data.images import DecodedImages, FetchedImages
-from equipart_data.loading.cache import ImageCache
-
-# Counting the images that training could not read, and stopping when that is most of them.
+from equipart_data.images import DecodedImages
+from equipart_data.loading.cache import delete_caches
 
 _MIN_READS = 200  # before concluding that most images are unreadable
 _WINDOW_READS = 2000  # Only the latest reads count, so that an outage late in a long run is noticed too.
 _WINDOW_BLOCKS = 64  # In block order, one damaged shard's failures come together, and would look like an outage.
 _MAX_LISTED = 100
+_CACHE_SIDE_IN_VIEWS = 4  # enough for a small crop
+_MAX_CACHE_BYTES = 2**32
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Usually the whole global batch."""
+
+    images: ImageBatch  # this rank's shard
+    indices: np.ndarray  # [B]: all ranks' readable images, in gathered order
+    sizes: list[int]  # of each rank's shard
+
+
+class BatchIterator:
+    """The order follows from the seed and the epoch alone, and so is the same on any number of ranks."""
+
+    def __init__(
+        self, loader: Loader, schedule: Schedule, *, seed: int, micro_batch_size: int | None, group: ProcessGroup | None
+    ) -> None:
+        self.loader = loader
+        self.schedule = schedule
+        self.seed = seed
+        self.group = group
+        self.micro_batch_size = micro_batch_size or schedule.batch_size
+        self.waiting = Stopwatch(loader.device)  # for images, and for their views
+        self.failures = ReadFailures(loader.images.ids, loader.blocks)
+
+    def from_step(self, start: int) -> Iterator[list[MicroBatch]]:
+        """The batches from zero-based step `start` to the end of the run."""
+        return self._load(self._order(start), is_counted=True)
+
+    def preview(self, steps: int) -> Iterator[list[MicroBatch]]:
+        """The run's first batches. Their failures are counted when training comes to them."""
+        return self._load(islice(self._order(0), steps), is_counted=False)
+
+    def _order(self, start: int) -> Iterator[np.ndarray]:
+        steps_per_epoch = self.schedule.steps_per_epoch
+        first_epoch, offset = divmod(start, steps_per_epoch)
+
+        def batches() -> Iterator[np.ndarray]:
+            for epoch in range(first_epoch, self.schedule.epochs):
+                yield from self._epoch(epoch)[:steps_per_epoch]
+
+        return islice(batches(), offset, None)
+
+    def whole_data(self) -> Iterator[list[MicroBatch]]:
+        """Every image once, shuffled so that batch statistics are those of training."""
+        order = np.concatenate(self._epoch(0))
+        return self._load(iter(np.array_split(order, len(order) // self.schedule.batch_size)), is_counted=True)
+
+    def _epoch(self, epoch: int) -> list[np.ndarray]:
+        schedule = self.schedule
+        return epoch_batches(
+            schedule.num_images, schedule.batch_size, seed=self.seed, epoch=epoch, blocks=self.loader.blocks
+        )
+
+    def _split(self, batch: np.ndarray) -> list[list[np.ndarray]]:
+        """Indices by micro-batch and rank. Micro-batches are even, as batch norm cannot take a remainder of one."""
+        world_size = get_world_size(self.group)
+        shards = []
+        for indices in np.array_split(batch, math.ceil(len(batch) / self.micro_batch_size)):
+            shards.append([indices[share(len(indices), rank, world_size)] for rank in range(world_size)])
+        return shards
+
+    def _load(self, batches: Iterator[np.ndarray], *, is_counted: bool) -> Iterator[list[MicroBatch]]:
+        rank = get_rank(self.group)
+        ahead, batches = tee(batches)  # The loader reads ahead.
+        loaded = self.loader.load(shards[rank] for batch in ahead for shards in self._split(batch))
+        for batch in batches:
+            all_shards = self._split(batch)
+            with self.waiting.running():
+                local = list(islice(loaded, len(all_shards)))
+                failed = _gather_failures(local) if self.loader.images.can_fail else {}
+            if is_counted and self.loader.images.can_fail:
+                self.failures.record(len(batch), failed)
+
+            micro_batches = []
+            for images, shards in zip(local, all_shards, strict=True):
+                if failed:
+                    shards = [shard[~np.isin(shard, list(failed))] for shard in shards]
+                sizes = [len(shard) for shard in shards]
+                if any(sizes):
+                    micro_batches.append(MicroBatch(images, np.concatenate(shards), sizes))
+            yield micro_batches
+
+
+def _gather_failures(local: list[ImageBatch]) -> dict[int, str]:
+    """The images of this batch that some rank could not read, with the reasons."""
+    failures: dict[int, str] = {}
+    for rank_failures in generalized_all_gather([failure for images in local for failure in images.failures]):
+        failures.update(rank_failures)
+    return failures
 
 
 class ReadFailures:
-    """The same on all ranks. `ids` names the images, and `blocks` says that they come in the order of those blocks."""
+    """Counts the images that training could not read, and stops it when that is most of them. The same on all ranks.
+
+    `ids` names the images, and `blocks` says that they come in the order of those blocks.
+    """
 
     def __init__(self, ids: Sequence[str], blocks: Blocks | None = None) -> None:
         self.failed_reads = 0
@@ -84,137 +175,28 @@ class ReadFailures:
             self.failed_reads = int(state["failed_reads"])
 
 
-@dataclass(frozen=True)
-class MicroBatch:
-    """Usually the whole global batch."""
-
-    images: ImageBatch  # this rank's shard
-    indices: np.ndarray  # [B]: all ranks' readable images, in gathered order
-    sizes: list[int]  # of each rank's shard
-
-
-class BatchIterator:
-    def __init__(
-        self, loader: Loader, schedule: Schedule, *, seed: int, micro_batch_size: int | None, group: ProcessGroup | None
-    ) -> None:
-        self.loader = loader
-        self.schedule = schedule
-        self.seed = seed
-        self.group = group
-        self.micro_batch_size = micro_batch_size or schedule.batch_size
-        self.waiting = Stopwatch(loader.device)  # for images, and for their views
-        self.failures = ReadFailures(loader.images.ids, loader.blocks)
-
-    def from_step(self, start: int) -> Iterator[list[MicroBatch]]:
-        """The batches from zero-based step `start` to the end of the run."""
-        return self._load(self._order(start), self.failures)
-
-    def preview(self, steps: int) -> Iterator[list[MicroBatch]]:
-        """The run's first batches. Their failures are counted when training comes to them."""
-        return self._load(islice(self._order(0), steps), None)
-
-    def _order(self, start: int) -> Iterator[np.ndarray]:
-        steps_per_epoch = self.schedule.steps_per_epoch
-        first_epoch, offset = divmod(start, steps_per_epoch)
-
-        def batches() -> Iterator[np.ndarray]:
-            for epoch in range(first_epoch, self.schedule.epochs):
-                yield from self._epoch(epoch)[:steps_per_epoch]
-
-        return islice(batches(), offset, None)
-
-    def whole_data(self) -> Iterator[list[MicroBatch]]:
-        """Every image once, shuffled so that batch statistics are those of training."""
-        order = np.concatenate(self._epoch(0))
-        return self._load(iter(np.array_split(order, len(order) // self.schedule.batch_size)), self.failures)
-
-    def _epoch(self, epoch: int) -> list[np.ndarray]:
-        schedule = self.schedule
-        return epoch_batches(
-            schedule.num_images, schedule.batch_size, seed=self.seed, epoch=epoch, blocks=self.loader.blocks
-        )
-
-    def _split(self, batch: np.ndarray) -> list[list[np.ndarray]]:
-        """Indices by micro-batch and rank. Micro-batches are even, as batch norm cannot take a remainder of one."""
-        world_size = get_world_size(self.group)
-        shards = []
-        for indices in np.array_split(batch, math.ceil(len(batch) / self.micro_batch_size)):
-            shards.append([indices[share(len(indices), rank, world_size)] for rank in range(world_size)])
-        return shards
-
-    def _load(self, batches: Iterator[np.ndarray], record: ReadFailures | None) -> Iterator[list[MicroBatch]]:
-        rank = get_rank(self.group)
-        ahead, batches = tee(batches)  # The loader reads ahead.
-        loaded = self.loader.load(shards[rank] for batch in ahead for shards in self._split(batch))
-        for batch in batches:
-            all_shards = self._split(batch)
-            with self.waiting.running():
-                local = list(islice(loaded, len(all_shards)))
-                failed = _gather_failures(local) if self.loader.images.can_fail else {}
-            if record is not None and self.loader.images.can_fail:
-                record.record(len(batch), failed)
-
-            micro_batches = []
-            for images, shards in zip(local, all_shards, strict=True):
-                if failed:
-                    shards = [shard[~np.isin(shard, list(failed))] for shard in shards]
-                sizes = [len(shard) for shard in shards]
-                if any(sizes):
-                    micro_batches.append(MicroBatch(images, np.concatenate(shards), sizes))
-            yield micro_batches
-
-
-def _gather_failures(local: list[ImageBatch]) -> dict[int, str]:
-    """The images of this batch that some rank could not read, with the reasons."""
-    failures: dict[int, str] = {}
-    for rank_failures in generalized_all_gather([failure for images in local for failure in images.failures]):
-        failures.update(rank_failures)
-    return failures
-
-
-# Whether a run shuffles all its images, or blocks of them.
-
-
-def resolve_shuffle(train: dict[str, Any], images: Images, *, is_resumed: bool) -> None:
-    """Write what follows from the storage into the config's section `train`. An `auto` that stays means `all`."""
-    shuffle = train.get("shuffle", "auto")
-    if isinstance(images, FetchedImages) and images.needs_block_order:
-        # A run that has moved from a disk to an object store keeps its order.
-        if shuffle == "auto" and (images.is_packed or not is_resumed):
-            train["shuffle"] = "blocks"
-        elif shuffle != "blocks":
-            cost = "decoding a whole block" if images.is_packed else "a request"
-            warn(f"in this order each image costs {cost}; train.shuffle=blocks is faster")
-    if train.get("shuffle") == "blocks" and train.get("shuffle_window") is None:
-        train["shuffle_window"] = images.blocks().window
-
-
 def shuffled_blocks(options: TrainSettings, images: Images) -> Blocks | None:
+    """The blocks to shuffle, or None to shuffle all images."""
     if options.shuffle != "blocks":
         return None
     blocks = images.blocks()
     return replace(blocks, window=options.shuffle_window or blocks.window)
 
 
-# `train.cache_images`: a small network would otherwise spend most of its time decoding large photographs.
-
-_SIDE_IN_VIEWS = 4  # enough for a small crop
-_MAX_BYTES = 2**32
-
-
 def with_run_cache(source: Source, run_dir: Path, view_size: int) -> Source:
-    """`source` with a cache of its training images in `run_dir`, unless it has one, needs none, or is too large."""
+    """`train.cache_images`: a small network would otherwise spend most of its time decoding large photographs.
+
+    The training images get a cache in `run_dir`, unless they have one, need none, or are too many.
+    """
     train = source.splits["train"]
-    if not isinstance(train.images, DecodedImages) or train.images.cache or train.images.size:
+    images = train.images
+    side = _CACHE_SIDE_IN_VIEWS * view_size
+    is_too_large = len(images) * side**2 * images.channels > _MAX_CACHE_BYTES
+    if not isinstance(images, DecodedImages) or images.cache or images.size or is_too_large:
         return source
-    images = copy.copy(train.images)
-    side = _SIDE_IN_VIEWS * view_size
-    if len(images) * side**2 * images.channels > _MAX_BYTES:
-        return source
-    images.cache = ImageCache(run_dir / RECORDS_FOLDER, side, images.channels, str(images.decoder))
-    return replace(source, splits=source.splits | {"train": replace(train, images=images)})
+    cached = replace(train, images=images.with_cache(run_dir / PRIVATE_FOLDER, side))
+    return replace(source, splits=source.splits | {"train": cached})
 
 
 def delete_run_cache(run_dir: Path) -> None:
-    for path in run_dir.glob(f"{RECORDS_FOLDER}/images-*.bin"):
-        path.unlink()
+    delete_caches(run_dir / PRIVATE_FOLDER)

@@ -1,9 +1,7 @@
-"""The end of a run: its encoder, and then its clusters, their report and the model that made them."""
+"""The end of a run: its encoder, its clusters and report, and the verdict on what training did. All is collective."""
 
 import math
-from collections.abc import Callable
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,77 +9,84 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from equipart.clusters.embed import Features, open_loader
+from equipart.clusters.embed import Features
+from equipart.clusters.folder.history import carry_names_by_id
 from equipart.clusters.folder.output import SKIPPED_FILE, warn_of_skipped, write_results
-from equipart.clusters.inputs import BAD_EMBEDDING
-from equipart.clusters.model import ClusterModel, unfitted_model
+from equipart.clusters.inputs import UnusableFeatures
+from equipart.clusters.model import reading_options
+from equipart.clusters.result import Result
 from equipart.common.console import warn
-from equipart.distributed import all_gather_cat, generalized_all_gather, on_rank0
+from equipart.distributed import all_gather_cat, on_rank0
+from equipart.distributed.groups import acting_alone
 from equipart.errors import InputError
 from equipart.evaluation.gain import MIN_IMAGES, gain_by_labels, gain_by_support, gain_over_frozen, support
 from equipart.evaluation.health import ADVICE, spread
-from equipart.models import save_encoder
-from equipart.models.encoder import ENCODER_FILE
-from equipart.storage.ownership import replacing
-from equipart.storage.records import BASELINE_FILE
-from equipart.storage.staging import staged
+from equipart.models import Encoder, save_encoder
+from equipart.storage.records import BASELINE_FILE, ENCODER_FILE
 from equipart.storage.tensor_file import load_tensors, save_tensors
-from equipart.training.logging.logger import Logger
-from equipart.training.run import Run
+from equipart.training.logging.logger import MetricsLogger
+from equipart.training.run import Run, join_frozen
 from equipart.training.run_folder import RunFolder
-from equipart.training.scoring import cluster_and_score, embed_run, final_precision, make_scorer, tagged_scores
+from equipart.training.run_images import digest_scored_data
+from equipart_data.loading.loader import open_loader
+
+_BASELINE_IMAGES = 2048
+_COLLAPSE_IMAGES = 64
+_ROUNDING = 1e-5
+_IDENTICAL = "The images are identical, so there is nothing to learn or to cluster. Check data.root."
 
 
-def finish_run(
-    run: Run, folder: RunFolder, logger: Logger, step: int, after_batch: Callable[[], None]
-) -> dict[str, Any]:
-    """Write the results, and return the fields to add to the summary. Collective."""
-    encoder = run.result().encoder
+def finish_run(run: Run, folder: RunFolder, logger: MetricsLogger, step: int) -> dict[str, Any]:
+    """Write the results of the run after `step` steps, and return the fields to add to the summary."""
+    scorer = run.scorer
+    network = run.result()
+    on_rank0(_write_encoder, folder, network.encoder)  # First, as clustering may run out of memory.
 
-    def write_encoder() -> None:
-        with replacing(folder.path / ENCODER_FILE) as partial:
-            save_encoder(encoder, partial)
+    with run.eval_mode():
+        encoder, head = network.encoder, run.head_to_cluster(network)
+        if run.frozen is not None:
+            encoder, head = join_frozen(run.frozen, encoder).to(run.device, run.precision.weights), None
+        features = run.embed(encoder)
+        try:
+            result = scorer.cluster(features, head, for_report=True)
+        except UnusableFeatures as error:  # Training never sees what its last step did to the encoder.
+            raise diverged(run, folder, step, error.args[0]) from None
+        scores = scorer.score(features, result, linear_probe=run.settings.eval.linear_probe)
 
-    on_rank0(write_encoder)  # First, as clustering may run out of memory.
-
-    features = embed_run(run, after_batch)
-    fields = check_final_features(run, folder, step, features)
-    result, scores = cluster_and_score(run, features, linear_probe=run.settings.eval.linear_probe, for_report=True)
-    fields |= {"clusters": result.k, "root": run.inputs.root}
+    fields = _check_collapse(run, folder.summary, features) | {"clusters": result.k, "root": run.inputs.root}
     if scores:
         fields |= {"split": run.inputs.scored_split, **scores}
     if run.frozen is not None:
-        fields |= {"precision": final_precision(run).name} | compare_with_frozen(run, features, result.model, scores)
+        fields |= _compare_with_frozen(run, run.frozen.dim, features, result)
     elif run.has_baseline:
-        fields |= compare_with_baseline(run, folder.path, features, folder.summary | fields)
+        fields |= _compare_with_baseline(run, folder, features, folder.summary | fields)
     del features  # The report takes their place in memory.
-    with run.stop_request.honoured():
-        result = result.with_duplicates()
 
-    title = folder.path.absolute().name
-    facts = {
-        "Encoder": (result.model.encoder or encoder).name,
-        "Method": type(run.method).__name__,
-        "Step": f"{step:,}",
-    }
-
-    def write() -> int:
-        with staged(folder.path) as staging:
-            write_results(result, staging, title=title, facts=facts, scores=scores)
-        return len(result.skipped)
-
-    fields["skipped"] = on_rank0(write)
-    warn_of_skipped(result, folder.path / SKIPPED_FILE)
-    logger.amend_metrics(step, tagged_scores(run, scores))
+    result = result.with_duplicates()
+    result.model.encoder = encoder
+    column = {"image_column": run.settings.config["data"].get("image_column")}  # `data.suffixes` is for training alone.
+    result.model.reading = reading_options(run.inputs.images["train"], column)
+    facts = {"Encoder": encoder.name, "Method": type(run.method).__name__, "Step": f"{step:,}"}
+    fields["skipped"] = on_rank0(_write_results, folder, result, facts, scores)
+    logger.amend_metrics(step, scorer.tag(scores))
     logger.log_clusters(step, result, run.settings.seed)
-    return fields
+    return fields | {"scored_data": digest_scored_data(run.inputs)}
 
 
-# The cause, when a run's numbers are not finite or its features are the same for all images.
+def measure_baseline(run: Run, folder: RunFolder) -> dict[str, float]:
+    """Before training pretrained weights: store a sample's features, and return the scores if there are labels."""
+    has_labels = run.inputs.has_labels(run.inputs.scored_split)
+    rows = _baseline_rows(run)
+    with run.eval_mode():
+        features = run.embed(run.result().encoder, None if has_labels else rows)
+    indices, values = _gather_sample(run, features, rows)
 
-_COLLAPSE_SAMPLE_SIZE = 64
-_ROUNDING = 1e-5
-_IDENTICAL = "The images are identical, so there is nothing to learn or to cluster. Check data.root."
+    def save() -> None:
+        with folder.files.write(BASELINE_FILE) as partial:
+            save_tensors(partial, "baseline", {"indices": indices.cpu(), "features": values.float().cpu()}, {})
+
+    on_rank0(save)
+    return run.scorer.score(features, run.scorer.cluster(features)) if has_labels else {}  # The head is still random.
 
 
 def diverged(run: Run, folder: RunFolder, step: int, symptom: str) -> InputError:
@@ -100,22 +105,29 @@ def diverged(run: Run, folder: RunFolder, step: int, symptom: str) -> InputError
     )
 
 
-def check_final_features(run: Run, folder: RunFolder, step: int, features: Features) -> dict[str, Any]:
-    """The fields to add to the summary. Training never sees what its last step did to the encoder. Collective."""
-    unusable = sum(reason.startswith(BAD_EMBEDDING) for _, reason in features.failures)
-    unusable, usable = np.sum(generalized_all_gather((unusable, len(features.rows)), run.setup.group), axis=0)
-    if unusable > usable:
-        symptom = f"the encoder gives NaN, infinity or only zeros for {unusable} of {unusable + usable} images"
-        raise diverged(run, folder, step, symptom)
+def _write_encoder(folder: RunFolder, encoder: Encoder) -> None:
+    with folder.files.write(ENCODER_FILE) as partial:
+        save_encoder(encoder, partial)
 
-    rows = np.unique(np.linspace(0, run.setup.num_images - 1, _COLLAPSE_SAMPLE_SIZE).astype(int))
-    is_sampled = torch.as_tensor(np.isin(features.rows, rows), device=run.device)
-    sample = all_gather_cat(features.values[is_sampled], run.setup.group)
+
+def _write_results(folder: RunFolder, result: Result, facts: dict[str, str], scores: dict[str, float]) -> int:
+    """Return the number of skipped images."""
+    with folder.files.write_set() as staging:
+        names = carry_names_by_id(result, folder.path, staging)
+        write_results(result, staging, names=names, title=folder.path.absolute().name, facts=facts, scores=scores)
+    warn_of_skipped(result, folder.path / SKIPPED_FILE)
+    return len(result.skipped)
+
+
+def _check_collapse(run: Run, summary: dict[str, Any], features: Features) -> dict[str, Any]:
+    """A new `health` for the summary if all images have the same features, which may be the images' own fault."""
+    rows = np.unique(np.linspace(0, run.setup.num_images - 1, _COLLAPSE_IMAGES).astype(int))
+    _, sample = _gather_sample(run, features, rows)
     if len(sample) < 2 or spread(F.normalize(sample.double())) > _ROUNDING:
         return {}
-    health = folder.summary.get("health", {})
+    health = summary.get("health", {})
     verdict, advice = "collapsed", ADVICE["collapsed"]
-    if on_rank0(lambda: _are_identical(run, rows)):
+    if on_rank0(_are_identical, run, rows):
         verdict, advice = "stalled", _IDENTICAL
     if health.get("advice") != advice:
         warn(f"the run has {verdict}. {advice}")
@@ -131,27 +143,21 @@ def _are_identical(run: Run, rows: np.ndarray) -> bool:
     return bool((pixels == pixels[:1]).all())
 
 
-# A run from pretrained weights is measured before its first step, and compared with that at its end.
-
-_SAMPLE_SIZE = 2048
-
-
-def measure_baseline(run: Run, run_dir: Path, after_batch: Callable[[], None]) -> dict[str, float]:
-    """Store the features of a sample of the training images, and return the scores if there are labels. Collective."""
-    has_labels = run.inputs.has_labels(run.inputs.scored_split)
-    features = embed_run(run, after_batch, rows=None if has_labels else _sample_rows(run))
-    sample = _gather_sample(run, features)
-    on_rank0(lambda: _save_sample(run_dir, sample))
-    if not has_labels:
-        return {}
-    _, scores = cluster_and_score(run, features, use_head=False)  # The head is still random.
-    return scores
+def _compare_with_frozen(run: Run, frozen_dim: int, features: Features, result: Result) -> dict[str, Any]:
+    """The summary's `gain` over the frozen encoder, whose features are the first `frozen_dim`, and its scores."""
+    blend = result.model.blend
+    is_used = blend is None or blend.spans[-1].stop > frozen_dim  # whether the clusters use the trained features
+    joined = on_rank0(lambda: result.scores)
+    fields: dict[str, Any] = {"precision": run.scorer.precision.name}
+    if joined:
+        frozen = replace(features, values=features.values[:, :frozen_dim])
+        fields["initial"] = run.scorer.score(frozen, run.scorer.cluster(frozen) if is_used else result)
+    return fields | {"gain": asdict(gain_over_frozen(is_used, fields.get("initial", {}), joined))}
 
 
-def compare_with_baseline(run: Run, run_dir: Path, features: Features, summary: dict[str, Any]) -> dict[str, Any]:
-    """The fields to add to the final `summary`: `gain`, and a new `health` if training did harm. Collective."""
-    sample = _gather_sample(run, features)
-    figure = on_rank0(lambda: _support(run, run_dir, sample))
+def _compare_with_baseline(run: Run, folder: RunFolder, features: Features, summary: dict[str, Any]) -> dict[str, Any]:
+    """The final `summary`'s `gain` over the weights that the run began with, and a new `health` if it did harm."""
+    figure = on_rank0(_measure_support, run, folder, *_gather_sample(run, features, _baseline_rows(run)))
     # Clusters of the head's output would tell as much of the head as of the encoder.
     names = ["knn", "nmi"] if run.settings.eval.cluster_on == "encoder" else ["knn"]
     if end := {name: summary[name] for name in names if name in summary and name in summary.get("initial", {})}:
@@ -170,55 +176,26 @@ def compare_with_baseline(run: Run, run_dir: Path, features: Features, summary: 
     return fields
 
 
-def _save_sample(run_dir: Path, sample: dict[str, Tensor]) -> None:
-    with replacing(run_dir / BASELINE_FILE) as partial:
-        save_tensors(partial, "baseline", sample, {})
-
-
-def _sample_rows(run: Run) -> np.ndarray:
-    total = run.setup.num_images
-    return np.arange(0, total, math.ceil(total / _SAMPLE_SIZE))
-
-
-def _gather_sample(run: Run, features: Features) -> dict[str, Tensor]:
-    """The `indices` [N] of the sample's readable images, and their float32 `features` [N, D], on the CPU."""
-    is_sampled = torch.as_tensor(np.isin(features.rows, _sample_rows(run)), device=run.device)
-    rows = torch.as_tensor(features.rows, device=run.device)
-    return {
-        "indices": all_gather_cat(rows[is_sampled], run.setup.group).cpu(),
-        "features": all_gather_cat(features.values[is_sampled], run.setup.group).float().cpu(),
-    }
-
-
-def _support(run: Run, run_dir: Path, end: dict[str, Tensor]) -> float | None:
+@acting_alone()
+def _measure_support(run: Run, folder: RunFolder, indices: Tensor, features: Tensor) -> float | None:
+    """Compare the final `features` [N, D] of the images `indices` [N] with the stored ones, if there are enough."""
     try:
-        start, _ = load_tensors(run_dir / BASELINE_FILE, "baseline")
+        start, _ = load_tensors(folder.path / BASELINE_FILE, "baseline")
     except InputError:
         return None
-    before = start["features"][torch.isin(start["indices"], end["indices"])]
-    after = end["features"][torch.isin(end["indices"], start["indices"])]
-    if len(after) < MIN_IMAGES:
-        return None
-    return support(before.to(run.device), after.to(run.device), seed=run.settings.seed, group=run.rank0_group)
+    start_indices = start["indices"].to(run.device)
+    before = start["features"].to(run.device)[torch.isin(start_indices, indices)]
+    after = features[torch.isin(indices, start_indices)].float()
+    return support(before, after, seed=run.settings.seed) if len(after) >= MIN_IMAGES else None
 
 
-# `eval.frozen_encoder`: a run's clusters are those of `equipart cluster`, unless its own features add to them.
+def _baseline_rows(run: Run) -> np.ndarray:
+    total = run.setup.num_images
+    return np.arange(0, total, math.ceil(total / _BASELINE_IMAGES))
 
 
-def compare_with_frozen(run: Run, features: Features, model: ClusterModel, scores: dict[str, float]) -> dict[str, Any]:
-    """The fields to add to the summary. `model` was fitted to the joined `features`, and has `scores`. Collective."""
-    assert run.frozen is not None
-    frozen_dim = run.frozen.dim
-    is_used = model.blend is None or model.blend.spans[-1].stop > frozen_dim
-    initial: dict[str, float] = {}
-    if scores:
-        with run.stop_request.honoured():
-            frozen_features = replace(features, values=features.values[:, :frozen_dim])
-            scorer = make_scorer(run)
-            if is_used:
-                _, initial = scorer.cluster_and_score(unfitted_model(None, None), frozen_features, linear_probe=False)
-            else:  # The clusters are the same.
-                initial = {name: score for name, score in scores.items() if name != "linear"}
-                initial |= scorer.classifier_scores(frozen_features, linear_probe=False)
-    fields = {"gain": asdict(gain_over_frozen(is_used, initial, scores))}
-    return fields | {"initial": initial} if initial else fields
+def _gather_sample(run: Run, features: Features, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Those [N] of `rows` that have features on some rank, and the features [N, D]."""
+    is_sampled = torch.as_tensor(np.isin(features.rows, rows), device=run.device)
+    sampled_rows = torch.as_tensor(features.rows, device=run.device)[is_sampled]
+    return all_gather_cat(sampled_rows, run.setup.group), all_gather_cat(features.values[is_sampled], run.setup.group)

@@ -1,8 +1,4 @@
-"""`parallel.shard`: FSDP2 splits the weights of the student and the teacher among the ranks.
-
-A block's weights are gathered only while it runs. Whatever a method has outside its `Network`s stays whole on every
-rank, since its loss reads such weights, the prototypes above all, without calling their module.
-"""
+"""Two ways to train a model that is too large for one device: sharded weights, and recomputed activations."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -26,7 +22,12 @@ from equipart.models.layers import find_blocks
 
 
 class ShardedMethod:
-    """Shards `method` in place, and stands in for its forward pass, as DistributedDataParallel would. Collective."""
+    """`parallel.shard`: FSDP2 splits the weights of `method`'s networks among the ranks, in place. Collective.
+
+    It stands in for the forward pass, as DistributedDataParallel would. A block's weights are gathered only while it
+    runs. Whatever a method has outside its `Network`s stays whole on every rank, since its loss reads such weights, the
+    prototypes above all, without calling their module.
+    """
 
     def __init__(self, method: Method, device: torch.device) -> None:
         self._method = method
@@ -82,11 +83,11 @@ def _without_weights(network: Network) -> Network:
     return copy.deepcopy(network, memo=placeholders)
 
 
-# `train.activation_checkpointing`: each block keeps only its input, and runs again in the backward pass.
-
-
 def recompute_blocks(backbone: nn.Module) -> None:
-    """In place, and without a wrapper module, which would rename the weights."""
+    """`train.activation_checkpointing`: each block keeps only its input, and runs again in the backward pass.
+
+    It works in place, and without a wrapper module, which would rename the weights.
+    """
     for block in find_blocks(backbone) or [backbone]:
         block.forward = partial(_checkpointed, block.forward)
 

@@ -1,30 +1,31 @@
-"""Building the parts of a run from its settings."""
+"""A run in memory: the parts that are built from its settings, and their state."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from equipart.clusters.commands.encoders import DEFAULT_POOLING, EncoderChoice
-from equipart.clusters.embed import open_loader
+from equipart.clusters.embed import Features
 from equipart.clusters.inputs import Inputs, with_scored_split
 from equipart.clusters.normalisation import normalise_again, normalise_from_data
 from equipart.common.precision import Precision
 from equipart.common.seeding import seed_torch
-from equipart.distributed import convert_batch_norm, get_world_size, new_group
+from equipart.distributed import convert_batch_norm, get_world_size
 from equipart.distributed.batch_norm.layers import batch_norm_group
 from equipart.distributed.shards import split_like
-from equipart.distributed.stop import StopRequest
 from equipart.errors import InputError, add_memory_advice, is_out_of_memory, memory_advice
 from equipart.evaluation.health import HealthMonitor
 from equipart.methods import Method, Setup
-from equipart.models import Encoder, Network
+from equipart.models import Encoder, Head, Network
 from equipart.models.drop_path import draw_per_image
 from equipart.models.encoder import join_encoders
 from equipart.spatial import convert_network, halo_exchanger, spatial_groups
@@ -32,21 +33,21 @@ from equipart.storage.tensor_file import under_prefix, with_prefix
 from equipart.training.batches import BatchIterator, ReadFailures, shuffled_blocks
 from equipart.training.checkpoints import (
     Checkpoint,
-    copy_networks,
-    encoder_of_checkpoint,
-    load_initial,
+    Checkpoints,
     state_to_load,
     state_to_store,
 )
 from equipart.training.config.fit_to_data import count_clusters
-from equipart.training.config.limits import advice_for_encoder, advice_for_method, advice_for_step
+from equipart.training.config.limits import advice_for_embedding, advice_for_encoder, advice_for_method, advice_for_step
 from equipart.training.config.recipe import is_pretrained
 from equipart.training.config.settings import Settings
 from equipart.training.memory import ShardedMethod, recompute_blocks
 from equipart.training.optim.optimizer import ScheduledOptimizer
 from equipart.training.optim.schedules import Schedule
-from equipart_data import MultiCrop, Source
+from equipart.training.scoring import Scorer, scoring_precision
+from equipart_data import Images, MultiCrop, Source
 from equipart_data.augment.views import Augmentation
+from equipart_data.loading.loader import open_loader
 
 
 class Run:
@@ -73,11 +74,9 @@ class Run:
         data_group = None
         if settings.parallel.spatial > 1:
             self._spatial_group, data_group = spatial_groups(settings.parallel.spatial)
-        self.frozen = self._make_frozen_encoder()
+        # It is needed only at the end, but a missing one must not cost the training before that.
+        self.frozen = build_frozen_encoder(settings, self.inputs)
         self.has_baseline = is_pretrained(settings.config["encoder"]) and self.frozen is None
-        fits_on_rank0 = settings.eval.fits_as_cluster_does or self.has_baseline
-        self.stop_request = StopRequest(data_group)
-        self.rank0_group = new_group([0]) if fits_on_rank0 else None
 
         self.setup = Setup(
             num_images=len(images),
@@ -89,7 +88,7 @@ class Run:
             group=data_group,
         )
         with memory_advice(advice_for_method(settings.config)):
-            self.method = self._make_method(view_size, images.channels, checkpoint)
+            self.method = self._make_method(checkpoint)
             self.has_dropping_layers = draw_per_image(self.method)
             is_sharded = settings.parallel.shard and get_world_size() > 1
             self.sharded = ShardedMethod(self.method, device) if is_sharded else None
@@ -98,16 +97,13 @@ class Run:
 
         preprocessing = self.method.student.encoder.preprocessing
         is_whole = preprocessing.crop_fraction is None
-        if self.frozen is not None and not is_whole:  # A run that crops does so for both of its encoders.
-            self.frozen.preprocessing = replace(
-                self.frozen.preprocessing, crop_fraction=self.frozen.preprocessing.crop_fraction or 1.0
-            )
         augment = self._make_augmentation()
         self.views = MultiCrop(settings.views, preprocessing.mean, preprocessing.std, augment, squash=is_whole)
         self.loader = open_loader(images, device, view_size, options.workers, shuffled_blocks(options, images))
         self.batches = BatchIterator(
             self.loader, self.schedule, seed=settings.seed, micro_batch_size=options.micro_batch_size, group=data_group
         )
+        self.scorer = self._make_scorer()
         self._warn_of_unreached_phases()
         if checkpoint is not None:
             self.load_state_dict(checkpoint.state)
@@ -141,11 +137,20 @@ class Run:
         """The network to evaluate and save, with all of its weights on this rank. Collective."""
         return self.method.result if self.sharded is None else self.sharded.whole_result()
 
-    @cached_property
-    def joined_encoder(self) -> Encoder:
-        """After the last step: the frozen encoder joined by the trained one. Collective."""
-        assert self.frozen is not None
-        return join_encoders([self.frozen, self.result().encoder]).to(self.device, self.precision.weights)
+    def head_to_cluster(self, network: Network) -> Head | None:
+        return network.head if self.settings.eval.cluster_on == "head" and self.frozen is None else None
+
+    def embed(self, encoder: Encoder, rows: np.ndarray | None = None, *, may_use_cache: bool = False) -> Features:
+        """`Scorer.embed`, with advice on the run's settings if memory runs out."""
+        with memory_advice(advice_for_embedding(self.settings.config)):
+            return self.scorer.embed(encoder, rows, may_use_cache=may_use_cache)
+
+    def score(self) -> dict[str, float]:
+        """Score the networks as they are now, cheaply: from the cache, and with no frozen encoder. Collective."""
+        network = self.result()
+        with self.eval_mode():
+            features = self.embed(network.encoder, may_use_cache=True)
+            return self.scorer.score(features, self.scorer.cluster(features, self.head_to_cluster(network)))
 
     def compiled_if(self, wanted: bool) -> AbstractContextManager[Any]:
         """A context in which compiled networks run eagerly unless `wanted`."""
@@ -172,12 +177,16 @@ class Run:
             "unreadable.": self.batches.failures,
         }
 
-    def _make_frozen_encoder(self) -> Encoder | None:
-        """It is needed only at the end, but a missing one must not cost the training before that."""
-        spec = self.settings.eval.frozen_encoder
-        if spec is None:
-            return None
-        return EncoderChoice.of(spec, pooling=DEFAULT_POOLING).build(self.inputs, use_head=False).encoder
+    def _make_scorer(self) -> Scorer:
+        settings, setup = self.settings, self.setup
+        precision = scoring_precision(self.precision, settings.eval)
+        max_batch_size = math.inf
+        if self.device.type == "cuda":  # No more than training has shown to fit.
+            max_batch_size = math.ceil(self.batches.micro_batch_size * setup.large_views / get_world_size(setup.group))
+        workers = settings.train.workers
+        return Scorer(
+            self.inputs, setup.clusters, settings.eval, settings.seed, precision, setup.group, workers, max_batch_size
+        )
 
     def _make_augmentation(self) -> Augmentation | None:
         if self.settings.augment is None:
@@ -187,33 +196,13 @@ class Run:
             raise InputError("augment._target_ must be a class, or return a function, that takes (views, draws)")
         return augment.to(self.device, self.precision.weights) if isinstance(augment, nn.Module) else augment
 
-    def _make_method(self, size: int, channels: int, checkpoint: Checkpoint | None) -> Method:
+    def _make_method(self, checkpoint: Checkpoint | None) -> Method:
         settings = self.settings
-        init_from = settings.init_from if checkpoint is None else None
-        initial = load_initial(Path(init_from)) if init_from else None
-        stored = initial or checkpoint
+        initial = None
+        if settings.init_from and checkpoint is None:
+            initial = Checkpoints(Path(settings.init_from)).load_initial()
         seed_torch(self.device, settings.seed)
-        build = partial(settings.encoder, size=size, channels=channels)
-        with memory_advice(advice_for_encoder(settings.config)):
-            if stored is None:
-                encoder = build()
-            else:
-                folder = init_from or settings.run_dir
-                encoder = encoder_of_checkpoint(
-                    build, settings.config["encoder"], stored, Path(folder) if folder else None
-                )
-        if stored is None or stored.encoder is None:
-            normalise_from_data(encoder, self.source.splits["train"].images, settings.train.workers)
-        elif initial is not None and settings.config["encoder"].keys().isdisjoint({"pixel_mean", "pixel_std"}):
-            normalise_again(encoder, self.source.splits["train"].images, settings.train.workers)
-        if initial is not None:  # Only a resumed run keeps its checkpoint's crop.
-            crop_fraction = settings.config["encoder"].get("crop_fraction")
-            encoder.preprocessing = replace(encoder.preprocessing, crop_fraction=crop_fraction)
-        encoder.freeze(settings.optim.frozen_fraction)
-        encoder.has_frozen_statistics = settings.optim.frozen_batch_norm
-        encoder.preprocessing = replace(encoder.preprocessing, size=max(1, round(size * settings.eval.size_factor)))
-        if checkpoint is None:
-            _check_view_sizes(encoder, settings)
+        encoder = build_run_encoder(settings, self.inputs.images["train"], checkpoint, initial)
         seed_torch(self.device, settings.seed, 0)  # The head's initial weights must not depend on the encoder's.
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
@@ -222,24 +211,28 @@ class Run:
         method.to(self.device, self.precision.weights, memory_format=torch.channels_last)  # type: ignore[call-overload]
         _train_except(method, _in_eval_mode(method))
         if initial is not None:
-            copy_networks(method, initial, str(init_from))
-        if settings.train.activation_checkpointing:
+            initial.copy_networks(method)
+        self._convert_networks(method)
+        return method
+
+    def _convert_networks(self, method: Method) -> None:
+        """In place, for the hardware: recomputation, batch norm over ranks, spatial sharding and compilation."""
+        options, parallel = self.settings.train, self.settings.parallel
+        if options.activation_checkpointing:
             recompute_blocks(method.student.encoder.backbone)
             # Drop-path counts its draws inside a block, which would otherwise keep the block from being compiled.
             torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
         torch.backends.cudnn.benchmark = True
-        group_size = settings.parallel.batch_norm_ranks
+        group_size = parallel.batch_norm_ranks
         statistics_group = self.setup.group if group_size is None else batch_norm_group(group_size)
         for network in [part for part in method.modules() if isinstance(part, Network)]:
             convert_batch_norm(network, statistics_group)
             if self._spatial_group is not None:
-                exchanger = halo_exchanger(settings.parallel.exchanger, self._spatial_group)
-                convert_network(network.encoder.backbone, exchanger)
-            if settings.train.compile:
-                mode = "reduce-overhead" if settings.train.cuda_graphs else None
+                convert_network(network.encoder.backbone, halo_exchanger(parallel.exchanger, self._spatial_group))
+            if options.compile:
+                mode = "reduce-overhead" if options.cuda_graphs else None
                 network.compile(dynamic=False, mode=mode)
                 network.forward_patches = torch.compile(network.forward_patches, dynamic=False, mode=mode)  # type: ignore[method-assign]
-        return method
 
     def _warn_of_unreached_phases(self) -> None:
         epochs = self.schedule.epochs
@@ -249,6 +242,45 @@ class Run:
             if epoch >= epochs:
                 verb = "starts" if key.endswith("start_epoch") else "ends"
                 self.warnings.append(f"{key}={epoch:g} is not below train.epochs={epochs}, so that phase never {verb}")
+
+
+def build_run_encoder(
+    settings: Settings, images: Images, checkpoint: Checkpoint | None, initial: Checkpoint | None = None
+) -> Encoder:
+    """A new encoder, or one for the run's own `checkpoint` or the `initial` one of `init_from`. Collective."""
+    node = settings.config["encoder"]
+    size = settings.views[0].size
+    stored = initial or checkpoint
+    build = partial(settings.encoder, size=size, channels=images.channels)
+    with memory_advice(advice_for_encoder(settings.config)):
+        encoder = build() if stored is None else stored.build_encoder(build, node)
+    if stored is None or stored.encoder is None:
+        normalise_from_data(encoder, images, settings.train.workers)
+    elif initial is not None and node.keys().isdisjoint({"pixel_mean", "pixel_std"}):
+        normalise_again(encoder, images, settings.train.workers)
+    if initial is not None:  # Only a resumed run keeps its checkpoint's crop.
+        encoder.preprocessing = replace(encoder.preprocessing, crop_fraction=node.get("crop_fraction"))
+    encoder.preprocessing = replace(encoder.preprocessing, size=max(1, round(size * settings.eval.size_factor)))
+    encoder.freeze(settings.optim.frozen_fraction)
+    encoder.has_frozen_statistics = settings.optim.frozen_batch_norm
+    if checkpoint is None:
+        _check_view_sizes(encoder, settings)
+    return encoder
+
+
+def build_frozen_encoder(settings: Settings, inputs: Inputs) -> Encoder | None:
+    """`eval.frozen_encoder`, as `equipart cluster` would build it. Collective."""
+    spec = settings.eval.frozen_encoder
+    if spec is None:
+        return None
+    return EncoderChoice.of(spec, pooling=DEFAULT_POOLING).build(inputs, use_head=False).encoder
+
+
+def join_frozen(frozen: Encoder, trained: Encoder) -> Encoder:
+    """The encoder of a run's results if it has a `frozen` one: both side by side. They crop if the trained one does."""
+    if trained.preprocessing.crop_fraction is not None:
+        frozen.preprocessing = replace(frozen.preprocessing, crop_fraction=frozen.preprocessing.crop_fraction or 1.0)
+    return join_encoders([frozen, trained])
 
 
 def _in_eval_mode(method: Method) -> list[nn.Module]:

@@ -34,8 +34,7 @@ from equipart.training.config.merge import REQUEST_FILE, check_against_run, find
 from equipart.training.config.request import Differences, Request
 from equipart.training.config.settings import Settings
 from equipart.training.logging.sinks import METRICS_FILE, TENSORBOARD_FOLDER, warn_of_lost_lines
-from equipart.training.run_images import RECORD_FILE, ImageRecord, resumed_source
-from equipart_data import Source
+from equipart.training.run_images import RECORD_FILE
 from equipart_data.sources.credentials import hide_credentials
 
 _PROJECTOR_FILE = f"{TENSORBOARD_FOLDER}/projector_config.pbtxt"
@@ -58,8 +57,6 @@ class RunFolder:
         self._held = ExitStack()  # on rank 0: the lock, and a new run's request
         self._has_begun = False
         self._has_warned = False
-        self._data: dict[str, Any] = {}
-        self._new_record: ImageRecord | None = None
 
     def __enter__(self) -> Self:
         try:
@@ -69,7 +66,6 @@ class RunFolder:
             self._code = on_rank0(lambda: code_hashes(self._settings))
             opening = self._open_stored_run if self.is_resumed else self._open_new_run
             self.request, self._changes, self.is_finished = on_rank0(opening)
-            self.config = self.request.config
         except BaseException:
             self._held.close()
             raise
@@ -82,25 +78,7 @@ class RunFolder:
         finally:
             self._held.__exit__(kind, error, trace)
 
-    def check_data(self, source: Source) -> Source:
-        """Refuse a `source` with other images than the stored run's. Return it, with gaps for files that are gone."""
-        has_record = False
-        if self.is_resumed:
-            source, has_record = resumed_source(self.path, self.summary, source)
-        images = source.splits["train"].images
-
-        def describe() -> dict[str, Any]:
-            if has_record and "data" in self.summary:
-                return dict(self.summary["data"])
-            if not has_record:
-                self._new_record = ImageRecord.of(images)
-            fingerprint = self._new_record.fingerprint if self._new_record else images.fingerprint()
-            return {"images": len(images), "fingerprint": fingerprint}
-
-        self._data = on_rank0(describe)
-        return source
-
-    def begin(self, config: dict[str, Any], *, step: int, steps: int, data: dict[str, Any] | None = None) -> None:
+    def begin(self, config: dict[str, Any], *, step: int, steps: int, data: dict[str, Any]) -> None:
         """Mark the run as running from `step`, drop the scores of an earlier stop, and store `config`."""
         kept: dict[str, Any] = {"choices": self.request.choices} if self.request.choices else {}
         if self.is_resumed:
@@ -111,11 +89,10 @@ class RunFolder:
 
         restarts = self.summary.get("restarts", -1) + 1
         self.summary = {"version": FORMAT_VERSION, "status": "running"}
-        self.update(step=step, steps=steps, data=data or self._data, code=self._code, restarts=restarts, **kept)
+        self.update(step=step, steps=steps, data=data, code=self._code, restarts=restarts, **kept)
         self.config_text = yaml.safe_dump(config | {"run_dir": str(self.path)}, sort_keys=False, allow_unicode=True)
         on_rank0(lambda: self.files.write_text(CONFIG_FILE, self.config_text))
         on_rank0(lambda: (self.path / REQUEST_FILE).unlink(missing_ok=True))
-        on_rank0(lambda: self._new_record and self._new_record.save(self.path))
         self._has_begun = True
 
     def update(self, **fields: Any) -> None:

@@ -19,7 +19,7 @@ from equipart.common.precision import upload
 from equipart.common.seeding import derive_seed, seed_torch
 from equipart.distributed import all_gather_with_grad, all_reduce, get_rank, get_world_size, share
 from equipart.distributed.shards import is_sharded
-from equipart.distributed.stop import Interrupted
+from equipart.distributed.stop import Interrupted, progress
 from equipart.evaluation.health import START_IMAGES
 from equipart.methods import Batch, Method, Views
 from equipart.models.drop_path import KEY_LIMIT, draws
@@ -47,13 +47,12 @@ class Trainer:
             self.ddp = _data_parallel(run.method)
 
     @torch.no_grad()
-    def start_epoch(self, epoch: int, after_batch: Callable[[], None]) -> None:
-        """If a signal interrupts it, the method is left as it was, since the resumed run calls it again."""
+    def start_epoch(self, epoch: int) -> None:
+        """If it is `Interrupted`, the method is left as it was, since the resumed run calls it again."""
         if type(self.method).start_epoch is not Method.start_epoch:
             before = {name: tensor.clone() for name, tensor in self.method.state_dict().items()}
             try:
-                with self.run.stop_request.honoured():
-                    self.method.start_epoch(epoch, self._whole_data(epoch, after_batch))
+                self.method.start_epoch(epoch, self._whole_data(epoch))
             except Interrupted:
                 self.method.load_state_dict(before)
                 raise
@@ -191,12 +190,13 @@ class Trainer:
         shard = share(len(indices), get_rank(self.group), world_size)
         return Batch(gathered, indices, shard, world_size, step, self.run.schedule.epoch(step), local)
 
-    def _whole_data(self, epoch: int, after_batch: Callable[[], None]) -> Iterator[Batch]:
+    def _whole_data(self, epoch: int) -> Iterator[Batch]:
         step = epoch * self.run.schedule.steps_per_epoch
-        for micro_batches in self.run.batches.whole_data():
+        batches = self.run.batches.whole_data()
+        total = self.run.schedule.num_images // self.run.schedule.batch_size
+        for micro_batches in progress(batches, "embedding images: batch", total, group=self.group, obeys_deadline=True):
             if len(_indices(micro_batches)) >= 2:
                 yield self._embed_aside(step, micro_batches)
-            after_batch()
 
     def _embed_aside(self, step: int, micro_batches: list[MicroBatch]) -> Batch:
         """A forward pass that is no part of a step, and leaves the running statistics alone."""

@@ -6,24 +6,15 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
-from PIL import Image
 
-from equipart.clusters.embed import Features, collect, embed
-from equipart.clusters.folder.output import CLUSTERS_FILE
-from equipart.clusters.folder.tables import read_clusters, safe_id
-from equipart.clusters.inputs import Inputs, check_mostly_readable, decoder_from, images_for, load_source
-from equipart.clusters.model import ClusterModel
-from equipart.clusters.normalisation import check_bands
-from equipart.clusters.stored_levels import find_misfits, reading_for_model
-from equipart.common.console import warn
-from equipart.common.precision import Precision
-from equipart.distributed import generalized_all_gather, initialize
+from equipart.clusters.commands.predict import Predictor, check_value_range, name_first_skipped
+from equipart.clusters.embed import collect
+from equipart.clusters.folder.tables import CLUSTERS_FILE, read_clusters, safe_id
+from equipart.clusters.inputs import InMemory, Inputs, check_mostly_readable
+from equipart.distributed import broadcast_object, generalized_all_gather, initialize
 from equipart.errors import InputError
 from equipart.models import Encoder
-from equipart_data import Source, open_source
-from equipart_data.decoding.decoder import Decoder
-from equipart_data.sources.python import as_source, is_array, to_numpy
+from equipart_data import Source
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +28,7 @@ class TrainResult:
 
     run_dir: Path
     summary: dict[str, Any] = field(repr=False)
-    _model: ClusterModel | None = field(default=None, repr=False)
+    _predictor: Predictor | None = field(default=None, repr=False)
     _labels: np.ndarray | None = field(default=None, repr=False)
 
     @classmethod
@@ -45,10 +36,10 @@ class TrainResult:
         """Read the results of the run in `run_dir`, which was trained on `source`, onto `device`."""
         if "clusters" not in summary:
             return cls(run_dir, summary)
-        model = ClusterModel.load(run_dir).to(initialize(device=device))
+        predictor = Predictor.load(run_dir, initialize(device=device))
         clusters = dict(read_clusters(run_dir / CLUSTERS_FILE))
         labels = np.array([clusters.get(safe_id(name), -1) for name in source.splits["train"].images.ids])
-        return cls(run_dir, summary, model, labels)
+        return cls(run_dir, summary, predictor, labels)
 
     @property
     def labels(self) -> np.ndarray:
@@ -60,7 +51,7 @@ class TrainResult:
     @property
     def encoder(self) -> Encoder:
         """The trained encoder, in evaluation mode."""
-        encoder = self._finished_model().encoder
+        encoder = self._finished().model.encoder
         assert encoder is not None
         return encoder
 
@@ -73,8 +64,16 @@ class TrainResult:
         Returns:
             float32 [N, D], with a row of NaN for an image that was skipped.
         """
-        features, count = self._features(images)
-        return _gather_rows(features.rows, features.values.cpu().numpy(), count, np.nan)
+        inputs = self._open(images)
+        mine = collect(self._finished().embed(inputs), len(inputs))
+        features = np.full((len(inputs), mine.values.shape[1]), np.nan, np.float32)
+        failures = []
+        for rows, values, unusable in generalized_all_gather((mine.rows, mine.values.cpu().numpy(), mine.failures)):
+            features[rows] = values
+            failures += unusable
+        check_mostly_readable(inputs.ids, failures, len(inputs))
+        name_first_skipped(inputs.list_skipped(sorted(failures)), inputs.noun)
+        return features
 
     def predict(self, images: Any) -> np.ndarray:
         """Give images the run's cluster numbers.
@@ -85,54 +84,25 @@ class TrainResult:
         Returns:
             The clusters [N], with -1 for an image that was skipped.
         """
-        features, count = self._features(images)
-        clusters, _ = self._finished_model().assign(features.values)
-        return _gather_rows(features.rows, clusters.cpu().numpy(), count, -1)
+        result = self._finished().assign(self._open(images))
+        name_first_skipped(result.skipped, result.inputs.noun)
+        clusters = np.full(len(result.inputs), -1)
+        clusters[result.rows] = result.assignments.clusters.numpy()
+        return broadcast_object(clusters)
 
-    def _features(self, images: Any) -> tuple[Features, int]:
-        """This rank's shard of the features, and the number of images."""
-        model = self._finished_model()
-        reading = reading_for_model(model.reading)
-        if isinstance(images, str | os.PathLike):
-            source = load_source(lambda: open_source(os.fspath(images), **reading))
-        else:
-            if is_array(images) and images.ndim == 3:
-                images = images_for(to_numpy(images), reading)
-            source = as_source([images] if isinstance(images, Image.Image) else images, _decoder_for(reading))
-        inputs = Inputs.from_source(source)
-        check_bands(self.encoder, inputs.images["train"])
-        find_misfits(inputs)
-        precision = Precision(model.centroids.device, torch.float32)
-        features = collect(embed(self.encoder.eval(), inputs, np.arange(len(inputs)), precision), len(inputs))
-        failures = sorted(failure for part in generalized_all_gather(features.failures) for failure in part)
-        check_mostly_readable(inputs.ids, failures, len(inputs))
-        if failures:
-            row, reason = failures[0]
-            warn(f"{len(failures):,} images were skipped; the first is {inputs.ids[row]}: {reason}")
-        return features, len(inputs)
+    def _open(self, images: Any) -> Inputs:
+        origin = os.fspath(images) if isinstance(images, str | os.PathLike) else InMemory(images)
+        inputs = self._finished().open(origin)
+        check_value_range(inputs)
+        return inputs
 
-    def _finished_model(self) -> ClusterModel:
-        if self._model is None:
+    def _finished(self) -> Predictor:
+        if self._predictor is None:
             raise self._unfinished()
-        return self._model
+        return self._predictor
 
     def _unfinished(self) -> InputError:
         return InputError(
             f"the run was stopped by {self.summary.get('stopped_by')} before its final clustering; "
             f"call train again with run_dir={self.run_dir} to resume it"
         )
-
-
-def _decoder_for(reading: dict[str, Any]) -> Decoder:
-    """A model that was trained on an array knows only its number of channels."""
-    if reading.get("bands") is None and reading.get("channels", 3) not in (1, 3):
-        return Decoder(bands="all")
-    return decoder_from(reading)
-
-
-def _gather_rows(rows: np.ndarray, values: np.ndarray, count: int, missing: float) -> np.ndarray:
-    """[count, ...] from each rank's `values` [n, ...] at its `rows` [n]. Collective."""
-    whole = np.full((count, *values.shape[1:]), missing, values.dtype)
-    for their_rows, their_values in generalized_all_gather((rows, values)):
-        whole[their_rows] = their_values
-    return whole

@@ -1,25 +1,18 @@
 """`equipart predict`: the clusters of new images, under a stored model."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from equipart.clusters.commands.options import check_positive
 from equipart.clusters.duplicates.finder import find_defects
-from equipart.clusters.embed import StoredFeatures, embed
+from equipart.clusters.embed import Features, StoredFeatures, embed
 from equipart.clusters.folder.output import TABLES, warn_of_skipped
-from equipart.clusters.folder.tables import (
-    NAMES_FILE,
-    Names,
-    read_names,
-    write_clusters,
-    write_named,
-    write_outliers,
-    write_skipped,
-)
+from equipart.clusters.folder.tables import NAMES_FILE, Names, read_names, write_table
 from equipart.clusters.inputs import (
     InMemory,
     Inputs,
@@ -28,20 +21,21 @@ from equipart.clusters.inputs import (
     open_inputs,
     resolve_source,
 )
-from equipart.clusters.model import ClusterModel
+from equipart.clusters.model import ClusterModel, reading_for_model
 from equipart.clusters.normalisation import check_bands
 from equipart.clusters.result import Result, assign
-from equipart.clusters.stored_levels import find_misfits, reading_for_model, write_misfits
 from equipart.common.console import say, warn
 from equipart.common.precision import Precision, has_fast_bf16
-from equipart.distributed import initialize, on_rank0
-from equipart.distributed.watchdog import watched_command
+from equipart.distributed import generalized_all_gather, get_rank, get_world_size, on_rank0, share
+from equipart.distributed.watchdog import watched_job
 from equipart.errors import InputError
 from equipart.storage.records import MODEL_FILE, SUMMARY_FILE, read_summary
-from equipart.storage.staging import staged
+from equipart.storage.result_folder import ResultFolder
+from equipart_data.decoding.spreads import Misfits, find_misfits
+
+_Columns = dict[str, list[Any]]  # by title
 
 
-@watched_command
 def predict(
     folder: str | Path,
     source: SourceArgument,
@@ -74,53 +68,100 @@ def predict(
         For each usable image, in the source's order, a dict of its `id`, `cluster`, `score`, `name`,
         `outlier_score` and `is_outlier`. The last three are None where `folder` does not tell them.
     """
-    folder = Path(folder).expanduser()
     origin = resolve_source(source)
     destination = None if out is None else Path(out).expanduser()
     check_positive("--batch-size", batch_size)
     if destination is not None:
         _check_destination(destination, Path(str(origin)))
 
-    torch_device = initialize(device=device)
-    model = ClusterModel.load(folder).to(torch_device)
-    names = on_rank0(lambda: read_names(folder, len(model.centroids)))
-    flags = {"value_range": value_range, "bands": bands, "image_root": root, "image_column": image_column}
-    reading = reading_for_model(model.reading) | {key: value for key, value in flags.items() if value is not None}
-    table_dim = model.feature_dim if model.encoder else None
-    inputs = open_inputs(origin, reading, table_dim=table_dim, can_embed=model.encoder is not None)
-    _check_compatible(model, inputs, folder, origin)
-    if destination is not None:
-        on_rank0(lambda: destination.parent.mkdir(parents=True, exist_ok=True))
+    with watched_job(device) as torch_device:
+        predictor = Predictor.load(Path(folder).expanduser(), torch_device)
+        model = predictor.model
+        names = on_rank0(lambda: read_names(predictor.folder, len(model.centroids)))
+        inputs = predictor.open(
+            origin, value_range=value_range, bands=bands, image_root=root, image_column=image_column
+        )
+        if destination is not None:  # Now, so that a path that cannot be made costs no embedding.
+            on_rank0(lambda: destination.parent.mkdir(parents=True, exist_ok=True))
+        misfits = check_value_range(inputs)
+        result = predictor.assign(inputs, batch_size)
+        defects = find_defects(inputs, result.rows) if model.outliers and model.outliers.defects else {}
 
-    misfits = find_misfits(inputs)
+        def finish() -> list[dict[str, Any]]:
+            columns = _tabulate(result, names, defects)
+            if destination is None:
+                name_first_skipped(result.skipped, inputs.noun)
+            else:
+                _write_tables(destination, columns, result, misfits, has_names=bool(names))
+            rows = zip(*columns.values(), strict=True) if return_rows else ()
+            return [dict(zip(columns, row, strict=True)) for row in rows]
 
-    def finish(result: Result, defects: dict[int, str]) -> list[dict[str, Any]]:
-        check_mostly_readable(inputs.ids, result.failures, len(inputs))
-        predictions = Predictions(result, names, defects)
-        if destination is not None:
-            predictions.write(destination)
-            write_misfits(destination.with_suffix(".clipped.csv"), misfits)
-        elif result.skipped:
-            name, reason = result.skipped[0]
-            warn(f"{len(result.skipped):,} {inputs.noun} could not be used; the first is {name}: {reason}")
-        return predictions.rows() if return_rows else []
-
-    if inputs.matrix is not None:
-        features = StoredFeatures.from_matrix(inputs.matrix, allow_zero=model.points is not None)
-        batches = features.chunks(torch_device, is_shared=True)
-    else:
-        assert model.encoder is not None
-        precision = _stored_precision(folder, torch_device)
-        batches = embed(model.encoder, inputs, np.arange(len(inputs)), precision, batch_size=batch_size)
-    result = assign(model, inputs, batches, for_report=False)
-    defects = find_defects(inputs, result.rows) if model.outliers and model.outliers.defects else {}
-    return on_rank0(lambda: finish(result, defects))
+        return on_rank0(finish)
 
 
-def _stored_precision(folder: Path, device: torch.device) -> Precision:
-    """bf16 if `cluster` used it and the hardware has it, and else fp32."""
-    was_bf16 = read_summary(folder, strict=False).get("precision") == "bf16"
-    return Precision.choose("bf16" if was_bf16 and has_fast_bf16(device) else "fp32", device)
+@dataclass(frozen=True)
+class Predictor:
+    """A stored model, which reads and embeds new images as it did its own. All methods are collective."""
+
+    folder: Path
+    model: ClusterModel
+    precision: Precision
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device) -> Self:
+        """It computes in bf16 if the model was fitted so and the hardware has it, and else in fp32."""
+        model = ClusterModel.load(folder).to(device)
+        was_bf16 = read_summary(folder, strict=False).get("precision") == "bf16"
+        return cls(folder, model, Precision.choose("bf16" if was_bf16 and has_fast_bf16(device) else "fp32", device))
+
+    def open(self, origin: str | Path | InMemory, **flags: Any) -> Inputs:
+        """Refuses what the model cannot take. Those `flags` of `open_source` that are not None replace the model's."""
+        model = self.model
+        options = reading_for_model(model.reading) | {key: value for key, value in flags.items() if value is not None}
+        table_dim = model.feature_dim if model.encoder else None
+        inputs = open_inputs(origin, options, table_dim=table_dim, can_embed=model.encoder is not None)
+        if inputs.matrix is not None:
+            if (dim := inputs.matrix.shape[1]) != model.feature_dim:
+                raise InputError(f"{origin} has {dim} dimensions, and {self.folder} takes {model.feature_dim}")
+        elif model.encoder is None:
+            raise InputError(f"{self.folder} was made from embeddings, so {origin} must hold embeddings too")
+        else:
+            check_bands(model.encoder, inputs.images["train"])
+        return inputs
+
+    def embed(self, inputs: Inputs, batch_size: int | None = None) -> Iterator[Features]:
+        """Stream this rank's shard of the features."""
+        if inputs.matrix is not None:
+            stored = StoredFeatures.from_matrix(inputs.matrix, allow_zero=self.model.points is not None)
+            return stored.chunks(self.precision.device, is_shared=True)
+        assert self.model.encoder is not None
+        return embed(self.model.encoder.eval(), inputs, np.arange(len(inputs)), self.precision, batch_size=batch_size)
+
+    def assign(self, inputs: Inputs, batch_size: int | None = None) -> Result:
+        """Only rank 0's result has the images."""
+        result = assign(self.model, inputs, self.embed(inputs, batch_size), for_report=False)
+        on_rank0(lambda: check_mostly_readable(inputs.ids, result.failures, len(inputs)))
+        return result
+
+
+def check_value_range(inputs: Inputs) -> Misfits:
+    """Find, and warn of, the images that are spoilt by the black and white that they are read with. Collective."""
+    misfits = Misfits()
+    for images in inputs.images.values() if inputs.matrix is None else ():
+        shard = range(len(images))[share(len(images), get_rank(), get_world_size())]
+        for found in generalized_all_gather(find_misfits(images, shard)):
+            misfits.clipped.extend(found.clipped)
+            misfits.flat.extend(found.flat)
+    for line in misfits.describe(f"of the {len(inputs):,} images"):
+        warn(line)
+    return misfits
+
+
+def name_first_skipped(skipped: Sequence[tuple[str, str]], noun: str) -> None:
+    """A warning for when no table lists the `skipped` (id, reason)."""
+    if skipped:
+        name, reason = skipped[0]
+        warn(f"{len(skipped):,} {noun} could not be used; the first is {name}: {reason}")
 
 
 def _check_destination(out: Path, source: Path) -> None:
@@ -134,74 +175,54 @@ def _check_destination(out: Path, source: Path) -> None:
         raise InputError(f"--out {out} would overwrite a file that holds something else; use another name")
 
 
-def _check_compatible(model: ClusterModel, inputs: Inputs, folder: Path, source: str | Path | InMemory) -> None:
-    if inputs.matrix is None and model.encoder is None:
-        raise InputError(f"{folder} was made from embeddings, so {source} must hold embeddings too")
-    if inputs.matrix is None and model.encoder is not None:
-        check_bands(model.encoder, inputs.images["train"])
-    if inputs.matrix is not None and inputs.matrix.shape[1] != model.feature_dim:
-        raise InputError(f"{source} has {inputs.matrix.shape[1]} dimensions, and {folder} takes {model.feature_dim}")
+def _tabulate(result: Result, names: Names, defects: dict[int, str]) -> _Columns:
+    """The predictions, with the clusters as `names.csv` merges and names them."""
+    found = result.assignments
+    clusters = names.merged(result.k)[found.clusters.numpy()].tolist()
+    outliers = result.model.outliers
+    unknown = [None] * len(clusters)
+    return {
+        "id": result.ids,
+        "cluster": clusters,
+        "score": found.scores.tolist(),
+        "name": [names.by_cluster.get(cluster) for cluster in clusters],
+        "outlier_score": found.outlier_scores.tolist() if outliers else unknown,
+        "is_outlier": outliers.marks(found.outlier_scores, defects).tolist() if outliers else unknown,
+    }
 
 
-# What `predict` returns and writes: the clusters as `names.csv` merges and names them, and which images fit none.
+def _write_tables(out: Path, columns: _Columns, result: Result, misfits: Misfits, *, has_names: bool) -> None:
+    """The table `out`, and those beside it that have rows. One that an earlier call left there is emptied."""
+    skipped, named, outliers, clipped = (
+        out.with_suffix(f".{word}.csv") for word in ("skipped", "named", "outliers", "clipped")
+    )
+    has_outliers = result.model.outliers is not None
+    spoilt = [(name, "clipped by the value range") for name in misfits.clipped]
+    spoilt += [(name, "left without contrast by the value range") for name in misfits.flat]
+    columns = columns | {"name": [name or "" for name in columns["name"]]}
 
+    with ResultFolder(out.parent).write_set(out.name) as staging:
 
-class Predictions:
-    """For rank 0 alone. `defects` are those of `find_defects`."""
+        def write_columns(path: Path, *titles: str, is_empty: bool = False) -> None:
+            rows = () if is_empty else zip(*(columns[title] for title in titles), strict=True)
+            write_table(staging / path.name, titles, rows)
 
-    def __init__(self, result: Result, names: Names, defects: dict[int, str]) -> None:
-        self._defects = defects
-        self._result = result
-        self._names = names
-        self._clusters = names.merged(result.k)[result.assignments.clusters.numpy()].tolist()
-        self._scores = result.assignments.scores.tolist()
+        write_columns(out, "id", "cluster", "score")
+        if has_names or named.exists():
+            write_columns(named, "id", "cluster", "name")
+        if has_outliers or outliers.exists():
+            write_columns(outliers, "id", "outlier_score", "is_outlier", is_empty=not has_outliers)
+        for path, reasons in ((skipped, result.skipped), (clipped, spoilt)):
+            if reasons or path.exists():
+                write_table(staging / path.name, ("id", "reason"), reasons)
 
-    def rows(self) -> list[dict[str, Any]]:
-        unknown = {"outlier_score": None, "is_outlier": None}
-        rows = [
-            {"id": image_id, "cluster": cluster, "score": score, "name": self._names.by_cluster.get(cluster), **unknown}
-            for image_id, cluster, score in self._assigned()
-        ]
-        for index, (_, outlier_score, is_outlier) in enumerate(self._outliers()):
-            rows[index] |= {"outlier_score": outlier_score, "is_outlier": is_outlier}
-        return rows
-
-    def write(self, out: Path) -> None:
-        """The table `out`, and others beside it. One that an earlier call left there is renewed, even if to nothing."""
-        result = self._result
-        skipped_file = out.with_suffix(".skipped.csv")
-        named_file = out.with_suffix(".named.csv")
-        outliers_file = out.with_suffix(".outliers.csv")
-        with staged(out.parent, f".{out.name}.staging") as staging:
-            write_clusters(staging / out.name, self._assigned())
-            if result.skipped or skipped_file.exists():
-                write_skipped(staging / skipped_file.name, result.skipped)
-            if self._names or named_file.exists():
-                write_named(staging / named_file.name, self._named())
-            if result.model.outliers is not None or outliers_file.exists():
-                write_outliers(staging / outliers_file.name, self._outliers())
-
-        warn_of_skipped(result, skipped_file)
-        say(f"{len(result.rows):,} predictions: {out}")
-        if self._names:
-            say(f"with their names: {named_file}")
-        if result.model.outliers is None:
-            say("this model is from before outliers were marked; cluster again to have them")
-        else:
-            count = sum(is_outlier for _, _, is_outlier in self._outliers())
-            say(f"{count:,} of them fit no cluster, where 1% is usual: {outliers_file}")
-
-    def _assigned(self) -> Iterator[tuple[str, int, float]]:
-        return zip(self._result.ids, self._clusters, self._scores, strict=True)
-
-    def _named(self) -> Iterator[tuple[str, int, str]]:
-        for image_id, cluster, _ in self._assigned():
-            yield image_id, cluster, self._names.by_cluster.get(cluster, "")
-
-    def _outliers(self) -> Iterator[tuple[str, float, bool]]:
-        """(id, outlier score, whether it is an outlier). Nothing if the model cannot tell."""
-        model = self._result.model.outliers
-        if model is None:
-            return
-        scores = self._result.assignments.outlier_scores
-        yield from zip(self._result.ids, scores.tolist(), model.marks(scores, self._defects).tolist(), strict=True)
+    warn_of_skipped(result, skipped)
+    say(f"{len(result.rows):,} predictions: {out}")
+    if has_names:
+        say(f"with their names: {named}")
+    if has_outliers:
+        say(f"{sum(columns['is_outlier']):,} of them fit no cluster, where 1% is usual: {outliers}")
+    else:
+        say("this model is from before outliers were marked; cluster again to have them")
+    if spoilt:
+        say(f"{len(spoilt):,} of them do not fit the value range: {clipped}")

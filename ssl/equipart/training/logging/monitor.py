@@ -4,7 +4,7 @@ import math
 import time
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 from torch import Tensor
 
@@ -19,7 +19,6 @@ from equipart.training.logging.logger import MetricsLogger
 from equipart.training.logging.profiling import profile_steps
 from equipart.training.run import Run
 from equipart.training.run_folder import RunFolder
-from equipart.training.scoring import cluster_and_score, embed_run, tagged_scores
 
 _MAX_SKIPS_IN_A_ROW = 25
 _SKIPS_TO_FIND_LOSS_SCALE = 16  # in fp16
@@ -35,13 +34,11 @@ class Monitor:
     baseline, which may raise `Interrupted`.
     """
 
-    def __init__(
-        self, run: Run, folder: RunFolder, logger: MetricsLogger, stop: Stop | Any, steps: range, poll: Any = None
-    ) -> None:
+    def __init__(self, run: Run, folder: RunFolder, logger: MetricsLogger, stop: Stop, steps: range) -> None:
         self.run = run
         self.folder = folder
         self.logger = logger
-        self.stop: Stop = stop
+        self.stop = stop
         self.steps = steps
         self._bar = ProgressDisplay("step", steps.stop, steps.start, delay=0)
         self._contexts = ExitStack()
@@ -52,14 +49,7 @@ class Monitor:
         self._clock = 0.0
         self._first_step_ended = 0.0
         self._has_estimated = False
-        self.poll = poll or (lambda: None)
         self._after_profiled_step = lambda: None
-        if poll:  # The earlier signature, until the loop has switched.
-            self._bar = stop  # type: ignore[assignment]
-            self.stop = run.stop_request  # type: ignore[attr-defined]
-            if steps.start == 0:
-                self._before_first_step()
-            self._restart_clock(steps.start)
 
     def __enter__(self) -> Self:
         with ExitStack() as contexts:
@@ -106,10 +96,10 @@ class Monitor:
         if not self.run.has_baseline:
             return
         with self.stop.interruptible():
-            scores = measure_baseline(self.run, self.folder.path, self.poll)
+            scores = measure_baseline(self.run, self.folder)
         if scores:
             self._print_scores("before training", scores)
-            self.logger.log_metrics(0, tagged_scores(self.run, scores), only_plot=True)
+            self.logger.log_metrics(0, self.run.scorer.tag(scores), only_plot=True)
             self.folder.summary["initial"] = scores
             self.folder.try_to_write_summary()
 
@@ -210,15 +200,14 @@ class Monitor:
     def _evaluate(self, epoch: float) -> dict[str, float]:
         try:
             with self.stop.interruptible():
-                features = embed_run(self.run, self.poll, is_final=False)
-                _, scores = cluster_and_score(self.run, features, is_final=False)
+                scores = self.run.score()
         except Interrupted:  # The loop sees the request too.
             return {}
         except InputError as error:
             warn(f"epoch {epoch:.0f} was not scored: {error}")
             return {}
         self._print_scores(f"epoch {epoch:.0f}", scores)
-        return tagged_scores(self.run, scores)
+        return self.run.scorer.tag(scores)
 
     def _print_scores(self, when: str, scores: dict[str, float]) -> None:
         say(f"{when}, {self.run.inputs.scored_split} split:  {format_scores(scores)}")

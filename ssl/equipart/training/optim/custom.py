@@ -15,6 +15,8 @@ from equipart.errors import InputError
 
 Group = dict[str, Any]
 
+_OUTLINE = "outline"  # the bytes of a JSON document that has each tensor's name in its place
+
 
 class CustomOptimizer:
     """Gives any torch optimiser the interface of the fused ones, at the cost of one host wait per step.
@@ -94,13 +96,8 @@ def _check_optimizer(optimizer: Any, settings: OptimSettings) -> None:
         raise InputError(f"{name} has no weight decay; set optim.weight_decay=0 and optim.final_weight_decay=null")
 
 
-# Any optimiser's nested state as flat tensors, so that a checkpoint needs no pickle.
-
-_OUTLINE = "outline"  # the bytes of a JSON document that has each tensor's name in its place
-
-
 def pack_state(state: Any) -> dict[str, Tensor]:
-    """`state` is dicts, lists and tuples of tensors and plain values."""
+    """Nested dicts, lists and tuples of tensors and plain values as flat tensors, so that no pickle is needed."""
     tensors: dict[str, Tensor] = {}
 
     def outline(node: Any, path: str) -> Any:
