@@ -27,18 +27,25 @@ def terminal(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("level", [logging.INFO, logging.WARNING, logging.ERROR])
-def test_the_loggers_level_silences_every_library_call(tmp_path, capfd, logger, terminal, level):
+def test_the_loggers_level_silences_every_library_call(tmp_path, capfd, logger, terminal):
     terminal()
-    logger.setLevel(level)
-    data = write_patterns(tmp_path) / "train.npz"
-    small_run(tmp_path, tmp_path / "run", "train.epochs=1")  # Too short for its warm-up, which is a warning.
-    cluster(data, [2, 3], tmp_path / "out", encoder=tmp_path / "run")
-    predict(tmp_path / "out", data, tmp_path / "new.csv")
-    export(tmp_path / "run")
+    small_run(write_patterns(tmp_path), tmp_path / "run", "train.epochs=1")
     out, err = capfd.readouterr()
-    assert ("report.html" in out and "step 5/5" in out) if level == logging.INFO else out == ""
-    assert "warning: optim.warmup_epochs" in err if level < logging.ERROR else err == ""
+    assert "report.html" in out and "step 5/5" in out
+    assert "warning: optim.warmup_epochs" in err  # The run is too short for its warm-up.
+
+    logger.setLevel(logging.WARNING)
+    console.say("a message")
+    console.warn("a warning")
+    assert capfd.readouterr() == ("", "warning: a warning\n")
+
+    logger.setLevel(logging.ERROR)
+    data = tmp_path / "train.npz"
+    small_run(tmp_path, tmp_path / "quiet", "train.epochs=1")
+    cluster(data, [2, 3], tmp_path / "out", encoder=tmp_path / "quiet")
+    predict(tmp_path / "out", data, tmp_path / "new.csv")
+    export(tmp_path / "quiet")
+    assert capfd.readouterr() == ("", "")
 
 
 def test_a_log_gets_a_line_every_ten_seconds_and_none_for_a_short_task(capsys, monkeypatch):

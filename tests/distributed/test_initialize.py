@@ -1,8 +1,7 @@
 import os
 import socket
-import subprocess
-import sys
 import time
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -125,37 +124,21 @@ def test_a_port_that_is_taken_is_named():
     assert f"rank 0 cannot listen on 127.0.0.1:{hosts.port}" in ending.output
 
 
-RESTARTING = """
-import os, sys, time
-from pathlib import Path
-from equipart import distributed
-attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-rank = int(os.environ["RANK"])
-other_has_started = Path(__file__).with_name(f"started-{attempt}")
-if attempt > 0 and rank == attempt % 2:
-    while not other_has_started.exists():
-        time.sleep(0.02)
-    time.sleep(0.5)
-else:
-    other_has_started.touch()
-distributed.initialize(device="cpu", timeout=120)
-attempts = distributed.generalized_all_gather(attempt)
-if attempt < 2 and rank != attempt % 2:
-    os._exit(1)
-distributed.barrier()
-distributed.print_if_rank0("finished", attempts)
-distributed.destroy_process_group()
-"""
-
-
 @pytest.mark.slow
-def test_torchrun_restarts_with_a_rank_that_comes_back_late(tmp_path):
-    script = tmp_path / "restarting.py"
-    script.write_text(RESTARTING)
-    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=2"]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, script]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=400)
-    assert (done.returncode, done.stdout) == (0, "finished [2, 2]\n"), done.stderr
+def test_a_restart_on_torchruns_store_ignores_what_the_dead_ranks_left_whichever_comes_back_late():
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    hosts = Hosts(2, 1, 0, "127.0.0.1", store.port)
+
+    def run(attempt, late):
+        time.sleep(0.5 * (os.environ["RANK"] == late))
+        d.initialize(device="cpu", timeout=120)
+        return d.generalized_all_gather(attempt)
+
+    def variables(rank):
+        return hosts.variables(rank) | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+
+    for attempt, late in enumerate([None, "1", "0"]):
+        assert results(run_fresh(partial(run, attempt, late), 2, variables=variables)) == [[attempt] * 2] * 2
 
 
 @pytest.mark.gpu

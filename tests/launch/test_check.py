@@ -13,6 +13,7 @@ import torch
 import typer
 from typer.testing import CliRunner
 
+from commands import equipart
 from equipart.cli.check import check
 from equipart.errors import InputError
 from equipart.launch.check import verify
@@ -152,8 +153,9 @@ def test_a_missing_sagemaker_host_leaves_no_success_file(tmp_path):
     (tmp_path / "success").touch()
     port = str(Hosts.alone(1).port)
     variables = sagemaker(["127.0.0.1", "algo-2"], "127.0.0.1", SM_MODEL_DIR=str(tmp_path), MASTER_PORT=port)
-    done = subprocess.run([*CHECK, "--timeout=1"], env=os.environ | variables, capture_output=True, text=True)
-    assert done.returncode == 1 and "error: rank 1 did not arrive" in done.stderr
+    command = [*CHECK, "--timeout=1"]
+    (host,) = equipart(*command[3:], variables=lambda _: variables, before=lambda: setattr(sys, "orig_argv", command))
+    assert host.status == 1 and "error: rank 1 did not arrive" in host.output
     assert not (tmp_path / "success").exists()
 
 

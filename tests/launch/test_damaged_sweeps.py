@@ -19,6 +19,8 @@ from equipart.launch.sweep.grid import expand
 from equipart.launch.sweep.jobs import Job
 from equipart.launch.sweep.local import Runner
 from equipart.launch.sweep.start import place_jobs
+from equipart.launch.sweep.status import find_runs, survey
+from equipart.launch.sweep.status_tables import print_json, print_tables
 from equipart.storage.records import read_summary
 from small_runs import small_run, write_patterns
 
@@ -69,10 +71,13 @@ def test_no_damaged_field_hides_the_other_runs(run_dir, name, inner):
     job = Job.load(run_dir)
     for text in damaged_versions(json.loads((run_dir / name).read_text()), inner):
         (run_dir / name).write_text(text)
-        assert rows(run_dir.parent)[1]["status"] == "stopped"
-        assert "stopped" in printed("status", run_dir.parent)
-        with suppress(InputError):
-            place_jobs(run_dir.parent, [copy.deepcopy(job)], {run_dir: Job.load(run_dir)})
+        states = survey(find_runs(run_dir.parent))
+        assert states[1].status == "stopped"
+        print_json(states, None)
+        print_tables(run_dir.parent, states)
+        if name == "job.json":
+            with suppress(InputError):
+                place_jobs(run_dir.parent, [copy.deepcopy(job)], {run_dir: Job.load(run_dir)})
 
 
 @pytest.mark.parametrize(

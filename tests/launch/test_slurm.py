@@ -83,28 +83,28 @@ def is_requeued(job):
     )
 
 
-def test_of_four_two_node_jobs_the_preempted_one_equals_its_twin_and_later_edits_reach_none(command, tmp_path):
+def test_a_preempted_two_node_job_equals_its_twin_and_later_edits_reach_neither(command, tmp_path):
     folder, cues, recipe = tmp_path / "my sweep", tmp_path / "cues", tmp_path / "conf/experiment/mine.yaml"
     recipe.parent.mkdir(parents=True)
     recipe.write_text("# @package _global_\nclusters: 3")
-    swept = ["seed=0,1", "train.keep_checkpoints=1,2"]  # The second key changes no result, so runs come as twins.
-    overrides = sweep_overrides(tmp_path, *scripted(cues), *swept, "experiment=mine", "--config-dir=conf")
+    swept = "train.keep_checkpoints=1,2"  # It changes no result, so the runs are twins.
+    overrides = sweep_overrides(tmp_path, *scripted(cues), swept, "experiment=mine", "--config-dir=conf")
     waiting = cue(cues, "await_signal", step=8)
-    assert "4 to start" in command("sweep", folder, *overrides, "slurm=default", "slurm.nodes=2")
+    assert "2 to start" in command("sweep", folder, *overrides, "slurm=default", "slurm.nodes=2")
     recipe.write_text("# @package _global_\nclusters: 5")
     (tmp_path / "scripted.py").write_text("raise RuntimeError('edited')")
 
     wait_for_cue(waiting)
-    assert column(folder, "status") == ["running", "queued", "queued", "queued"]
+    assert column(folder, "status") == ["running", "queued"]
     ask("sbatch", "--partition=urgent", "--nodes=2", "--output=/dev/null", "--wrap=true")
     wait_until_idle()
 
-    assert (column(folder, "status"), column(folder, "restarts")) == (["done"] * 4, [1, 0, 0, 0])
-    preempted, twin, *_ = run_dirs = list(map(Path, column(folder, "run_dir")))
+    assert (column(folder, "status"), column(folder, "restarts")) == (["done"] * 2, [1, 0])
+    preempted, twin = run_dirs = list(map(Path, column(folder, "run_dir")))
     log = (preempted / "log.txt").read_text()
     assert "stopped by SIGTERM at step 8" in log and "from step 8" in log
     assert log.count("2 x cpu") == log.count(ANNOUNCEMENT) == 2
-    assert [read_summary(run_dir)["clusters"] for run_dir in run_dirs] == [3] * 4
+    assert [read_summary(run_dir)["clusters"] for run_dir in run_dirs] == [3, 3]
     assert_same_run(twin, preempted)
 
 

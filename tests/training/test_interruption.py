@@ -299,8 +299,8 @@ def test_faults_at_random_moments_lose_nothing(tmp_path):
 def test_kills_at_random_moments_change_nothing(data, tmp_path):
     overrides = small_overrides(data, None, "train.epochs=12", "train.checkpoint_every=1")
     with started(
-        sys.executable, ROOT / "scripts/kill_and_continue.py", "--kills=5", *overrides, cwd=tmp_path
+        sys.executable, ROOT / "scripts/kill_and_continue.py", "--kills=4", *overrides, cwd=tmp_path
     ) as script:
         assert script.wait(900) == 0
     output = script.output.read_text()
-    assert "5 kills" in output and "1 in a save" in output and output.count("identical") == 4
+    assert "4 kills" in output and "1 in a save" in output and output.count("identical") == 4

@@ -51,14 +51,14 @@ def test_a_restart_keeps_the_folder_and_sigterm_leaves_one_checkpoint_and_no_pro
     (tmp_path / "late").mkdir()
     (tmp_path / "late/sitecustomize.py").write_text(LATE)
 
-    def overrides(run_dir):
-        saving = ["train.checkpoint_every=5", "train.keep_checkpoints=1", "train.workers=2"]
+    def overrides(run_dir, workers):
+        saving = ["train.checkpoint_every=5", "train.keep_checkpoints=1", f"train.workers={workers}"]
         return small_overrides(photos, run_dir, *scripted(cues), *saving, kind="folder")
 
     cue(cues, "SIGKILL", step=8, rank=1)
     waiting = cue(cues, "await_signal", step=13)
     with started(
-        *TORCHRUN, "--max-restarts=2", TRAIN, *overrides("null"), cwd=tmp_path, first=tmp_path / "late"
+        *TORCHRUN, "--max-restarts=2", TRAIN, *overrides("null", 2), cwd=tmp_path, first=tmp_path / "late"
     ) as job:
         wait_for(waiting.exists, while_alive=job)
         assert len(processes_naming(photos)) == 1 + 2 * (1 + 2)  # torchrun, and the ranks with their workers
@@ -73,5 +73,5 @@ def test_a_restart_keeps_the_folder_and_sigterm_leaves_one_checkpoint_and_no_pro
     assert load_tensors(checkpoint, "checkpoint")[1]["step"] == summary["step"] == 13
 
     for folder in (run_dir, tmp_path / "twin"):
-        equipart("train", *overrides(folder), ranks=2)
+        equipart("train", *overrides(folder, 0), ranks=2)
     assert_same_run(tmp_path / "twin", run_dir)

@@ -24,19 +24,11 @@ import torch.distributed as dist
 
 from equipart.distributed.collectives.objects import generalized_all_gather, shared_random_seed
 from equipart.distributed.collectives.tensors import barrier
-from equipart.distributed.groups import (
-    get_global_gloo_group,
-    get_rank,
-    get_world_size,
-    world_store,
-)
+from equipart.distributed.groups import get_global_gloo_group, get_rank, get_world_size, world_store
 from equipart.distributed.startup.initialization import initialize
 from equipart.distributed.startup.rendezvous import name_ranks
 from equipart.distributed.stop import Stop
 from equipart.errors import RankFailure, describe_error
-
-_num_other_exchanges = 0
-
 
 WATCHDOG_LEAD_SECONDS = 30  # The watchdog must time out before the collectives do, as only it can name the late rank.
 
@@ -45,6 +37,8 @@ _MAX_SILENCE_SECONDS = 120.0  # A heartbeat needs only the GIL, however slow the
 _MAX_HOSTS_LISTED = 4
 _NO_VERDICT = "-"
 _COMMUNICATION_ERROR = re.compile(r"gloo|nccl|connection (closed|reset)|timed out waiting", re.IGNORECASE)
+
+_num_other_exchanges = 0
 P = ParamSpec("P")
 T = TypeVar("T")
 

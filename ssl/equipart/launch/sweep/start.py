@@ -9,11 +9,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from equipart.common.console import ProgressDisplay, warn
+from equipart.common.console import warn
 from equipart.common.nested import flatten, walk
 from equipart.common.schema import defining_settings
 from equipart.common.validation import check_limit
 from equipart.distributed.startup.initialization import usable_gpus
+from equipart.distributed.stop import progress
 from equipart.errors import InputError
 from equipart.launch.sweep import slurm
 from equipart.launch.sweep.freeze import freeze
@@ -123,15 +124,13 @@ def _check_folder(folder: Path) -> Path:
 def _build_jobs(grid: Grid, ranks: int) -> list[Job]:
     """Compose and validate every run. Return one job for each distinct set of settings."""
     jobs: dict[str, Job] = {}
-    with ProgressDisplay("checking run", len(grid.runs)) as progress:
-        for number, overrides in enumerate(grid.runs, 1):
-            progress.update(number)
-            try:
-                job = _build_job(grid, overrides, ranks)
-            except InputError as error:
-                which = " ".join(f"{key}={overrides[key]}" for key in grid.swept) or "the only one"
-                raise InputError(f"run {number} of {len(grid.runs)} ({which}): {error}. Nothing was started") from error
-            jobs.setdefault(job.fingerprint, job)
+    for number, overrides in enumerate(progress(grid.runs, "checking run"), 1):
+        try:
+            job = _build_job(grid, overrides, ranks)
+        except InputError as error:
+            which = " ".join(f"{key}={overrides[key]}" for key in grid.swept) or "the only one"
+            raise InputError(f"run {number} of {len(grid.runs)} ({which}): {error}. Nothing was started") from error
+        jobs.setdefault(job.fingerprint, job)
     return list(jobs.values())
 
 
