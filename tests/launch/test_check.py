@@ -14,7 +14,7 @@ import typer
 from typer.testing import CliRunner
 
 from commands import equipart
-from equipart.cli.check import check
+from equipart.cli.launch import check
 from equipart.errors import InputError
 from equipart.launch.check import verify
 from equipart.launch.check.verify import OPERATIONS, Trial, run_check
@@ -99,7 +99,7 @@ def test_the_command_starts_its_own_ranks(device, capfd):
 
 
 def test_the_command_is_light_to_import():
-    code = "import sys, equipart.cli.check; sys.exit('torch' in sys.modules)"
+    code = "import sys, equipart.cli.launch; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
