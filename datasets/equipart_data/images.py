@@ -448,17 +448,3 @@ def printable(name: str) -> str:
     if name.isascii():
         return name
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-
-
-class Fetcher:  # MOVED to FetchedImages.fetcher
-    def __init__(self, images: FetchedImages, blocks: Blocks | None, max_bytes: int) -> None:
-        self._fetch = images.fetcher(blocks, max_bytes)
-
-    def files(self, indices: Sequence[int]) -> list[Fetched]:
-        return self._fetch(np.array(indices))
-
-
-def file_or_raise(fetched: Fetched) -> bytes | Path:  # MOVED to the shards
-    if isinstance(fetched, str):
-        raise DataError(fetched)
-    return fetched

@@ -11,10 +11,11 @@ import pytest
 from data_samples import noise
 from PIL import Image
 
-from equipart_data import ArrayImages, DataError, FileImages, Images, Source, Split, load_folder
+from equipart_data import ArrayImages, DataError, FileImages, Images, Loader, Source, Split, load_folder
 from equipart_data.gaps import align, check_contents
 from equipart_data.identity import Manifest
 from equipart_data.images import scores_digest
+from shard_samples import encoded, picture, write_tar
 
 NAMES = [f"kind{number // 3}/{number}.bmp" for number in range(6)]
 
@@ -86,6 +87,39 @@ def test_a_file_beyond_the_checksums_is_checked_by_its_size(tmp_path, manifest):
     Image.fromarray(noise(5, 5)).save(tmp_path / NAMES[2])
     with pytest.raises(DataError, match=f"{NAMES[2]} has changed"):
         check_contents(train_images(tmp_path), replace(manifest, checksums=np.full(6, -1)))
+
+
+def write_shard(folder, number, seeds):
+    samples = [[(f"{seed}.png", encoded(seed)), (f"{seed}.cls", b"%d" % number)] for seed in seeds]
+    write_tar(folder / f"{number}.tar", [member for sample in samples for member in sample])
+
+
+def test_a_lost_shard_keeps_its_place_and_other_shards_are_refused(tmp_path):
+    for number in range(3):
+        write_shard(tmp_path, number, range(2 * number, 2 * number + 2))
+    whole = train_images(tmp_path)
+    ids, manifest = list(whole.ids), Manifest.from_arrays(whole.manifest().to_arrays())
+    write_shard(tmp_path, 1, [2])
+    source, [warning] = align(load_folder(tmp_path), manifest)
+    images = source.splits["train"].images
+    assert "1 of the run's shards are lost or damaged, such as 1.tar" in warning
+    assert (images.ids, images.fingerprint()) == ([*ids[:2], "1.tar/#0", "1.tar/#1", *ids[4:]], manifest.fingerprint)
+    assert (source.splits["train"].labels == -1).tolist() == [False, False, True, True, False, False]
+    check_contents(images, manifest)
+    for blocks in (None, images.blocks()):
+        with Loader(images, "cpu", workers=0, blocks=blocks) as loader:
+            [batch] = loader.load([np.array([5, 2, 0])])
+        assert batch.failures == [(2, "its shard was lost or damaged after the run began")]
+        assert np.array_equal(np.stack(list(batch)), [picture(5), picture(0)])
+
+    for number, message in [(1, r"1\.tar has changed"), (9, r"the shard 9\.tar is new")]:
+        write_shard(tmp_path, number, [7, 8])
+        with pytest.raises(DataError, match=message):
+            align(load_folder(tmp_path), manifest)
+        (tmp_path / f"{number}.tar").unlink()
+    write_shard(tmp_path, 2, [4])
+    with pytest.raises(DataError, match="4 of its 6 images are in lost or damaged shards"):
+        align(load_folder(tmp_path), manifest)
 
 
 class Own(Images):
