@@ -1,6 +1,5 @@
 """`cluster`, `predict` and `eval` on two ranks, of which one gets a signal."""
 
-import importlib
 import os
 import re
 import signal
@@ -12,7 +11,7 @@ import pytest
 from clusters.cluster_cases import contents
 from commands import equipart
 from equipart.clusters import cluster
-from equipart.distributed.stop import stop_point
+from equipart.distributed.stop import ProgressBar
 from small_runs import small_run, write_patterns
 
 pytestmark = pytest.mark.slow
@@ -27,37 +26,40 @@ def folder(tmp_path_factory):
     return folder
 
 
-def signal_in(function, victim, number, pids):
-    """Returns a `before` that makes `function` endless. On its first call, the rank `victim` gets the signal."""
-
-    def endless(*_, **__):
-        os.kill(int((pids / str(victim)).read_text()), number)
-        for _ in range(3000):
-            stop_point()
-            time.sleep(0.02)
-        raise AssertionError("the command went on")
+def signal_in(unit, victim, number, pids):
+    """Returns a `before` that makes the first loop over `unit` endless, and has the rank `victim` signalled in it."""
 
     def before():
+        update = ProgressBar.update
+
+        def endless_update(bar, *arguments):
+            if not bar.unit.startswith(unit):
+                return update(bar, *arguments)
+            if os.environ["RANK"] == "0":
+                os.kill(int((pids / str(victim)).read_text()), number)
+            for _ in range(3000):
+                update(bar, *arguments)
+                time.sleep(0.02)
+            raise AssertionError("the command went on")
+
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
         (pids / os.environ["RANK"]).write_text(str(os.getpid()))
-        module, _, name = f"equipart.{function}".rpartition(".")
-        if os.environ["RANK"] == ("0" if name == "stop_point" else str(victim)):
-            setattr(importlib.import_module(module), name, endless)
+        ProgressBar.update = endless_update
 
     return before
 
 
 @pytest.mark.parametrize(
-    ("command", "function", "victim"),
+    ("command", "unit", "victim"),
     [
-        ("cluster train.npz --k 3 --encoder run --out new", "clusters.cluster_command.generalized_gather", 1),
-        ("cluster vectors.npy --k 5 --out result", "assign.kmeans.lloyd.stop_point", 0),
-        ("predict run train.npz --out new.csv", "clusters.result.gather_to_first", 1),
-        ("eval run", "training.evaluation.scorer.spherical_kmeans", 1),
+        ("cluster train.npz --k 3 --encoder run --out new", "image", 1),
+        ("cluster vectors.npy --k 5 --out result", "k-means iteration", 0),
+        ("predict run train.npz --out new.csv", "image", 1),
+        ("eval run", "k-means iteration", 1),
     ],
 )
-def test_a_killed_rank_is_named(folder, tmp_path, command, function, victim):
-    before = signal_in(function, victim, signal.SIGKILL, tmp_path)
+def test_a_killed_rank_is_named(folder, tmp_path, command, unit, victim):
+    before = signal_in(unit, victim, signal.SIGKILL, tmp_path)
     survivor = equipart(*command.split(), "--device", "cpu", ranks=2, cwd=folder, before=before)[1 - victim]
     assert survivor.status == 1
     assert re.search(rf"error: rank {victim} \(on .*\) died or froze", survivor.output), survivor.output
@@ -68,7 +70,7 @@ def test_a_killed_rank_is_named(folder, tmp_path, command, function, victim):
 def test_a_signal_to_a_waiting_rank_ends_k_means_on_rank_0(folder, tmp_path, number, status):
     cluster(folder / "vectors.npy", 3, tmp_path / "result", device="cpu")
     earlier = contents(tmp_path / "result")
-    before = signal_in("assign.kmeans.lloyd.stop_point", 1, number, tmp_path)
+    before = signal_in("k-means iteration", 1, number, tmp_path)
     options = "--k", 5, "--out", tmp_path / "result", "--device", "cpu"
     first, second = equipart("cluster", folder / "vectors.npy", *options, ranks=2, before=before)
     assert (first.status, second.status) == (1, status)

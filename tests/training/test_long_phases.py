@@ -1,6 +1,5 @@
 """Each long phase shows its progress, and a signal to any one rank ends it on all."""
 
-import importlib
 import os
 import signal
 import time
@@ -15,12 +14,13 @@ from equipart import distributed
 from equipart.assign import spherical_kmeans
 from equipart.clusters import cluster
 from equipart.common import console
-from equipart.distributed.stop import Interrupted, Stop, progress, stop_point
+from equipart.distributed.stop import Interrupted, ProgressBar, Stop, progress
 from equipart.training.step import Trainer
 from small_runs import small_run, write_patterns
 
-SEEDING = "assign.kmeans.plus_plus"
-LLOYD = "assign.kmeans.lloyd"
+SEEDING = "k-means seeding"
+LLOYD = "k-means iteration"
+DUPLICATES = "comparing images: neighbours"
 EVERY_PHASE = ("eval.cluster_method=neighbours", "eval.linear_probe=true")
 
 
@@ -29,26 +29,28 @@ def data(tmp_path_factory):
     return write_patterns(tmp_path_factory.mktemp("data"))
 
 
-def run_until_signalled(module, data, run_dir, overrides, method, from_step):
-    """Run, and send SIGTERM to the last rank at the first stop point in `module` once `from_step` steps are taken.
+def run_until_signalled(unit, data, run_dir, overrides, method, from_step):
+    """Run, and send SIGTERM to the last rank in the first loop over `unit` once `from_step` steps are taken.
 
-    That phase then lasts until it is stopped, so a signal that is noticed only later fails the test.
+    That loop then lasts until it is stopped, so a signal that is noticed only later fails the test.
     """
     victim = distributed.generalized_all_gather(os.getpid())[-1]
+    is_rank0 = distributed.get_rank() == 0
+    update = ProgressBar.update
 
-    def endless_stop_point():
-        if train_step.call_count < from_step:
-            return stop_point()
-        if distributed.get_rank() == 0:
+    def endless_update(bar, *arguments):
+        if not bar.unit.startswith(unit) or train_step.call_count < from_step:
+            return update(bar, *arguments)
+        if is_rank0:
             os.kill(victim, signal.SIGTERM)
         for _ in range(1000):
-            stop_point()
+            update(bar, *arguments)
             time.sleep(0.02)
         raise AssertionError("the phase went on")
 
     with (
         mock.patch.object(Trainer, "train_step", autospec=True, side_effect=Trainer.train_step) as train_step,
-        mock.patch.object(importlib.import_module(f"equipart.{module}"), "stop_point", endless_stop_point),
+        mock.patch.object(ProgressBar, "update", endless_update),
     ):
         return small_run(data, run_dir, *overrides, method=method)
 
@@ -57,13 +59,12 @@ def run_until_signalled(module, data, run_dir, overrides, method, from_step):
 @pytest.mark.parametrize(
     ("size", "method", "overrides", "stops"),
     [
-        (2, "swav", ["eval.every=1"], [(SEEDING, 5), (LLOYD, 10), ("evaluation.knn", 10)]),
-        (2, "swav", EVERY_PHASE, [(name, 10) for name in ("clusters.fit.projection", LLOYD, "evaluation.probe")]),
-        (2, "swav", [], [("clusters.duplicates.spreading", 10)]),
-        (1, "swav", EVERY_PHASE, [(LLOYD, 10), ("clusters.duplicates.spreading", 10)]),
+        (2, "swav", ["eval.every=1"], [(SEEDING, 5), (LLOYD, 10), ("kNN: block", 10), (DUPLICATES, 10)]),
+        (2, "swav", EVERY_PHASE, [(unit, 10) for unit in ("image", "finding neighbours", LLOYD, "linear probe")]),
+        (1, "swav", EVERY_PHASE, [(LLOYD, 10), (DUPLICATES, 10)]),
         (2, "deepcluster", [], [(SEEDING, 0), (LLOYD, 5)]),
         (2, "propos", [], [(SEEDING, 5)]),
-        (2, "sela", [], [("methods.sela", 5)]),
+        (2, "sela", [], [("Sinkhorn iteration", 5)]),
         (1, "deepcluster", ["method._target_=custom_parts.CountingDeepCluster"], [(LLOYD, 5)]),
     ],
 )
@@ -71,8 +72,8 @@ def test_a_signal_stops_the_phase_and_the_same_command_finishes(data, tmp_path, 
     overrides = ["train.epochs=2", *overrides]
     run_dir = tmp_path / "run"
     reached = 0
-    for module, step in stops:
-        for summary in ranks(size).run(run_until_signalled, module, data, run_dir, overrides, method, step - reached):
+    for unit, step in stops:
+        for summary in ranks(size).run(run_until_signalled, unit, data, run_dir, overrides, method, step - reached):
             assert (summary["status"], summary["stopped_by"], summary["step"]) == ("stopped", "SIGTERM", step)
         assert step == 0 or (run_dir / f"checkpoints/step_{step:08}.safetensors").exists()
         assert not (run_dir / "clusters.csv").exists()
@@ -120,13 +121,14 @@ def test_a_slow_phase_writes_its_progress_to_the_log(data, tmp_path, capsys, mon
     cluster(tmp_path / "points.npy", [2, 3], tmp_path / "out")
     lines = capsys.readouterr().out.splitlines()
     expected = [
-        "k-means start 2/20  seeding 3/4",
-        "k-means start 2/20  iteration 1/50",
+        "k-means start 2/20",
+        "k-means seeding: centroid 3/4",
+        "k-means iteration 1/50",
         "Sinkhorn iteration 2/30",
-        "finding neighbours: 0/70",
-        "kNN query 70/70",
+        "finding neighbours: block 0/1",
+        "kNN: chunk of queries 0/1",
         "linear probe: pass 2",
         "comparing images: neighbours 0/1",
-        "comparing K: 1/2  K = 3",
+        "comparing K: value 1/2",
     ]
     assert [line for line in expected if line not in lines] == []

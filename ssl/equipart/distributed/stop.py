@@ -228,38 +228,3 @@ def unequal_work(group: ProcessGroup | None, channel: ProcessGroup | None = None
 
 
 show_progress_with(progress_bar)
-
-
-# The earlier names, until their callers have switched.
-
-_legacy_bar: ContextVar[bool] = ContextVar("legacy_bar", default=False)
-
-
-class StopRequest(Stop):
-    def __init__(self, group: ProcessGroup | None = None) -> None:
-        super().__init__()
-        self._data_group = group
-
-    honoured = Stop.interruptible
-
-
-@contextmanager
-def stoppable(group: ProcessGroup | None, *, has_collectives: bool = True) -> Iterator[None]:
-    stop = _active_stop.get()
-    if not has_collectives:
-        with unequal_work(group):
-            yield
-    elif stop is not None and stop._is_joint(group) and not _legacy_bar.get():
-        token = _legacy_bar.set(True)
-        try:
-            yield
-        finally:
-            _legacy_bar.reset(token)
-        stop._wait_for_others()
-    else:
-        yield
-
-
-def stop_point() -> None:
-    if stop := _active_stop.get():
-        stop._poll_in_loop(is_joint=_legacy_bar.get(), obeys_deadline=False)

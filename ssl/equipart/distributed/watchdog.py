@@ -5,7 +5,6 @@ to detect a failure posts the message (the verdict), and all adopt it. Otherwise
 look dead too.
 """
 
-import functools
 import json
 import os
 import re
@@ -17,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -39,8 +38,6 @@ _NO_VERDICT = "-"
 _COMMUNICATION_ERROR = re.compile(r"gloo|nccl|connection (closed|reset)|timed out waiting", re.IGNORECASE)
 
 _num_other_exchanges = 0
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 @contextmanager
@@ -325,12 +322,3 @@ def _is_communication_error(error: Exception) -> bool:
     if isinstance(error, dist.DistError | RankFailure):
         return True
     return type(error) is RuntimeError and _COMMUNICATION_ERROR.search(str(error)) is not None
-
-
-def watched_command(command: Callable[P, T]) -> Callable[P, T]:  # until the commands have switched
-    @functools.wraps(command)
-    def watched(*args: P.args, **kwargs: P.kwargs) -> T:
-        with watched_job(str(kwargs.get("device", "auto"))):
-            return command(*args, **kwargs)
-
-    return watched

@@ -148,19 +148,3 @@ class MetricsLogger:
             if message not in self._reported:
                 self._reported.add(message)
                 warn(f"logging failed, and training goes on: {message}")
-
-
-# The earlier names, until the loop has switched.
-
-Logger = MetricsLogger
-
-
-@contextmanager
-def tracking(tracker: Tracker | None, folder: RunFolder, config: dict[str, Any]) -> Iterator[Any]:
-    yield folder, config, tracker
-
-
-def open_logger(run_dir: object, start: int, expected_lines: int, tracked: Any) -> Any:
-    logger: Any = MetricsLogger(*tracked, start=start, expected_lines=expected_lines)
-    logger.close = logger.__exit__
-    return logger

@@ -3,9 +3,8 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.profiler import profile, schedule
@@ -88,7 +87,3 @@ def profile_steps(run_dir: Path, device: torch.device, steps: int) -> Iterator[C
     plan = schedule(wait=max(0, warmup - 1), warmup=min(1, warmup), active=_TRACED_STEPS, repeat=1)
     with profile(schedule=plan, on_trace_ready=write) as profiler:
         yield profiler.step
-
-
-def profiled(run_dir: Path, device: torch.device, steps: int, *, enabled: bool) -> Any:  # until the loop has switched
-    return profile_steps(run_dir, device, steps) if enabled else nullcontext(lambda: None)
