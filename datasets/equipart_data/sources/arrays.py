@@ -59,12 +59,6 @@ def load_arrays(root: str | Path, *, bands: Bands = None, value_range: ValueRang
     return source_of_arrays({split: _read_arrays(path) for split, path in files.items()}, bands, value_range)
 
 
-def array_source(
-    contents: Any, origins: Any, *, bands: Bands = None, value_range: ValueRange = "source"
-) -> Source:  # MOVED
-    return source_of_arrays({"train": ArraySplit(origins["train"], contents["train"]["images"])}, bands, value_range)
-
-
 def source_of_arrays(splits: Mapping[str, ArraySplit], bands: Bands, value_range: ValueRange) -> Source:
     """Ordinary pictures become `ArrayImages` now. Other values, and picked bands, are decoded as they are read."""
     splits = {"train": splits["train"], **splits}  # The train split comes first, and sets the class order.

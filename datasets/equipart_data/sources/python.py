@@ -66,14 +66,14 @@ def passed_from_python(**reading: Any) -> Source:
     )
 
 
-def as_source(data: Any, decoder: Decoder | None = None, /, **options: Any) -> Source:
+def as_source(data: Any, /, **options: Any) -> Source:
     """A source from any of the kinds of data that `equipart.train` describes, or from one image.
 
     `options` are those of `open_source`. Those that do not say how images are decoded are ignored.
     """
     if isinstance(data, Source):
         return data
-    decoder = decoder or Decoder.from_options(options)
+    decoder = Decoder.from_options(options)
     if isinstance(data, Image.Image):
         data = [data]
     elif is_array(data):
