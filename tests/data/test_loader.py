@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -166,24 +167,24 @@ def test_a_worker_that_is_stopped_while_it_sends_is_replaced(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("count", "fault", "cause"),
-    [
-        (1, lambda: os.kill(os.getpid(), signal.SIGSTOP), r"loader worker \d+ is stopped while reading image 2"),
-        (0, lambda: time.sleep(5), "reading image 2 does not end"),
-    ],
-    ids=["stopped", "hung"],
+    ("count", "cause"),
+    [(1, r"loader worker \d+ is stopped while reading image 2"), (0, "reading image 2 does not end")],
 )
-def test_a_wait_ends_at_the_time_limit_with_its_cause(count, fault, cause):
+def test_a_wait_ends_at_the_time_limit_with_its_cause(count, cause):
     others = children(os.getpid())
-    with Loader(Generated(faults={2: fault}), "cpu", workers=count, timeout=1.5) as loader:
+    release = threading.Event()
+    fault = (lambda: os.kill(os.getpid(), signal.SIGSTOP)) if count else release.wait
+    with Loader(Generated(faults={2: fault}), "cpu", workers=count, timeout=1) as loader:
         next(loader.load([np.arange(2)]))
-        with pytest.raises(DataError, match=f"time limit of 1.5 s: {cause}$"):
+        with pytest.raises(DataError, match=f"time limit of 1 s: {cause}$"):
             next(loader.load([np.arange(4)]))
+        release.set()
     assert children(os.getpid()) <= others
 
 
-RANK = """
-import time
+# Two ranks, for one start of Python: it forks the first and waits for it, and is then the second.
+RANKS = """
+import os, time
 from equipart_data import Images, Loader
 
 class Stuck(Images):
@@ -192,27 +193,28 @@ class Stuck(Images):
     def read(self, index):
         time.sleep(600 * index)
 
+if first := os.fork():
+    os.waitpid(first, 0)
 loader = Loader(Stuck(), "cpu", workers=2)
 batches = loader.load([[0], [1]])
 next(batches)
-print("ready", flush=True)
+print(os.getpid(), flush=True)
 input()
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", ["killed", "returns without closing"])
-def test_workers_end_with_their_rank_even_when_stuck(ending):
-    with subprocess.Popen([sys.executable, "-c", RANK], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as rank:
+def test_stuck_workers_end_with_a_rank_that_is_killed_or_returns_without_closing():
+    with subprocess.Popen([sys.executable, "-c", RANKS], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as second:
         try:
-            assert rank.stdout.readline() == b"ready\n"
-            started = children(rank.pid)
-            assert len(started) == 2
-            if ending == "killed":
-                rank.kill()
-            rank.communicate(b"\n", timeout=60)  # The workers hold the pipe too, so this waits for them.
+            first = int(second.stdout.readline())
+            started = children(first)
+            os.kill(first, signal.SIGKILL)
+            started |= children(int(second.stdout.readline()))
+            assert len(started) == 4
+            second.communicate(b"\n", timeout=60)  # The workers hold the pipe too, so this waits for them.
         finally:
-            rank.kill()
+            second.kill()
     deadline = time.monotonic() + 10  # A process closes its pipe just before it is marked as ended.
     while any(map(is_running, started)) and time.monotonic() < deadline:
         time.sleep(0.01)

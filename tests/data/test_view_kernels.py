@@ -123,8 +123,10 @@ def test_loading_and_views_never_wait_for_the_gpu(kind, tmp_path, monkeypatch):
 
 
 if __name__ == "__main__":
+    # The interpreter's time goes with the source pixels in each pixel of a view.
+    shapes_by_size = {35: AWKWARD_SHAPES[:3], 1: [(3, 5), (1, 1), (4, 2)]}
     for case in CASES:
-        check_against_reference(*case, "cpu", AWKWARD_SHAPES[:3] if case[0] > 8 else [(9, 14), (1, 1), (12, 3)])
+        check_against_reference(*case, "cpu", shapes_by_size.get(case[0], [(9, 14), (1, 1), (12, 3)]))
         print(case, "matches")
     check_against_reference(9, 3, 3, "cpu", [(11, 20), (4, 3)], bicubic=True)
     print("bicubic matches")
