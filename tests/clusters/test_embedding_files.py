@@ -105,7 +105,7 @@ BAD = {
     "empty.pt": (lambda path: path.touch(), "cannot be read"),
     "ragged.parquet": (lambda path: write_parquet(path, {"emb": [[1.0, 2.0]] * 7 + [[1.0]]}), "row 7: .* 1 values"),
     "text.csv": (lambda path: path.write_text("id,emb0,emb1\na,1,2\nb,1,x"), "line 3: 'x' is not a number"),
-    "long.csv": (lambda path: path.write_text("id,emb0,emb1\na,1,2\nb,1,2,3"), "line 3: 4 cells"),
+    "long.csv": (lambda path: path.write_text("id,emb0,emb1\na,1,2\nb,1,2,3"), "line 3: there are more cells"),
     "quote.csv": (lambda path: path.write_text('id,emb0,emb1,label\na,1,2,x\nb,1,2,"x\nc,3,4,y'), "line 3: a quote"),
     "closed later.csv": (lambda path: path.write_text('id,x,emb0,emb1\na,,1,2\nb,"x,1,2\nc,2",3,4'), "line 3: a quote"),
     "cut.csv": (lambda path: write_csv(path, [["id", "emb"], ["a", np.ones(2000)]]), "cut short"),

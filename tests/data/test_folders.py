@@ -1,6 +1,8 @@
 import os
 import pickle
 import shutil
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -51,7 +53,7 @@ def test_labels_can_be_forced_on_or_off(tmp_path):
     assert load_folder(tmp_path / "plain", labels=False).splits["train"].labels is None
 
 
-def test_litter_is_passed_over_and_odd_images_are_used(tmp_path):
+def test_litter_is_passed_over_and_odd_images_are_used(tmp_path, monkeypatch):
     root = tmp_path / "photos"
     save_scenes(root, ["C.JPG", "real.png", ".ipynb_checkpoints/a.jpg", "._b.jpg", "__MACOSX/d.jpg", "z/e.png"])
     save_scenes(tmp_path, ["elsewhere/f.png", "outside.png"])
@@ -64,11 +66,13 @@ def test_litter_is_passed_over_and_odd_images_are_used(tmp_path):
         (root / name).symlink_to(target)
 
     counts = []
-    source = load_folder(root, progress=counts.append)
+    bar = SimpleNamespace(update=counts.append)
+    monkeypatch.setattr("equipart_data.sources.folder.progress_bar", lambda unit: nullcontext(bar))
+    source = load_folder(root)
     images = source.splits["train"].images
     assert images.ids == ["C.JPG", "linked/f.png", "png.jpg", "z/e.png"]
     assert difference(images.read(2), scene(12, 16, seed=1)) == 0
-    assert counts[-1] == 4
+    assert max(counts) == 4
     assert dict(source.skipped) == {
         **{"gone.jpg": "broken link", "self.jpg": "broken link", "pipe.jpg": "not a regular file"},
         "camera.CR3": ".cr3 files are not supported",

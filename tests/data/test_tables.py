@@ -43,6 +43,17 @@ def test_a_missing_id_is_listed_wherever_it_stands(kaggle, header):
     assert list(dict(source.skipped)) == ["lost1", "lost two"]
 
 
+def test_a_caption_may_have_lines_that_begin_like_rows(kaggle):
+    source = kaggle('id,label,caption\n7,0,"seen in\n2024, May"\na1,1,"Big" dog')
+    assert contents(source) == {"train": {"007.jpg": "0", "a1.jpg": "1"}}
+
+
+@pytest.mark.parametrize("rows", ['a1,"0\nb2,1', 'a1,"0\nb2,"1"', 'a1.jpg,"0\nb2.png,nails of 2"'])
+def test_an_open_quote_takes_in_no_row(kaggle, rows):
+    with pytest.raises(DataError, match="line 2: a quote is left open"):
+        kaggle(f"id,label\n{rows}")
+
+
 def test_below_a_header_any_text_is_an_id(kaggle):
     assert kaggle("May 2024\nid,label\nlost one,cat\na1,dog").skipped == [("lost one", "file not found")]
 

@@ -1,26 +1,25 @@
 import pytest
 
 from equipart_data import DataError
-from equipart_data.sources.tables.read import read_columns, read_text
+from equipart_data.sources.tables.read import decode_text, read_columns
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is not Unicode")
+pytestmark = pytest.mark.filterwarnings("ignore:.* is not UTF-8")
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-@pytest.mark.parametrize("text", ["", "m².png", "a.png,€5\n", "café.png\nl\u2019œuf.png\n"])
-def test_short_texts_are_decoded_exactly(tmp_path, text, encoding):
-    (tmp_path / "a.txt").write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert read_text(tmp_path / "a.txt") == text
+@pytest.mark.parametrize("text", ["", "m².png", "café.png,5 €\n", "café.png\nl\u2019œuf.png\n"])
+def test_short_texts_are_decoded_exactly(text, encoding):
+    assert decode_text(text.replace("\n", "\r\n").encode(encoding), "a.txt") == text
 
 
 NAMES = {
-    "cp1251": [["кошки"], ["Горы", "люди"], ["їжа"], ["лес", "ёж", "розы", "чёрные кошки", "фото с iPhone"]],  # noqa: RUF001
+    "cp1251": [["кошки"], ["Горы", "люди", "море"], ["лес", "ёж", "розы", "чёрные кошки", "фото с iPhone"]],  # noqa: RUF001
     "cp932": [["猫"], ["風景", "自動車"], ["ねこ", "イヌ"], ["ひまわり", "いぬ", "バラ", "鳥", "犬", "Tシャツ"]],
     "cp1252": [["œufs"], ["São"], ["Öl", "Bäume"], ["€5", "été"], ["château", "île", "maçã", "Größe", "niños"]],
 }
-NAMES["cp1252"] += [["à trier", "chats", "à jeter"], ["Ö"], ["Ø"], ["É"], ["öö"], ["ça"], ["“big” cats"]]
+NAMES["cp1252"] += [["à trier", "chats", "à jeter"], ["Ö"], ["Ø"], ["É"], ["Vögel"], ["“big” cats"]]
 
 
 @pytest.mark.parametrize(("code_page", "names"), [(page, names) for page in NAMES for names in NAMES[page]])
@@ -32,9 +31,19 @@ def test_a_few_names_are_read_as_excel_saved_them(tmp_path, code_page, names):
         assert read_columns(tmp_path / "names.csv", ["cluster", "name"]) == rows
 
 
+TOO_SHORT = [("cp1251", "Горы\n1,люди"), ("cp1251", "їжа"), ("cp1252", "öö"), ("cp1252", "ça"), ("cp1252", "€5")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_unicode_is_read_exactly_however_odd_it_looks(encoding):
+    for text in ["É", "ёж", "猫", "m²", "€5 ±½", *(name for _, name in TOO_SHORT)]:
+        assert decode_text(f"0,{text}".encode(encoding), "a.txt") == f"0,{text}"
+
+
 @pytest.mark.parametrize(
     ("code_page", "name"),
     [
+        *TOO_SHORT,
         ("cp949", "고양이"),
         ("gbk", "玫瑰"),
         ("cp1253", "σκύλος"),
@@ -45,11 +54,11 @@ def test_a_few_names_are_read_as_excel_saved_them(tmp_path, code_page, names):
 )
 def test_a_code_page_is_never_assumed_in_silence(tmp_path, code_page, name):
     (tmp_path / "names.csv").write_bytes(f"cluster,name\n0,{name}\n".encode(code_page))
-    with pytest.warns(UserWarning, match=r"names\.csv is not Unicode, .* text \(cp\d+\).* save it as UTF-8"):
+    with pytest.warns(UserWarning, match=r"names\.csv is not UTF-8, and was read as cp\d+ text.* save it as UTF-8"):
         read_columns(tmp_path / "names.csv", ["cluster", "name"])
 
 
-@pytest.mark.parametrize("cell", ["mostly indoor\nblack, white, grey", "cats\nblack, white", "seen in\n2024"])
+@pytest.mark.parametrize("cell", ["mostly indoor\nblack, white, grey", "cats\nblack, white", "seen in\n2024", "a\n\nb"])
 def test_a_cell_may_have_several_lines(tmp_path, cell):
     (tmp_path / "names.csv").write_text(f'cluster,name,note\n0,cats,"{cell}"\n1,"{cell}",\n')
     assert read_columns(tmp_path / "names.csv", ["cluster", "name"]) == [("0", "cats"), ("1", cell)]

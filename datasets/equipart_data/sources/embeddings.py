@@ -4,7 +4,7 @@ import pickle
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,18 @@ from equipart_data.errors import DataError, describe
 from equipart_data.images import FileImages
 from equipart_data.sources.arrays import IMAGE_KEYS
 from equipart_data.sources.folder import KNOWN_SUFFIXES
-from equipart_data.sources.tables.path_list import PathFinder, finders
-from equipart_data.sources.tables.read import LABEL_TITLES, PATH_TITLES, as_cell, find_title
-from equipart_data.sources.tables.vectors import VECTOR_TITLES, Columns, read_parquet_columns, read_text_columns
+from equipart_data.sources.tables.columns import LABEL_TITLES, PATH_TITLES, VECTOR_TITLES, as_cell, find_title
+from equipart_data.sources.tables.path_list import FileFinder, finders
+from equipart_data.sources.tables.read import SAMPLE_SIZE
+from equipart_data.sources.tables.vectors import Columns, read_csv_columns, read_json_columns, read_parquet_columns
 from equipart_data.sources.unpacking import check_zipped_arrays
 
-_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
-TABLE_SUFFIXES = (*_TEXT_SUFFIXES, ".parquet")
-_SAMPLE_NAMES = 200
+_TABLE_READERS = {
+    **dict.fromkeys((".csv", ".tsv", ".txt"), read_csv_columns),
+    **dict.fromkeys((".jsonl", ".ndjson"), read_json_columns),
+    ".parquet": read_parquet_columns,
+}
+TABLE_SUFFIXES = tuple(_TABLE_READERS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,21 +42,10 @@ class Embeddings:
 
 def read_embeddings(path: Path) -> Embeddings | None:
     """None if `path` holds no vectors: it may then hold images, or list them."""
-    if not path.is_file():
-        return None
-    suffix = path.suffix.lower()
-    columns = None
-    if suffix in (".npy", ".npz", ".pt", ".pth"):
-        check_zipped_arrays(path)
-        values = _numpy_columns(path) if suffix in (".npy", ".npz") else _torch_columns(path)
-        columns = None if values is None else Columns(values)
-    elif suffix == ".parquet":
-        columns = read_parquet_columns(path)
-    elif suffix in _TEXT_SUFFIXES:
-        columns = read_text_columns(path)
-    if columns is None:
-        return None
-    return replace(_from_columns(path, columns.values), doubtful_title=columns.doubtful_title, skipped=columns.skipped)
+    readers = {".npy": _numpy_columns, ".npz": _numpy_columns, ".pt": _torch_columns, ".pth": _torch_columns}
+    read = (readers | _TABLE_READERS).get(path.suffix.lower())
+    columns = read(path) if read and path.is_file() else None
+    return None if columns is None else _from_columns(path, columns)
 
 
 def names_images(path: Path, names: list[str], image_root: Path | None) -> bool:
@@ -73,12 +66,14 @@ def find_pictures(path: Path, names: list[str], image_root: Path | None, decoder
     return images
 
 
-def _finder_of(path: Path, names: list[str], image_root: Path | None) -> PathFinder | None:
-    sample = names[:: len(names) // _SAMPLE_NAMES + 1]
-    return next((finder for finder in finders(path, image_root, None) if any(map(finder.matches, sample))), None)
+def _finder_of(path: Path, names: list[str], image_root: Path | None) -> FileFinder | None:
+    sample = names[:: len(names) // SAMPLE_SIZE + 1]
+    return next((finder for finder in finders(path, image_root) if any(map(finder.matches, sample))), None)
 
 
-def _from_columns(path: Path, columns: dict[str, Any]) -> Embeddings:
+def _from_columns(path: Path, found: Columns) -> Embeddings:
+    """Picks the matrix, the names and the labels by their titles, or else by what they hold."""
+    columns = found.values
     matrices = [title for title, values in columns.items() if _is_matrix(values)]
     title = find_title(matrices, VECTOR_TITLES) or (matrices[0] if len(matrices) == 1 else None)
     if title is None and matrices:
@@ -98,7 +93,8 @@ def _from_columns(path: Path, columns: dict[str, Any]) -> Embeddings:
     for key in (name_title, label_title):
         if key is not None and len(cells[key]) != len(matrix):
             raise DataError(f"{path} has {len(matrix)} embeddings, and {len(cells[key])} values in {key}")
-    return Embeddings(matrix, cells[name_title] if name_title else None, cells[label_title] if label_title else None)
+    names, labels = (cells[key] if key else None for key in (name_title, label_title))
+    return Embeddings(matrix, names, labels, found.doubtful_title, found.skipped)
 
 
 def _is_matrix(values: Any) -> bool:
@@ -111,11 +107,11 @@ def _is_column(values: Any) -> bool:
 
 
 def _has_image_names(cells: list[str]) -> bool:
-    return any(cell.lower().endswith(KNOWN_SUFFIXES) for cell in cells[:_SAMPLE_NAMES])
+    return any(cell.lower().endswith(KNOWN_SUFFIXES) for cell in cells[:SAMPLE_SIZE])
 
 
 def _are_names(cells: list[str], count: int) -> bool:
-    """Whether a column with an unknown title holds one distinct text for each row."""
+    """Whether a column with an unknown title holds one distinct text for each row. The e of 1e-3 makes no text."""
     return len(set(cells)) == len(cells) == count and any(map(str.isalpha, cells[0].replace("e", "")))
 
 
@@ -124,15 +120,17 @@ def _as_cells(values: Any) -> list[str]:
     return [as_cell(value.decode(errors="backslashreplace") if isinstance(value, bytes) else value) for value in values]
 
 
-def _numpy_columns(path: Path) -> dict[str, Any] | None:
+def _numpy_columns(path: Path) -> Columns | None:
+    """None for a file of images."""
+    check_zipped_arrays(path)
     try:
         content = np.load(path, mmap_mode="r")
         if isinstance(content, np.ndarray):
-            return {"embeddings": content} if content.ndim <= 2 else None
+            return Columns({"embeddings": content}) if content.ndim <= 2 else None
         with content:
             if any(key.lower() in IMAGE_KEYS and _stored_ndim(content, key) > 2 for key in content):
                 return None
-            return {key: _npz_array(path, content, key) for key in content}
+            return Columns({key: _npz_array(path, content, key) for key in content})
     except DataError:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
@@ -159,7 +157,8 @@ def _npz_array(path: Path, content: Any, key: str) -> np.ndarray:
         ) from None
 
 
-def _torch_columns(path: Path) -> dict[str, Any]:
+def _torch_columns(path: Path) -> Columns:
+    check_zipped_arrays(path)
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
@@ -170,15 +169,13 @@ def _torch_columns(path: Path) -> dict[str, Any]:
     except Exception as error:  # torch raises many exception types for damaged files.
         raise DataError(f"{path} cannot be read: {describe(error).partition('. ')[0]}") from None
 
-    if _are_vectors(content):
-        content = {"embeddings": content}
-    elif isinstance(content, list | tuple):
+    if isinstance(content, list | tuple) and not _are_vectors(content):
         content = {_title_by_type(item): item for item in content}
     elif not isinstance(content, Mapping):
         content = {"embeddings": content}
     elif _are_vectors(list(content.values())) and len(content) > 1:  # file name -> vector
         content = {"names": list(content), "embeddings": list(content.values())}
-    return {str(key): _from_torch(value) for key, value in content.items() if not isinstance(value, Mapping)}
+    return Columns({str(key): _from_torch(value) for key, value in content.items()})
 
 
 def _are_vectors(values: Any) -> bool:

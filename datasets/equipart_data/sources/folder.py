@@ -3,22 +3,19 @@
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 from equipart_data.decoding.formats import SIGNATURE_BYTES, has_image_signature
 from equipart_data.errors import DataError
 from equipart_data.images import printable
+from equipart_data.progress import progress_bar
 from equipart_data.sources.tables.columns import holds_image_column
 
-# Runs that stored no `data.suffixes` were trained on these files alone.
-BASIC_SUFFIXES = (
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
-)
-IMAGE_SUFFIXES = (
-    *BASIC_SUFFIXES,
     *(".heic", ".heif", ".hif", ".dcm", ".dicom", ".ima", ".btf", ".tf8", ".gtiff", ".geotiff", ".lsm", ".j2k", ".jpx"),
 )
 _UNSUPPORTED_SUFFIXES = (
@@ -30,11 +27,12 @@ KNOWN_SUFFIXES = IMAGE_SUFFIXES + _UNSUPPORTED_SUFFIXES
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 # Files that may hold many images and are not read, with what to do.
 _CONTAINERS = {
+    **dict.fromkeys(ARCHIVE_SUFFIXES, "an archive among image files; name it as the source to read it"),
     ".arrow": "Arrow files are not read; write Parquet, with datasets.load_from_disk(FOLDER).to_parquet(FILE)",
     **dict.fromkeys((".7z", ".rar", ".tar.zst", ".tar.lz4"), "such an archive is not read; unpack it"),
     **dict.fromkeys((".tfrecord", ".tfrecords", ".mdb", ".lance"), "this format is not read; write tar or Parquet"),
 }
-_LISTED_SUFFIXES = (*KNOWN_SUFFIXES, *ARCHIVE_SUFFIXES, *_CONTAINERS)
+_LISTED_SUFFIXES = (*KNOWN_SUFFIXES, *_CONTAINERS)
 # Data sets keep one of these beside each image, so opening them would slow the scan.
 _SIDECAR_SUFFIXES = (".txt", ".json", ".xml", ".xmp", ".csv", ".cls", ".npy", ".npz", ".mat", ".pt", ".tfw", ".prj")
 _SUFFIX = re.compile(r"\.[a-z][a-z0-9]{0,9}$")  # not the end of a DICOM's number, or of photo.jpg?width=200
@@ -42,34 +40,43 @@ _SUFFIX = re.compile(r"\.[a-z][a-z0-9]{0,9}$")  # not the end of a DICOM's numbe
 _IGNORED_NAMES = frozenset(
     ["__MACOSX", "@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information", ".git", ".ipynb_checkpoints"]
 )
-PROGRESS_INTERVAL = 1000  # images
-
-Progress = Callable[[int], None]
 
 
-def scan(
-    root: Path, progress: Progress | None = None, suffixes: Sequence[str] | None = None
-) -> tuple[list[str], list[tuple[str, str]]]:
-    """Returns the sorted image paths, relative to `root`, and (id, reason) for unusable images.
+def scan(root: Path, suffixes: Sequence[str] | None = None) -> tuple[list[str], list[tuple[str, str]]]:
+    """The sorted paths of the images, relative to `root`, and (id, reason) for all else that may hold images."""
+    wanted = parse_suffixes(suffixes)
+    names: list[str] = []
+    skipped: list[tuple[str, str]] = []
+    with progress_bar("looking for images:") as bar:
+        for name, entry in _walk(root, skipped):
+            file_name = entry.name.lower()
+            if looks_like_image(file_name, wanted, partial(holds_image, entry.path)):
+                reason = why_unused(file_name, wanted) or _why_not_a_file(entry)
+                if reason is None:
+                    names.append(name)
+            else:
+                reason = _why_listed(entry)
+            if reason is not None:
+                skipped.append((printable(name), reason))
+            bar.update(len(names))
+    return sorted(names), sorted(skipped)
+
+
+def _walk(root: Path, skipped: list[tuple[str, str]]) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Each file below `root`, with its relative path. Folders that are left out are added to `skipped`.
 
     Symbolic links are followed last, so a folder is visited once, under its real name if it has one below `root`.
     """
-    wanted = None if suffixes is None else parse_suffixes(suffixes)
-    names: list[str] = []
-    skipped: list[tuple[str, str]] = []
     visited: set[tuple[int, int]] = set()
-    folders = [""]
-    links: deque[str] = deque()
-    while folders or links:
-        prefix = folders.pop() if folders else links.popleft()
+    prefixes = deque([""])
+    while prefixes:
+        prefix = prefixes.pop()
         try:
             status = (root / prefix).stat()
-            inode = (status.st_dev, status.st_ino)
-            if inode in visited:
+            if (status.st_dev, status.st_ino) in visited:
                 continue
-            visited.add(inode)
-            with os.scandir(root / prefix) as listing:
-                entries = sorted(listing, key=lambda entry: entry.name)
+            visited.add((status.st_dev, status.st_ino))
+            entries = sorted(os.scandir(root / prefix), key=lambda entry: entry.name)
         except OSError as error:
             if not prefix:
                 raise DataError(f"{root} cannot be listed: {error.strerror}") from None
@@ -80,28 +87,15 @@ def scan(
             if entry.name.startswith("._") or entry.name in _IGNORED_NAMES:
                 continue
             name = prefix + entry.name
-            if _false_on_error(entry.is_dir):
-                if entry.name.startswith("."):
-                    if _has_image_names(entry.path):
-                        skipped.append((printable(name + "/"), "hidden folder"))
-                elif not entry.is_symlink():
-                    folders.append(name + "/")
-                elif not root.resolve().is_relative_to(Path(entry.path).resolve()):  # A link to an ancestor is a loop.
-                    links.append(name + "/")
-            elif looks_like_image(entry.name.lower(), wanted, partial(holds_image, entry.path)):
-                if reason := why_unused(entry.name.lower(), wanted) or _why_not_a_file(entry):
-                    skipped.append((printable(name), reason))
-                    continue
-                names.append(name)
-                if progress and len(names) % PROGRESS_INTERVAL == 0:
-                    progress(len(names))
-            elif entry.is_symlink() and not _false_on_error(entry.is_file) and not name.endswith(_SIDECAR_SUFFIXES):
-                skipped.append((printable(name), "broken link"))  # It may have led to a folder.
-            elif name.lower().endswith(".parquet") and holds_image_column(Path(entry.path)):
-                skipped.append((printable(name), "a Parquet file among image files; name it as the source to read it"))
-    if progress:
-        progress(len(names))
-    return sorted(names), sorted(skipped)
+            if not _false_on_error(entry.is_dir):
+                yield name, entry
+            elif entry.name.startswith("."):
+                if any(file.lower().endswith(_LISTED_SUFFIXES) for _, _, files in os.walk(entry) for file in files):
+                    skipped.append((printable(name + "/"), "hidden folder"))
+            elif not entry.is_symlink():
+                prefixes.append(name + "/")
+            elif not root.resolve().is_relative_to(Path(entry).resolve()):  # A link to an ancestor is a loop.
+                prefixes.appendleft(name + "/")
 
 
 def holds_image(location: str | Path) -> bool:
@@ -116,7 +110,10 @@ def holds_image(location: str | Path) -> bool:
         return False
 
 
-def parse_suffixes(suffixes: Sequence[str]) -> tuple[str, ...]:
+def parse_suffixes(suffixes: Sequence[str] | None) -> tuple[str, ...] | None:
+    """A user's `suffixes` in lower case. None stands for all images."""
+    if suffixes is None:
+        return None
     if isinstance(suffixes, str) or not suffixes or not all(isinstance(suffix, str) for suffix in suffixes):
         raise DataError(f"suffixes must be a list such as [.tif, .tiff], not {suffixes!r}")
     return tuple(suffix.lower() for suffix in suffixes)
@@ -143,22 +140,26 @@ def why_unused(name: str, wanted: tuple[str, ...] | None) -> str | None:
     """Why a file that looks like an image is left out, or None if it is used."""
     if name.startswith("."):
         return "hidden file"
-    if not name.endswith(wanted or IMAGE_SUFFIXES):
-        if name.endswith(_UNSUPPORTED_SUFFIXES):
-            return f"{Path(name.removesuffix('.gz')).suffix} files are not supported"
-        if name.endswith(ARCHIVE_SUFFIXES):
-            return "an archive among image files; name it as the source to read it"
-        if remedy := next((remedy for suffix, remedy in _CONTAINERS.items() if name.endswith(suffix)), None):
-            return remedy
-        if wanted:
-            return "its suffix is not among data.suffixes"
-        if _SUFFIX.search(name):  # such as a backup, a partial download, or a raster's overviews
-            return f"holds an image, but {Path(name).suffix} is not an image's suffix"
+    if name.endswith(wanted or IMAGE_SUFFIXES):
+        return None
+    if name.endswith(_UNSUPPORTED_SUFFIXES):
+        return f"{Path(name.removesuffix('.gz')).suffix} files are not supported"
+    if remedy := next((remedy for suffix, remedy in _CONTAINERS.items() if name.endswith(suffix)), None):
+        return remedy
+    if wanted:
+        return "its suffix is not among data.suffixes"
+    if _SUFFIX.search(name):  # such as a backup, a partial download, or a raster's overviews
+        return f"holds an image, but {Path(name).suffix} is not an image's suffix"
     return None
 
 
-def _has_image_names(folder: str) -> bool:
-    return any(name.lower().endswith(_LISTED_SUFFIXES) for _, _, names in os.walk(folder) for name in names)
+def _why_listed(entry: os.DirEntry[str]) -> str | None:
+    """Why a file that is no image is listed as skipped all the same, or None."""
+    if entry.is_symlink() and not _false_on_error(entry.is_file) and not entry.name.endswith(_SIDECAR_SUFFIXES):
+        return "broken link"  # It may have led to a folder.
+    if entry.name.lower().endswith(".parquet") and holds_image_column(Path(entry)):
+        return "a Parquet file among image files; name it as the source to read it"
+    return None
 
 
 def _why_not_a_file(entry: os.DirEntry[str]) -> str | None:

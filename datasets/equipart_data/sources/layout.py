@@ -1,105 +1,91 @@
-"""Infers splits and classes from the paths of image files."""
+"""Tells splits and classes from the names of folders and shards, as Hugging Face's `datasets` does.
+
+A name is compared with those beside it, since `bullet_train` may be a class and `test_tube` another. Where it may be
+either, the source is refused.
+"""
 
 import os
 import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from equipart_data.errors import RefusalError
 from equipart_data.images import printable
-from equipart_data.sources.source import UNLABELLED, LabelsBySplit, split_in_name, split_name
+from equipart_data.labels import UNLABELLED, split_in_name, split_name
+from equipart_data.sources.source import LabelsBySplit
 
-_UNLABELLED_FOLDERS = ("unlabeled", "unlabelled")
+_Words = tuple[str, ...]
+
+_LIKE_A_SPLIT = re.compile(r"train|test|val(?![lv])|unlabel", re.IGNORECASE)  # how testA begins, and valley does not
 _NEARLY_A_SPLIT = re.compile(r"(train|test|val(id(ation)?)?|trainval)(set|data)?[\W\d_]*|unlabel.*", re.IGNORECASE)
+_NUMBERED_PART = re.compile(r"(\w+)-\d{5}-of-\d{5}\b.*")  # as `datasets` names its shards
+_SYNONYMS = ("dev", "eval", "evaluation")  # They give way to a split that has the usual name.
 # Folders are classes if this fraction of the images lies directly in them, which allows for a few stray files.
 _MIN_FRACTION_IN_CLASS_FOLDERS = 0.9
 
 
 def infer_layout(names: list[str], labels: bool | None, counts: Mapping[str, int] | None = None) -> LabelsBySplit:
-    """Infers splits and classes from the paths. Every image goes into a split.
+    """The split and the class of each image, from the folders in its path.
 
-    `counts` says for how many images each name stands, if not for one.
+    Args:
+        names: the images' paths.
+        labels: True if the folders are classes at whatever depth the images lie in them.
+        counts: for how many images each name stands, if not for one.
     """
-    top_folders = {name.partition("/")[0] for name in names if "/" in name}
-    if not _has_splits(names, top_folders, labels):
-        folders = _folders_at(names, depth=0)
+    tops = {name.partition("/")[0] for name in names if "/" in name}
+    if not _has_splits(names, tops, labels):
         # Without a train folder, "test" and "val" are neither splits nor classes.
-        only_split_names = all(map(split_name, top_folders))
-        labelled = labels or (_are_classes(names, folders, counts, depth=0) and not only_split_names)
-        return {"train": folders if labelled else dict.fromkeys(names)}
+        has_classes = labels or (_are_classes(names, 0, counts) and not all(map(split_name, tops)))
+        return {"train": _folders_at(names, 0) if has_classes else dict.fromkeys(names)}
 
     groups: dict[str, list[str]] = {}
     for name in names:
         top = name.partition("/")[0]
-        group = split_name(top) or "other"
-        if top.lower() in _UNLABELLED_FOLDERS:
-            group = "unlabelled"
+        group = "unlabelled" if top.lower() in ("unlabeled", "unlabelled") else split_name(top) or "other"
         groups.setdefault(group, []).append(name)
-
-    train_folders = _folders_at(groups["train"], depth=1)
-    classes: set[str | None] = set()
-    if labels or _are_classes(groups["train"], train_folders, counts, depth=1):
-        classes = set(train_folders.values()) - {None}
+    has_classes = labels or _are_classes(groups["train"], 1, counts)
+    classes = set(_folders_at(groups["train"], 1).values()) - {None} if has_classes else set()
 
     splits: LabelsBySplit = {}
     for split, members in groups.items():
-        folders = _folders_at(members, depth=1)
-        # A test split whose folders match no class (test/images/) has no labels.
-        labelled = split_name(split) is not None and not classes.isdisjoint(folders.values())
-        splits[split] = folders if labelled else dict.fromkeys(members)
+        folders = _folders_at(members, 1)
+        # A test split whose folders match no class, as in test/images/, has no labels.
+        is_labelled = split_name(split) and not classes.isdisjoint(folders.values())
+        splits[split] = folders if is_labelled else dict.fromkeys(members)
     splits["train"].update(splits.pop("unlabelled", {}))
     return splits
 
 
-def _has_splits(names: list[str], top_folders: set[str], labels: bool | None) -> bool:
-    """Whether a folder named "train" is a split, rather than a class beside "bus" and "car"."""
-    train_folders = {top for top in top_folders if split_name(top) == "train"}
+def _has_splits(names: list[str], tops: set[str], labels: bool | None) -> bool:
+    """Whether one of the top folders is the train split, rather than a class "train" beside "bus" and "car"."""
+    train_folders = {top for top in tops if split_name(top) == "train"}
     if not train_folders:
-        if not labels and has_pair(top_folders):
-            folders = ", ".join(sorted(filter(split_in_name, top_folders)))
+        if not labels and _has_pair(tops):
+            folders = ", ".join(sorted(filter(split_in_name, tops)))
             warnings.warn(f"{folders} are all training images. For splits, name them train and test", stacklevel=1)
         return False
-    others = sorted(top_folders - train_folders)
-    unnamed = [top for top in others if not LIKE_A_SPLIT.match(top) and split_in_name(top) in (None, "train")]
-    if not unnamed or any(split_name(top) or _NEARLY_A_SPLIT.fullmatch(top) for top in others):
+    others = sorted(tops - train_folders)
+    like_classes = [top for top in others if not _LIKE_A_SPLIT.match(top) and split_in_name(top) in (None, "train")]
+    if not like_classes or any(split_name(top) or _NEARLY_A_SPLIT.fullmatch(top) for top in others):
         return True
-    if any(name.count("/") > 1 for name in names if name.partition("/")[0] in train_folders):
+    if any(name.count("/") > 1 for name in names if name.partition("/")[0] in train_folders):  # It holds classes.
         return True
-    if not labels and unnamed != others:
-        raise unclear_train(min(train_folders), unnamed[0], "name the folder of test images test")
+    if not labels and like_classes != others:
+        raise _unclear_train(min(train_folders), like_classes[0], "name the folder of test images test")
     return False
 
 
 def _folders_at(names: list[str], depth: int) -> dict[str, str | None]:
     """Maps each path to its folder at `depth`, or to None if the file lies above that depth."""
-    folders: dict[str, str | None] = {}
-    for name in names:
-        parts = name.split("/", depth + 1)
-        folders[name] = printable(parts[depth]) if len(parts) > depth + 1 else None
-    return folders
+    return {name: printable(name.split("/")[depth]) if name.count("/") > depth else None for name in names}
 
 
-def _are_classes(
-    names: list[str], folders: dict[str, str | None], counts: Mapping[str, int] | None, depth: int
-) -> bool:
-    num_folders = len(set(folders.values()) - {None})
-    directly_inside = [name for name in names if name.count("/") == depth + 1]
-    num_inside, total = (
-        sum(map(counts.__getitem__, each)) if counts else len(each) for each in (directly_inside, names)
-    )
-    return num_folders > 1 and num_inside >= _MIN_FRACTION_IN_CLASS_FOLDERS * total
-
-
-# Tells from the names of folders or shards whether they are splits, as Hugging Face's `datasets` does.
-#
-# A name is compared with those beside it, since `bullet_train` may be a class and `test_tube` another.
-
-LIKE_A_SPLIT = re.compile(r"train|test|val(?![lv])|unlabel", re.IGNORECASE)  # how testA begins, and valley does not
-_WORD = re.compile(r"[^\W\d_]+")
-_NUMBERED_PART = re.compile(r"(\w+)-\d{5}-of-\d{5}\b.*")  # as `datasets` writes them
-_SYNONYMS = ("dev", "eval", "evaluation")  # They give way to a split that has the usual name.
-
-Words = tuple[str, ...]
+def _are_classes(names: list[str], depth: int, counts: Mapping[str, int] | None) -> bool:
+    """Whether there are several folders at `depth`, and nearly all images lie directly in them."""
+    weights = {name: counts[name] if counts else 1 for name in names}
+    num_inside = sum(weight for name, weight in weights.items() if name.count("/") == depth + 1)
+    folders = set(_folders_at(names, depth).values()) - {None}
+    return len(folders) > 1 and num_inside >= _MIN_FRACTION_IN_CLASS_FOLDERS * sum(weights.values())
 
 
 def shard_splits(stems: Collection[str], labels: bool | None, with_classes: Collection[str]) -> dict[str, str | None]:
@@ -113,47 +99,28 @@ def shard_splits(stems: Collection[str], labels: bool | None, with_classes: Coll
     found: dict[str, str | None] = dict.fromkeys(stems)
     for depth in depths:
         names = {stem: path[min(depth, len(path) - 1)] for stem, path in paths.items()}
-        level = set(names.values())
-        if any(found.values()) and not has_pair(level):
+        siblings = set(names.values())
+        if any(found.values()) and not _has_pair(siblings):
             continue
         may_be_classes = not with_classes and depth == depths[-1]
-        if splits := _declared(level) or _by_words(level, labels, may_be_classes):
+        if splits := _splits_of_numbered_parts(siblings) or _splits_by_words(siblings, labels, may_be_classes):
             found |= {stem: splits[name] for stem, name in names.items() if splits[name] != "other" or not found[stem]}
     return found
 
 
 def declared_splits(titles: Collection[str]) -> dict[str, str]:
-    """Our name for each of a set's splits. They stay apart, but for unlabelled images."""
+    """Our name for each split that a data set declares. They stay apart, but for unlabelled images."""
     taken = {split_name(title) for title in titles if title.lower() not in _SYNONYMS}
     splits = {}
     for title in titles:
-        split = split_name(title)
-        if "train" not in taken and _role(_words(title)) == "train":
-            split = "train"
+        split = "train" if "train" not in taken and _role(_words(title)) == "train" else split_name(title)
         gives_way = title.lower() in _SYNONYMS and split in taken
         splits[title] = "unlabelled" if UNLABELLED.fullmatch(title) else title if gives_way else split or title
     return splits
 
 
-def has_pair(names: Collection[str]) -> bool:
-    """Whether two names are the same but for a word for train and one for test or val."""
-    series = set(map(_words, names))
-
-    def rests(*roles: str) -> set[Words]:
-        return {tuple(word for word in each if not split_name(word)) for each in series if _role(each) in roles}
-
-    return not rests("train").isdisjoint(rests("test", "val"))
-
-
-def unclear_train(train: str, other: str, remedy: str) -> RefusalError:
-    return RefusalError(
-        f"{train} may be the train split, or a class beside {other}. "
-        f"For classes, add --labels or data.labels=true; for splits, {remedy}"
-    )
-
-
-def _declared(names: set[str]) -> dict[str, str] | None:
-    """A name such as test_ood-00000-of-00002 gives its split exactly."""
+def _splits_of_numbered_parts(names: set[str]) -> dict[str, str] | None:
+    """A name such as test_ood-00000-of-00002 declares its split."""
     declared = {name: match[1] for name in names if (match := _NUMBERED_PART.fullmatch(name))}
     titles = set(declared.values())
     if len(declared) < len(names) or len(titles) < 2 or "train" not in map(split_name, titles):
@@ -162,24 +129,26 @@ def _declared(names: set[str]) -> dict[str, str] | None:
     return {name: splits[title] for name, title in declared.items()}
 
 
-def _by_words(names: set[str], labels: bool | None, may_be_classes: bool) -> dict[str, str] | None:
+def _splits_by_words(names: set[str], labels: bool | None, may_be_classes: bool) -> dict[str, str] | None:
+    """The splits that words such as train and test in the `names` stand for, or None if they stand for none."""
     words = _without_shared({name: _words(name) for name in names})
     roles = {name: _role(each) for name, each in words.items()}
+    # The roles that a whole name has. Beside dev, the other names may be prod and the like.
     exact = {role for name, role in roles.items() if len(words[name]) == 1 and words[name] != ("dev",)}
     unnamed = sorted(name for name, role in roles.items() if role is None)
     train = sorted(name for name, role in roles.items() if role == "train")
-    has_held_out = not {"test", "val"}.isdisjoint(roles.values())
-    if not train:  # Beside a shard called test, the others are for training. Beside dev, they may be prod.
-        if not unnamed or exact.isdisjoint(["test", "val"]) or (labels and may_be_classes):
+    are_classes = labels and may_be_classes
+    if not train:  # Beside a shard called test, the others are for training.
+        if not unnamed or exact.isdisjoint(["test", "val"]) or are_classes:
             return None
         return {name: role if role and len(words[name]) == 1 else "train" for name, role in roles.items()}
-    if not all(map(LIKE_A_SPLIT.match, unnamed)) and not has_pair(names):
-        if not ("train" in exact or has_held_out) or (labels and may_be_classes):
+    if set(roles.values()) == {"train"}:
+        return None
+    if not all(map(_LIKE_A_SPLIT.match, unnamed)) and not _has_pair(names):  # Some name may be a class.
+        if are_classes or ("train" not in exact and {"test", "val"}.isdisjoint(roles.values())):
             return None
         if may_be_classes:
-            raise unclear_train(train[0], unnamed[0], "put the shards into folders named train and test")
-    elif set(roles.values()) == {"train"}:
-        return None
+            raise _unclear_train(train[0], unnamed[0], "put the shards into folders named train and test")
     splits = {name: role or "other" for name, role in roles.items()}
     for name, role in roles.items():
         if role in ("test", "val") and role in exact and len(words[name]) > 1:  # test_ood beside test
@@ -187,28 +156,37 @@ def _by_words(names: set[str], labels: bool | None, may_be_classes: bool) -> dic
     return splits
 
 
-def _words(name: str) -> Words:
+def _has_pair(names: Collection[str]) -> bool:
+    """Whether two names are the same but for a word for train and one for test or val."""
+    rests = {(_role(each), tuple(word for word in each if not split_name(word))) for each in map(_words, names)}
+    return any(("train", rest) in rests for role, rest in rests if role in ("test", "val"))
+
+
+def _words(name: str) -> _Words:
     """Without the numbers, which count a split's shards."""
     match = _NUMBERED_PART.fullmatch(name)
-    return tuple(_WORD.findall((match[1] if match else name).lower()))
+    return tuple(re.findall(r"[^\W\d_]+", (match[1] if match else name).lower()))
 
 
-def _without_shared(words: Mapping[str, Words]) -> dict[str, Words]:
-    """Without the words that begin or end all names, such as the set's own."""
-    series = set(words.values())
-    if len(series) < 2:
-        return dict(words)
-    start = _num_shared(list(series))
-    end = _num_shared([each[start:][::-1] for each in series])
+def _without_shared(words: dict[str, _Words]) -> dict[str, _Words]:
+    """Without the words that begin or end all names, such as the data set's own."""
+    distinct = list(set(words.values()))
+    if len(distinct) < 2:
+        return words
+    start = len(os.path.commonprefix(distinct))  # noqa: RUF071
+    end = len(os.path.commonprefix([each[start:][::-1] for each in distinct]))  # noqa: RUF071
     return {name: each[start : len(each) - end] for name, each in words.items()}
 
 
-def _num_shared(series: Sequence[Words]) -> int:
-    return len(os.path.commonprefix(series))  # noqa: RUF071
-
-
-def _role(words: Words) -> str | None:
-    """What the last telling word stands for."""
+def _role(words: _Words) -> str | None:
+    """The split that the words of a name stand for, or "unlabelled"."""
     if any(map(UNLABELLED.fullmatch, words)):
         return "unlabelled"
     return next(filter(None, map(split_name, reversed(words))), None)
+
+
+def _unclear_train(train: str, other: str, remedy: str) -> RefusalError:
+    return RefusalError(
+        f"{train} may be the train split, or a class beside {other}. "
+        f"For classes, add --labels or data.labels=true; for splits, {remedy}"
+    )

@@ -1,4 +1,4 @@
-"""Detects which kind of source a path holds."""
+"""Opens whatever a user names: a folder of any layout, a list of paths, shards, arrays or one image."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from equipart_data.decoding.levels import ValueRange
 from equipart_data.errors import DataError
 from equipart_data.images import FileImages
 from equipart_data.sources.arrays import array_files, load_arrays
-from equipart_data.sources.folder import KNOWN_SUFFIXES, Progress, holds_image, parse_suffixes, scan
+from equipart_data.sources.folder import KNOWN_SUFFIXES, holds_image, parse_suffixes, scan
 from equipart_data.sources.layout import infer_layout
 from equipart_data.sources.reading import cache_folder, prepare_reading
 from equipart_data.sources.shards.find import find_shards
@@ -50,9 +50,6 @@ def open_source(path: str | Path, **options: Any) -> Source:
     return load_folder(path, **options)
 
 
-# Image files in a folder of any layout, in a list of paths, or in shards.
-
-
 def load_folder(
     root: str | Path,
     *,
@@ -68,7 +65,6 @@ def load_folder(
     cache: str | Path | None = None,
     cache_side: int = 384,
     fresh: bool = False,
-    progress: Progress | None = None,
 ) -> Source:
     """Finds image files and their labels, and looks at a sample of the training images.
 
@@ -91,7 +87,6 @@ def load_folder(
         cache: a folder outside the source in which to keep decoded images.
         cache_side: with a cache, images are downscaled so that their longer side is at most this.
         fresh: list the shards again, whatever index is stored.
-        progress: called periodically with the number of images found so far.
 
     Returns:
         A source whose splits hold `FileImages`, unless they are in shards or in an object store.
@@ -105,21 +100,21 @@ def load_folder(
     if image_root is not None and not is_table:
         raise DataError(f"--root or data.image_root is for a table of images, and {location} is not one")
 
-    image_column = None if image_column is None else str(image_column)
-    wanted = Wanted(None if suffixes is None else parse_suffixes(suffixes), image_column)
-    read_shards = partial(load_shards, decoder=decoder, labels=labels, wanted=wanted, fresh=fresh, progress=progress)
+    image_column = None if image_column is None else str(image_column)  # YAML reads a title such as 0 as a number.
+    wanted = Wanted(parse_suffixes(suffixes), image_column)
+    read_shards = partial(load_shards, decoder=decoder, labels=labels, wanted=wanted, fresh=fresh)
     if not is_local or (is_shard(path.name) and path.is_file() and not is_table):
         shards = find_shards(location)
         return prepare_reading(read_shards(shards), shards.location, cache, cache_side)
     if path.is_dir():
-        names, skipped = scan(path, progress, suffixes)
+        names, skipped = scan(path, suffixes)
         # A run that has stored its suffixes goes on with the files that it had.
         if not (names and suffixes) and (source := shards_in_folder(path, names, skipped, read_shards)):
             return prepare_reading(source, str(path.resolve()), cache, cache_side)
         found = with_metadata(FoundFiles(path, infer_layout(names, labels), skipped))
     elif is_table:
         folder = Path(image_root).expanduser() if image_root else None
-        found = read_path_list(path, folder, image_column, labels, progress)
+        found = read_path_list(path, folder, image_column, labels)
     elif path.exists():
         found = FoundFiles(path.parent, {"train": {path.name: None}}, [])
     else:
@@ -138,9 +133,6 @@ def _is_table(path: Path) -> bool:
 def _file_source(found: FoundFiles, decoder: Decoder, labels: bool | None) -> Source:
     splits = {}
     for split, class_by_file in found.labels.items():
-        images = FileImages(found.folder, list(class_by_file), decoder=decoder)
-        class_names = list(class_by_file.values())
-        if labels is False:
-            class_names = [None] * len(images)
-        splits[split] = (images, class_names)
+        class_names = [None if labels is False else name for name in class_by_file.values()]
+        splits[split] = (FileImages(found.folder, list(class_by_file), decoder=decoder), class_names)
     return replace(build_source(splits, skipped=found.skipped), notes=found.notes)

@@ -1,7 +1,6 @@
 """A data set: its splits, their labels and the skipped images."""
 
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,23 +8,11 @@ import numpy as np
 
 from equipart_data.errors import DataError
 from equipart_data.images import Images
+from equipart_data.labels import class_numbers, order_classes, row_splits, split_in_name, split_name  # noqa: F401 MOVED
 
 LabelsBySplit = dict[str, dict[str, str | None]]  # split -> file name -> class name
 
 _MAX_CLASSES = 10**7
-UNLABELLED = re.compile("unlabell?ed|unsupervised", re.IGNORECASE)
-_SPLIT_NAMES = {  # as in Hugging Face's `datasets`
-    "train": "train",
-    "training": "train",
-    "test": "test",
-    "testing": "test",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "dev": "val",
-    "eval": "test",
-    "evaluation": "test",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,31 +84,6 @@ def no_images(location: object, skipped: Sequence[tuple[str, str]]) -> DataError
     return DataError(message)
 
 
-def split_name(name: str) -> str | None:
-    """The split that a folder or file name stands for: "train", "test", "val" or None."""
-    return _SPLIT_NAMES.get(name.lower())
-
-
-def split_in_name(path: str) -> str | None:
-    """The split that the last such word of a path stands for, as in `data/train-00001.parquet` or `test_images`."""
-    splits = [split for word in re.findall("[A-Za-z]+", path) if (split := split_name(word))]
-    return splits[-1] if splits else None
-
-
-def row_splits(cells: Collection[str]) -> dict[str, str]:
-    """The split that each cell of a `split` column stands for. An unknown word names a split of its own.
-
-    As in a folder, all images are training images if none is said to be.
-    """
-    splits = {
-        cell: "train" if not cell or UNLABELLED.fullmatch(cell) else split_name(cell) or split_in_name(cell) or cell
-        for cell in cells
-    }
-    named = {split for cell, split in splits.items() if cell}
-    has_train = "train" in named or ("" in cells and named <= {"test", "val"})
-    return splits if has_train else dict.fromkeys(cells, "train")
-
-
 def order_splits(splits: Mapping[str, Split]) -> dict[str, Split]:
     """Drops empty splits and orders the rest. Without a test split, "val" is renamed to "test"."""
     kept = {name: split for name, split in splits.items() if len(split.images)}
@@ -141,24 +103,10 @@ def build_source(
 
     The classes in `class_order` come first. The others are sorted, numbers by value.
     """
-    found: set[str] = set()
-    for _, names in named_splits.values():
-        found.update(name for name in names if name is not None)
+    found = {name for _, names in named_splits.values() for name in names if name is not None}
     classes = order_classes(found, class_order) if found else []
-    class_index: dict[str | None, int] = {name: index for index, name in enumerate(classes)}
-
     splits = {}
     for split, (images, names) in named_splits.items():
-        labels = np.array([class_index.get(name, -1) for name in names], dtype=np.int64)
-        has_labels = (labels >= 0).any()
-        splits[split] = Split(images, labels if has_labels else None)
+        labels = class_numbers(names, classes)
+        splits[split] = Split(images, labels if (labels >= 0).any() else None)
     return Source(order_splits(splits), classes, list(skipped))
-
-
-def order_classes(found: Iterable[str], first: Sequence[str] = ()) -> list[str]:
-    """The classes in `first`, and then the others sorted, numbers by value."""
-    return list(dict.fromkeys([*first, *sorted(found, key=_numbers_first)]))
-
-
-def _numbers_first(name: str) -> tuple[int, int, str]:
-    return (0, int(name), name) if name.isdecimal() else (1, 0, name)

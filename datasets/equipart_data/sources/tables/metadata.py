@@ -1,35 +1,21 @@
 """The labels in a metadata.csv, metadata.jsonl or metadata.parquet beside the images, as Hugging Face keeps them."""
 
-import csv
 import posixpath
-import re
 import unicodedata
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from equipart_data.errors import DataError
 from equipart_data.images import printable
-from equipart_data.labels import ClassNames
-from equipart_data.sources.folder import IMAGE_SUFFIXES
-from equipart_data.sources.source import FoundFiles, LabelsBySplit, row_splits
-from equipart_data.sources.tables.read import (
-    LABEL_TITLES,
-    SEPARATORS,
-    cell_at,
-    check_width,
-    csv_rows,
-    decode_text,
-    find_title,
-    read_bytes,
-    record_rows,
-)
+from equipart_data.labels import ClassNames, row_splits
+from equipart_data.sources.source import FoundFiles, LabelsBySplit
+from equipart_data.sources.tables.columns import LABEL_TITLES, find_column, find_title
+from equipart_data.sources.tables.read import cell_at, read_bytes, read_table, width_of
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 _NAME_TITLES = ("filename", "imagefilename")
-_LATER_FILE = re.compile(rf"\n.*({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\"?[{SEPARATORS}]", re.IGNORECASE)
 _MAX_DEPTH = 2  # as in data/train/metadata.csv
 
 
@@ -48,34 +34,26 @@ def metadata_cells(content: bytes, name: str) -> dict[str, Cells]:
 
     Empty for a table without the column `file_name`, which is about something else.
     """
-    try:
-        for rows in _candidate_tables(content, name):
-            for _, titles in rows:
-                if find_title(titles, _NAME_TITLES):
-                    return _cells_below(titles, rows, name)
-    except csv.Error as error:
-        raise DataError(f"{name} cannot be read as a table; is a quote left open? ({error})") from None
-    return {}
-
-
-def _cells_below(titles: list[str], rows: Iterator[tuple[int, list[str]]], name: str) -> dict[str, Cells]:
-    found = (find_title(titles, wanted) for wanted in (_NAME_TITLES, LABEL_TITLES, ["split"]))
-    name_column, label_column, split_column = (titles.index(title) if title else None for title in found)
-    cells = {}
-    for line, row in rows:
-        listed = cell_at(row, name_column).replace("\\", "/")
-        label = cell_at(row, label_column)
+    table = read_table(content, name, lambda head: _header_row(head) is not None)
+    if (header_row := _header_row(table.head)) is None:
+        return {}
+    header = table.head[header_row]
+    name_column, label_column, split_column = (
+        find_column(header, titles) for titles in (_NAME_TITLES, LABEL_TITLES, ["split"])
+    )
+    found = {}
+    for row in table.rows(header_row + 1):
         if label_column is not None or split_column is not None:
-            check_width(f"{name}, line {line}", row, titles)
-        if name.lower().endswith(".csv") and any(_LATER_FILE.search(cell) for cell in row if "\n" in cell):
-            raise DataError(f"{name}, line {line}: a quote is left open, and takes in the rows below it")
-        if listed and row != titles:
+            table.check_width(row, width_of(header))
+        listed = cell_at(row.cells, name_column).replace("\\", "/")
+        if listed and row.cells != header:
             path = posixpath.normpath(posixpath.join(posixpath.dirname(name), listed))
-            cells[metadata_key(path)] = Cells(label, cell_at(row, split_column))
-    return cells
+            found[metadata_key(path)] = Cells(cell_at(row.cells, label_column), cell_at(row.cells, split_column))
+    return found
 
 
 def metadata_key(name: str) -> str:
+    """Equal for the two ways in which systems store an accent."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -101,11 +79,15 @@ def with_metadata(found: FoundFiles) -> FoundFiles:
             own = cells.get(metadata_key(name), NO_CELLS)
             own_split = by_cell[own.split] if split == "train" else split
             labels.setdefault(own_split, {})[name] = class_names[own.label] if has_labels else class_name
+
     known = {metadata_key(name) for name in [*names, *dict(found.skipped)]}
-    absent = [name for name in cells if name not in known and posixpath.splitext(name)[1]]  # Others are totals.
-    missing = [name for name in absent if not (found.folder / name).exists()]
-    skipped = found.skipped + [(printable(name), "file not found") for name in missing]
-    return FoundFiles(found.folder, labels, skipped, notes)
+    absent = [name for name in cells if name not in known and posixpath.splitext(name)[1]]  # A total has no suffix.
+    missing = [(printable(name), "file not found") for name in absent if not (found.folder / name).exists()]
+    return FoundFiles(found.folder, labels, found.skipped + missing, notes)
+
+
+def _header_row(head: list[list[str]]) -> int | None:
+    return next((number for number, cells in enumerate(head) if find_title(cells, _NAME_TITLES)), None)
 
 
 def _metadata_files(root: Path, image_names: list[str]) -> list[str]:
@@ -115,15 +97,3 @@ def _metadata_files(root: Path, image_names: list[str]) -> list[str]:
         folders.update("/".join(parts[:depth]) for depth in range(1, _MAX_DEPTH + 1))
     candidates = (posixpath.join(folder, name) for folder in sorted(folders) for name in METADATA_NAMES)
     return [name for name in candidates if (root / name).is_file()]
-
-
-def _candidate_tables(content: bytes, name: str) -> list[Iterator[tuple[int, list[str]]]]:
-    if not name.lower().endswith(".csv"):
-        return [iter(record_rows(content, name))]
-    text = decode_text(content, name)
-    header_lines = text.split("\n", 20)[:20]
-    return [
-        csv_rows(text, separator)
-        for separator in SEPARATORS
-        if any(find_title(line.split(separator), _NAME_TITLES) for line in header_lines)
-    ]

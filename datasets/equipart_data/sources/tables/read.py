@@ -1,4 +1,4 @@
-"""Rows of cells from CSV, JSON Lines or Parquet, and the column titles that have a meaning."""
+"""Text and tables, as editors, PowerShell, spreadsheets and pandas save them."""
 
 import csv
 import io
@@ -6,41 +6,156 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from charset_normalizer import from_bytes
 
-from equipart_data.errors import DataError, describe, import_extra
+from equipart_data.errors import DataError, describe
+from equipart_data.sources.tables.columns import (  # noqa: F401 MOVED
+    LABEL_TITLES,
+    PATH_TITLES,
+    as_cell,
+    find_title,
+    import_parquet,
+    normalise_title,
+)
 from equipart_data.sources.unpacking import check_parquet_columns
 
-Table = list[tuple[int, list[str]]]  # (line number, cells) of each non-empty row
+# A character, or for a table without one, a pattern whose groups are a line's cells.
+Separator = str | re.Pattern[str]
 
-RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
-TOTAL = re.compile(r"(?:(?:sub|grand )?total|sum):?", re.IGNORECASE)  # all that the first cell of such a row holds
-# Titles are in lower case, without spaces or punctuation, and in order of preference.
-PATH_TITLES = (
-    *("path", "paths", "filepath", "filepaths", "imagepath", "imagepaths", "imgpath", "file", "files"),
-    *("filename", "filenames", "fname", "image", "images", "imagename", "img", "name", "names"),
-    *("imageid", "imgid", "id", "ids"),
-)
-LABEL_TITLES = (
-    *("label", "labels", "class", "classname", "category", "target"),
-    *("cls", "labelname", "classid", "categoryid", "finelabel", "species", "breed", "diagnosis"),
-)
+SEPARATORS = ("\t", ",", ";", "|")
+SAMPLE_SIZE = 200  # A table's layout is found from this many lines or records.
+
+_CERTAIN_ENCODINGS = ("utf_8", "utf_16", "utf_32")  # Other text hardly fits the first, and the others have a mark.
+# The likely encodings, each with a handicap that is added to charset-normalizer's measure of noise. A few names are too
+# little for that measure alone, so valid Unicode always wins, and Western text wins a close call.
+_ENCODINGS = {
+    **dict.fromkeys(_CERTAIN_ENCODINGS, -100.0),
+    **{"cp1252": 0.0, "cp1251": 0.02, "cp932": 0.05},  # Excel's for Western, Cyrillic and Japanese text
+    **dict.fromkeys(("utf_16_le", "utf_16_be"), 100.0),  # Without a byte-order mark, nearly any bytes fit these.
+}
+_SHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".csv", ".tsv", ".txt")
+_RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+_KINDS_OF_CELL = (re.compile(r"\W*\d[\W\de]*"), re.compile(r"(?s).+\.[A-Za-z]\w{1,6}\W*"))  # a number, a file name
+_OPEN_QUOTE = 'a quote is left open, or text follows it. Close it at the end of its cell, and write "" within'
 
 
-def normalise_title(title: str) -> str:
-    return re.sub(r"[\W_]", "", title.lower())
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
 
 
-def find_title(titles: Iterable[str], wanted: Sequence[str]) -> str | None:
-    """The one of `titles` that comes first in `wanted`, however it is spelt."""
-    spellings: dict[str, str] = {}
-    for title in titles:
-        spellings.setdefault(normalise_title(title), title)
-    return next((spellings[key] for key in wanted if key in spellings), None)
+@dataclass(frozen=True)
+class Table:
+    """A file that is split into cells. Empty rows are left out. Nothing says yet which row is the header."""
+
+    name: str
+    first_rows: list[Row]  # of text, a sample; of JSON and Parquet, the titles and all records
+    separator: Separator | None = None  # None for JSON and Parquet
+    lines: Sequence[str] = ()
+
+    @property
+    def head(self) -> list[list[str]]:
+        """The cells of the first rows."""
+        return [row.cells for row in self.first_rows[:SAMPLE_SIZE]]
+
+    def rows(self, start: int, *, exact: bool = False) -> Iterator[Row]:
+        """The rows below the first `start` of `head`. Raises `DataError` where a quote would take in other rows.
+
+        With `exact`, cells keep their spaces unless the header is padded too, and no text may follow a closing quote.
+        """
+        if self.separator is None:
+            yield from self.first_rows[start:]
+            return
+        above = self.first_rows[start - 1].line if start else 0
+        is_padded = not exact or f"{self.separator} " in self.lines[above - 1]
+        next_line = 1
+        try:
+            for line, next_line, cells in _split(self.lines, self.separator, is_padded=is_padded, strict=exact):
+                if next_line > line + 1 and _joins_rows(self.lines[line - 1 : next_line - 1], str(self.separator)):
+                    raise self.error(line, _OPEN_QUOTE)
+                stripped = [cell.strip() for cell in cells]
+                if line > above and any(stripped):
+                    yield Row(line, cells if exact else stripped)
+        except csv.Error:
+            raise self.error(next_line, _OPEN_QUOTE) from None
+
+    def check_width(self, row: Row, width: int) -> None:
+        """Refuses a filled cell beyond the first `width`, which is mostly the rest of the cell before it."""
+        if extra := next((cell.strip() for cell in row.cells[width:] if cell.strip()), None):
+            raise self.error(
+                row.line,
+                f"there are more cells than titles, so {extra!r} is in no column. "
+                'Put a text that holds the separator in quotes, as "cats, black", or give the column a title',
+            )
+
+    def error(self, line: int, reason: str) -> DataError:
+        return DataError(f"{self.name}, line {line}: {reason}")
+
+
+def read_table(
+    content: bytes,
+    name: str,
+    score: Callable[[list[list[str]]], Any],
+    *,
+    separators: Iterable[Separator] = SEPARATORS,
+    expected: str = "a text file",
+) -> Table:
+    """Splits the `content` of the file `name` into cells. JSON and Parquet are known by their suffixes.
+
+    A name or a label may hold any separator, and a table may have one column, title rows or no header, so
+    `csv.Sniffer` cannot find the separator. It is the first one under which the caller best recognises the table.
+
+    Args:
+        content: the file's bytes.
+        name: the file's name, for its suffix and for messages.
+        score: says how well the first rows, split at one separator, fit what the caller looks for. More is better.
+        separators: those to try, in order of preference.
+        expected: what the file should have been, for the message that refuses a binary one.
+    """
+    if name.lower().endswith(_RECORD_SUFFIXES):
+        records = read_records(content, name)
+        titles = list(dict.fromkeys(key for _, record in records for key in record))
+        rows = [Row(line, [as_cell(record.get(title)) for title in titles]) for line, record in records]
+        return Table(name, [Row(0, titles), *rows])
+    lines = decode_text(content, name, expected=expected).split("\n")
+    tables = (Table(name, _first_rows(lines, separator), separator, lines) for separator in separators)
+    return max(tables, key=lambda table: score(table.head))
+
+
+def read_columns(path: Path, titles: Sequence[str]) -> list[tuple[str, ...]]:
+    """The cells under `titles` as they were typed, for each row in which any of them is filled.
+
+    The header is the first row that has all the titles, in any case. Raises `DataError` without one, and for a row
+    that does not fit it.
+    """
+
+    def header_rows(head: list[list[str]]) -> list[int]:
+        return [number for number, cells in enumerate(head) if set(titles) <= set(map(normalise_title, cells))]
+
+    table = read_table(read_bytes(path), str(path), lambda head: bool(header_rows(head)))
+    if not (found := header_rows(table.head)):
+        raise DataError(f"{path} has no header with the columns {', '.join(titles)}")
+    line, header = table.first_rows[found[0]]
+    keys = list(map(normalise_title, header))
+    if repeated := [title for title in titles if keys.count(title) > 1]:
+        raise table.error(line, f"the header must have one column named {repeated[0]}")
+
+    columns = list(map(keys.index, titles))
+    width = width_of(header)
+    rows = []
+    for row in table.rows(found[0] + 1, exact=True):
+        table.check_width(row, width)
+        if len(row.cells) == 1 < len(header) and re.match(r"\s*\d+\s*[\t,;|]", row.cells[0]):
+            remedy = f"separate cells by {table.separator!r}, as the header does"
+            raise table.error(row.line, f"{row.cells[0]!r} is one cell; {remedy}")
+        rows.append(tuple(cell_at(row.cells, column) for column in columns))
+    return [row for row in rows if any(row)]
 
 
 def cell_at(cells: list[str], column: int | None) -> str:
@@ -50,50 +165,95 @@ def cell_at(cells: list[str], column: int | None) -> str:
     return cells[column]
 
 
-def csv_rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """The non-empty rows. May raise `csv.Error`."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+def width_of(header: list[str]) -> int:
+    """The number of columns up to the last one that has a title."""
+    return max((number for number, title in enumerate(header, 1) if title), default=0)
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def decode_text(content: bytes, name: str, *, expected: str = "a text file") -> str:
+    r"""The text of the file `name`, with `\n` line ends. Warns if the encoding is a guess. Refuses a binary file."""
+    matches = from_bytes(content, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False)
+    doubts = {
+        encoding: _ENCODINGS[encoding] + match.chaos - match.multi_byte_usage
+        for match in matches
+        for encoding in match.could_be_from_charset
+        if "\0" not in str(match)
+    }
+    if not doubts:
+        advice = " (save sheets as CSV UTF-8)" if name.lower().endswith(_SHEET_SUFFIXES) else ""
+        raise DataError(f"{name} is not {expected}{advice}")
+    encoding = min(doubts, key=doubts.__getitem__)
+    if encoding not in _CERTAIN_ENCODINGS:
+        remedy = "If its letters come out wrong, save it as UTF-8 (CSV UTF-8)"
+        warnings.warn(f"{name} is not UTF-8, and was read as {encoding} text. {remedy}", stacklevel=1)
+    # Python's csv writes \r\r\n on Windows, joined files have byte-order marks inside, and `copy` appends Ctrl-Z.
+    text = content.decode(encoding).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\ufeff", "").rstrip("\x1a")
+
+
+def _split(
+    lines: Iterable[str], separator: Separator, *, is_padded: bool = True, strict: bool = False
+) -> Iterator[tuple[int, int, list[str]]]:
+    """Each row's line number, that of the next row, and its cells. May raise `csv.Error`."""
+    if isinstance(separator, re.Pattern):
+        for line, text in enumerate(lines, 1):
+            match = separator.fullmatch(text.strip())
+            yield line, line + 1, [cell.strip().strip('"') for cell in (match.groups() if match else [text])]
+        return
+    reader = csv.reader((f"{text}\n" for text in lines), delimiter=separator, skipinitialspace=is_padded, strict=strict)
     line = 1
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        if any(cells):
-            yield line, cells
+    for cells in reader:
+        yield line, reader.line_num + 1, cells
         line = reader.line_num + 1  # A quoted cell may span lines.
 
 
-def record_rows(content: bytes, name: str) -> Table:
-    """A header and one row per record, for a file with one of `RECORD_SUFFIXES`."""
+def _first_rows(lines: list[str], separator: Separator) -> list[Row]:
+    """Refuses nothing, since the separator may be the wrong one. `Table.rows` reports the faults."""
+    rows = []
+    with suppress(csv.Error):
+        for line, _, cells in _split(lines[:SAMPLE_SIZE], separator):
+            rows.append(Row(line, [cell.strip() for cell in cells]))
+    return [row for row in rows if any(row.cells)]
+
+
+def _joins_rows(lines: Sequence[str], separator: str) -> bool:
+    """Whether the `lines` of one row are rows that an open quote has joined, and not a cell of several lines."""
+    filled = [line for line in lines if line.strip()]
+    if len(filled) < 2:
+        return False
+    try:
+        ((_, _, cells),) = _split(filled, separator, strict=True)
+    except csv.Error:
+        return True
+    if any("\n" in cell and cell.rstrip().endswith(("]", ")")) for cell in cells):  # NumPy wraps a long vector.
+        return False
+    # A later cell, such as 2", may have closed the quote. The first line and a later one then both look like the row.
+    kinds = [(column, kind) for column, cell in enumerate(cells) for kind in _KINDS_OF_CELL if kind.fullmatch(cell)]
+
+    def is_alike(row: list[str]) -> bool:
+        return bool(kinds) and all(kind.fullmatch(cell_at(row, column)) for column, kind in kinds)
+
+    first, *later = (line.split(separator) for line in filled)
+    return is_alike(first) and any(len(row) == len(cells) and is_alike(row) for row in later)
+
+
+def read_records(content: bytes, name: str) -> list[tuple[int, dict[str, Any]]]:
+    """The numbered records of Parquet, of JSON with one object per line, or of one JSON list of objects."""
     if name.lower().endswith(".parquet"):
-        records = _parquet_records(content, name)
-    else:
-        records = json_records(decode_text(content, name, expected="JSON"), name)
-    titles = list(dict.fromkeys(key for _, record in records for key in record))
-    rows = [(line, [as_cell(record.get(title)) for title in titles]) for line, record in records]
-    return [(0, titles), *rows]
-
-
-def as_cell(value: Any) -> str:
-    """A JSON or Parquet value as a spreadsheet would hold it. Empty unless it is a single value."""
-    if isinstance(value, list) and len(value) == 1:
-        return as_cell(value[0])
-    if isinstance(value, str | int | float):
-        return str(value).strip()
-    return ""
-
-
-def import_parquet() -> Any:
-    return import_extra("pyarrow.parquet", needed_for="Parquet", packages="pyarrow")
-
-
-def json_records(text: str, name: str) -> list[tuple[int, dict[str, Any]]]:
-    """One object per line, or one list of objects."""
-    records = []
+        return list(enumerate(_parquet_records(content, name), 1))
+    text = decode_text(content, name, expected="JSON")
     if text.lstrip().startswith("["):
         records = list(enumerate(_parse_json(text, name, first_line=1), 1))
     else:
-        for line, content in enumerate(text.split("\n"), 1):
-            if content.strip():
-                records.append((line, _parse_json(content, name, first_line=line)))
+        lines = enumerate(text.split("\n"), 1)
+        records = [(line, _parse_json(each, name, first_line=line)) for line, each in lines if each.strip()]
     for line, record in records:
         if not isinstance(record, dict):
             raise DataError(f'{name}, record {line}: expected an object such as {{"file_name": "a.jpg"}}')
@@ -108,132 +268,15 @@ def _parse_json(text: str, name: str, first_line: int) -> Any:
         raise DataError(f"{name}, line {line}: expected one JSON object per line ({error.msg})") from None
 
 
-def _parquet_records(content: bytes, name: str) -> list[tuple[int, dict[str, Any]]]:
+def _parquet_records(content: bytes, name: str) -> list[dict[str, Any]]:
+    """Only the columns of single values."""
     parquet = import_parquet()
     try:
         file = parquet.ParquetFile(io.BytesIO(content))
         flat_columns = [field.name for field in file.schema_arrow if not field.type.num_fields]
         check_parquet_columns(parquet, io.BytesIO(content), len(content), name, flat_columns)
-        return list(enumerate(file.read(flat_columns).to_pylist(), 1))
+        return list(file.read(flat_columns).to_pylist())
     except DataError:
         raise
     except Exception as error:  # pyarrow raises many exception types for damaged files.
         raise DataError(f"{name} cannot be read as Parquet: {describe(error)}") from None
-
-
-# Text files and CSV tables, as editors, PowerShell and spreadsheets save them.
-
-SEPARATORS = "\t,;|"
-_SHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".csv", ".tsv", ".txt")
-_CODE_PAGES = {"cp1252": "Western", "cp1251": "Cyrillic", "cp932": "Japanese"}  # Excel's; the first wins a tie
-# What text in one of them looks like when it is read in another. A few names are too short for statistics alone.
-_GARBLED = re.compile(
-    r"""
-    [\xa1-\u02ff\u2013-\u2122]{3} | \B\u201d\w  # only accents and signs, or a closing quote before a word
-    | [A-Za-z][\u0400-\u04ff\u4e00-\u9fff] | [\u0400-\u04ff\u4e00-\u9fff][A-Za-z]  # two scripts in a word
-    | [\u0430-\u045f][\u0400-\u042f]  # a Cyrillic capital within a word
-    | [\x80-\x9f\u0192\u02c6\u02dc\u0402\u0453\u201a\u2020\u2021\u2030\u2039\ue000-\ufaff\uff61-\uff9f]  # rare signs
-    """,
-    re.VERBOSE,
-)
-
-
-def read_text(path: Path, *, expected: str = "a text file") -> str:
-    r"""The text of a file in Unicode or in one of Excel's code pages, with `\n` line ends.
-
-    A binary file raises a `DataError` that says what was `expected`.
-    """
-    return decode_text(read_bytes(path), str(path), expected=expected)
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise DataError(f"{path} cannot be read: {error.strerror}") from None
-
-
-def decode_text(content: bytes, name: str, *, expected: str = "a text file") -> str:
-    """`read_text` for the `content` of the file `name`."""
-    try:
-        text = content.decode(json.detect_encoding(content))  # Valid Unicode is no matter of odds.
-    except UnicodeDecodeError:
-        matches = from_bytes(content, cp_isolation=list(_CODE_PAGES), threshold=math.inf)
-        texts = {page: str(match) for page in _CODE_PAGES for match in matches if page in match.could_be_from_charset}
-        page = min(texts, key=lambda page: len(_GARBLED.findall(texts[page])), default="")
-        text = texts.get(page, "\0")
-        if "\0" not in text:
-            message = f"{name} is not Unicode, and was read as {_CODE_PAGES[page]} text ({page}). "
-            message += "If its letters come out wrong, save it as UTF-8 (CSV UTF-8)"
-            warnings.warn(message, stacklevel=1)
-    if "\0" in text:
-        advice = " (save sheets as CSV UTF-8)" if name.lower().endswith(_SHEET_SUFFIXES) else ""
-        raise DataError(f"{name} is not {expected}{advice}")
-    # Python's csv writes \r\r\n on Windows, joined files have byte-order marks inside, and `copy` appends Ctrl-Z.
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return text.replace("\ufeff", "").rstrip("\x1a")
-
-
-def read_columns(path: Path, columns: Sequence[str]) -> list[tuple[str, ...]]:
-    """The cells of the named columns, for each row below the header in which any of them is filled.
-
-    The header is the first row that has all of `columns`, in any case, under one of `SEPARATORS`. Raises `DataError`
-    without one, and for a row that does not fit it.
-    """
-    lines = io.StringIO(read_text(path))
-    for number, line in enumerate(lines, 1):
-        for separator in SEPARATORS:
-            titles = [title.strip().strip('"').strip().lower() for title in line.split(separator)]
-            if set(columns) <= set(titles):
-                return _read_rows(path, [line, *lines], number, separator, columns)
-    raise DataError(f"{path} has no header with the columns {', '.join(columns)}")
-
-
-def check_width(place: str, cells: Sequence[str], header: Sequence[str]) -> None:
-    """Refuses a row with a filled cell beyond the last title, which is mostly the rest of the cell before it."""
-    width = max((number for number, title in enumerate(header, 1) if title), default=0)
-    if extra := next((cell.strip() for cell in cells[width:] if cell.strip()), None):
-        raise DataError(
-            f"{place}: there are more cells than titles, so {extra!r} is in no column. "
-            'Put a text that holds the separator in quotes, as "cats, black", or give the column a title'
-        )
-
-
-def _read_rows(
-    path: Path, lines: list[str], first_line: int, separator: str, columns: Sequence[str]
-) -> list[tuple[str, ...]]:
-    """`lines` start with the header, which is line `first_line` of the file."""
-    # An id may begin with a space, so spaces count unless the header is padded too.
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=f"{separator} " in lines[0], strict=True)
-    place = f"{path}, line {first_line}"
-    rows = []
-    try:
-        header = [title.strip().lower() for title in next(reader)]
-        for column in columns:
-            if header.count(column) != 1:
-                raise DataError(f"{place}: the header must have one column named {column}")
-        numbers = [header.index(column) for column in columns]
-        place = f"{path}, line {first_line + reader.line_num}"
-        for cells in reader:
-            if "\n" in "".join(cells) and any(holds_rows(cells, number, separator) for number in numbers):
-                raise csv.Error
-            check_width(place, cells, header)
-            if len(cells) == 1 < len(header) and re.match(rf"\s*\d+\s*[{SEPARATORS}]", cells[0]):
-                raise DataError(
-                    f"{place}: {cells[0]!r} is one cell; separate cells by {separator!r}, as the header does"
-                )
-            row = tuple(cells[number] if number < len(cells) else "" for number in numbers)
-            if any(row):
-                rows.append(row)
-            place = f"{path}, line {first_line + reader.line_num}"
-    except csv.Error:
-        raise DataError(
-            f'{place}: a quote is left open, or text follows it. Close it at the end of its cell, and write "" within'
-        ) from None
-    return rows
-
-
-def holds_rows(cells: Sequence[str], column: int, separator: str) -> bool:
-    """Whether an open quote has joined rows into `cells`: several of their lines have a number in `column`."""
-    lines = [line.rstrip(separator).split(separator) for line in separator.join(cells).split("\n")]
-    return sum(max(column, 1) < len(line) and bool(re.fullmatch(r"\W*\d[\W\de]*", line[column])) for line in lines) > 1

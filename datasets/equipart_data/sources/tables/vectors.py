@@ -1,35 +1,26 @@
 """Finds the vectors in a table: one column of lists, or numbered columns such as embedding_0, embedding_1."""
 
-import csv
-import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from equipart_data.errors import DataError, describe
-from equipart_data.sources.tables.read import (
-    SEPARATORS,
+from equipart_data.sources.tables.columns import (
     TOTAL,
-    cell_at,
-    csv_rows,
+    VECTOR_TITLES,
+    binary_columns,
+    find_column,
     find_title,
-    holds_rows,
     import_parquet,
-    json_records,
-    read_text,
 )
+from equipart_data.sources.tables.read import Row, cell_at, read_bytes, read_records, read_table
 from equipart_data.sources.unpacking import check_parquet_columns, growth, too_large_parquet, unpack_limit
 
-VECTOR_TITLES = (
-    *("embeddings", "embedding", "imageembeddings", "imageembedding", "emb", "embs", "embed", "embeds"),
-    *("features", "feature", "feats", "feat", "vectors", "vector", "vec", "dim", "z"),
-)
-
-_SAMPLE_ROWS = 50
+_SAMPLE_ROWS = 50  # fewer than for other tables, since a row may have thousands of cells
 _MIN_UNTITLED_DIMENSIONS = 8  # With fewer, a table without a telling title may hold boxes or sizes.
 _MIN_SURE_DIMENSIONS = 64  # With fewer, it may hold ratings or measurements.
 _PROJECTION_TITLES = ("pc", "pca", "umap", "tsne", "latent", "clip", "dino")
@@ -37,15 +28,22 @@ _BARE_TITLES = ("", "d", "e", "f", "v", "x")  # as in 0, 1, 2 or f0, f1, f2
 _NUMBERED = re.compile(r"(.*?)[\W_]*(\d+)\W*")
 _NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 _NOT_A_VALUE = ("", "na", "n/a", "#n/a", "null", "none", "-")
-
-Row = tuple[int, list[str]]  # (line number, cells)
+_LIST_TYPE = re.compile(r".*list<\w+: (halffloat|float|double|u?int\d+)[^<]*")  # as pyarrow prints it
 
 
 @dataclass(frozen=True)
 class Columns:
-    values: dict[str, Any]  # a table's matrix is under "embeddings"
+    """A file's arrays or a table's columns, by their titles. A table's matrix is under "embeddings"."""
+
+    values: dict[str, Any]
     doubtful_title: str | None = None  # of the matrix's first column, if nothing says that it holds embeddings
-    skipped: list[tuple[str, str]] = field(default_factory=list)
+    skipped: list[tuple[str, str]] = field(default_factory=list)  # (id, reason)
+
+
+class _Layout(NamedTuple):
+    start: int  # the first row of data
+    titles: list[str]
+    vector_columns: list[int]
 
 
 def read_parquet_columns(path: Path) -> Columns | None:
@@ -56,26 +54,22 @@ def read_parquet_columns(path: Path) -> Columns | None:
     except (OSError, ValueError):  # It is reported as a damaged shard.
         return None
     types = {each.name: str(each.type) for each in file.schema_arrow}
-    lists = [
-        name
-        for name, kind in types.items()
-        if re.fullmatch(r".*list<\w+: (halffloat|float|double|u?int\d+)[^<]*", kind)
-    ]
+    lists = [name for name, kind in types.items() if _LIST_TYPE.fullmatch(kind)]
     titled = find_title(lists, VECTOR_TITLES)
     floats = [name for name, kind in types.items() if kind in ("halffloat", "float", "double")]
     numbered = [floats[number] for number in _numbered_columns(floats)]
     untitled = [name for name in lists if "int" not in types[name]]
-    if any("binary" in kind for kind in types.values()) or not (titled or numbered or len(untitled) == 1):
+    if binary_columns(file.schema_arrow) or not (titled or numbered or len(untitled) == 1):
         return None
+    vector_columns = [titled] if titled else numbered or untitled
+    single = [each.name for each in file.schema_arrow if not each.type.num_fields and each.name not in numbered]
     try:
-        single = [each.name for each in file.schema_arrow if not each.type.num_fields and each.name not in numbered]
-        vector_columns = [titled] if titled else numbered or untitled
         check_parquet_columns(parquet, path, path.stat().st_size, str(path), [*single, *vector_columns])
         columns: dict[str, Any] = file.read(single).to_pydict()
-        if numbered and not titled:
-            matrix = np.stack([column.to_numpy() for column in file.read(numbered).columns], axis=1)
+        if len(vector_columns) > 1:
+            matrix = np.stack([column.to_numpy() for column in file.read(vector_columns).columns], axis=1)
         else:
-            matrix = _stack_lists(path, file, titled or untitled[0])
+            matrix = _stack_lists(path, file, vector_columns[0])
     except DataError:
         raise
     except Exception as error:  # pyarrow raises many exception types for damaged files.
@@ -85,124 +79,74 @@ def read_parquet_columns(path: Path) -> Columns | None:
     return Columns(columns | {"embeddings": matrix}, _if_doubtful(vector_columns[0], matrix))
 
 
-def read_text_columns(path: Path) -> Columns | None:
+def read_json_columns(path: Path) -> Columns | None:
     """The matrix, and the other columns. None without vectors."""
-    try:
-        text = read_text(path)
-    except DataError:  # It is reported as a list that cannot be read.
-        return None
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        return _json_columns(path, text)
-    try:
-        for separator in SEPARATORS:
-            if columns := _csv_columns(path, csv_rows(text, separator), separator):
-                return columns
-    except csv.Error as error:
-        raise DataError(f"{path} cannot be read as a table; is a quote left open? ({error})") from None
-    return None
-
-
-def _if_doubtful(title: str, matrix: np.ndarray) -> str | None:
-    """`title`, unless it or the size of `matrix` [N, D] shows that these are embeddings."""
-    prefix = _prefix(title).lower()
-    least = _MIN_UNTITLED_DIMENSIONS if prefix in _BARE_TITLES else _MIN_SURE_DIMENSIONS
-    return None if find_title([prefix], (*VECTOR_TITLES, *_PROJECTION_TITLES)) or matrix.shape[1] >= least else title
-
-
-def _stack_lists(path: Path, file: Any, column: str) -> np.ndarray:
-    """[N, D], with NaN for a row that has no list."""
-    matrix = np.empty((file.metadata.num_rows, 0), np.float32)
-    start = 0
-    for batch in file.iter_batches(2**13, columns=[column]):
-        lists = batch.column(0)
-        lengths = lists.value_lengths().fill_null(0).to_numpy()
-        if not matrix.size and lengths.any():
-            size = path.stat().st_size
-            if (num_bytes := 4 * len(matrix) * int(lengths.max())) > unpack_limit(size):  # Most rows may be empty.
-                raise too_large_parquet(str(path), growth(size, num_bytes))
-            matrix = np.full((len(matrix), lengths[lengths > 0][0]), np.nan, np.float32)
-        if (wrong := np.flatnonzero((lengths > 0) & (lengths != matrix.shape[1]))).size:
-            raise _wrong_length(f"{path}, row {start + wrong[0]}", lengths[wrong[0]], matrix.shape[1])
-        if lengths.any():
-            values = lists.flatten().to_numpy(zero_copy_only=False)
-            matrix[start + np.flatnonzero(lengths)] = values.reshape(-1, matrix.shape[1])
-        start += len(lists)
-    return matrix
-
-
-def _json_columns(path: Path, text: str) -> Columns | None:
-    records = json_records(text, str(path))
+    records = read_records(read_bytes(path), str(path))
     keys = list(dict.fromkeys(key for _, record in records for key in record))
     title = find_title(keys, VECTOR_TITLES)
     if title is None or not any(isinstance(record.get(title), list) for _, record in records):
         return None
-    vectors = [(line, re.findall(r"[^\s,\[\]]+", str(record.get(title) or ""))) for line, record in records]
+    matrix = _stack(path, (Row(line, _list_items(str(record.get(title) or ""))) for line, record in records))
     columns = {key: [record.get(key) for _, record in records] for key in keys if key != title}
-    return Columns(columns | {"embeddings": _stack(path, iter(vectors))})
+    return Columns(columns | {"embeddings": matrix})
 
 
-def _csv_columns(path: Path, rows: Iterator[Row], separator: str) -> Columns | None:
-    sample = list(itertools.islice(rows, _SAMPLE_ROWS))
-    layout = _find_vector_columns([cells for _, cells in sample])
-    if layout is None:
+def read_csv_columns(path: Path) -> Columns | None:
+    """The matrix, and the other columns. None without vectors."""
+    table = read_table(read_bytes(path), str(path), lambda head: _find_layout(head) is not None)
+    if (layout := _find_layout(table.head)) is None:
         return None
-    first_row, titles, vector_columns = layout
-    other_columns = sorted(set(range(len(titles))) - set(vector_columns))
-    others: dict[int, list[str]] = {column: [] for column in other_columns}
+    start, titles, vector_columns = layout
+    others: dict[int, list[str]] = {column: [] for column in sorted(set(range(len(titles))) - set(vector_columns))}
     skipped = []
 
     def vectors() -> Iterator[Row]:
-        for line, cells in itertools.chain(sample[first_row:], rows):
-            values = [cell_at(cells, column) for column in vector_columns]
-            if cells == titles:
+        """One at a time, since a vector takes far more memory as text."""
+        for row in table.rows(start):
+            if row.cells == titles:  # Joined files repeat their header.
                 continue
-            if TOTAL.fullmatch(cells[0]) or (cells[0].startswith("# ") and not any(values)):
-                skipped.append((cells[0], f"line {line} is a total or a comment"))
+            values = [cell_at(row.cells, column) for column in vector_columns]
+            if TOTAL.fullmatch(row.cells[0]) or (row.cells[0].startswith("# ") and not any(values)):
+                skipped.append((row.cells[0], f"line {row.line} is a total or a comment"))
                 continue
-            if any(cells[len(titles) :]):
-                raise DataError(f"{path}, line {line}: {len(cells)} cells, where the other rows have {len(titles)}")
-            for column, kept in others.items():
-                kept.append(cell_at(cells, column))
-            if any("\n" in kept[-1] for kept in others.values()):
-                row = [cell if column in others else "0" for column, cell in enumerate(cells)]  # A list may be wrapped.
-                if holds_rows(row, vector_columns[-1], separator):
-                    raise DataError(f"{path}, line {line}: a quote is left open, and takes in the rows below it")
-            yield line, _list_items(values[0]) if len(values) == 1 else values
+            table.check_width(row, len(titles))
+            for column, cells in others.items():
+                cells.append(cell_at(row.cells, column))
+            yield Row(row.line, _list_items(values[0]) if len(values) == 1 else values)
 
     matrix = _stack(path, vectors())
     columns: dict[str, Any] = {titles[column] or f"column {column}": cells for column, cells in others.items()}
     return Columns(columns | {"embeddings": matrix}, _if_doubtful(titles[vector_columns[0]], matrix), skipped)
 
 
-def _find_vector_columns(sample: list[list[str]]) -> tuple[int, list[str], list[int]] | None:
-    """The first row of data, the titles, and the columns that hold the vector."""
-    for row, cells in enumerate(sample[:-1]):
-        below = sample[row + 1 :]
-        title = find_title(cells, VECTOR_TITLES)
-        if title is not None and any(_is_list(cell_at(other, cells.index(title))) for other in below):
-            return row + 1, cells, [cells.index(title)]
-        columns = _numbered_columns(cells)
-        values = [cell_at(other, column) for other in below for column in columns]
-        is_titled = columns and find_title([_prefix(cells[columns[0]])], VECTOR_TITLES)
+def _find_layout(head: list[list[str]]) -> _Layout | None:
+    """By the first row that titles vectors, or else by the numbers alone."""
+    head = head[:_SAMPLE_ROWS]
+    for start, titles in enumerate(head[:-1], 1):
+        column = find_column(titles, VECTOR_TITLES)
+        if column is not None and any(_is_list(cell_at(cells, column)) for cells in head[start:]):
+            return _Layout(start, titles, [column])
+        columns = _numbered_columns(titles)
+        values = (cell_at(cells, column) for cells in head[start:] for column in columns)
+        is_titled = columns and find_title([_prefix(titles[columns[0]])], VECTOR_TITLES)
         if any(map(_NUMBER.fullmatch if is_titled else _is_fraction, values)):  # Whole numbers may be one-hot labels.
-            return row + 1, cells, columns
+            return _Layout(start, titles, columns)
+    return _find_untitled_layout(head)
 
-    width = max(map(len, sample), default=0)
-    fractions = [column for column in range(width) if any(_is_fraction(cell_at(cells, column)) for cells in sample)]
+
+def _find_untitled_layout(head: list[list[str]]) -> _Layout | None:
+    """The vector runs from the first column that has a fraction to the last."""
+    width = max(map(len, head), default=0)
+    fractions = [column for column in range(width) if any(_is_fraction(cell_at(cells, column)) for cells in head)]
     if len(fractions) < _MIN_UNTITLED_DIMENSIONS:
         return None
     columns = list(range(fractions[0], fractions[-1] + 1))
-    first_row = next(row for row, cells in enumerate(sample) if any(map(_is_fraction, cells[columns[0] :])))
-    while first_row and len(sample[first_row - 1]) == width and _are_values(sample[first_row - 1], columns):
-        first_row -= 1  # A vector may hold no fraction.
-    above = sample[first_row - 1] if first_row else []
-    if len(above) == width and any(not _NUMBER.fullmatch(above[column]) for column in columns):
-        return None  # Columns with names of their own are measurements about the images.
-    return first_row, [""] * width, columns
-
-
-def _are_values(cells: list[str], columns: list[int]) -> bool:
-    return all(_NUMBER.fullmatch(cells[column]) or cells[column].lower() in _NOT_A_VALUE for column in columns)
+    start = next(row for row, cells in enumerate(head) if any(map(_is_fraction, cells[columns[0] :])))
+    while start and len(above := head[start - 1]) == width:  # A vector may hold no fraction.
+        if not all(_NUMBER.fullmatch(above[column]) or above[column].lower() in _NOT_A_VALUE for column in columns):
+            return None  # Columns with names of their own are measurements about the images.
+        start -= 1
+    return _Layout(start, [""] * width, columns)
 
 
 def _numbered_columns(titles: Sequence[str]) -> list[int]:
@@ -218,6 +162,13 @@ def _numbered_columns(titles: Sequence[str]) -> list[int]:
         if counts_up and len(columns) >= max(least, len(best) + 1):
             best = [columns[number] for number in sorted(columns)]
     return best
+
+
+def _if_doubtful(title: str, matrix: np.ndarray) -> str | None:
+    """`title`, unless it or the size of `matrix` [N, D] shows that these are embeddings."""
+    prefix = _prefix(title).lower()
+    least = _MIN_UNTITLED_DIMENSIONS if prefix in _BARE_TITLES else _MIN_SURE_DIMENSIONS
+    return None if find_title([prefix], (*VECTOR_TITLES, *_PROJECTION_TITLES)) or matrix.shape[1] >= least else title
 
 
 def _prefix(title: str) -> str:
@@ -238,26 +189,23 @@ def _list_items(cell: str) -> list[str]:
     return re.findall(r"[^\s,;\[\]()]+", re.sub(r"np\.float\d+|tensor|array|dtype=[\w.]+", "", cell))
 
 
-def _stack(path: Path, vectors: Iterator[Row]) -> np.ndarray:
-    """float32 [N, D], with NaN for what is missing."""
+def _stack(path: Path, vectors: Iterable[Row]) -> np.ndarray:
+    """float32 [N, D] from cells of text, with NaN for what is missing."""
     rows = []
     dimensions = 0
     for line, cells in vectors:
-        dimensions = dimensions or len(cells)
-        rows.append(_parse_vector(f"{path}, line {line}", cells))
-        if len(cells) not in (0, dimensions):
-            raise _wrong_length(f"{path}, line {line}", len(cells), dimensions)
+        place = f"{path}, line {line}"
+        try:
+            values = list(map(float, cells))
+        except ValueError:
+            values = [_parse_number(place, cell) for cell in cells]
+        dimensions = dimensions or len(values)
+        if len(values) not in (0, dimensions):
+            raise _wrong_length(place, len(values), dimensions)
+        with np.errstate(over="ignore"):
+            rows.append(np.array(values, np.float32))
     missing = np.full(dimensions, np.nan, np.float32)
     return np.array([row if len(row) else missing for row in rows], np.float32)
-
-
-def _parse_vector(place: str, cells: list[str]) -> np.ndarray:
-    try:
-        values = list(map(float, cells))
-    except ValueError:
-        values = [_parse_number(place, cell) for cell in cells]
-    with np.errstate(over="ignore"):
-        return np.array(values, np.float32)
 
 
 def _parse_number(place: str, cell: str) -> float:
@@ -269,6 +217,27 @@ def _parse_number(place: str, cell: str) -> float:
     if not _NUMBER.fullmatch(cell):
         raise DataError(f"{place}: {cell!r} is not a number")
     return float(cell.replace(",", "."))
+
+
+def _stack_lists(path: Path, file: Any, column: str) -> np.ndarray:
+    """float32 [N, D] from a Parquet column of lists, with NaN for a row that has none."""
+    matrix = np.empty((file.metadata.num_rows, 0), np.float32)
+    start = 0
+    for batch in file.iter_batches(2**13, columns=[column]):
+        lists = batch.column(0)
+        lengths = lists.value_lengths().fill_null(0).to_numpy()
+        if not matrix.size and lengths.any():
+            size = path.stat().st_size
+            if (num_bytes := 4 * len(matrix) * int(lengths.max())) > unpack_limit(size):  # Most rows may be empty.
+                raise too_large_parquet(str(path), growth(size, num_bytes))
+            matrix = np.full((len(matrix), lengths[lengths > 0][0]), np.nan, np.float32)
+        if (wrong := np.flatnonzero((lengths > 0) & (lengths != matrix.shape[1]))).size:
+            raise _wrong_length(f"{path}, row {start + wrong[0]}", lengths[wrong[0]], matrix.shape[1])
+        if lengths.any():
+            values = lists.flatten().to_numpy(zero_copy_only=False)
+            matrix[start + np.flatnonzero(lengths)] = values.reshape(-1, matrix.shape[1])
+        start += len(lists)
+    return matrix
 
 
 def _wrong_length(place: str, length: int, expected: int) -> DataError:
