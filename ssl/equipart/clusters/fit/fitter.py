@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -305,14 +305,3 @@ def _allow_empty_clusters() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         yield
-
-
-class Fitter:
-    """Until its caller uses fit_clusters."""
-
-    def __init__(self, train: StoredFeatures, _: int, head: None, *options: Any) -> None:
-        self.train, self.options = train, FitOptions(*options[:3])
-
-    @acting_alone()
-    def fit(self, k: int) -> ClusterModel:
-        return fit_clusters(self.train, k, self.options)

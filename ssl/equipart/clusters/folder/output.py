@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from equipart.clusters.fit.choose_k import Choice
-from equipart.clusters.folder.history import carry_names_by_id
 from equipart.clusters.folder.store import EMBEDDINGS_FILE
 from equipart.clusters.folder.tables import CLUSTERS_FILE, Names, write_table
 from equipart.clusters.report.html import write_report
@@ -31,18 +30,16 @@ def write_results(
     result: Result,
     staging: Path,
     *,
+    names: Names,
     title: str,
     facts: Mapping[str, str],
     scores: Mapping[str, float],
     choice: Choice | None = None,
-    names: Names | None = None,
 ) -> None:
     """Write the model, the tables and the report, whose head shows `title`, `facts`, `scores` and `choice`.
 
     `staging` is that of `ResultFolder.write_set`. For rank 0 alone.
     """
-    if names is None:  # until runs pass theirs
-        names = carry_names_by_id(result, staging.parent, staging)
     result.model.outliers, outlier_scores = result.outliers
     result.model.save(staging)
 

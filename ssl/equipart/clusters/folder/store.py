@@ -137,7 +137,7 @@ class EmbeddingStore:
 def _checksums(records: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """The CRC-32 [N] of the features and the key of the `records` [M] at these `positions` [N]."""
     contents = records.view(np.uint8).reshape(len(records), records.itemsize)[:, :-4]
-    return np.fromiter((zlib.crc32(contents[position]) for position in positions), "<u4", len(positions))
+    return np.fromiter((zlib.crc32(contents[position].data) for position in positions), "<u4", len(positions))
 
 
 def open_store(
@@ -161,7 +161,10 @@ def open_store(
     digest = hashlib.sha256(json.dumps([description, reading], sort_keys=True).encode())
     for tensor in weights:
         digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
-    stores = {name: EmbeddingStore(out, digest.hexdigest()[:16], name, encoder.dim) for name in precisions}
+    fingerprint = digest.hexdigest()[:16]
+    stores: dict[str, EmbeddingStore] = {
+        name: EmbeddingStore(out, fingerprint, name, encoder.dim) for name in precisions
+    }
 
     wanted = inputs.is_wanted
     images = [] if fresh else list(inputs.images.values())  # Format 1 did not know them by their content.

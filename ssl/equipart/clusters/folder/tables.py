@@ -140,20 +140,3 @@ def read_named_table(folder: Path) -> tuple[list[tuple[str, int]], Names, int]:
 def _tidy(text: str) -> str:
     """Names that look alike are alike. The report's script does the same."""
     return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-# Until their callers use write_table.
-def write_clusters(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    write_table(path, ("id", "cluster", "score"), rows)
-
-
-def write_skipped(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    write_table(path, ("id", "reason"), rows)
-
-
-def write_outliers(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    write_table(path, ("id", "outlier_score", "is_outlier"), rows)
-
-
-def write_named(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    write_table(path, ("id", "cluster", "name"), rows)

@@ -177,7 +177,7 @@ def _describe_copies(inputs: Inputs, rows: np.ndarray) -> list[dict[str, Any]]:
 def _read_facts(images: Images, index: int) -> tuple[tuple[int, int] | None, int | None, int | None]:
     """The width and height, the file's size and its hash. Each is None if it is unknown."""
 
-    def measure(picture: Picture, _: object) -> tuple[int, int]:
+    def measure(picture: Picture) -> tuple[int, int]:
         return picture.size if isinstance(picture, Image.Image) else (picture.values.shape[1], picture.values.shape[0])
 
     try:
@@ -185,7 +185,7 @@ def _read_facts(images: Images, index: int) -> tuple[tuple[int, int] | None, int
         if isinstance(content, np.ndarray):
             return (content.shape[1], content.shape[0]), None, hash64(content.tobytes())
         assert isinstance(images, DecodedImages)
-        size = images.decoder.apply(measure, content)
+        size = images.decoder.read(content, measure)
         encoded = content.read_bytes() if isinstance(content, Path) else content
     except (DataError, OSError):  # It has gone since it was embedded.
         return None, None, None
