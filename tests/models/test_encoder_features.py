@@ -99,28 +99,29 @@ def run_for(steps, data, run_dir, *overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_described", [True, False])
 @pytest.mark.parametrize("family", ["hf", "timm"])
-def test_a_resumed_run_keeps_its_pooling_and_normalisation(tmp_path, family, is_described):
-    publish("convnext", tmp_path / "hub")
+def test_a_resumed_run_keeps_its_pooling_and_normalisation(tmp_path, family):
     if family == "hf":
+        publish("convnext", tmp_path / "hub")
         overrides = ["encoder=resnet18", f"encoder.name=hf:{tmp_path / 'hub'}"]
+        todays, earlier = "pooler", "tokens"
     else:
         overrides = ["encoder=vit_small", *(f"+encoder.{key}={value}" for key, value in SMALL_TIMM.items())]
-    run_for(1, write_patterns(tmp_path, 24), tmp_path / "run", *overrides)
-    if not is_described:  # as in format 1
-        (path,) = tmp_path.glob("run/checkpoints/step_*")
-        state, header = load_tensors(path, "checkpoint")
-        # The last norm was not trained then, so the optimiser had no state for it.
-        state = {key: value for key, value in state.items() if not re.match(r"optim.*backbone\.layernorm", key)}
-        save_tensors(path, "checkpoint", state, header | {"encoder": None})
-    for steps in (2, 3):
+        todays, earlier = IMAGENET_MEAN, (0.5, 0.5, 0.5)
+
+    def after(steps):
         run_for(steps, tmp_path, tmp_path / "run", *overrides)
         encoder = load_encoder(tmp_path / "run")
-        if family == "hf":
-            assert encoder.pooling == ("pooler" if is_described else "tokens")
-        else:
-            assert encoder.preprocessing.mean == (IMAGENET_MEAN if is_described else (0.5, 0.5, 0.5))
+        return encoder.pooling if family == "hf" else encoder.preprocessing.mean
+
+    write_patterns(tmp_path, 24)
+    assert after(1) == after(2) == todays
+    path = max(tmp_path.glob("run/checkpoints/step_*"))
+    state, header = load_tensors(path, "checkpoint")
+    # As the first release stored it. The last norm was not trained then, so the optimiser had no state for it.
+    state = {key: value for key, value in state.items() if not re.match(r"optim.*backbone\.layernorm", key)}
+    save_tensors(path, "checkpoint", state, header | {"encoder": None})
+    assert after(3) == after(4) == earlier
 
 
 @pytest.mark.slow
@@ -160,6 +161,7 @@ def test_a_timm_transformer_takes_crops_that_are_no_multiple_of_its_patches():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["googlenet", "inception_v3"])
 def test_published_inceptions_train_and_come_back_with_their_input_transform(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(nn.init, "trunc_normal_", lambda *_, **__: None)  # It is slow, and all weights are loaded.
     model = torchvision.models.get_model(name, init_weights=False, transform_input=True)
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):

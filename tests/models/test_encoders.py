@@ -3,7 +3,6 @@ from collections import OrderedDict
 
 import pytest
 import torch
-import torchvision
 import transformers
 from safetensors.torch import load_file
 
@@ -43,7 +42,9 @@ def test_an_encoder_takes_any_crop_size_and_comes_back_from_its_file(name, tmp_p
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_an_encoder_with_bf16_weights_gives_nearly_the_same_features(name):
+def test_an_encoder_with_bf16_weights_gives_nearly_the_same_features(name, request):
+    if name == "resnet18":  # Most processors are slow in bf16.
+        request.getfixturevalue("resnet")
     encoder, images = build_encoder(name, size=32, **FAMILIES[name]).eval(), torch.randn(2, 3, 32, 32)
     with torch.no_grad():
         exact = encoder(images)
@@ -52,7 +53,7 @@ def test_an_encoder_with_bf16_weights_gives_nearly_the_same_features(name):
     assert (fast - exact).norm() < 0.05 * exact.norm()
 
 
-def test_freezing_counts_blocks_from_the_input():
+def test_freezing_counts_blocks_from_the_input(resnet):
     encoder = build_encoder("resnet18")
     encoder.freeze(0.5)
     trained = {name.partition(".")[0] for name, weight in encoder.backbone.named_parameters() if weight.requires_grad}
@@ -79,17 +80,13 @@ def test_a_hugging_face_model_brings_its_weights_and_preprocessing(tmp_path):
     assert list(expected.mean) == [0.1, 0.2, 0.3]
 
 
-@pytest.fixture(scope="module")
-def resnet():
-    return torchvision.models.resnet18().eval()
-
-
 def prefixed(prefix, state):
     return {prefix + name: tensor for name, tensor in state.items()}
 
 
 @pytest.mark.parametrize("layout", ["bare", "module", "swav"])
 def test_weights_in_any_usual_layout_give_the_same_features(resnet, tmp_path, layout):
+    resnet.eval().fc = torch.nn.Linear(4, 2)
     state = resnet.state_dict()
     headless = {name: tensor for name, tensor in state.items() if not name.startswith("fc.")}
     swav = prefixed(
@@ -110,7 +107,7 @@ def test_weights_in_any_usual_layout_give_the_same_features(resnet, tmp_path, la
     ("change", "message"),
     [
         (lambda state: {}, "conv1.weight is missing"),
-        (lambda state: state | {"conv1.weight": torch.ones(64, 3, 5, 5)}, r"conv1.weight has shape \[64, 3, 5, 5\]"),
+        (lambda state: state | {"conv1.weight": torch.ones(4, 3, 5, 5)}, r"conv1.weight has shape \[4, 3, 5, 5\]"),
         (lambda state: state | {"layer1.2.conv1.weight": torch.ones(1)}, "layer1.2.conv1.weight has no place"),
         (lambda state: torch.nn.Linear(1, 1), "cannot read .* as plain tensors"),
     ],
@@ -121,9 +118,9 @@ def test_other_weights_are_refused(resnet, tmp_path, change, message):
         build_encoder("resnet18", weights=tmp_path / "weights.pth")
 
 
-def test_the_stored_encoder_is_bare_and_keeps_its_stem(tmp_path):
+def test_the_stored_encoder_is_bare_and_keeps_its_stem(resnet, tmp_path):
     save_encoder(build_encoder("resnet18", size=32), tmp_path / "encoder.safetensors")
-    assert load_file(tmp_path / "encoder.safetensors")["conv1.weight"].shape == (64, 3, 3, 3)
+    assert load_file(tmp_path / "encoder.safetensors")["conv1.weight"].shape == (4, 3, 3, 3)
     assert build_encoder("resnet18", size=224, weights=tmp_path).backbone.conv1.kernel_size == (3, 3)
 
 
@@ -136,4 +133,4 @@ def test_a_frozen_part_of_an_own_encoder_stays_in_evaluation_mode():
 
 def test_a_stored_description_cannot_call_a_function():
     with pytest.raises(InputError, match=r"must be a subclass of torch\.nn\.Module"):
-        Encoder.restore({"architecture": {"name": "class:torch.ones", "options": {}}}, {})
+        Encoder.restore({"architecture": {"name": "class:torch.nn.functional.relu", "options": {}}}, {})

@@ -1,6 +1,7 @@
 """Encoders from transformers: their processors' colours, and stored files under another version of the library."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -126,25 +127,20 @@ def run_for(steps, data, run_dir, *overrides):
 
 
 @pytest.mark.slow
-def test_a_checkpoint_has_the_saved_names_for_teacher_and_optimiser_and_resumes_exactly(tmp_path):
+def test_a_checkpoint_has_the_saved_names_for_teacher_and_optimiser_and_resumes_also_sharded(ranks, tmp_path):
     publish("dinov2_with_registers", write_patterns(tmp_path, 16) / "hub")
-    run_for(2, tmp_path, tmp_path / "whole")
-    run_for(1, tmp_path, tmp_path / "resumed")
+    exact = "train.precision=fp64"
+    run_for(2, tmp_path, tmp_path / "whole", exact)
+    run_for(1, tmp_path, tmp_path / "resumed", exact)
     names = [name for name in load_file(tmp_path / "hub/model.safetensors") if ".layer.1." in name]  # not frozen
     owners = ["method.student", "method.teacher.network", "optimizer.exp_avg.student", "optimizer.step.student"]
     stored = last_state(tmp_path / "resumed")
     assert {f"{owner}.encoder.backbone.{name}" for owner in owners for name in names} <= stored.keys()
-    run_for(2, tmp_path, tmp_path / "resumed")
+    shutil.copytree(tmp_path / "resumed", tmp_path / "sharded")
+    run_for(2, tmp_path, tmp_path / "resumed", exact)
     assert_same_run(tmp_path / "whole", tmp_path / "resumed")
-
-
-@pytest.mark.slow
-def test_sharded_ranks_store_and_resume_the_same_names(ranks, tmp_path):
-    publish("dinov2_with_registers", write_patterns(tmp_path, 16) / "hub")
-    run_for(2, tmp_path, tmp_path / "one", "train.precision=fp64")
-    for steps in (1, 2):
-        ranks(2).run(run_for, steps, tmp_path, tmp_path / "two", "train.precision=fp64", "parallel.shard=true")
-    assert_same_steps(tmp_path / "two", tmp_path / "one")
+    ranks(2).run(run_for, 2, tmp_path, tmp_path / "sharded", exact, "parallel.shard=true")
+    assert_same_steps(tmp_path / "sharded", tmp_path / "whole")
 
 
 @pytest.mark.slow

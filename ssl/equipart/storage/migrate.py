@@ -32,7 +32,7 @@ Tensors = dict[str, "Tensor"]
 # Folders
 
 FORMAT_1_STAGING = ".staging"  # where a kill may have left results half moved
-_TENSOR_FILES = ("model", "encoder", "baseline", "name_history")
+_TENSOR_FILES = ("model.safetensors", "encoder.safetensors", "baseline.safetensors", "name_history.safetensors")
 
 
 def read_format_1_checksums(folder: Path) -> dict[str, list[str]]:
@@ -44,15 +44,13 @@ def read_format_1_checksums(folder: Path) -> dict[str, list[str]]:
 def first_manifest(folder: Path) -> dict[str, list[str]]:
     """The checksums to begin a manifest with. The first release kept none, so infer which files are ours.
 
-    Tables and the report are not among those, since they may have been edited.
+    Tables and the report are left out, since they may have been edited. It also serves a folder whose manifest is lost.
     """
     recorded = read_format_1_checksums(folder)
     telling_keys = {"summary.json": "status", "job.json": "config", "eval.json": "step"}
     names = [name for name, key in telling_keys.items() if key in _read_json(folder / name)]
     if "summary.json" in names:
-        names += [
-            f"{stem}.safetensors" for stem in _TENSOR_FILES if _is_our_tensor_file(folder / f"{stem}.safetensors")
-        ]
+        names += [name for name in _TENSOR_FILES if _is_our_tensor_file(folder / name)]
         summary = _read_json(folder / "summary.json")
         if summary.get("kind") != "clusters":
             names.append("config.yaml")

@@ -20,15 +20,3 @@ def replace_json(path: Path, content: Any) -> None:
 
 def replace_text(path: Path, text: str) -> None:
     ResultFolder(path.parent).write_text(path.name, text)
-
-
-def is_own(path: Path) -> bool:
-    return ResultFolder(path.parent).is_own(path.name)
-
-
-def was_written(path: Path) -> bool:
-    return ResultFolder(path.parent).has_written(path.name)
-
-
-def adopt(path: Path) -> None:
-    """The first manifest does this."""

@@ -54,12 +54,6 @@ def has_checkpoint(run_dir: Path) -> bool:
     return any(run_dir.glob("checkpoints/step_*.safetensors"))
 
 
-def lost_results(run_dir: Path) -> list[str]:
-    from equipart.storage.result_folder import ResultFolder  # until its caller has changed
-
-    return ResultFolder(run_dir).lost_results()
-
-
 def read_record(path: Path) -> dict[str, Any]:
     """A JSON object with a format version; empty if there is no such file."""
     try:

@@ -31,6 +31,7 @@ from equipart.storage.records import ENCODER_FILE, FORMAT_VERSION, MODEL_FILE, S
 PRIVATE_FOLDER = ".equipart"
 _MANIFEST_FILE = "manifest.json"
 _MARKER = ".complete"
+_RESULTS = "results"  # the label of the set that a run or `cluster` writes
 _RUN_RESULTS = ("clusters.csv", "skipped.csv", "duplicates.csv", MODEL_FILE, ENCODER_FILE)
 _OPTIONAL_RUN_RESULTS = ("report.html", "outliers.csv")
 
@@ -38,7 +39,7 @@ Checksums = dict[str, list[str]]  # by a file's name: those of the versions that
 
 
 class ResultFolder:
-    """The folder at `path`, which need not exist yet. Only `lock` and the `write` methods create anything.
+    """The folder at `path`, which need not exist yet. Reading it writes nothing, unless a move was cut short.
 
     Whatever is in the way of a new file, and is not our own, is kept beside it as `NAME.kept-1.EXT`.
     """
@@ -57,7 +58,8 @@ class ResultFolder:
 
     def is_own(self, name: str) -> bool:
         """Whether the file is there, just as we wrote it."""
-        return _has_checksum(self.path / name, self._checksums().get(name, []))
+        ours = self._checksums().get(name)
+        return ours is not None and (self.path / name).is_file() and checksum(self.path / name) in ours
 
     def has_written(self, name: str) -> bool:
         """Whether we ever wrote the file. It may have been changed or deleted since."""
@@ -71,7 +73,7 @@ class ResultFolder:
     @contextmanager
     def write(self, name: str) -> Iterator[Path]:
         """Yield a temporary path, which becomes the file `name` if the block succeeds."""
-        self._private.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(parents=True, exist_ok=True)
         with atomic(self.path / name) as partial:
             yield partial
             with self._exclusively():
@@ -86,17 +88,12 @@ class ResultFolder:
         self.write_text(name, json.dumps(content, indent=2) + "\n")
 
     @contextmanager
-    def write_set(self, label: str = "results") -> Iterator[Path]:
+    def write_set(self, label: str = _RESULTS) -> Iterator[Path]:
         """Yield an empty folder. If the block succeeds, its files replace their namesakes, all or none.
 
         Commands that may write into one folder at the same time must differ in their `label`.
         """
-        with self._write_set(self._staging(label)) as staging:
-            yield staging
-
-    @contextmanager
-    def _write_set(self, staging: Path) -> Iterator[Path]:
-        self._private.mkdir(parents=True, exist_ok=True)
+        staging = self._staging(label)
         with self._exclusively():
             self._move_into_place(staging)
             shutil.rmtree(staging, ignore_errors=True)
@@ -119,7 +116,7 @@ class ResultFolder:
 
     def finish_move(self) -> None:
         """Call it before reading results. It waits for a move that is under way, or ends one that was cut short."""
-        for staging in (self.path / migrate.FORMAT_1_STAGING, self._staging("results")):
+        for staging in (self.path / migrate.FORMAT_1_STAGING, self._staging(_RESULTS)):
             if (staging / _MARKER).exists():
                 with self._exclusively():
                     self._move_into_place(staging)
@@ -151,8 +148,9 @@ class ResultFolder:
         """Note in the manifest that these files are about to take these names."""
         checksums = self._read_manifest() or migrate.first_manifest(self.path)
         for name, path in new_files.items():
-            replaced = checksum(self.path / name) if (self.path / name).is_file() else None
-            checksums[name] = [checksum(path), *({replaced} & set(checksums.get(name, [])))]
+            current = checksum(self.path / name) if (self.path / name).is_file() else None
+            is_ours = current in checksums.get(name, [])
+            checksums[name] = [checksum(path), current] if current and is_ours else [checksum(path)]
         write_json(self._private / _MANIFEST_FILE, {"version": FORMAT_VERSION, "checksums": checksums})
 
     def _checksums(self) -> Checksums:
@@ -169,7 +167,7 @@ class ResultFolder:
     @contextmanager
     def _exclusively(self) -> Iterator[None]:
         """A short lock on the manifest and on moves. A sweep, `eval` and `predict` write beside a live job."""
-        self._private.mkdir(exist_ok=True)
+        self._private.mkdir(parents=True, exist_ok=True)
         with (self._private / ".lock").open("a") as file:
             with suppress(OSError):  # a file system without locks
                 fcntl.flock(file, fcntl.LOCK_EX)
@@ -178,7 +176,3 @@ class ResultFolder:
             finally:
                 with suppress(OSError):  # Closing is not enough, since a worker may have been forked meanwhile.
                     fcntl.flock(file, fcntl.LOCK_UN)
-
-
-def _has_checksum(path: Path, checksums: list[str]) -> bool:
-    return bool(checksums) and path.is_file() and checksum(path) in checksums

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from equipart.errors import InputError
 from equipart.storage import migrate
-from equipart.storage.files import atomic, share_like_folder
+from equipart.storage.files import share_like_folder
 from equipart.storage.records import FORMAT_VERSION
 
 
@@ -23,14 +23,13 @@ class DamagedFile(InputError):
 
 
 def save_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
-    """Write atomically. Each entry of `header` becomes a JSON string in the safetensors metadata."""
+    """Each entry of `header` becomes a JSON string in the metadata. Call it inside `atomic` or a `ResultFolder`."""
     stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     metadata = {key: json.dumps(value) for key, value in header.items()}
     metadata |= {"format": "pt", "kind": kind, "version": str(FORMAT_VERSION)}
     metadata["checksum"] = _checksum(stored, metadata)
-    with atomic(path) as partial:
-        save_file(stored, partial, metadata)
-        share_like_folder(partial)
+    save_file(stored, path, metadata)
+    share_like_folder(path)
 
 
 def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:

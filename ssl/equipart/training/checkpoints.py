@@ -18,6 +18,7 @@ import yaml
 from torch import Tensor, nn
 
 from equipart.common.console import warn
+from equipart.common.nested import flatten
 from equipart.distributed import get_rank, on_rank0
 from equipart.distributed.shards import gather_whole
 from equipart.errors import InputError
@@ -27,7 +28,6 @@ from equipart.models.factory import feature_options
 from equipart.models.saved_names import from_saved_names, loadable_state, to_saved_names
 from equipart.storage import migrate
 from equipart.storage.files import atomic
-from equipart.common.nested import flatten
 from equipart.storage.records import CONFIG_FILE, SUMMARY_FILE, UnusableRecord, read_config, read_summary
 from equipart.storage.result_folder import ResultFolder
 from equipart.storage.tensor_file import DamagedFile, load_tensors, read_header, save_tensors, under_prefix, with_prefix
@@ -262,18 +262,3 @@ def _lost_settings(config: dict[str, Any], original: dict[str, Any]) -> list[str
     naming_keys = [key for key in now if key.endswith("._target_") or key == "encoder.name"]
     replaced = tuple(key.rpartition(".")[0] + "." for key in naming_keys if now[key] != before.get(key))
     return sorted(key for key in before.keys() - now.keys() if not key.startswith(replaced))
-
-
-# Until their callers have changed.
-
-
-def encoder_of_checkpoint(build: Any, node: Any, checkpoint: Checkpoint, _: Any) -> Encoder:
-    return checkpoint.build_encoder(build, node)
-
-
-def load_initial(run_dir: Path) -> Checkpoint:
-    return Checkpoints(run_dir).load_initial()
-
-
-def copy_networks(method: Method, initial: Checkpoint, _: str) -> None:
-    initial.copy_networks(method)
