@@ -10,12 +10,11 @@ import torch
 from commands import equipart
 from equipart import cli
 from equipart.clusters.embed import Features
-from equipart.clusters.fit.fitter import Fitter
+from equipart.clusters.fit import fitter
 from equipart.errors import one_line_errors
 from equipart.methods import SwAV
 from equipart.models import Encoder, Prototypes
 from equipart.training import scoring
-from equipart.training import scoring as scorer
 from small_runs import small_overrides, small_run, write_patterns
 
 
@@ -82,7 +81,7 @@ def test_a_size_past_its_limit(error_of, data, command, words):
         (Prototypes, "__init__", "lower method.prototypes=7 or method.queue_length=30"),
         (SwAV, "loss", "train.micro_batch_size below 13, or in a new run lower train.batch_size=13 or views.large"),
         (scoring, "collect", "lower eval.size_factor=1.0"),
-        (scorer, "spherical_kmeans", "fewer than clusters=4"),
+        (fitter, "spherical_kmeans", "fewer than clusters=4"),
     ],
 )
 def test_each_phase_of_training_names_its_own_settings(error_of, data, monkeypatch, owner, name, words):
@@ -96,10 +95,10 @@ def test_each_phase_of_training_names_its_own_settings(error_of, data, monkeypat
     [
         ("cluster {data}/train.npz --k 2 --out out --encoder {data}/run", Encoder, "forward", "smaller --encoder"),
         ("cluster {data}/train.npz --k 2 --out out --encoder {data}/run", Features, "usable", "lower --batch-size"),
-        ("cluster {data}/train.npz --k 2 --out out --encoder {data}/run", Fitter, "fit", "lower --k"),
+        ("cluster {data}/train.npz --k 2 --out out --encoder {data}/run", fitter, "spherical_kmeans", "lower --k"),
         ("predict {data}/run {data}/train.npz --out new.csv", Encoder, "forward", "lower --batch-size"),
         ("export {data}/run --format onnx --out out", torch.onnx, "export", "--format encoder"),
-        ("eval {data}/run", scorer, "spherical_kmeans", "use more ranks"),
+        ("eval {data}/run", fitter, "spherical_kmeans", "use more ranks"),
     ],
 )
 def test_each_command_names_its_own_flags(error_of, data, monkeypatch, command, owner, name, words):

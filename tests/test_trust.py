@@ -12,10 +12,13 @@ import yaml
 
 from commands import ROOT, equipart
 from equipart import cli
+from equipart.common.nested import put
+from equipart.common.targets import resolved_names
 from equipart.errors import InputError
 from equipart.launch.sweep.jobs import Job
 from equipart.launch.sweep.local import Runner
-from equipart.storage.records import put, read_config, read_summary
+from equipart.models import load_encoder
+from equipart.storage.records import read_config, read_summary
 from equipart.storage.tensor_file import load_tensors, save_tensors, stored_kind
 from equipart.training import compose_settings, train
 from small_runs import small_overrides, small_run, write_patterns
@@ -54,6 +57,7 @@ def home(tmp_path, monkeypatch):
     """The working folder. Modules that a test imports from it are forgotten afterwards."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    resolved_names.clear()  # Each test stands for a new process.
     yield tmp_path
     for name in ("mine", "planted", "theirs", "theirs.planted", "lab", "other"):
         sys.modules.pop(name, None)
@@ -93,10 +97,11 @@ def uses_of_the_model(run_dir, data):
     ("section", "target", "argument", "words"),
     [
         ("data", "os.makedirs", "name", "part of Python itself"),
-        ("data", "torch.os.makedirs", "name", "neither a Source class"),
-        ("data", "torch.hub.set_dir", "d", "neither a Source class"),
-        ("data", "numpy.savetxt", "fname", "neither a Source class"),
-        ("data", "torch.utils.tensorboard.SummaryWriter", "log_dir", "neither a Source class"),
+        ("data", "torch.os.makedirs", "name", "in the installed package torch"),
+        ("data", "torch.optim.optimizer.torch.os.makedirs", "name", "neither a Source class"),
+        ("data", "torch.optim.optimizer.torch.hub.set_dir", "d", "neither a Source class"),
+        ("data", "numpy.savetxt", "fname", "in the installed package numpy"),
+        ("data", "mine.SummaryWriter", "log_dir", "neither a Source class"),
         ("data", "equipart.storage.files.write_text", "path", "neither a Source class"),
         ("data", "equipart.common.targets.resolve_target", "path", "neither a Source class"),
         ("data", "mine.makedirs", "name", "neither a Source class"),
@@ -105,15 +110,16 @@ def uses_of_the_model(run_dir, data):
         ("data", "${oc.env:HOME}", "name", "not the name of a class"),
         ("data", "theirs.planted.Net", "name", "would run code from that folder"),
         ("method", "theirs.planted:Net", "name", "would run code from that folder"),
-        ("method", "torch.utils.tensorboard.SummaryWriter", "log_dir", "neither a Method class"),
+        ("method", "mine.SummaryWriter", "log_dir", "neither a Method class"),
         ("encoder", "theirs.planted.Net", "path", "would run code from that folder"),
-        ("encoder", "torch.utils.tensorboard.SummaryWriter", "log_dir", "must be a subclass of torch.nn.Module"),
+        ("encoder", "mine.SummaryWriter", "log_dir", "must be a subclass of torch.nn.Module"),
         ("method.activation", "os.makedirs", "name", "part of Python itself"),
-        ("encoder.block", "torch.hub.set_dir", "d", "neither a Module class"),
+        ("encoder.block", "mine.makedirs", "name", "neither a Module class"),
     ],
 )
 def test_a_stored_config_cannot_call_what_it_likes(run, home, marker, section, target, argument, words):
-    (home / "mine.py").write_text("from os import makedirs\ndef tidy(path) -> None:\n    makedirs(path)")
+    imports = "from os import makedirs\nfrom torch.utils.tensorboard import SummaryWriter\n"
+    (home / "mine.py").write_text(imports + "def tidy(path) -> None:\n    makedirs(path)")
     node = {"_target_": target, argument: str(marker)}
     edit_config(run, {section: node})
     with pytest.raises(InputError, match=words):
@@ -215,18 +221,41 @@ def test_the_user_may_ask_for_the_code_in_a_run(run, marker, monkeypatch, variab
     assert marker.exists() and read_summary(run.parent / "grouped")["encoder"] == "class:planted.Net"
 
 
-@pytest.mark.parametrize("place", [".", "site-packages"])
-def test_a_users_function_needs_no_annotation(run, home, monkeypatch, place):
-    (home / place / "lab").mkdir(parents=True)
-    (home / place / "lab/files.py").write_text("from equipart_data import load_arrays")
-    function = "def images(root):\n    from lab.files import load_arrays\n    return load_arrays(root)"
-    (home / place / "lab/__init__.py").write_text(function)
-    if place != ".":
-        monkeypatch.syspath_prepend(home / place)
+def name_a_function_in(folder, run, marker):
+    """Make the run's data that of `lab.images`, a function without annotations, whose import makes the marker."""
+    folder.mkdir(exist_ok=True)
+    function = "from equipart_data import load_arrays\ndef images(root):\n    return load_arrays(root)"
+    (folder / "lab.py").write_text(PLANTED.format(marker=str(marker)) + function)
     edit_config(run, {"data": {"_target_": "lab.images", "root": read_config(run)["data"]["root"]}})
+
+
+def test_a_users_function_needs_no_annotation(run, home, marker):
+    name_a_function_in(home, run, marker)
     typed("eval", run)
-    del sys.modules["lab.files"]
     assert json.loads((run / "eval.json").read_text())["step"] == 2
+
+
+@pytest.mark.parametrize("way", ["typed", "allowed"])
+def test_an_installed_package_is_imported_only_if_typed_or_allowed(run, home, marker, monkeypatch, way):
+    name_a_function_in(home / "site-packages", run, marker)
+    monkeypatch.syspath_prepend(home / "site-packages")
+    with pytest.raises(InputError, match=r"in the installed package lab\. .* set EQUIPART_TRUST=lab\.images"):
+        resume(run)
+    assert not marker.exists()
+    monkeypatch.setenv("EQUIPART_TRUST", "lab.images" if way == "allowed" else "")
+    compose_settings([f"run_dir={run}", *["data._target_=lab.images"] * (way == "typed")])
+    assert marker.exists()
+
+
+def test_a_typed_encoder_of_an_installed_package_opens_again_in_that_process(original, home, monkeypatch):
+    (home / "site-packages").mkdir()
+    (home / "site-packages/lab.py").write_text("from equipart.models.tiny import TinyNet as Net")
+    monkeypatch.syspath_prepend(home / "site-packages")
+    small_run(original.parent, home / "run", "encoder.name='class:lab.Net'", "train.max_steps=1")
+    assert load_encoder(home / "run").name == "class:lab.Net"
+    resolved_names.clear()
+    with pytest.raises(InputError, match="in the installed package lab"):
+        load_encoder(home / "run")
 
 
 def test_a_missing_module_is_named_with_the_remedy(run):

@@ -1,16 +1,17 @@
+import itertools
+import shutil
+
 import hydra
 import pytest
 import yaml
 from hydra.core.config_store import ConfigStore
 
-import equipart_data
 from commands import equipart
 from equipart.errors import InputError
 from equipart.launch.sweep.grid import expand
-from equipart.storage.records import read_config
-from equipart.training import compose_settings
-from equipart.training.config.compose import CONFIG_DIR
-from equipart.training.config.merge import fill_missing_keys
+from equipart.training import compose_settings, train
+from equipart.training.config import compose, request
+from equipart.training.config.request import CONFIG_DIR
 from small_runs import small_run, write_patterns
 
 pytestmark = pytest.mark.slow
@@ -44,6 +45,7 @@ pytestmark = pytest.mark.slow
         ("data=folder data.root=/no/such/folder", r"data\.root: /no/such/folder does not exist"),
         ("encoder.weights=/no/such/file", r"encoder\.weights: /no/such/file does not exist"),
         ("train=5", "train"),
+        ("seed=1,2", "Ambiguous value for argument"),
     ],
 )
 def test_a_bad_setting_gets_one_line_that_names_it(overrides, message):
@@ -56,11 +58,11 @@ def choices(group):
     return [f"{group}={path.stem}" for path in sorted((CONFIG_DIR / group).glob("*.yaml"))]
 
 
-@pytest.mark.parametrize("group", ["experiment", "data", "views", "encoder", "optim"])
-def test_every_choice_composes(group, tmp_path):
-    for choice in choices(group):
-        root = [] if "digits" in choice or group not in ("experiment", "data") else [f"data.root={tmp_path}"]
-        assert compose_settings([choice, *root]).train.epochs >= 1
+@pytest.mark.parametrize("groups", [["experiment"], ["data", "views", "encoder", "optim"]], ids=" ".join)
+def test_every_choice_composes(groups, tmp_path):
+    for row in itertools.zip_longest(*map(choices, groups)):
+        root = [f"data.root={tmp_path}"] if row[0] and "digits" not in row[0] else []
+        assert compose_settings([*filter(None, row), *root]).train.epochs >= 1
 
 
 @pytest.mark.parametrize(("data", "published", "size"), [("cifar10", "cifar", 32), ("folder", "imagenet", 224)])
@@ -155,9 +157,7 @@ def test_a_sweep_reads_such_files_too(tmp_path):
 
 
 @pytest.mark.parametrize("initialised", ["before", "after"])
-def test_a_host_programs_hydra_is_left_alone(initialised, tmp_path, monkeypatch):
-    for group in ("encoder", "views"):  # Another test may have run the command line in this process.
-        monkeypatch.delitem(ConfigStore.instance().repo, group, raising=False)
+def test_a_host_programs_hydra_is_left_alone(initialised, tmp_path):
     (tmp_path / "part").mkdir()
     (tmp_path / "part/one.yaml").write_text("# Hydra ignores the next line.\n# @package _global_\nvalue: 1")
     (tmp_path / "host.yaml").write_text("defaults: [part: one]")
@@ -172,24 +172,17 @@ def test_a_host_programs_hydra_is_left_alone(initialised, tmp_path, monkeypatch)
     assert not {"encoder", "views"} & set(ConfigStore.instance().list(""))
 
 
-@pytest.mark.parametrize(
-    ("data", "target"),
-    [
-        ("data=digits", "equipart_data.standard.load_digits"),
-        ("data=folder data.root=.", "equipart_data.folder.load_folder"),
-        ("data=folder data.root=.", "equipart_data.folder:load_folder"),
-    ],
-)
-def test_a_target_may_name_a_public_function_by_its_module_in_an_earlier_release(data, target):
-    settings = compose_settings([*data.split(), f"data._target_={target}"])
-    assert settings.data.func is getattr(equipart_data, target.replace(":", ".").rpartition(".")[2])
+def test_an_edit_to_a_shipped_file_counts_at_once_and_an_override_is_forgotten(tmp_path, monkeypatch):
+    conf = shutil.copytree(CONFIG_DIR, tmp_path / "conf")
+    for module in (compose, request):
+        monkeypatch.setattr(module, "CONFIG_DIR", conf)
+    assert (compose_settings(["seed=7"]).seed, compose_settings().seed) == (7, 0)
+    (conf / "config.yaml").write_text((conf / "config.yaml").read_text().replace("seed: 0", "seed: 8"))
+    assert compose_settings().seed == 8
 
 
-def test_a_run_that_stored_such_a_target_resumes_and_gets_its_defaults(tmp_path):
-    target = "data._target_=equipart_data.arrays.load_arrays"
-    small_run(write_patterns(tmp_path), tmp_path / "run", target, "train.max_steps=1")
-    assert read_config(tmp_path / "run")["data"]["_target_"] == "equipart_data.arrays.load_arrays"
-    assert small_run(tmp_path, tmp_path / "run", target, "train.max_steps=2")["restarts"] == 1
-    assert (
-        fill_missing_keys({"data": {"_target_": "equipart_data.folder.load_folder"}})["data"]["background"] == "white"
-    )
+def test_a_run_that_named_its_loader_by_a_module_that_has_moved_resumes(tmp_path):
+    small_run(write_patterns(tmp_path), tmp_path / "run", "train.max_steps=1")
+    path = tmp_path / "run/config.yaml"
+    path.write_text(path.read_text().replace("equipart_data.load_arrays", "equipart_data.arrays.load_arrays"))
+    assert train(compose_settings([f"run_dir={tmp_path / 'run'}", "train.max_steps=2"]))["restarts"] == 1

@@ -34,7 +34,7 @@ def train_on(earlier, run_dir, *overrides):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_all_networks_carry_over_to_other_images(data, tmp_path, method):
-    small_run(data, tmp_path / "first", "train.epochs=2", method=method)
+    small_run(data, tmp_path / "first", "train.max_steps=3", method=method)
     (tmp_path / "other").mkdir()
     other = write_patterns(tmp_path / "other", count=40)
     still_teacher = ["method.momentum=1"] if method in ("dino", "dinov2", "propos") else []

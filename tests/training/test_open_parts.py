@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -31,6 +32,12 @@ def data(tmp_path_factory):
     return write_patterns(tmp_path_factory.mktemp("data"))
 
 
+@pytest.fixture(scope="module")
+def at_rest(data):
+    small_run(data, data / "at_rest", "train.max_steps=1", "optim.lr=0")
+    return data / "at_rest"
+
+
 @pytest.mark.parametrize("part", PARTS)
 def test_a_run_resumes_bit_for_bit_from_its_folder_alone(data, tmp_path, part):
     small_run(data, tmp_path / "whole", *SHORT, *PARTS[part])
@@ -57,10 +64,9 @@ def test_torchs_optimiser_takes_the_steps_of_the_built_in_one_and_skips_the_same
     assert logged(tmp_path / "named") == pytest.approx(logged(tmp_path / "built_in"), abs=1e-6)
 
 
-def test_torchs_muon_leaves_no_parameter_out(data, tmp_path):
-    small_run(data, tmp_path / "start", "train.max_steps=1", "optim.lr=0")
+def test_torchs_muon_leaves_no_parameter_out(data, at_rest, tmp_path):
     small_run(data, tmp_path / "end", *PARTS["muon"], "optim.weight_decay=0", "train.max_steps=7")
-    start, end = last_state(tmp_path / "start"), last_state(tmp_path / "end")
+    start, end = last_state(at_rest), last_state(tmp_path / "end")
     weights = [name for name in start if name.startswith("method.") and name.endswith("weight")]
     assert {start[name].ndim for name in weights} == {1, 2, 4}
     assert not any(torch.equal(start[name], end[name]) for name in weights)
@@ -94,8 +100,8 @@ def test_bad_settings_are_named(data, tmp_path, overrides, message):
 
 
 @pytest.mark.parametrize("section", ["optim", "augment"])
-def test_a_stored_name_is_checked_before_it_is_called(data, tmp_path, section):
-    small_run(data, tmp_path / "run", "train.max_steps=1")
+def test_a_stored_name_is_checked_before_it_is_called(at_rest, tmp_path, section):
+    shutil.copytree(at_rest, tmp_path / "run")
     config = read_config(tmp_path / "run")
     config[section]["_target_"] = "torch.hub.load"
     (tmp_path / "run/config.yaml").write_text(yaml.safe_dump(config))

@@ -17,7 +17,6 @@ from equipart.storage.records import read_config
 from equipart.training import compose_settings, train
 from equipart.training.evaluate import evaluate
 from equipart_data import ArrayImages, Source, Split
-from equipart_data.decoding.decoder import Decoder
 from equipart_data.sources.python import as_source
 from small_runs import logged, small_overrides, write_patterns
 
@@ -70,7 +69,7 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_data_gives_the_same_pixels_and_labels(folder, kind):
-    split = as_source(KINDS[kind](folder), Decoder()).splits["train"]
+    split = as_source(KINDS[kind](folder)).splits["train"]
     assert np.array_equal([split.images.read(index) for index in range(40)], PIXELS)
     assert np.array_equal(split.labels, LABELS)
 

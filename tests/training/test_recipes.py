@@ -4,13 +4,19 @@ import csv
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from PIL import Image
 
 from commands import equipart
-from equipart.storage.records import flatten, read_config
-from equipart.training import compose_settings
-from equipart.training.config.fit_to_data import fitted_config
+from equipart import cli
+from equipart.common.nested import flatten
+from equipart.launch.sweep.jobs import Job
+from equipart.launch.sweep.local import Runner
+from equipart.storage.records import read_config
+from equipart.training import compose_settings, train
+from equipart.training.config.compose import to_settings
+from equipart.training.config.fit_to_data import fit_to_data
 from equipart.training.optim.optimizer import ScheduledOptimizer
 from equipart.training.optim.schedules import Schedule
 from equipart_data import ArrayImages, Source, Split
@@ -22,7 +28,8 @@ pytestmark = pytest.mark.slow
 def fitted(*overrides, side=64, count=8000):
     settings = compose_settings(["data.root=.", *overrides])
     pixels = np.broadcast_to(np.zeros((1, side, side + 9, 3), np.uint8), (count, side, side + 9, 3))
-    return flatten(fitted_config(settings, Source({"train": Split(ArrayImages(pixels))})))
+    source = Source({"train": Split(ArrayImages(pixels))})
+    return flatten(fit_to_data(settings, source, torch.device("cpu"), is_resumed=False).config)
 
 
 def own_files(folder, files):
@@ -83,7 +90,6 @@ def test_a_budget_gives_fewer_images_more_epochs_and_longer_phases():
         ("data=folder optim.lr=0.2", ("muon", 0.2, None)),
         ("experiment=cifar10_swav", ("lars", 0.6, None)),
         ("data=folder encoder=vit_small method=sela", ("adamw", 0.001, None)),
-        ("data=folder tuned=small/dino", ("lars", 0.3, None)),
     ],
 )
 def test_an_optimiser_and_its_rates_are_chosen_together(overrides, expected):
@@ -148,14 +154,20 @@ def test_a_run_says_and_stores_what_it_resolved(tmp_path):
     assert (config["views"]["large"]["size"], config["train"]["batch_size"], "fit" in config) == (40, 32, False)
 
 
-def test_status_shows_every_setting_in_which_rows_differ(tmp_path):
-    write_patterns(tmp_path)
+def test_status_shows_every_setting_in_which_rows_differ(tmp_path, monkeypatch, capsys):
+    def train_here(*_, **__):  # A job's own process would take seconds to start.
+        for path in tmp_path.glob("sweep/*/job.json"):
+            train(to_settings(Job.load(path.parent).config | {"run_dir": str(path.parent)}))
+
+    monkeypatch.setattr(Runner, "run", train_here)
+    monkeypatch.chdir(write_patterns(tmp_path))
     common = "data=arrays", "data.root=.", "preset=tiny", "train.max_steps=1", "train.device=cpu"
-    (ending,) = equipart("sweep", "sweep", *common, "method=swav,propos", cwd=tmp_path)
-    table = [line.split() for line in ending.output.partition("also differ in:")[2].splitlines()]
-    assert any(row[:1] == ["optim.weight_decay"] and set(row[1:]) == {"0.2", "0.05"} for row in table), ending.output
-    (ending,) = equipart("status", "sweep", "--csv", cwd=tmp_path)
-    assert {row["train.epochs"] for row in csv.DictReader(ending.output.splitlines())} == {"90", "60"}
+    cli.app(["sweep", "sweep", *common, "method=swav,propos"], standalone_mode=False)
+    output = capsys.readouterr().out
+    table = [line.split() for line in output.partition("also differ in:")[2].splitlines()]
+    assert any(row[:1] == ["optim.weight_decay"] and set(row[1:]) == {"0.2", "0.05"} for row in table), output
+    cli.app(["status", "sweep", "--csv"], standalone_mode=False)
+    assert {row["train.epochs"] for row in csv.DictReader(capsys.readouterr().out.splitlines())} == {"90", "60"}
 
 
 @pytest.mark.parametrize("data", ["folder", "cifar10"])

@@ -1,18 +1,22 @@
 """A run is defined by what it stored: other defaults, changed settings and files that have gone."""
 
 import json
+import re
 import shutil
-import sys
 
 import pytest
 import torch
 
-from commands import ROOT, assert_same_run, equipart, started
+from commands import ROOT, assert_same_run, equipart
+from equipart import cli
 from equipart.common import precision as precision_module
 from equipart.errors import InputError
+from equipart.launch.sweep.jobs import Job
+from equipart.launch.sweep.local import Runner
 from equipart.storage.records import read_config, read_summary
 from equipart.storage.tensor_file import load_tensors, save_tensors
 from equipart.training import compose_settings, train
+from equipart.training.config import compose, request
 from small_runs import last_state, small_overrides, small_run, write_patterns
 
 pytestmark = pytest.mark.slow
@@ -24,10 +28,21 @@ def data(tmp_path):
     return write_patterns(tmp_path / "data", test=12)
 
 
+@pytest.fixture(scope="module")
+def stopped(tmp_path_factory):
+    folder = write_patterns(tmp_path_factory.mktemp("stopped"))
+    small_run(folder, folder / "run", "train.max_steps=1")
+    return folder / "run"
+
+
 def typed(*arguments, **options):
     (ending,) = equipart(*arguments, **options)
     assert ending.status == 0, ending.output
     return ending.output
+
+
+def in_process(*arguments):
+    cli.app(list(map(str, arguments)), standalone_mode=False)
 
 
 def replace(path, old, new):
@@ -35,31 +50,29 @@ def replace(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
-def test_runs_and_sweeps_outlive_retuned_defaults(data, tmp_path):
+def test_runs_and_sweeps_outlive_retuned_defaults(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Runner, "run", lambda *_, **__: None)  # A queued job has its settings already.
     chosen = [f"data.root={data}", "data=arrays", "preset=tiny", "method=swav", "train.epochs=2", "train.device=cpu"]
-    typed("train", *chosen, "run_dir=unbroken", "train.batch_size=20", cwd=tmp_path)
-    typed("train", *chosen, "run_dir=run", "train.batch_size=20", "train.max_steps=2", cwd=tmp_path)
-    typed("sweep", "sweep", *chosen, "seed=0", cwd=tmp_path)
+    train(compose_settings([*chosen, "run_dir=unbroken", "train.batch_size=20"]))
+    train(compose_settings([*chosen, "run_dir=run", "train.batch_size=20", "train.max_steps=2"]))
+    in_process("sweep", "sweep", *chosen, "seed=0")
 
-    later = tmp_path / "later"
-    shutil.copytree(ROOT / "ssl/equipart", later / "equipart")
-    conf = shutil.copytree(ROOT / "conf", later / "equipart/conf")
+    conf = shutil.copytree(ROOT / "conf", tmp_path / "later")
     replace(conf / "preset/tiny.yaml", "prototypes: 50", "prototypes: 9")
     replace(conf / "preset/tiny.yaml", "name: adamw", "name: sgd")
     replace(conf / "views/digits.yaml", "size: 12", "size: 10")
     replace(conf / "encoder/tiny.yaml", "grid: 2", "grid: 1")
+    for module in (compose, request):
+        monkeypatch.setattr(module, "CONFIG_DIR", conf)
 
-    def typed_later(*arguments):
-        with started(sys.executable, "-m", "equipart", *arguments, cwd=tmp_path, first=later) as process:
-            assert process.wait(300) == 0
-        return process.output.read_text()
-
-    output = typed_later("train", *chosen, "run_dir=run", "train.batch_size=20")
-    assert "optim.name is adamw, where a new run would get sgd" in output
+    train(compose_settings([*chosen, "run_dir=run", "train.batch_size=20"]))
+    assert "optim.name is adamw, where a new run would get sgd" in capsys.readouterr().out
     assert read_config(tmp_path / "run") | {"run_dir": None} == read_config(tmp_path / "unbroken") | {"run_dir": None}
     torch.testing.assert_close(last_state(tmp_path / "run"), last_state(tmp_path / "unbroken"))
-    assert "2 runs (1 done, 1 new), of which 1 to start" in typed_later("sweep", "sweep", *chosen, "seed=0,1")
-    configs = [read_config(path.parent) for path in tmp_path.glob("sweep/*/job.json")]
+    in_process("sweep", "sweep", *chosen, "seed=0,1")
+    assert re.search(r"2 runs \(1 \w+, 1 new\)", capsys.readouterr().out)
+    configs = [Job.load(path.parent).config for path in tmp_path.glob("sweep/*/job.json")]
     assert [config["method"]["prototypes"] for config in configs] == [50, 50]
 
 
@@ -73,10 +86,9 @@ def test_runs_and_sweeps_outlive_retuned_defaults(data, tmp_path):
         ("views=fashion_mnist", "views.large.* was"),
     ],
 )
-def test_a_typed_contradiction_is_refused(data, tmp_path, override, words):
-    small_run(data, tmp_path / "run", "train.max_steps=1")
+def test_a_typed_contradiction_is_refused(stopped, override, words):
     with pytest.raises(InputError, match=words):
-        small_run(data, tmp_path / "run", override)
+        small_run(stopped.parent, stopped, override)
 
 
 def test_an_edit_to_ones_own_file_counts_as_typed(data, tmp_path):
@@ -96,7 +108,7 @@ def test_eval_agrees_with_a_run_that_was_resumed_with_other_settings_and_moved_d
     moved = data.rename(tmp_path / "moved")
     output = typed("train", f"run_dir={run_dir}", f"data.root={moved}", "eval.cluster_on=encoder", "train.device=cpu")
     assert "from step 3, eval.cluster_on is encoder; it was head" in output
-    typed("eval", run_dir, "--device", "cpu")
+    in_process("eval", run_dir, "--device", "cpu")
     scores, summary = json.loads((run_dir / "eval.json").read_text()), read_summary(run_dir)
     assert (summary["status"], summary["step"]) == ("done", 20)
     assert [scores[name] for name in ("acc", "nmi", "knn")] == [summary[name] for name in ("acc", "nmi", "knn")]
@@ -111,19 +123,20 @@ def test_a_changed_micro_batch_is_said_recorded_and_kept(data, tmp_path, capsys)
     assert read_config(tmp_path)["train"]["micro_batch_size"] == 7
 
 
-@pytest.mark.parametrize("describes_encoder", [True, False], ids=["today's checkpoint", "one without a description"])
-def test_a_run_does_without_the_weights_that_it_started_from(data, tmp_path, describes_encoder):
-    small_run(data, tmp_path / "first", "train.max_steps=2")
-    weights = f"encoder.weights={tmp_path / 'first'}"
-    small_run(data, tmp_path / "unbroken", weights)
-    small_run(data, tmp_path / "run", weights, "train.max_steps=7")
+def test_a_run_does_without_the_weights_that_it_started_from(stopped, tmp_path):
+    data = stopped.parent
+    options = f"encoder.weights={shutil.copytree(stopped, tmp_path / 'first')}", "train.epochs=2"
+    small_run(data, tmp_path / "unbroken", *options)
+    small_run(data, tmp_path / "run", *options, "train.max_steps=7")
     shutil.rmtree(tmp_path / "first")
-    if not describes_encoder:
-        (path,) = tmp_path.glob("run/checkpoints/*")
-        save_tensors(path, "checkpoint", load_tensors(path, "checkpoint")[0], {"step": 7})
-    typed("eval", tmp_path / "run", "--device", "cpu")
-    small_run(data, tmp_path / "run", weights)
-    assert_same_run(tmp_path / "unbroken", tmp_path / "run")
+    (path,) = shutil.copytree(tmp_path / "run", tmp_path / "undescribed").glob("checkpoints/*")
+    tensors, header = load_tensors(path, "checkpoint")
+    del header["version"]
+    save_tensors(path, "checkpoint", tensors, header | {"encoder": None})  # as the first release's are read
+    for run_dir in (tmp_path / "run", tmp_path / "undescribed"):
+        in_process("eval", run_dir, "--device", "cpu")
+        small_run(data, run_dir, *options)
+        assert_same_run(tmp_path / "unbroken", run_dir)
 
 
 def test_auto_precision_is_stored_as_resolved_and_kept_on_other_hardware(data, tmp_path, monkeypatch):

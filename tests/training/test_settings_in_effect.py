@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from functools import cache
 
 import pytest
 import torch
@@ -43,6 +44,7 @@ def first_step(data, tmp_path_factory):
 
     start = run("optim.lr=0")
 
+    @cache
     def changes(*options):
         end = run(*options)
         encoder, head = (weights(end, prefix) - weights(start, prefix) for prefix in (ENCODER, HEAD))
@@ -95,16 +97,17 @@ def test_betas_set_both_of_adamws_averages(data, tmp_path):
     torch.testing.assert_close((first / 0.5).square(), second / 0.25)
 
 
-@pytest.mark.parametrize("final", [None, 9.0])
-def test_weight_decay_follows_a_cosine_and_spares_biases_and_norms(data, tmp_path, final):
+def test_weight_decay_follows_a_cosine_and_spares_biases_and_norms(data, tmp_path):
     # With no gradient and no momentum, AdamW only decays.
     options = [*PLAIN_SGD, "optim.name=adamw", "method._target_=custom_parts.LosslessSwAV", "train.epochs=2"]
-    small_run(data, tmp_path / "start", *options)
-    small_run(data, tmp_path / "end", *options, "optim.weight_decay=1", f"optim.final_weight_decay={final or 'null'}")
-    decays = [1 + ((final or 1) - 1) * (1 - math.cos(math.pi * step / 10)) / 2 for step in range(10)]
-    shrinkage = math.prod(1 - LR * decay for decay in decays)
-    torch.testing.assert_close(weights(tmp_path / "end", HEAD), shrinkage * weights(tmp_path / "start", HEAD))
-    assert torch.equal(last_state(tmp_path / "end")[f"{HEAD}1.weight"], torch.ones(16, dtype=torch.float64))
+    small_run(data, tmp_path / "start", *options, "train.max_steps=1")
+    for final in (None, 9.0):
+        end = tmp_path / f"end_{final}"
+        small_run(data, end, *options, "optim.weight_decay=1", f"optim.final_weight_decay={final or 'null'}")
+        decays = [1 + ((final or 1) - 1) * (1 - math.cos(math.pi * step / 10)) / 2 for step in range(10)]
+        shrinkage = math.prod(1 - LR * decay for decay in decays)
+        torch.testing.assert_close(weights(end, HEAD), shrinkage * weights(tmp_path / "start", HEAD))
+        assert torch.equal(last_state(end)[f"{HEAD}1.weight"], torch.ones(16, dtype=torch.float64))
 
 
 @pytest.mark.parametrize("method", ["swav", "dino"])

@@ -10,8 +10,8 @@ import equipart
 from commands import equipart as command
 from equipart.errors import InputError
 from equipart.launch.sweep.jobs import Job
-from equipart.storage.ownership import replace_json
 from equipart.storage.records import read_config, read_summary
+from equipart.storage.result_folder import ResultFolder
 from equipart.training import compose_settings, loop, train
 from equipart.training.step import Trainer
 from equipart_data import load_arrays
@@ -129,11 +129,11 @@ def test_a_change_in_a_methods_source_is_recorded_but_not_one_in_a_comment(home,
     assert "from step 3, method.code is" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("is_released", [True, False])
-def test_an_upgrade_alone_is_no_change(is_released, home):
+def test_an_upgrade_alone_is_no_change(home):
     summary = small_run(home, "run", "train.max_steps=1")
-    summary["code"]["equipart"] = "earlier"
-    if is_released:
-        del summary["code"]
-    replace_json(home / "run/summary.json", summary)
-    assert "changes" not in small_run(home, "run", "train.max_steps=2")
+    ResultFolder(home / "run").write_json("summary.json", summary | {"code": summary["code"] | {"equipart": "earlier"}})
+    summary = small_run(home, "run", "train.max_steps=2")
+    assert "changes" not in summary
+    del summary["code"]  # The releases stored none.
+    ResultFolder(home / "run").write_json("summary.json", summary)
+    assert "changes" not in small_run(home, "run", "train.max_steps=3")

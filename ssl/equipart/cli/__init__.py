@@ -2,9 +2,8 @@
 
 import typer
 
-from equipart.cli.check import check as check_command
 from equipart.cli.clusters import cluster, export, predict
-from equipart.cli.sweeps import status, sweep
+from equipart.cli.launch import check, status, sweep
 from equipart.cli.training import evaluate, train, train_main
 from equipart.common.allocator import keep_freed_memory
 from equipart.errors import one_line_errors
@@ -22,7 +21,7 @@ app = typer.Typer(
 app.command()(cluster)
 app.command()(predict)
 app.command()(export)
-app.command()(check_command)
+app.command()(check)
 app.command(context_settings=_PASS_TO_HYDRA)(train)
 app.command("eval")(evaluate)
 app.command()(sweep)

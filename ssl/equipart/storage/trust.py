@@ -35,57 +35,57 @@ _REMOTE_CODE_OPTIONS = ("trust_remote_code", "allow_all_kernels", "use_kernels")
 
 def check_stored_target(name: object, base: type, folder: Path | None) -> None:
     """Refuse a `name` from `folder` unless it is a subclass of `base`, or a function that may return one."""
-    if is_trusted(name):
+    if _is_trusted(name):
         return
     target = _import_stored(str(name), folder)
     if not (issubclass(target, base) if inspect.isclass(target) else _may_return(target, base)):
-        raise refusal(name, folder, f"is neither a {base.__name__} class nor a function of yours that returns one")
+        raise _refusal(name, folder, f"is neither a {base.__name__} class nor a function of yours that returns one")
 
 
 def check_stored_encoder(name: str, options: Mapping[str, Any], folder: Path | None) -> None:
     """Refuse an architecture from `folder` that would run code of its choosing. Building it checks a class's kind."""
     library, _, path = name.partition(":")
     if library == "class":
-        check_stored_module(path, folder)
+        _check_stored_module(path, folder)
     check_nested_targets(dict(options), folder)
     for key, value in walk(dict(options)):
-        if _may_run_code(key, value, folder) and not is_trusted(key):
-            raise refusal(key, folder, f"is set to {value} and may make the encoder {name} run other code")
+        if _may_run_code(key, value, folder) and not _is_trusted(key):
+            raise _refusal(key, folder, f"is set to {value} and may make the encoder {name} run other code")
 
 
 def check_nested_targets(arguments: Any, folder: Path | None) -> None:
     """equipart calls no `_target_` among a class's arguments, but a user's class may pass it to Hydra."""
     for key, name in walk(arguments):
-        if key != "_target_" or name is None or is_trusted(name):
+        if key != "_target_" or name is None or _is_trusted(name):
             continue
         target = _import_stored(str(name), folder)
-        if not ((inspect.isclass(target) and issubclass(target, nn.Module)) or is_users_code(target)):
-            raise refusal(name, folder, "is neither a Module class nor code of yours")
+        if not ((inspect.isclass(target) and issubclass(target, nn.Module)) or _is_users_code(target)):
+            raise _refusal(name, folder, "is neither a Module class nor code of yours")
 
 
-def check_stored_module(name: str, folder: Path | None) -> None:
+def _check_stored_module(name: str, folder: Path | None) -> None:
     """Refuse a `name` from `folder` that is not on the list. Imports nothing."""
-    if is_trusted(name):
+    if _is_trusted(name):
         return
     parts = name.replace(":", ".").split(".")
     if not all(part.isidentifier() for part in parts) or "__main__" in parts[1:]:
-        raise refusal(name, folder, "is not the name of a class or function")
+        raise _refusal(name, folder, "is not the name of a class or function")
     if parts[0] in sys.stdlib_module_names:
-        raise refusal(name, folder, "is part of Python itself")
+        raise _refusal(name, folder, "is part of Python itself")
     is_listed = ".".join(parts).startswith(_TRUSTED_PREFIXES) or name in resolved_names
     for path, is_loaded in _locate_modules(parts):
-        if folder is not None and not is_loaded and is_foreign(path, folder):
-            raise refusal(name, folder, f"would run code from that folder, {path}")
+        if folder is not None and not is_loaded and _is_foreign(path, folder):
+            raise _refusal(name, folder, f"would run code from that folder, {path}")
         if is_installed(path) and not is_listed:
-            raise refusal(name, folder, f"is in the installed package {parts[0]}")
+            raise _refusal(name, folder, f"is in the installed package {parts[0]}")
 
 
-def is_trusted(name: object) -> bool:
+def _is_trusted(name: object) -> bool:
     """Whether the user has allowed `name`."""
     return bool(name) and name in os.environ.get(TRUST_VARIABLE, "").split(",")
 
 
-def is_foreign(path: Path, folder: Path) -> bool:
+def _is_foreign(path: Path, folder: Path) -> bool:
     """Whether `path` came with `folder`. This Python's own files did not, nor those that PYTHONPATH names there."""
     folder = folder.resolve()
     if (folder / "job.json").exists():  # A sweep's run comes with the whole sweep.
@@ -103,7 +103,7 @@ def is_installed(path: Path) -> bool:
     return bool(_INSTALL_FOLDERS & set(path.parts))
 
 
-def is_users_code(target: Any) -> bool:
+def _is_users_code(target: Any) -> bool:
     """Whether `target` was defined in a file or a notebook of the user's, and not merely imported there."""
     package = _package_of(target)
     if package in OWN_PACKAGES or package in sys.stdlib_module_names or package not in sys.modules:
@@ -112,13 +112,13 @@ def is_users_code(target: Any) -> bool:
     return any(not is_installed(Path(path)) for path in getattr(module, "__path__", [getattr(module, "__file__", "")]))
 
 
-def refusal(name: object, folder: Path | None, reason: str) -> InputError:
+def _refusal(name: object, folder: Path | None, reason: str) -> InputError:
     origin = folder or "a stored encoder"
     return InputError(f"{origin} names {name}, which {reason}. If you trust it, set {TRUST_VARIABLE}={name}")
 
 
 def _import_stored(name: str, folder: Path | None) -> Any:
-    check_stored_module(name, folder)
+    _check_stored_module(name, folder)
     try:
         return resolve_target(name)
     except (ImportError, AttributeError) as error:
@@ -157,13 +157,13 @@ def _may_run_code(key: str, value: Any, folder: Path | None) -> bool:
     is_hub_kernel = ("_implementation" in key or key == "") and "/" in str(value)
     # A constructor may unpickle the file that it is given. transformers never reads its `_name_or_path`.
     is_file = isinstance(value, str) and key != "_name_or_path" and os.path.exists(value)  # noqa: PTH110 (long text)
-    is_foreign_file = is_file and folder is not None and is_foreign(Path(value), folder)
+    is_foreign_file = is_file and folder is not None and _is_foreign(Path(value), folder)
     return runs_remote_code or allows_pickles or is_hub_kernel or is_foreign_file
 
 
 def _may_return(function: Callable[..., Any], base: type) -> bool:
     """One of our functions must say that it returns a `base`. One of the user's must not say otherwise."""
-    is_users = is_users_code(function)
+    is_users = _is_users_code(function)
     if not is_users and _package_of(function) not in OWN_PACKAGES:
         return False
     try:
@@ -175,10 +175,3 @@ def _may_return(function: Callable[..., Any], base: type) -> bool:
     if inspect.isclass(declared) and declared not in (Any, inspect.Signature.empty):
         return issubclass(declared, base)
     return is_users and declared is not None
-
-
-def is_ours_or_the_users(target: Any) -> bool:
-    return _package_of(target) in OWN_PACKAGES or is_users_code(target)
-
-
-is_written_for_equipart = is_ours_or_the_users  # OLD

@@ -30,6 +30,7 @@ from equipart.common.nested import flatten, lookup, map_texts, put
 from equipart.common.validation import unknown_key
 from equipart.errors import InputError
 from equipart.storage.records import has_progress
+from equipart.training.checkpoints import stored_config
 from equipart.training.config.fit_to_data import resolve_precision
 from equipart.training.config.merge import (
     check_stored_names,
@@ -42,7 +43,6 @@ from equipart.training.config.overrides import PATH_KEYS, as_typed, names_data, 
 from equipart.training.config.recipe import apply_recipe, check_weights_to_keep
 from equipart.training.config.request import CONFIG_DIR, GROUPS, Config, Request, Sources, read_yaml_and_package
 from equipart.training.config.settings import Settings, check_sections, fill_view_roles
-from equipart.training.stored_records import stored_config
 from equipart_data import Crop
 from equipart_data.sources.credentials import hide_credentials, without_credentials
 from equipart_data.sources.shards.storage import absolute, is_pattern, is_url
@@ -308,9 +308,3 @@ class FileConfigSource(file_config_source.FileConfigSource):
             name = "hydra.*" if key == "hydra" else f"{prefix}{key}"
             content[key] = map_texts(partial(without_typed_password, name), content[key])
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(content), {"package": package})
-
-
-def with_config(settings: Settings, config: Config) -> Settings:  # OLD
-    from dataclasses import replace
-
-    return settings.with_request(replace(settings.request, config=config))

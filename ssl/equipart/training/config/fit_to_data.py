@@ -222,12 +222,3 @@ def _accepts_size(encoder: Encoder, size: int) -> bool:
     except (AssertionError, RuntimeError, ValueError):
         return False
     return True
-
-
-def fitted_config(settings: Settings, source: Source) -> Config:  # OLD
-    config = copy.deepcopy(settings.config)
-    config.pop("fit", None)
-    for key, value in (_apply_rules(settings.fit, settings, source) if settings.fit else {}).items():
-        put(config, key, value)
-    _resolve_reading(config["data"], source.splits["train"].images)
-    return config

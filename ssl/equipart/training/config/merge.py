@@ -43,10 +43,10 @@ from equipart.storage.records import (
 )
 from equipart.storage.result_folder import ResultFolder
 from equipart.storage.trust import check_nested_targets, check_stored_encoder, check_stored_target
+from equipart.training.checkpoints import stored_config, stored_summary
 from equipart.training.config.request import Choices, Config, Differences, Request
 from equipart.training.config.settings import fill_view_roles
 from equipart.training.logging.sinks import Tracker
-from equipart.training.stored_records import stored_config, stored_summary
 from equipart_data import Crop, Source
 from equipart_data.decoding.levels import EARLIER, to_check
 
@@ -353,28 +353,3 @@ def fill_missing_keys(config: Config) -> Config:
 def _defaults_of(target: Callable[..., Any]) -> dict[str, Any]:
     parameters = inspect.signature(target).parameters.values()
     return {each.name: each.default for each in parameters if isinstance(each.default, int | float | str | None)}
-
-
-# OLD: all below goes once its callers have switched.
-check_stored_config = check_stored_names
-
-
-def stored_precision(name: Any, device: Any) -> Any:
-    from equipart.common.precision import fastest_precision
-
-    return name if name != "auto" else "fp32" if device.type == "cpu" else fastest_precision(device)
-
-
-def resumed(stored: Config, choices: Choices, request: Request) -> Config:
-    return _continue_run(StoredRun(Path(request.config["run_dir"] or "."), stored, choices, True), request).config
-
-
-def retuned(stored: Config, request: Request) -> Differences:
-    return request.retuned
-
-
-def restarted(run_dir: Path, request: Request) -> Any:
-    from collections import namedtuple
-
-    merged = merge_with_run(request, run_dir)
-    return namedtuple("Attempt", "config choices")(merged.config, merged.choices)  # type: ignore[call-arg]

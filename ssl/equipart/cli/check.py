@@ -1,1 +1,0 @@
-from equipart.cli.launch import check  # noqa: F401 MOVED

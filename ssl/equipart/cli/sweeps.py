@@ -1,1 +1,0 @@
-from equipart.cli.launch import status, sweep  # noqa: F401 MOVED
