@@ -39,44 +39,38 @@ from equipart.training.loop import train
 from equipart_data.sources.credentials import hide_credentials
 
 _TORCHRUN_FLAG_PREFIXES = (
-    "--nproc",
-    "--nnodes",
-    "--node-rank",
-    "--standalone",
-    "--rdzv",
-    "--master",
-    "--local-",
-    "--max-restarts",
-    "--monitor-interval",
-    "--signals-to-handle",
-    "--log-dir",
-    "--tee",
-    "--redirects",
+    *("--nproc", "--nnodes", "--node-rank", "--standalone", "--rdzv", "--master", "--local-", "--max-restarts"),
+    *("--monitor-interval", "--signals-to-handle", "--log-dir", "--tee", "--redirects"),
+)
+_HYDRA_FLAGS = (
+    *("help", "hydra-help", "version", "cfg", "resolve", "package", "run", "multirun", "shell-completion"),
+    *("config-path", "config-name", "config-dir", "experimental-rerun", "info"),
 )
 _MULTIRUN_FLAGS = ("-m", "--multirun", "hydra.mode=MULTIRUN")
 
 
 def main() -> None:
+    """Rewrite the arguments for Hydra, which composes each job's config and calls `run_job` with it."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Otherwise Hydra prints errors itself, with a traceback.
-    with one_line_errors(), plain_errors(sys.argv[1:]), suppress(Stopped):
-        _check_flags(sys.argv[1:])
+    arguments = sys.argv[1:]
+    with one_line_errors(), plain_errors(arguments), suppress(Stopped):
+        _check_flags(arguments)
         if sagemaker_model_dir():
-            sys.argv[1:] = to_overrides(sys.argv[1:])
-        is_multirun = any(flag in sys.argv for flag in _MULTIRUN_FLAGS)
-        sys.argv[1:] = as_typed(sys.argv[1:], is_sweep=is_multirun)  # In place, since trackers store the arguments.
-        if not any(map(_is_near_working_folder, typed_runs(sys.argv[1:]))):
+            arguments = to_overrides(arguments)
+        is_multirun = any(flag in arguments for flag in _MULTIRUN_FLAGS)
+        arguments = as_typed(arguments, is_sweep=is_multirun)
+        if not any(map(_is_near_working_folder, typed_runs(arguments))):
             add_working_folder()  # for Hydra's plugins and callbacks
-        flags, overrides = _parse_flags(sys.argv[1:])
-        has_other_flags = any(override.startswith("-") for override in overrides)
-        if flags.cfg == "job" and not has_other_flags:
+        flags, overrides = _parse_flags(arguments)
+        if flags.cfg == "job" and not any(each.startswith("-") for each in overrides):
             _print_config(flags, overrides)
             return
-        _keep_multirun_in_run_dir(sys.argv)
         has_own_defaults = any(each.startswith(("--config-name", "--config-path", "-cn", "-cp")) for each in overrides)
-        sys.argv[1:] = complete_overrides(sys.argv[1:], has_own_defaults=has_own_defaults)
+        arguments = complete_overrides(arguments, has_own_defaults=has_own_defaults)
         if is_multirun:
-            sys.argv[1:] = _allow_keys_of_swept_groups(sys.argv[1:])
-        run_hydra(run_job, sys.argv[1:])
+            arguments = _allow_keys_of_swept_groups(arguments)
+        sys.argv[1:] = _keep_multirun_in_run_dir(arguments)  # Trackers store these too, so they hold no password.
+        run_hydra(run_job, arguments)
     destroy_process_group()
 
 
@@ -162,13 +156,13 @@ def _check_flags(arguments: list[str]) -> None:
             )
 
 
-def _keep_multirun_in_run_dir(arguments: list[str]) -> None:
+def _keep_multirun_in_run_dir(arguments: list[str]) -> list[str]:
     """Set `hydra.sweep.dir` to `run_dir`, or Hydra writes its logs and an empty folder per job to `multirun/`."""
-    if any(argument.startswith("hydra.sweep.dir=") for argument in arguments):
-        return
-    if run_dir := typed_path(arguments, "run_dir"):
-        index = next(index for index, each in enumerate(arguments) if each.lstrip("+").startswith("run_dir="))
-        arguments.insert(index, f"hydra.sweep.dir={exact_path(run_dir)}")
+    run_dir = typed_path(arguments, "run_dir")
+    if run_dir is None or any(argument.startswith("hydra.sweep.dir=") for argument in arguments):
+        return arguments
+    index = next(index for index, each in enumerate(arguments) if each.lstrip("+").startswith("run_dir="))
+    return [*arguments[:index], f"hydra.sweep.dir={exact_path(run_dir)}", *arguments[index:]]
 
 
 def _allow_keys_of_swept_groups(arguments: list[str]) -> list[str]:
@@ -181,16 +175,8 @@ def _allow_keys_of_swept_groups(arguments: list[str]) -> list[str]:
     return [f"++{argument}" if argument.startswith(prefixes) else argument for argument in arguments]
 
 
-# Turns SageMaker's hyperparameters, which arrive as `--key value`, into Hydra's `key=value`.
-
-_HYDRA_FLAGS = (
-    *("help", "hydra-help", "version", "cfg", "resolve", "package", "run", "multirun", "shell-completion"),
-    *("config-path", "config-name", "config-dir", "experimental-rerun", "info"),
-)
-
-
 def to_overrides(arguments: Sequence[str]) -> list[str]:
-    """Hydra's own flags, and arguments that are overrides already, stay as they are."""
+    """Turn SageMaker's hyperparameters, which arrive as `--key value`, into `key=value`. Hydra's own flags stay."""
     kept = []
     overrides = []
     remaining = iter(arguments)

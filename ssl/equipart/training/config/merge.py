@@ -80,7 +80,7 @@ def merge(stored: StoredRun, request: Request, keep: Collection[Mark], new_secti
 
     `new_sections` come whole from `request`. Each class or function that is left of the stored ones has been checked.
     """
-    config = copy.deepcopy(stored.config)
+    config = _copy_with_top_level(stored.config)
     renewed = [key for key in flatten(request.config) if mark_of(key) not in keep]
     for key in [*new_sections, *sorted(request.keys), *renewed]:
         value = lookup(request.config, key, ABSENT)
@@ -331,7 +331,7 @@ def _identity(config: Config, section: str) -> Any:
 
 def fill_missing_keys(config: Config) -> Config:
     """A copy of `config` in which each missing key has its default in the code, which never changes."""
-    config = copy.deepcopy(config)
+    config = _copy_with_top_level(config)
     defaults = {name: section_values(section()) for name, section in SECTIONS.items()}
     for name in ("data", "method"):
         target = str(lookup(config, f"{name}._target_"))
@@ -347,6 +347,16 @@ def fill_missing_keys(config: Config) -> Config:
         if isinstance(section := lookup(config, key, {}), dict):
             put(config, key, values | section)
     fill_view_roles(views)
+    return config
+
+
+def _copy_with_top_level(config: Config) -> Config:
+    """The keys inside a section have their defaults in its class or function, and these have none there."""
+    config = copy.deepcopy(config)
+    for name in SECTIONS:
+        config.setdefault(name, {})
+    config.setdefault("seed", 0)
+    config.setdefault("clusters", None)
     return config
 
 

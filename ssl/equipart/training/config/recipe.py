@@ -44,11 +44,11 @@ def is_pretrained(encoder: dict[str, Any]) -> bool:
 
 def apply_recipe(config: DictConfig, sources: Sources) -> None:
     """Update `config` in place. Removes `by_method`, and adds `fit.keys`: the keys still to be fitted to the data."""
-    if _takes_published_weights(config, sources):
-        config.encoder.pretrained = True
     plain: Any = OmegaConf.to_container(config)
-    composed = flatten(plain)
     encoder = plain["encoder"] if isinstance(plain.get("encoder"), dict) else {}
+    if _takes_published_weights(encoder, sources) and not plain.get("init_from"):
+        config.encoder.pretrained = encoder["pretrained"] = True
+    composed = flatten(plain)
     recipe = dict(composed)
     pinned = _pinned_keys(sources)
     if is_pretrained(encoder) and sources.choices["preset"] != _FINETUNE:
@@ -87,18 +87,17 @@ def check_weights_to_keep(request: Request) -> None:
     )
 
 
-def _takes_published_weights(config: DictConfig, sources: Sources) -> bool:
+def _takes_published_weights(encoder: dict[str, Any], sources: Sources) -> bool:
     """Whether fine-tuning was chosen, with an encoder that has published weights and was told nothing about them."""
-    plain: Any = OmegaConf.to_container(config)
-    encoder = plain.get("encoder")
-    if not isinstance(encoder, dict) or "pretrained" not in encoder or not encoder.keys() <= _PUBLISHED_ENCODER_KEYS:
+    if "pretrained" not in encoder or not encoder.keys() <= _PUBLISHED_ENCODER_KEYS:
         return False
     is_chosen = any(file.group in ("experiment", "preset") and file.name == _FINETUNE for file in sources.files)
-    is_told = "encoder.pretrained" in sources.asked_keys or encoder.get("weights") or plain.get("init_from")
+    is_told = "encoder.pretrained" in sources.asked_keys or encoder.get("weights")
     return is_chosen and not is_told
 
 
 def _pinned_keys(sources: Sources) -> set[str]:
+    """The keys that the recipe must leave as they are."""
     pinned = set(sources.asked_keys)
     method_files = [file for file in sources.files if file.group == "method"]
     for file in sources.files:
@@ -110,6 +109,7 @@ def _pinned_keys(sources: Sources) -> set[str]:
 
 
 def _finetune_recipe(composed: dict[str, Any], pinned: set[str], *, keep_views: bool) -> dict[str, Any]:
+    """A pretrained encoder gets the preset for fine-tuning in place of the one that the data has selected."""
     recipe = {key: value for key, value in composed.items() if not key.startswith(("by_method.", "fit."))}
     # The digits' preset, which has no `fit` section, keeps its views: those for photographs would flip the digits.
     if _select_prefix("fit.", composed) and not keep_views:
