@@ -1,4 +1,4 @@
-"""Lists of ids that hold no Python string per image, for sets of many millions."""
+"""Images' ids: names that can be printed, and lists that hold no Python string for each of many millions."""
 
 from abc import abstractmethod
 from bisect import bisect_right
@@ -9,6 +9,13 @@ from typing import overload
 import numpy as np
 
 _CHUNK_IDS = 2**14
+
+
+def printable(name: str) -> str:
+    r"""Escapes the bytes of a file name that are not UTF-8, as in `caf\xe9.png`."""
+    if name.isascii():
+        return name
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 class LazyIds(Sequence[str]):

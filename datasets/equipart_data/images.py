@@ -13,6 +13,7 @@ import numpy as np
 from equipart_data.decoding.decoder import Content, Decoder, downscale_pixels
 from equipart_data.errors import DataError
 from equipart_data.identity import UNKNOWN, Manifest, Parts, content_checksum, crc32, hash64
+from equipart_data.ids import printable
 from equipart_data.loading.blocks import BLOCK_IMAGES, WINDOW_BYTES, BlockCache, Blocks, Fetch, Fetched
 from equipart_data.loading.cache import ImageCache
 from equipart_data.progress import progress
@@ -185,11 +186,7 @@ class ArrayImages(Images):
     can_fail = False
 
     def __init__(self, pixels: np.ndarray, *, name: str = "train") -> None:
-        if pixels.ndim == 3:
-            pixels = pixels[..., None]
-        if pixels.dtype != np.uint8 or pixels.ndim != 4 or 0 in pixels.shape[1:]:
-            found = f"{pixels.dtype} {list(pixels.shape)}"
-            raise DataError(f"images must be uint8 [images, height, width, channels], not {found}")
+        pixels = _check_batch(pixels, pixels.dtype == np.uint8, "uint8")
         self.pixels = pixels
         self.ids = [f"{name}/{index}" for index in range(len(pixels))]
         self.size = (pixels.shape[1], pixels.shape[2])
@@ -282,11 +279,7 @@ class DecodedArray(DecodedImages):
     can_fail = False
 
     def __init__(self, values: np.ndarray, decoder: Decoder, *, name: str) -> None:
-        if values.ndim == 3:
-            values = values[..., None]
-        if values.dtype.kind not in "iuf" or values.ndim != 4 or 0 in values.shape[1:]:
-            found = f"{values.dtype} {list(values.shape)}"
-            raise DataError(f"images must be real numbers [images, height, width, channels], not {found}")
+        values = _check_batch(values, values.dtype.kind in "iuf", "real numbers")
         if values.size and np.isnan(np.fmax.reduce(values, axis=None)):
             raise DataError("the images hold only NaN")
         super().__init__(decoder)
@@ -436,15 +429,18 @@ def measure_images(
     return np.fromiter(progress(values, "checking image", len(indices)), np.int64)
 
 
+def _check_batch(values: np.ndarray, has_right_type: bool, right_type: str) -> np.ndarray:
+    """`values` as `[N, H, W, C]`."""
+    if values.ndim == 3:
+        values = values[..., None]
+    if not has_right_type or values.ndim != 4 or 0 in values.shape[1:]:
+        found = f"{values.dtype} {list(values.shape)}"
+        raise DataError(f"images must be {right_type} [images, height, width, channels], not {found}")
+    return values
+
+
 def _hash_array(values: np.ndarray) -> str:
     digest = hashlib.sha256(str(values.shape).encode())
     for start in range(0, len(values), _HASH_CHUNK_IMAGES):
         digest.update(np.ascontiguousarray(values[start : start + _HASH_CHUNK_IMAGES]).data)
     return digest.hexdigest()[:16]
-
-
-def printable(name: str) -> str:
-    r"""Escapes the bytes of a file name that are not UTF-8, as in `caf\xe9.png`."""
-    if name.isascii():
-        return name
-    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -67,9 +67,6 @@ class Decoder:
             content, lambda picture: use(self._as_measured(picture)), self.max_pixels, all_bands=self.bands is not None
         )
 
-    def apply(self, use: Callable[[Picture, Any], T], content: Content) -> T:  # MOVED to `read`
-        return self.read(content, lambda picture: use(picture, None))
-
     def options(self) -> dict[str, Any]:
         """The arguments of `open_source` that give this decoder."""
         options = asdict(self)

@@ -41,7 +41,7 @@ class ItemImages(DecodedImages):
     def content(self, index: int) -> Content:
         """Returns the file, the file's bytes or the values of image `index`."""
         image, _ = _split_item(self.items[index])
-        content = to_content(image)
+        content = _to_content(image)
         if not isinstance(content, np.ndarray):
             return content
         if content.ndim == 2:
@@ -200,7 +200,7 @@ def _open_hugging_face(dataset: Any, name: str, decoder: Decoder) -> NamedSplit:
 def _has_bands_first(items: Any) -> bool:
     """The layout of the arrays among `items`. Items of the wrong kind are refused now, not skipped one by one."""
     first, _ = _split_item(items[0])
-    if not isinstance(content := to_content(first), np.ndarray):
+    if not isinstance(content := _to_content(first), np.ndarray):
         return False
     lowest, highest = _NORMALISED_MINIMUM
     if content.dtype.kind == "f" and lowest < content.min() < highest and content.max() < -lowest:
@@ -245,7 +245,7 @@ def _split_item(item: Any) -> tuple[Any, Any]:
     return item[columns[0]], next((item[column] for column in _LABEL_COLUMNS if column in item), None)
 
 
-def to_content(image: Any) -> Content:
+def _to_content(image: Any) -> Content:
     """The file, the file's bytes or the values of one image. Values keep their axes."""
     if isinstance(image, Mapping) and "bytes" in image:  # a Hugging Face image that is not decoded
         image = image["bytes"] or image["path"]
