@@ -43,7 +43,7 @@ def train_ours(overrides: list[str], source: Source) -> tuple[Encoder, float, in
         for step, pieces in enumerate(run.batches.from_step(0)):
             epoch, position = divmod(step, run.schedule.steps_per_epoch)
             if position == 0:
-                trainer.start_epoch(epoch, lambda: None)
+                trainer.start_epoch(epoch)
             trainer.train_step(step, pieces)
         return run.method.result.encoder, time.process_time() - began, run.schedule.steps * run.schedule.batch_size
 

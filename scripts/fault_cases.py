@@ -148,8 +148,8 @@ class ClusterCase:
 
 def _stored_files(folder: Path) -> list[Path]:
     """Without those that are still being written."""
-    paths = [path for path in folder.rglob("*") if path.is_file() and ".staging" not in path.parts]
-    return sorted(path for path in paths if not path.name.startswith(".") or path.name.startswith(".journal"))
+    paths = [path for path in folder.rglob("*") if path.is_file() and not path.parent.name.startswith("staging-")]
+    return sorted(path for path in paths if not path.name.startswith("."))
 
 
 def _tensors(path: Path) -> dict[str, bytes]:

@@ -22,6 +22,8 @@ from equipart_data.sources.source import order_classes, row_splits, split_in_nam
 
 _NO_BLOCK = -1
 
+Place = tuple[str, str | None]  # (split, class name)
+
 
 @dataclass(frozen=True, eq=False)
 class SplitIndex:
@@ -106,7 +108,7 @@ def merge_listings(
 
     has_written_labels = any(label is not None for part in parts for label in part.labels)
     counts = {shards[part.number].name: part.folders for part in parts}
-    places = place_folders(counts, labels, declared, has_written_labels)
+    places = _place_folders(counts, labels, declared, has_written_labels)
     # A column can hold images out of training, but cannot bring in those of a test shard.
     in_train = [
         part for part in parts if any(split == "train" for split, _ in places[shards[part.number].name].values())
@@ -214,15 +216,10 @@ def _join(pieces: list[tuple[_Part, np.ndarray, list[str | None], np.ndarray]], 
     )
 
 
-# Infers splits and classes from the shards' names and from the folders in them.
-
-Place = tuple[str, str | None]  # (split, class name)
-
-
-def place_folders(
+def _place_folders(
     counts: Mapping[str, Mapping[str, int]], labels: bool | None, declared: Mapping[str, str], has_labels: bool
 ) -> dict[str, dict[str, Place]]:
-    """The place of the images in each folder of each shard, from their `counts` by shard and folder.
+    """Infer the split and class of each folder of each shard, from their names and their `counts` of images.
 
     `declared` has the shards' splits if a card gives them. With `has_labels`, the images come with their classes.
     """

@@ -1,4 +1,7 @@
-"""Builds the index of a set of shards. Each listing is stored as it comes, so an interrupted pass resumes."""
+"""Builds the index of a set of shards. Each listing is stored as it comes, so an interrupted pass resumes.
+
+The listings and the indexes are a cache in a folder of the user's. Any file there may be deleted.
+"""
 
 import hashlib
 import json
@@ -21,6 +24,7 @@ import torch
 from safetensors import SafetensorError
 
 from equipart_data.errors import DataError, RefusalError
+from equipart_data.identity import crc32
 from equipart_data.loading.loader import default_workers
 from equipart_data.loading.workers import Chunk, WorkerPool
 from equipart_data.progress import Bar, progress_bar
@@ -32,10 +36,12 @@ from equipart_data.sources.shards.storage import Storage, StoredFile
 from equipart_data.sources.tables.metadata import METADATA_NAMES
 from equipart_data.sources.tables.read import import_parquet
 
-# Keeps the shards' listings, and each source's index, in a folder of the user's. Any file there may be deleted.
-
 FORMAT_VERSION = 2
 FOLDER_VARIABLE = "EQUIPART_INDEX_DIR"
+
+_MIN_BYTES_FOR_PROCESSES = 2**25
+_REMOTE_THREADS = 8
+_POLL_SECONDS = 0.5
 
 
 def hash_key(*values: object) -> str:
@@ -112,16 +118,7 @@ class IndexStore:
 
 def _index_name(subject: str, version: str, path: Path) -> str:
     """It ends in the file's checksum. The file is read rather than mapped, to keep it out of this process's memory."""
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(2**22):
-            checksum = zlib.crc32(chunk, checksum)
-    return f"{subject}.{version}.{checksum:08x}.safetensors"
-
-
-_MIN_BYTES_FOR_PROCESSES = 2**25
-_REMOTE_THREADS = 8
-_POLL_SECONDS = 0.5
+    return f"{subject}.{version}.{crc32(path):08x}.safetensors"
 
 
 @dataclass(frozen=True)

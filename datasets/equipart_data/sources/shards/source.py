@@ -50,9 +50,7 @@ def shards_in_folder(
     return source if sum(len(split.images) for split in source.splits.values()) > 2 * len(images) else None
 
 
-def load_shards(
-    found: ShardSet, decoder: Decoder, labels: bool | None, wanted: Wanted, fresh: bool, progress: object = None
-) -> Source:
+def load_shards(found: ShardSet, decoder: Decoder, labels: bool | None, wanted: Wanted, fresh: bool) -> Source:
     """Reads the index, or builds and stores it. With `fresh`, it is built in any case."""
     if not found.shards:
         raise no_images(found.location, found.skipped)
