@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from cluster_cases import assert_same_table, assigned, pattern, planted, table
+from PIL import Image
 
 from equipart.clusters import cluster, export, predict
 from equipart.errors import InputError
@@ -39,6 +40,12 @@ def test_predict_returns_the_rows_that_it_writes(encoder, tmp_path):
     assert [row["cluster"] for row in rows] == [0] * 8 + [1] * 7
     for row, written in zip(rows, table(tmp_path / "again.csv"), strict=True):
         assert (row["id"], f"{row['score']:.6f}") == (written["id"], written["score"])
+
+
+@pytest.mark.parametrize("kind", [np.asarray, Image.fromarray])
+def test_images_in_a_list_may_differ_in_size(kind, out):
+    images = [kind(pattern(number, 99).repeat(1 + number, 0)) for number in range(3)]
+    assert [row["cluster"] for row in predict(out, images)] == [0, 1, 2]
 
 
 @pytest.mark.parametrize(

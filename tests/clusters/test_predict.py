@@ -10,10 +10,12 @@ from small_runs import small_run
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def result(photos, encoder, tmp_path):
-    cluster(photos, 3, tmp_path / "out", encoder=encoder, method="neighbours")
-    return tmp_path / "out"
+@pytest.fixture(scope="module")
+def result(encoder, tmp_path_factory):
+    """For images like `photos`. No test changes it."""
+    base = tmp_path_factory.mktemp("result")
+    cluster(write_images(base / "photos", [15, 10, 5]), 3, base / "out", encoder=encoder, method="neighbours")
+    return base / "out"
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, None])

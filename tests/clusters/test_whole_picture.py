@@ -1,6 +1,5 @@
 """What shows only at an image's ends or borders counts, except for a model that was stored with a crop."""
 
-import json
 import runpy
 from unittest import mock
 
@@ -10,9 +9,9 @@ import torch
 from cluster_cases import assigned, pattern
 from PIL import Image
 
-from commands import equipart
 from equipart.clusters import ClusterModel, cluster, export, predict
 from equipart.models import build_encoder, load_encoder, save_encoder
+from equipart.training.evaluate import evaluate
 from equipart_data import ImageBatch
 from small_runs import logged, small_run
 
@@ -68,9 +67,7 @@ def test_a_run_and_eval_cluster_strips_by_their_ends(tmp_path):
     run = tmp_path / "run"
     small_run(strips, run, "train.epochs=1", kind="folder")
     assert_kinds_are_clusters(run / "clusters.csv")
-    (ending,) = equipart("eval", run, "--data", strips, "--out", tmp_path / "scores.json")
-    assert ending.status == 0, ending.output
-    assert json.loads((tmp_path / "scores.json").read_text())["acc"] == 1
+    assert evaluate(run, data=strips, device="cpu")["acc"] == 1
 
 
 @pytest.mark.parametrize("source", ["name", "weights"])

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from commands import assert_same_run, equipart
 from equipart.clusters import ClusterModel, cluster, export, predict
 from equipart.errors import InputError
 from equipart.models import build_encoder, save_encoder
-from equipart.storage.ownership import replace_text
+from equipart.storage.result_folder import ResultFolder
 from equipart.training import compose_settings
 from equipart_data import ImageBatch, load_folder
 from small_runs import small_run
@@ -79,8 +80,8 @@ def test_all_bands_train_predict_and_export(tiles, tmp_path, capsys):
 @pytest.mark.slow
 def test_a_resumed_run_keeps_what_it_measured(tiles, tmp_path):
     train_on(tiles, tmp_path / "whole")
-    for name in ("stopped", "thinned"):
-        train_on(tiles, tmp_path / name, "train.max_steps=3")
+    train_on(tiles, tmp_path / "stopped", "train.max_steps=3")
+    shutil.copytree(tmp_path / "stopped", tmp_path / "thinned")
     train_on(tiles, tmp_path / "stopped")
     assert_same_run(tmp_path / "whole", tmp_path / "stopped")
 
@@ -116,7 +117,7 @@ def test_a_run_that_stored_no_suffixes_keeps_its_files_and_its_range(tmp_path):
     small_run(scans, run, "data.value_range=null", "train.max_steps=3", kind="folder")
     config = yaml.safe_load((run / "config.yaml").read_text())
     del config["data"]["bands"], config["data"]["suffixes"]
-    replace_text(run / "config.yaml", yaml.safe_dump(config))
+    ResultFolder(run).write_text("config.yaml", yaml.safe_dump(config))
 
     (scans / "no_suffix").write_bytes((scans / "0.png").read_bytes())
     small_run(scans, run, kind="folder")

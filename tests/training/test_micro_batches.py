@@ -7,16 +7,23 @@ from equipart.training.step import Trainer
 from small_runs import last_state, logged, small_overrides, small_run, write_patterns
 
 NO_BATCH_NORM = "+encoder._target_=custom_parts.Unnormalized", "method.head_batch_norm=false", "train.precision=fp64"
+PLAIN = *NO_BATCH_NORM, "optim.name=sgd", "optim.lr=1", "train.max_steps=6"
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """A run of whole batches, with its data in the folder above."""
+    data = write_patterns(tmp_path_factory.mktemp("data"))
+    small_run(data, data / "whole", *PLAIN, method="dino")
+    return data / "whole"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "piece"), [(1, 4), (3, 2), (3, 5)])
-def test_without_batch_norm_pieces_equal_the_whole_batch(ranks, tmp_path, size, piece):
-    data, options = write_patterns(tmp_path), [*NO_BATCH_NORM, "optim.name=sgd", "optim.lr=1", "train.max_steps=8"]
-    small_run(data, tmp_path / "whole", *options, method="dino")
-    ranks(size).run(small_run, data, tmp_path / "pieces", *options, f"train.micro_batch_size={piece}", method="dino")
-    assert logged(tmp_path / "pieces") == pytest.approx(logged(tmp_path / "whole"), abs=1e-9)
-    torch.testing.assert_close(last_state(tmp_path / "pieces"), last_state(tmp_path / "whole"), atol=1e-8, rtol=0)
+def test_without_batch_norm_pieces_equal_the_whole_batch(ranks, whole, tmp_path, size, piece):
+    ranks(size).run(small_run, whole.parent, tmp_path, *PLAIN, f"train.micro_batch_size={piece}", method="dino")
+    assert logged(tmp_path) == pytest.approx(logged(whole), abs=1e-9)
+    torch.testing.assert_close(last_state(tmp_path), last_state(whole), atol=1e-8, rtol=0)
 
 
 def one_step(tmp_path, *options, prepare):

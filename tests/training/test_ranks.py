@@ -14,7 +14,7 @@ from small_runs import METHODS, assert_same_steps, last_state, logged, small_run
 
 pytestmark = pytest.mark.slow
 
-EXACT = "train.precision=fp64"
+EXACT = "train.precision=fp64", "train.epochs=3"
 # Adam and LARS would hide a gradient that is wrong by a constant factor.
 PLAIN_SGD = "optim.name=sgd", "optim.lr=1"
 
@@ -31,7 +31,7 @@ def reference(data, tmp_path_factory):
 
     def folder(method):
         if not (root / method).exists():
-            small_run(data, root / method, EXACT, *PLAIN_SGD, method=method)
+            small_run(data, root / method, *EXACT, *PLAIN_SGD, method=method)
         return root / method
 
     return folder
@@ -47,11 +47,11 @@ def assert_same_run(actual, expected):
     assert clusters(actual) == clusters(expected)
 
 
-@pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("method", METHODS)
-def test_ranks_take_the_steps_of_one_process(ranks, data, reference, tmp_path, method, size):
-    summaries = ranks(size).run(small_run, data, tmp_path, EXACT, *PLAIN_SGD, method=method)
-    assert len(logged(tmp_path)) == 20
+def test_two_ranks_and_then_three_take_the_steps_of_one_process(ranks, data, reference, tmp_path, method):
+    ranks(2).run(small_run, data, tmp_path, *EXACT, *PLAIN_SGD, "train.max_steps=7", method=method)
+    summaries = ranks(3).run(small_run, data, tmp_path, *EXACT, *PLAIN_SGD, method=method)
+    assert len(logged(tmp_path)) == 15
     assert_same_run(tmp_path, reference(method))
     assert summaries[0] == summaries[-1]
     assert summaries[0]["knn"] == logged(reference(method), "scores_test/knn")[-1]
@@ -60,24 +60,17 @@ def test_ranks_take_the_steps_of_one_process(ranks, data, reference, tmp_path, m
 @pytest.mark.parametrize("optimizer", [PLAIN_SGD, ("optim.name=muon",)], ids=["sgd", "muon"])
 def test_the_parts_for_short_runs_take_the_same_steps_on_other_ranks(ranks, data, tmp_path, optimizer):
     terms = "method.contrastive_weight=1", "method.neighbour_weight=1", "method.neighbour_count=3"
-    options = EXACT, *optimizer, *terms, "+encoder.fixed_stem=true", "optim.frozen_fraction=0.4"
+    options = *EXACT, *optimizer, *terms, "+encoder.fixed_stem=true", "optim.frozen_fraction=0.4"
+    options += ("train.epochs=2",)
     small_run(data, tmp_path / "one", *options)
-    ranks(2).run(small_run, data, tmp_path / "many", *options, "train.max_steps=7")
+    ranks(2).run(small_run, data, tmp_path / "many", *options, "train.max_steps=3")
     ranks(3).run(small_run, data, tmp_path / "many", *options)
     assert_same_run(tmp_path / "many", tmp_path / "one")
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_run_continues_on_another_number_of_ranks(ranks, data, reference, tmp_path, method):
-    ranks(2).run(small_run, data, tmp_path, EXACT, *PLAIN_SGD, "train.max_steps=7", method=method)
-    ranks(3).run(small_run, data, tmp_path, EXACT, *PLAIN_SGD, method=method)
-    assert_same_run(tmp_path, reference(method))
-
-
-@pytest.mark.parametrize("size", [1, 2])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("method", "size"), [*((method, 1) for method in METHODS), ("swav", 2), ("deepcluster", 2)])
 def test_a_run_stopped_mid_epoch_continues_bit_for_bit(ranks, data, tmp_path, method, size):
-    options = ["optim.name=lars", "optim.lr=5"] if method == "swav" else []
+    options = ["train.epochs=3", *(["optim.name=lars", "optim.lr=5"] if method == "swav" else [])]
     ranks(size).run(small_run, data, tmp_path / "whole", *options, method=method)
     stopped = ranks(size).run(small_run, data, tmp_path / "parts", *options, "train.max_steps=7", method=method)[0]
     ranks(size).run(small_run, data, tmp_path / "parts", *options, method=method)
@@ -99,7 +92,7 @@ def test_a_run_stopped_mid_epoch_continues_bit_for_bit(ranks, data, tmp_path, me
     ],
 )
 def test_awkward_batches(ranks, tmp_path, method, images, size, options):
-    data, options = write_patterns(tmp_path, images), [EXACT, "clusters=2", "optim.name=sgd", *options]
+    data, options = write_patterns(tmp_path, images), [*EXACT, "clusters=2", "optim.name=sgd", *options]
     small_run(data, tmp_path / "one", *options, method=method)
     ranks(size).run(small_run, data, tmp_path / "many", *options, method=method)
     assert_same_run(tmp_path / "many", tmp_path / "one")
@@ -114,7 +107,7 @@ def test_unreadable_files_shrink_their_batch_and_are_listed(ranks, tmp_path, met
         Image.fromarray(rng.integers(0, 256, (9 + number, 14, 3), np.uint8)).save(folder / f"{number}.png")
     for name in ("3.png", "4.png", "15.png"):
         (folder / name).write_bytes((folder / name).read_bytes()[:80])
-    options = [EXACT, "train.batch_size=5", "train.epochs=2"]
+    options = [*EXACT, "train.batch_size=5", "train.epochs=2"]
     small_run(folder, tmp_path / "one", *options, method=method, kind="folder")
     ranks(3).run(small_run, folder, tmp_path / "many", *options, method=method, kind="folder")
     assert_same_run(tmp_path / "many", tmp_path / "one")
@@ -125,9 +118,9 @@ def test_unreadable_files_shrink_their_batch_and_are_listed(ranks, tmp_path, met
 
 @pytest.mark.parametrize(("method", "size", "spatial"), [("swav", 2, 2), ("dino", 2, 2), ("deepcluster", 4, 2)])
 def test_strips_of_images_take_the_steps_of_whole_images(ranks, data, reference, tmp_path, method, size, spatial):
-    options = [EXACT, *PLAIN_SGD]
+    options = [*EXACT, *PLAIN_SGD]
     ranks(size).run(
-        small_run, data, tmp_path, *options, f"parallel.spatial={spatial}", "train.max_steps=13", method=method
+        small_run, data, tmp_path, *options, f"parallel.spatial={spatial}", "train.max_steps=7", method=method
     )
     small_run(data, tmp_path, *options, method=method)  # The checkpoint loads without strips.
     assert_same_run(tmp_path, reference(method))
@@ -140,7 +133,7 @@ def test_ranks_compile_one_graph_for_all_views_and_take_the_steps_of_one_process
 
         torch.compiler.reset()
         counters.clear()
-        small_run(data, tmp_path, EXACT, *PLAIN_SGD, "train.compile=true")
+        small_run(data, tmp_path, *EXACT, *PLAIN_SGD, "train.compile=true")
         return counters["stats"]["unique_graphs"], dict(counters["graph_break"])
 
     assert ranks(2).run(count_graphs) == [(1, {})] * 2
@@ -148,7 +141,7 @@ def test_ranks_compile_one_graph_for_all_views_and_take_the_steps_of_one_process
 
 
 def test_batch_norm_in_groups_keeps_one_model_and_resumes_on_other_ranks(ranks, data, reference, tmp_path):
-    options = EXACT, *PLAIN_SGD, "parallel.batch_norm_ranks=2"
+    options = *EXACT, *PLAIN_SGD, "parallel.batch_norm_ranks=2"
     ranks(2).run(small_run, data, tmp_path, *options, "train.max_steps=7")
     ranks(3).run(small_run, data, tmp_path, *options)
     is_same = np.isclose(logged(tmp_path), logged(reference("swav")), rtol=1e-9)

@@ -94,7 +94,8 @@ def test_labels_do_not_reach_training(tmp_path, method):
     labelled.mkdir(), bare.mkdir()
     np.savez(bare / "train.npz", images=np.load(write_patterns(labelled) / "train.npz")["images"])
     summaries = [
-        small_run(data, data / "run", "clusters=4", "eval.every=1", method=method) for data in (labelled, bare)
+        small_run(data, data / "run", "clusters=4", "eval.every=1", "train.max_steps=7", method=method)
+        for data in (labelled, bare)
     ]
     torch.testing.assert_close(last_state(labelled / "run"), last_state(bare / "run"), atol=0, rtol=0)
     assert ["acc" in summary for summary in summaries] == [True, False]
@@ -127,6 +128,7 @@ def test_a_healthy_start_gets_no_warning(data, tmp_path, capsys, method):
 @pytest.mark.parametrize(("method", "target"), [("swav", "SwAV"), ("deepcluster", "DeepCluster"), ("dino", "DINO")])
 def test_all_ranks_skip_a_step_that_is_nan_on_one(ranks, data, tmp_path, method, target):
     options = [f"method._target_=custom_parts.Poisoned{target}", *["method.targets=centre"] * (method == "dino")]
+    options.append("train.epochs=3")
     summary = ranks(2).run(small_run, data, tmp_path, *options, method=method)[0]
     assert (summary["status"], summary["skipped_steps"]) == ("done", 1)
     assert [step for step, loss in enumerate(logged(tmp_path)) if loss is None] == [5]

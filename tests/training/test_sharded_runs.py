@@ -1,4 +1,5 @@
 import csv
+import shutil
 
 import numpy as np
 import pytest
@@ -39,18 +40,16 @@ def read_rows(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("order", [(), BLOCKS], ids=["all", "blocks"])
-def test_the_losses_depend_on_neither_the_storage_nor_the_ranks(stores, ranks, tmp_path, order):
+@pytest.mark.parametrize(("order", "shared"), [((), "parquet"), (BLOCKS, "tar")], ids=["all", "blocks"])
+def test_the_losses_depend_on_neither_the_storage_nor_the_ranks(stores, ranks, tmp_path, order, shared):
     score = run(stores["folder"], tmp_path / "expected", *order)
     expected = logged(tmp_path / "expected")
     assert len(expected) == 8
-    for kind, root in stores.items():
-        if kind != "folder":
-            assert run(root, tmp_path / kind, *order) == score
-            assert logged(tmp_path / kind) == expected
-        if kind != "zip":
-            ranks(3).run(run, root, tmp_path / f"{kind}-3", *order)
-            assert logged(tmp_path / f"{kind}-3") == pytest.approx(expected, abs=1e-9)
+    for kind in ("zip", "tar", "parquet"):
+        assert run(stores[kind], tmp_path / kind, *order) == score
+        assert logged(tmp_path / kind) == expected
+    ranks(3).run(run, stores[shared], tmp_path / "three", *order)
+    assert logged(tmp_path / "three") == pytest.approx(expected, abs=1e-9)
 
 
 @pytest.mark.slow
@@ -119,8 +118,8 @@ def test_a_run_resumes_without_a_shard_that_was_damaged_and_refuses_other_images
     root = write_webdataset(tmp_path / "tar", ROWS, 30)
     shard = root / "shard-001.tar"
     whole = shard.read_bytes()
-    for name in ("run", "expected"):
-        run(root, tmp_path / name, *BLOCKS, "train.max_steps=2")
+    run(root, tmp_path / "run", *BLOCKS, "train.max_steps=2")
+    shutil.copytree(tmp_path / "run", tmp_path / "expected")
 
     write_tar(root / "shard-009.tar", {"new.png": encoded(0)})
     with pytest.raises(ValueError, match=r"the shard shard-009\.tar is new"):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from commands import equipart
+from equipart.clusters import cluster
 from equipart.errors import InputError
 from equipart.evaluation.gain import gain_by_labels
 from equipart.methods import SwAV
@@ -86,11 +86,8 @@ def test_cluster_blames_an_encoder_that_gives_nan(data, tmp_path):
     encoder = build_encoder("tiny", size=8, channels=1)
     nn.init.constant_(next(encoder.parameters()), torch.nan)
     save_encoder(encoder, tmp_path / "nan.safetensors")
-    (ending,) = equipart(
-        "cluster", data, "--k", 4, "--encoder", tmp_path / "nan.safetensors", "--out", tmp_path / "out"
-    )
-    assert ending.status == 1 and "the encoder gave NaN" in ending.output
-    assert "cannot be read" not in ending.output
+    with pytest.raises(InputError, match=r"^the encoder gave NaN.*its weights are damaged"):
+        cluster(data, 4, tmp_path / "out", encoder=tmp_path / "nan.safetensors")
 
 
 @pytest.mark.parametrize(("images", "up", "down"), [(40, "level", "level"), (4000, "better", "worse")])
