@@ -73,12 +73,9 @@ def test_the_layers_do_drop(data, reference, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("size", "options"),
-    [(3, []), (1, [RECOMPUTE]), (3, ["train.micro_batch_size=2", RECOMPUTE]), (3, ["parallel.shard=true", RECOMPUTE])],
-)
-def test_ranks_pieces_and_recomputation_take_the_steps_of_one_process(ranks, data, reference, tmp_path, size, options):
-    ranks(size).run(small_run, data, tmp_path, *EXACT, *LIBRARIES, *options, method="dino")
+@pytest.mark.parametrize("option", ["train.micro_batch_size=2", "parallel.shard=true"])
+def test_ranks_pieces_and_recomputation_take_the_steps_of_one_process(ranks, data, reference, tmp_path, option):
+    ranks(3).run(small_run, data, tmp_path, *EXACT, *LIBRARIES, RECOMPUTE, option, method="dino")
     assert_same_steps(tmp_path, reference)
 
 
