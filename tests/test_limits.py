@@ -11,10 +11,10 @@ from commands import equipart
 from equipart import cli
 from equipart.clusters.embed import Features
 from equipart.clusters.fit import fitter
-from equipart.errors import one_line_errors
+from equipart.errors import InputError, one_line_errors
 from equipart.methods import SwAV
 from equipart.models import Encoder, Prototypes
-from equipart.training import scoring
+from equipart.training import compose_settings, scoring
 from small_runs import small_overrides, small_run, write_patterns
 
 
@@ -55,13 +55,7 @@ def error_of(monkeypatch, capsys, tmp_path):
     ("command", "words"),
     [
         ("train method.prototypes=1000000000", "method.prototypes must be at most 4,000,000, not 1,000,000,000"),
-        ("train method.queue_length=1000000000", "method.queue_length must be at most"),
-        ("train views.large.size=1000000", "views.large.size must be at most 32,768"),
-        ("train views.small.count=1000000", "views.small.count must be at most 1,000"),
-        ("train eval.kmeans_restarts=1000000", "eval.kmeans_restarts must be at most 10,000"),
-        ("train method.sinkhorn_iters=1000000000", "method.sinkhorn_iters must be at most"),
         ("sweep sweep optim.lr=interval(0.0,1.0) --samples 1000000", "--samples must be at most 10,000"),
-        ("train train.workers=1000000", "train.workers must be at most 1,000"),
         ("train clusters=1000000000", "clusters=1000000000 is more than the 1797 training images"),
         ("sweep sweep method.prototypes=10,1000000000", "method.prototypes must be at most"),
         ("sweep sweep --ranks 1000000", "--ranks must be at most 1,000"),
@@ -71,6 +65,22 @@ def error_of(monkeypatch, capsys, tmp_path):
 )
 def test_a_size_past_its_limit(error_of, data, command, words):
     assert words in error_of(*command.format(data=data / "train.npz").split())
+
+
+@pytest.mark.parametrize(
+    ("key", "limit"),
+    [
+        ("method.queue_length", "100,000,000"),
+        ("views.large.size", "32,768"),
+        ("views.small.count", "1,000"),
+        ("eval.kmeans_restarts", "10,000"),
+        ("method.sinkhorn_iters", "1,000,000"),
+        ("train.workers", "1,000"),
+    ],
+)
+def test_a_setting_past_its_limit(key, limit):
+    with pytest.raises(InputError, match=f"{key} must be at most {limit},"):
+        compose_settings([f"{key}=1000000000"])
 
 
 @pytest.mark.slow

@@ -173,6 +173,8 @@ def test_an_encoder_in_the_runs_folder_is_not_imported(original, run, marker, mo
 
 def test_a_checkpoint_cannot_name_an_encoder_in_its_folder(run, marker):
     edit_config(run, {"encoder.weights": str(run / "encoder.safetensors")})
+    unfinished = {key: value for key, value in read_summary(run).items() if key != "clusters"}
+    (run / "summary.json").write_text(json.dumps(unfinished))  # Only then does eval read the checkpoint.
     (path,) = run.glob("checkpoints/step_*.safetensors")
     state, header = load_tensors(path, "checkpoint")
     del header["version"]
@@ -249,7 +251,7 @@ def test_an_installed_package_is_imported_only_if_typed_or_allowed(run, home, ma
 
 def test_a_typed_encoder_of_an_installed_package_opens_again_in_that_process(original, home, monkeypatch):
     (home / "site-packages").mkdir()
-    (home / "site-packages/lab.py").write_text("from equipart.models.tiny import TinyNet as Net")
+    (home / "site-packages/lab.py").write_text("from custom_parts import Wide as Net")
     monkeypatch.syspath_prepend(home / "site-packages")
     small_run(original.parent, home / "run", "encoder.name='class:lab.Net'", "train.max_steps=1")
     assert load_encoder(home / "run").name == "class:lab.Net"
