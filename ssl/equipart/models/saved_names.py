@@ -18,7 +18,7 @@ from equipart.storage.tensor_file import under_prefix, with_prefix
 
 State = Mapping[str, Tensor]
 
-# Format 1 holds the names in memory of whichever version wrote it, and version 4 cannot know those of version 5.
+# A plain state dict has the names in memory of whichever version made it, and version 4 cannot know those of 5.
 # After these replacements, in order, a tensor has the same name in both.
 _SPELLINGS = {
     r"^encoder\.(patch_embeddings|layer_norm)\.(\d+)\.": r"stages.\2.\1.",

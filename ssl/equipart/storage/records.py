@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from equipart.common.nested import flatten, put  # noqa: F401 MOVED
+from equipart.common.nested import flatten  # noqa: F401 MOVED
 from equipart.errors import InputError
 from equipart.storage import migrate
 
