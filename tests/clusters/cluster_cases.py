@@ -4,7 +4,10 @@ import csv
 import json
 import re
 import resource
+import sys
+import zipfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -68,6 +71,16 @@ def page_data(folder):
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_no_local_path(out, tmp_path):
+    """Neither of the user's files, nor of the installed code."""
+    contents = [path.read_bytes() for path in out.rglob("*") if path.is_file()]
+    for path in out.rglob("*.pt2"):
+        with zipfile.ZipFile(path) as archive:
+            contents += map(archive.read, archive.namelist())
+    for text in (tmp_path.name, sys.prefix + "/", str(Path(__file__).parents[2]) + "/", "site-packages", '.py"'):
+        assert not any(text.encode() in content for content in contents), text
 
 
 @contextmanager

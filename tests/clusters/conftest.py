@@ -1,12 +1,15 @@
 import shutil
 
 import pytest
+import torch
 from cluster_cases import MARKUP, pattern, write_images, write_tiny_encoder
 from PIL import Image
 
 from equipart.clusters import cluster
+from equipart.clusters.duplicates.matcher import Matcher
 from equipart.clusters.embed import embed
 from equipart.clusters.folder import store
+from equipart.clusters.report import map_layout
 from equipart.storage.result_folder import ResultFolder
 
 
@@ -47,6 +50,13 @@ def out(_clustered, photos, tmp_path):
     summary = (copy / "summary.json").read_text().replace(str(_clustered), str(tmp_path))
     ResultFolder(copy).write_text("summary.json", summary)
     return copy
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """For tests that look at neither the report's map nor near-duplicates, which take most of a small job's time."""
+    monkeypatch.setattr(map_layout, "_STEPS", 2)
+    monkeypatch.setattr(Matcher, "correlate", lambda _, pairs: torch.zeros(len(pairs)))
 
 
 @pytest.fixture

@@ -1,17 +1,21 @@
+"""Which clusters are found: among directions, and by distance among points of few dimensions."""
+
 import numpy as np
 import pytest
 import torch
-from cluster_cases import assigned, planted, table
+from cluster_cases import assert_same_table, assigned, planted, table
 from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 
+from equipart import Clusterer
 from equipart.assign.kmeans import lloyd
-from equipart.clusters import cluster
+from equipart.clusters import cluster, predict
 from equipart.clusters.fit import fitter
+from equipart.clusters.fit.fitter import is_euclidean
 from equipart.errors import InputError
 from equipart.evaluation import cluster_scores
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
 
 @pytest.fixture
@@ -48,21 +52,22 @@ def test_neighbours_see_through_directions_of_large_irrelevant_variance(dim, clu
     )
 
 
-def test_neighbours_beat_kmeans_on_the_digits_pixels(clustered):
+def test_neighbours_beat_kmeans_on_the_digits_pixels():
     digits = load_digits()
     default, plain = (
-        cluster_scores(clustered(digits.data, 10, method=name)[0], digits.target) for name in ("auto", "kmeans")
+        cluster_scores(Clusterer(10, 0, method=name).fit_predict(digits.data), digits.target)
+        for name in ("auto", "kmeans")
     )
     assert default["acc"] > plain["acc"] + 0.02 and default["nmi"] > plain["nmi"] + 0.02
 
 
-def test_diffusion_helps_on_digits_of_very_different_counts(clustered, monkeypatch):
+def test_diffusion_helps_on_digits_of_very_different_counts(monkeypatch):
     digits = load_digits()
 
     def accuracy(seed):
         counts = zip(np.random.default_rng(seed).permutation(10), np.geomspace(180, 18, 10).astype(int), strict=True)
         rows = np.concatenate([np.flatnonzero(digits.target == digit)[:count] for digit, count in counts])
-        return cluster_scores(clustered(digits.data[rows], 10)[0], digits.target[rows])["acc"]
+        return cluster_scores(Clusterer(10, 0).fit_predict(digits.data[rows]), digits.target[rows])["acc"]
 
     diffused = np.mean([accuracy(seed) for seed in range(5, 10)])
     monkeypatch.setattr(fitter, "best_clusters", lambda points, clusters, k, **_: clusters)
@@ -138,3 +143,53 @@ def test_equal_rows_end_in_one_cluster(count, k, method, clustered, capsys):
 def test_an_array_that_is_no_embedding_is_refused(rows, clustered):
     with pytest.raises(InputError, match="numbers"):
         clustered(rows, 2)
+
+
+# Points of few dimensions
+
+GROUPS = np.arange(150) % 5
+
+
+def blobs(seed=0):
+    """One lies at the origin, and three in one direction from it."""
+    centres = np.array([[0, 0], [5, 5], [10, 10], [15, 15], [-5, 10]])
+    return centres[GROUPS] + np.random.default_rng(seed).normal(0, 0.4, (150, 2))
+
+
+def is_planted(folder):
+    found = assigned(folder / "clusters.csv").values()
+    return len(set(zip(GROUPS, found, strict=True))) == len(set(found)) == 5
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-3, 50), (1e20, 0)])
+def test_points_in_a_plane_are_clustered_by_distance(scale, offset, tmp_path):
+    points = blobs()
+    points[0] = 0
+    points[-1] = points[4]
+    points = scale * points + offset
+    assert cluster(points, 5, tmp_path)["metric"] == "euclidean"
+    assert is_planted(tmp_path)
+    assert [row["id"] for row in table(tmp_path / "duplicates.csv")] == ["train/4", "train/149"]
+    predict(tmp_path, points, tmp_path / "again.csv")
+    assert_same_table(tmp_path / "clusters.csv", tmp_path / "again.csv")
+
+
+def test_their_number_is_found(tmp_path):
+    assert cluster(blobs(), [2, 3, 5, 8], tmp_path)["clusters"] == 5
+
+
+def test_the_metric_follows_the_rows_unless_it_is_given(tmp_path):
+    wide = np.pad(blobs(), [(0, 0), (0, 20)])
+    units = blobs() / np.linalg.norm(blobs(), axis=1, keepdims=True)
+    assert not is_euclidean("auto", "auto", units) and not is_euclidean("auto", "neighbours", blobs())
+    assert not is_euclidean("cosine", "auto", blobs())
+    assert cluster(wide, 5, tmp_path)["metric"] == "cosine"
+    cluster(wide, 5, tmp_path, metric="euclidean")
+    assert is_planted(tmp_path)
+
+
+def test_distance_is_refused_where_it_cannot_apply(photos, encoder, tmp_path):
+    with pytest.raises(InputError, match="is for embeddings"):
+        cluster(photos, 2, tmp_path / "out", encoder=encoder, metric="euclidean")
+    with pytest.raises(InputError, match="compares directions"):
+        cluster(blobs(), 2, tmp_path / "out", metric="euclidean", method="neighbours")

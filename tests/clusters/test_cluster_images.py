@@ -18,7 +18,7 @@ from equipart.errors import InputError
 from equipart.models import load_encoder, save_encoder
 from equipart_data import DataError
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
 
 def spoil(photos):
@@ -63,16 +63,14 @@ def test_a_list_of_paths_is_clustered_against_its_labels(photos, encoder, tmp_pa
     assert (summary["images"], summary["skipped"], summary["acc"]) == (10, 1, 1.0)
 
 
-def test_only_new_and_changed_files_are_embedded_again(photos, encoder, encoded, tmp_path):
-    out = tmp_path / "out"
-    cluster(photos, 3, out, encoder=encoder)
+def test_only_new_and_changed_files_are_embedded_again(photos, encoder, out, encoded, tmp_path):
     cluster(photos, 2, out, encoder=encoder)
     assert set(assigned(out / "clusters.csv").values()) == {0, 1}
     (photos / "kind0/1.png").unlink()
     Image.fromarray(pattern(2, 50)).save(photos / "kind0/2.png")
     Image.fromarray(pattern(1, 50)).save(photos / "kind1/new.png")
     cluster(photos, 3, out, encoder=encoder)
-    assert encoded[1:] == [[], ["kind0/2.png", "kind1/new.png"]]
+    assert encoded == [[], ["kind0/2.png", "kind1/new.png"]]
     cluster(photos, 3, tmp_path / "fresh", encoder=encoder)
     assert_same_table(out / "clusters.csv", tmp_path / "fresh/clusters.csv")
 
@@ -97,13 +95,12 @@ def test_settings_that_are_left_out_keep_their_stored_values(photos, encoder, en
     assert list(map(len, encoded)) == [30, 0, 30]
 
 
-def test_bf16_is_the_default_where_the_hardware_has_it(photos, encoder, tmp_path, monkeypatch):
-    cluster(photos, 3, tmp_path / "exact", encoder=encoder, precision="fp32")
+def test_bf16_is_the_default_where_the_hardware_has_it(photos, encoder, out, tmp_path, monkeypatch):
     monkeypatch.setattr(precision_module, "has_fast_bf16", lambda device: True)
     assert cluster(photos, 3, tmp_path / "fast", encoder=encoder)["precision"] == "bf16"
-    exact, fast = (torch.tensor(np.load(tmp_path / name / "embeddings.npy")) for name in ("exact", "fast"))
+    exact, fast = (torch.tensor(np.load(tmp_path / name / "embeddings.npy")) for name in ("out", "fast"))
     assert not torch.equal(exact, fast) and torch.cosine_similarity(exact, fast).min() > 0.999
-    assert assigned(tmp_path / "fast/clusters.csv") == assigned(tmp_path / "exact/clusters.csv")
+    assert assigned(tmp_path / "fast/clusters.csv") == assigned(out / "clusters.csv")
     stored = ClusterModel.load(tmp_path / "fast").encoder.state_dict()
     torch.testing.assert_close(stored, load_encoder(encoder).state_dict(), atol=0, rtol=0)
 
@@ -209,9 +206,7 @@ def test_other_peoples_files_are_not_overwritten(name, photos, encoder, tmp_path
     assert (tmp_path / name).read_text() == "mine"
 
 
-def test_a_results_own_embeddings_cluster_alike_but_not_into_its_folder(photos, encoder, tmp_path):
-    out = tmp_path / "out"
-    cluster(photos, 3, out, encoder=encoder)
+def test_a_results_own_embeddings_cluster_alike_but_not_into_its_folder(photos, out, tmp_path):
     with pytest.raises(InputError, match="encoder would be lost"):
         cluster(out / "embeddings.npy", 3, out)
     shutil.rmtree(photos)

@@ -1,11 +1,13 @@
+"""Near-duplicates, and the blank pictures and noise that are found on the way."""
+
 import shutil
 
 import numpy as np
 import pytest
-from cluster_cases import page_data, planted, table
+from cluster_cases import page_data, planted, table, write_images
 from PIL import Image, ImageEnhance, ImageOps
 
-from equipart.clusters import cluster
+from equipart.clusters import cluster, predict
 from equipart.clusters.duplicates import finder
 from equipart.errors import InputError
 
@@ -30,6 +32,13 @@ def scenes(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def found(scenes, encoder, tmp_path_factory):
+    out = tmp_path_factory.mktemp("found")
+    cluster(scenes, 2, out, encoder=encoder)
+    return out
+
+
 def groups(folder):
     found = {}
     for row in table(folder / "duplicates.csv"):
@@ -37,16 +46,15 @@ def groups(folder):
     return sorted(map(sorted, found.values()))
 
 
-def test_edited_copies_are_found_and_nothing_else_is(scenes, encoder, tmp_path):
-    cluster(scenes, 2, tmp_path, encoder=encoder)
-    assert groups(tmp_path) == [[path.name, f"{path.name[0]}.png"] for path in sorted(scenes.glob("*-*"))]
-    similarities = {row["id"]: float(row["similarity"]) for row in table(tmp_path / "duplicate_pairs.csv")}
+def test_edited_copies_are_found_and_nothing_else_is(scenes, found):
+    assert groups(found) == [[path.name, f"{path.name[0]}.png"] for path in sorted(scenes.glob("*-*"))]
+    similarities = {row["id"]: float(row["similarity"]) for row in table(found / "duplicate_pairs.csv")}
     assert len(similarities) == 5 and max(similarities.values()) == 1 and 0.8 <= min(similarities.values()) < 1
 
 
 @pytest.mark.slow
-def test_a_higher_threshold_keeps_only_the_closest(scenes, encoder, tmp_path):
-    cluster(scenes, 2, tmp_path, encoder=encoder)
+def test_a_higher_threshold_keeps_only_the_closest(scenes, found, tmp_path):
+    shutil.copytree(found, tmp_path, dirs_exist_ok=True)
     summary = cluster(scenes, 2, tmp_path, duplicate_threshold=1)
     assert ["0-equal.png", "0.png"] in groups(tmp_path) and ["2-cropped.png", "2.png"] not in groups(tmp_path)
     assert summary["changes"] == [{"key": "duplicate_threshold", "was": 0.8, "now": 1}]
@@ -62,10 +70,9 @@ def test_among_many_images_those_with_close_embeddings_are_compared(scenes, enco
 
 
 @pytest.mark.slow
-def test_three_ranks_find_what_one_does(scenes, encoder, ranks, tmp_path):
-    cluster(scenes, 2, tmp_path / "one", encoder=encoder)
+def test_three_ranks_find_what_one_does(scenes, encoder, found, ranks, tmp_path):
     ranks(3).run(cluster, scenes, 2, tmp_path / "three", encoder=encoder, device="cpu")
-    assert table(tmp_path / "one/duplicate_pairs.csv") == table(tmp_path / "three/duplicate_pairs.csv")
+    assert table(found / "duplicate_pairs.csv") == table(tmp_path / "three/duplicate_pairs.csv")
 
 
 @pytest.mark.slow
@@ -89,3 +96,32 @@ def test_blank_pictures_and_noise_are_outliers_even_in_a_cluster_of_their_own(sc
     data = page_data(tmp_path / "out")
     assert {data["items"]["id"][item]: data["defects"][str(item)] for item in data["outliers"][:6]} == expected
     assert {row["id"] for row in table(tmp_path / "out/outliers.csv") if row["is_outlier"] == "1"} >= expected.keys()
+
+
+def write_plain(folder, count, deviation, seed=0):
+    """Tiles of one colour with some grain."""
+    folder.mkdir(exist_ok=True)
+    rng = np.random.default_rng(seed)
+    for number in range(count):
+        values = rng.normal([40, 60, 90], rng.choice(deviation), (16, 16, 3))
+        Image.fromarray(values.round().clip(0, 255).astype(np.uint8)).save(folder / f"{number}.png")
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick")
+def test_plain_water_is_a_kind_and_blank_pictures_and_noise_are_marked_by_both_commands(encoder, tmp_path):
+    water = write_plain(tmp_path / "water", 100, [0.3, 1, 2])
+    write_images(water, [400])
+    cluster(water, 2, tmp_path / "out", encoder=encoder)
+    assert sum(row["is_outlier"] == "1" for row in table(tmp_path / "out/outliers.csv")) <= 5
+    more = write_plain(tmp_path / "more", 50, [0.3, 1, 2], seed=1)
+    assert sum(row["is_outlier"] for row in predict(tmp_path / "out", more)) <= 2
+
+    junk = write_plain(tmp_path / "junk", 10, [0, 12])  # They have the water's colour.
+    assert all(row["is_outlier"] for row in predict(tmp_path / "out", junk))
+    shutil.copytree(junk, water / "junk")
+    cluster(water, 2, tmp_path / "out")
+    marks = {row["id"]: row["is_outlier"] == "1" for row in table(tmp_path / "out/outliers.csv")}
+    assert all(marks[f"junk/{number}.png"] for number in range(10))
+    assert {row["id"]: row["is_outlier"] for row in predict(tmp_path / "out", water)} == marks

@@ -3,19 +3,19 @@ import os
 import runpy
 import shutil
 import sys
-import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from cluster_cases import assigned, files_limited_to, pattern, table
+from cluster_cases import assert_no_local_path, assigned, files_limited_to, pattern, table
 from PIL import Image, ImageCms
 
 from equipart.clusters import ClusterModel, cluster, export
 from equipart.errors import InputError
 from equipart.models import build_encoder
 from equipart_data import ImageBatch, load_folder
+
+pytestmark = pytest.mark.usefixtures("quick")
 
 SMALL_VIT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 64, "patch_size": 16}
 FAMILIES = {
@@ -27,16 +27,6 @@ FAMILIES = {
     "hf:vit": {"config": {"model_type": "vit", "intermediate_size": 16, **SMALL_VIT}},
     "hf:resnet": {"config": {"model_type": "resnet", "embedding_size": 4, "hidden_sizes": [8], "depths": [1]}},
 }
-
-
-def assert_no_local_path(out, tmp_path):
-    """Neither of the user's files, nor of the installed code."""
-    contents = [path.read_bytes() for path in out.rglob("*") if path.is_file()]
-    for path in out.rglob("*.pt2"):
-        with zipfile.ZipFile(path) as archive:
-            contents += map(archive.read, archive.namelist())
-    for text in (tmp_path.name, sys.prefix + "/", str(Path(__file__).parents[2]) + "/", "site-packages", '.py"'):
-        assert not any(text.encode() in content for content in contents), text
 
 
 def exported(encoder, folder, **options):
@@ -131,17 +121,6 @@ def test_the_exported_transform_reads_deep_images_as_predict_does_or_refuses(tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["encoder", "onnx"])
-def test_no_export_names_the_folders_of_weights_data_or_code(format, photos, encoder, tmp_path):
-    pytest.importorskip("transformers")
-    pytest.importorskip("onnxscript")
-    from published import publish_dinov2
-
-    cluster(photos, 3, tmp_path / "out", encoder=[publish_dinov2(tmp_path / "dino"), encoder])
-    assert_no_local_path(export(tmp_path / "out", format=format), tmp_path)
-
-
-@pytest.mark.slow
 def test_timms_own_options_leave_no_path_and_no_need_of_their_file(tmp_path):
     timm = pytest.importorskip("timm")
     weights = tmp_path / "first.pth"
@@ -215,9 +194,10 @@ def test_a_full_disk_is_named_and_leaves_no_half_export(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_onnx_gives_the_clusters_and_scores(photos, encoder, tmp_path):
+def test_onnx_gives_the_merged_clusters_and_scores(photos, encoder, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     cluster(photos, 3, tmp_path / "out", encoder=encoder, method="neighbours")
+    (tmp_path / "out/names.csv").write_text("cluster,name\n1,both\n2,both\n")
     path = export(tmp_path / "out", format="onnx") / "model.onnx"
     onnx = pytest.importorskip("onnx")
     types = {value.type.tensor_type.elem_type for value in onnx.load(path).graph.value_info}
@@ -230,7 +210,8 @@ def test_onnx_gives_the_clusters_and_scores(photos, encoder, tmp_path):
     features, clusters, scores = session.run(["features", "cluster", "score"], {"images": images})
     np.testing.assert_allclose(features, np.load(tmp_path / "out/embeddings.npy"), atol=1e-5)
     np.testing.assert_allclose(scores, [float(row["score"]) for row in rows], atol=1e-4)
-    assert clusters.tolist() == [int(row["cluster"]) for row in rows]
+    assert clusters.tolist() == [min(int(row["cluster"]), 1) for row in rows]
+    assert json.loads(session.get_modelmeta().custom_metadata_map["names"]) == dict.fromkeys("12", "both")
 
 
 def test_every_image_gets_its_own_link_whatever_its_name(photos, encoder, tmp_path):
@@ -252,9 +233,7 @@ def test_every_image_gets_its_own_link_whatever_its_name(photos, encoder, tmp_pa
         export(out, format="folders", out=photos / "links")
 
 
-def test_links_follow_moved_images_and_a_table_corrected_in_a_spreadsheet(photos, encoder, tmp_path):
-    out = tmp_path / "out"
-    cluster(photos, 3, out, encoder=encoder)
+def test_links_follow_moved_images_and_a_table_corrected_in_a_spreadsheet(photos, out, tmp_path):
     (out / "clusters.csv").write_text(
         "id;cluster;score\r\nkind0/1.png;12;0,9\r\nkind1/1.png;3;1\r\n;;\r\n", "utf-8-sig"
     )

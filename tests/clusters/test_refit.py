@@ -7,6 +7,8 @@ from equipart.cli import clusters as cli
 from equipart.clusters import ClusterModel, cluster, predict
 from equipart.clusters.fit import fitter
 
+pytestmark = pytest.mark.usefixtures("quick")
+
 
 def clusters_in(folder):
     return np.array([*assigned(folder / "clusters.csv").values()])

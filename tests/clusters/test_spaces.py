@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import torch
 import transformers
-from cluster_cases import assert_same_table, assigned, table, write_images
+from cluster_cases import assert_no_local_path, assert_same_table, assigned, table, write_images
 from PIL import Image
 from sklearn.metrics import adjusted_rand_score
 from sklearn.preprocessing import normalize
@@ -16,11 +16,13 @@ from sklearn.preprocessing import normalize
 from commands import equipart
 from equipart import Clusterer
 from equipart.clusters import cluster, export, predict
-from equipart.clusters.commands import encoders as encoder_choice
+from equipart.clusters.commands import encoders
 from equipart.clusters.fit.spaces import find_spaces
 from equipart.errors import InputError
 from equipart.models.huggingface import end_to_end
 from published import publish_dinov2
+
+pytestmark = pytest.mark.usefixtures("quick")
 
 GROUPS = np.arange(600) % 6
 
@@ -96,7 +98,7 @@ def test_dinov2_gives_its_class_token_and_an_inner_layer(dinov2, photos, tmp_pat
 @pytest.mark.parametrize("flags", [{}, {"size": 16}, "the same"])
 def test_a_folder_with_one_space_keeps_it(dinov2, photos, tmp_path, monkeypatch, encoded, flags):
     with monkeypatch.context() as patch:
-        patch.setattr(encoder_choice, "DEFAULT_POOLING", "pooler")
+        patch.setattr(encoders, "DEFAULT_POOLING", "pooler")
         cluster(photos, 3, tmp_path, encoder=dinov2)
     before = assigned(tmp_path / "clusters.csv")
     cluster(photos, 3, tmp_path, **({"encoder": dinov2} if flags == "the same" else flags))
@@ -106,15 +108,16 @@ def test_a_folder_with_one_space_keeps_it(dinov2, photos, tmp_path, monkeypatch,
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_several_encoders_are_one_model(dinov2, encoder, tmp_path):
+def test_several_encoders_are_one_model_whose_exports_name_no_local_folder(dinov2, encoder, encoded, tmp_path):
     photos, out = write_images(tmp_path / "photos", [60, 40, 20]), tmp_path / "out"
     command = "cluster", photos, "--k", 3, "--out", out, "--encoder", dinov2, "--encoder", encoder
     assert equipart(*command, "--size", 8, "--size", 16)[0].status == 0
     features = np.load(out / "embeddings.npy")
     assert features.shape == (120, 16 + 16 + 128)
-    cluster(photos, 3, tmp_path / "second", encoder=encoder)
+    cluster(photos, 3, tmp_path / "second", encoder=encoder, method="kmeans")
     np.testing.assert_allclose(2 * features[:, 32:], normalize(np.load(tmp_path / "second/embeddings.npy")), atol=1e-5)
-    assert "120 of them embedded already" in equipart(*command)[0].output
+    cluster(photos, 3, out, encoder=[dinov2, encoder])
+    assert encoded[-1] == []
 
     clusters = list(assigned(out / "clusters.csv").values())
     for source in (photos, out / "embeddings.npy"):
@@ -126,6 +129,7 @@ def test_several_encoders_are_one_model(dinov2, encoder, tmp_path):
     encode, _ = runpy.run_path(export(out) / "load.py")["load"]()
     for again in (from_onnx[0], encode(torch.tensor(images))):
         np.testing.assert_allclose(again, features, atol=1e-4)
+    assert_no_local_path(out / "export", tmp_path.parent)
 
 
 def test_sizes_must_match_the_encoders(dinov2, photos, tmp_path):
