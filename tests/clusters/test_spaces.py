@@ -19,7 +19,7 @@ from equipart.clusters import cluster, export, predict
 from equipart.clusters.commands import encoders
 from equipart.clusters.fit.spaces import find_spaces
 from equipart.errors import InputError
-from equipart.models.huggingface import end_to_end
+from equipart.models.joined import end_to_end
 from published import publish_dinov2
 
 pytestmark = pytest.mark.usefixtures("quick")

@@ -138,7 +138,7 @@ class _EarlierSettings:
             return cls()
         name = header["architecture"]["name"]
         parts = header["architecture"]["options"]["parts"] if is_joined(name) else [header]
-        return cls(name, header["preprocessing"]["size"], header.get("reading") or {}, parts=parts)
+        return cls(name, header["preprocessing"]["size"], header["reading"], parts=parts)
 
     def of_encoder(self, position: int, spec: str) -> tuple[str, dict[str, Any]]:
         """The pooling for `spec` as --encoder number `position`, and what is known of the preprocessing that it had."""

@@ -14,7 +14,7 @@ from equipart.assign.kmeans.unit_rows import unit_rows
 from equipart.clusters.fit.graph import Diffusion, nearest_neighbours, neighbour_count
 from equipart.clusters.fit.projection import fit_projection
 from equipart.clusters.model import Blend
-from equipart.models.huggingface import LATER_LENGTH
+from equipart.models.joined import LATER_LENGTH
 
 _MAX_SPACES = 16
 _ROUNDING = 1e-5
