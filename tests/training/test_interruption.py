@@ -13,12 +13,12 @@ import torch
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from commands import ROOT, assert_same_run, equipart, started
+from equipart.clusters.fit import fitter
 from equipart.errors import InputError
 from equipart.storage.files import is_locked, lock_folder
 from equipart.storage.records import read_summary
 from equipart.storage.tensor_file import load_tensors
 from equipart.training import run
-from equipart.training import scoring as scorer
 from equipart.training.checkpoints import Checkpoints
 from scripted import cue, scripted
 from small_runs import logged, small_overrides, small_run, write_patterns
@@ -96,8 +96,8 @@ def test_a_second_signal_during_the_save_changes_nothing(train, tmp_path):
 
 
 def signal_in_kmeans():
-    kmeans = scorer.spherical_kmeans
-    scorer.spherical_kmeans = lambda *given, **named: (signal.raise_signal(signal.SIGINT), kmeans(*given, **named))[1]
+    kmeans = fitter.spherical_kmeans
+    fitter.spherical_kmeans = lambda *given, **named: (signal.raise_signal(signal.SIGINT), kmeans(*given, **named))[1]
 
 
 def test_a_signal_during_kmeans_in_mid_run_leaves_that_step(train, tmp_path):

@@ -132,3 +132,4 @@ def test_a_slow_phase_writes_its_progress_to_the_log(data, tmp_path, capsys, mon
         "comparing K: value 1/2",
     ]
     assert [line for line in expected if line not in lines] == []
+    assert any(line.startswith("checking image 1/") for line in lines)  # from the data package

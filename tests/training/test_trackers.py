@@ -249,10 +249,13 @@ def test_the_tracker_learns_that_a_run_has_failed(data, monkeypatch):
 def test_a_stored_logger_is_checked_and_eval_needs_none(data):
     run = data / "run"
     small_run(data, run, "train.max_steps=1")
-    planted = {"_target_": "torch.utils.tensorboard.SummaryWriter", "log_dir": str(data / "marker")}
-    (run / "config.yaml").write_text(yaml.safe_dump(read_config(run) | {"logger": planted}))
-    with pytest.raises(InputError, match="neither a Tracker class"):
-        resume(run)
+    for planted, words in [
+        ({"_target_": "equipart.storage.files.write_text", "path": str(data / "marker")}, "neither a Tracker class"),
+        ({"_target_": "torch.utils.tensorboard.SummaryWriter", "log_dir": str(data / "marker")}, "EQUIPART_TRUST"),
+    ]:
+        (run / "config.yaml").write_text(yaml.safe_dump(read_config(run) | {"logger": planted}))
+        with pytest.raises(InputError, match=words):
+            resume(run)
     cli.app(["eval", str(run)], standalone_mode=False)
     assert (run / "eval.json").exists() and not (data / "marker").exists()
 
