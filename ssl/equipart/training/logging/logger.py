@@ -121,9 +121,10 @@ class MetricsLogger:
 
     def flush(self) -> None:
         """Write out what a full disk has held back."""
-        for file in filter(None, (self._metrics, self._board)):
-            with self._only_warning():
-                file.flush()
+        for file in (self._metrics, self._board):
+            if file:
+                with self._only_warning():
+                    file.flush()
 
     def _open_sinks(self, tracker: Tracker | None, start: int, expected_lines: int) -> None:
         self._metrics = MetricsFile(self._folder.path, start, expected_lines)
