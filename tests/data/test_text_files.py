@@ -16,10 +16,10 @@ def test_short_texts_are_decoded_exactly(text, encoding):
 
 NAMES = {
     "cp1251": [["кошки"], ["Горы", "люди", "море"], ["лес", "ёж", "розы", "чёрные кошки", "фото с iPhone"]],  # noqa: RUF001
-    "cp932": [["猫"], ["風景", "自動車"], ["ねこ", "イヌ"], ["ひまわり", "いぬ", "バラ", "鳥", "犬", "Tシャツ"]],
+    "cp932": [["猫", "犬"], ["風景", "自動車"], ["ねこ", "イヌ"], ["ひまわり", "いぬ", "バラ", "鳥", "犬", "Tシャツ"]],
     "cp1252": [["œufs"], ["São"], ["Öl", "Bäume"], ["€5", "été"], ["château", "île", "maçã", "Größe", "niños"]],
 }
-NAMES["cp1252"] += [["à trier", "chats", "à jeter"], ["Ö"], ["Ø"], ["É"], ["Vögel"], ["“big” cats"]]
+NAMES["cp1252"] += [["à trier", "chats", "à jeter"], ["Ö"], ["Ø"], ["É"], ["ça"], ["Müll"], ["“big” cats"]]
 
 
 @pytest.mark.parametrize(("code_page", "names"), [(page, names) for page in NAMES for names in NAMES[page]])
@@ -31,7 +31,7 @@ def test_a_few_names_are_read_as_excel_saved_them(tmp_path, code_page, names):
         assert read_columns(tmp_path / "names.csv", ["cluster", "name"]) == rows
 
 
-TOO_SHORT = [("cp1251", "Горы\n1,люди"), ("cp1251", "їжа"), ("cp1252", "öö"), ("cp1252", "ça"), ("cp1252", "€5")]
+TOO_SHORT = [("cp1251", "Горы\n1,люди"), ("cp1251", "їжа"), ("cp1252", "öö"), ("cp932", "猫"), ("cp1252", "€5")]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -58,7 +58,9 @@ def test_a_code_page_is_never_assumed_in_silence(tmp_path, code_page, name):
         read_columns(tmp_path / "names.csv", ["cluster", "name"])
 
 
-@pytest.mark.parametrize("cell", ["mostly indoor\nblack, white, grey", "cats\nblack, white", "seen in\n2024", "a\n\nb"])
+@pytest.mark.parametrize(
+    "cell", ["mostly indoor\nblack, white, grey", "cats\nblack, white", "seen in\n2024", "seen in\n2024, May", "a\n\nb"]
+)
 def test_a_cell_may_have_several_lines(tmp_path, cell):
     (tmp_path / "names.csv").write_text(f'cluster,name,note\n0,cats,"{cell}"\n1,"{cell}",\n')
     assert read_columns(tmp_path / "names.csv", ["cluster", "name"]) == [("0", "cats"), ("1", cell)]

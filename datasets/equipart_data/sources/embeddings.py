@@ -80,8 +80,8 @@ def _from_columns(path: Path, found: Columns) -> Embeddings:
         raise DataError(f"{path} holds several matrices ({', '.join(matrices[:5])}); name one of them embeddings")
     if title is None:
         arrays = [values for values in columns.values() if isinstance(values, np.ndarray)]
-        found = ", ".join(f"{array.dtype} {list(array.shape)}" for array in arrays[:5])
-        raise DataError(f"{path} must hold real numbers [rows, 2 or more dimensions], not {found or 'nothing'}")
+        held = ", ".join(f"{array.dtype} {list(array.shape)}" for array in arrays[:5])
+        raise DataError(f"{path} must hold real numbers [rows, 2 or more dimensions], not {held or 'nothing'}")
     matrix = columns[title]
 
     others = {key: values for key, values in columns.items() if key not in matrices and _is_column(values)}
@@ -186,12 +186,14 @@ def _are_vectors(values: Any) -> bool:
 
 
 def _title_by_type(item: Any) -> str:
+    """What an item of a saved tuple, such as (features, paths, labels), stands for."""
     if not isinstance(item, torch.Tensor):
         return "names" if isinstance(item, list | tuple) and all(isinstance(name, str) for name in item) else "labels"
     return "embeddings" if item.ndim > 1 else "labels"
 
 
-def _from_torch(value: Any) -> Any:
+def _from_torch(value: Any) -> np.ndarray | list[str] | None:
+    """An array for tensors, cells for a list, and None for anything else."""
     if _are_vectors(value):
         value = torch.stack([vector.reshape(-1) for vector in value])
     if isinstance(value, list | tuple):

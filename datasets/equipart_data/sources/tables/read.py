@@ -36,7 +36,7 @@ _CERTAIN_ENCODINGS = ("utf_8", "utf_16", "utf_32")  # Other text hardly fits the
 # little for that measure alone, so valid Unicode always wins, and Western text wins a close call.
 _ENCODINGS = {
     **dict.fromkeys(_CERTAIN_ENCODINGS, -100.0),
-    **{"cp1252": 0.0, "cp1251": 0.02, "cp932": 0.05},  # Excel's for Western, Cyrillic and Japanese text
+    **{"cp1252": 0.0, "cp1251": 0.02, "cp932": 0.06},  # Excel's for Western, Cyrillic and Japanese text
     **dict.fromkeys(("utf_16_le", "utf_16_be"), 100.0),  # Without a byte-order mark, nearly any bytes fit these.
 }
 _SHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".csv", ".tsv", ".txt")
@@ -229,7 +229,7 @@ def _joins_rows(lines: Sequence[str], separator: str) -> bool:
     if len(filled) < 2:
         return False
     try:
-        ((_, _, cells),) = _split(filled, separator, strict=True)
+        _, _, cells = next(_split(filled, separator, strict=True))
     except csv.Error:
         return True
     if any("\n" in cell and cell.rstrip().endswith(("]", ")")) for cell in cells):  # NumPy wraps a long vector.
@@ -240,8 +240,9 @@ def _joins_rows(lines: Sequence[str], separator: str) -> bool:
     def is_alike(row: list[str]) -> bool:
         return bool(kinds) and all(kind.fullmatch(cell_at(row, column)) for column, kind in kinds)
 
-    first, *later = (line.split(separator) for line in filled)
-    return is_alike(first) and any(len(row) == len(cells) and is_alike(row) for row in later)
+    padding = f"{separator} "  # Prose has it, and rows only in a padded table.
+    later = [line.split(separator) for line in filled[1:] if padding not in line or padding in filled[0]]
+    return is_alike(filled[0].split(separator)) and any(len(row) == len(cells) and is_alike(row) for row in later)
 
 
 def read_records(content: bytes, name: str) -> list[tuple[int, dict[str, Any]]]:
