@@ -47,6 +47,10 @@ SHORT_CPU_RECIPE = (
 )
 
 
+def from_weights(weights):
+    return "encoder=tiny_colour", f"encoder.weights={weights}", "train.epochs=2", "eval.cluster_method=kmeans"
+
+
 @pytest.fixture(scope="module")
 def tiles(tmp_path_factory):
     return write_tiles(tmp_path_factory.mktemp("tiles") / "data", 512)
@@ -58,14 +62,17 @@ def trained(tiles):
 
 
 def test_the_cpu_recipe_learns_on_colour_images(tiles, trained, tmp_path):
-    untrained = run(tiles, tmp_path, *SHORT_CPU_RECIPE, "optim.lr=0", "train.epochs=2")
+    untrained = run(
+        tiles, tmp_path, *SHORT_CPU_RECIPE, "optim.lr=0", "optim.name=sgd", "train.epochs=2", "train.max_steps=16"
+    )
     _, summary = trained
     assert summary["health"]["verdict"] == "learning"
     assert summary["knn"] > 0.9
     assert summary["nmi"] > untrained["nmi"] + 0.15
 
 
-def test_predict_repeats_clusters_that_were_fitted_through_neighbours(tiles, tmp_path):
+def test_predict_repeats_clusters_that_were_fitted_through_neighbours(tmp_path):
+    tiles = write_tiles(tmp_path / "data", 200)
     run(tiles, tmp_path / "run", *SHORT_CPU_RECIPE, "eval.cluster_method=neighbours", "train.max_steps=2")
     predict(tmp_path / "run", tiles, tmp_path / "again.csv", device="cpu")
     paths = tmp_path / "run/clusters.csv", tmp_path / "again.csv"
@@ -75,7 +82,7 @@ def test_predict_repeats_clusters_that_were_fitted_through_neighbours(tiles, tmp
 
 def test_fine_tuning_keeps_frozen_blocks_and_statistics_and_fits_the_rate(tiles, trained, tmp_path):
     weights, _ = trained
-    summary = run(tiles, tmp_path, "encoder=tiny_colour", f"encoder.weights={weights}", "train.epochs=2")
+    summary = run(tiles, tmp_path, *from_weights(weights), "train.max_steps=3")
     before, after = (load_encoder(folder).backbone.state_dict() for folder in (weights, tmp_path))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {"7.weight", "7.bias", "9.weight", "10.weight", "10.bias", "12.weight", "13.weight", "13.bias"}
@@ -86,10 +93,11 @@ def test_fine_tuning_keeps_frozen_blocks_and_statistics_and_fits_the_rate(tiles,
 @pytest.mark.parametrize(("labelled", "verdict"), [(True, "worse"), (False, "drifted")])
 def test_a_run_that_wrecks_its_encoder_is_not_called_learning(trained, tmp_path, capsys, labelled, verdict):
     data = write_tiles(tmp_path / "data", 512, labelled=labelled)
-    start = "encoder=tiny_colour", f"encoder.weights={trained[0]}", "train.epochs=2"
     # With no colour augmentation, the tint is the easiest way to tell tiles apart.
     harm = "optim.encoder_lr_factor=100", "optim.frozen_fraction=0", "optim.frozen_batch_norm=false"
-    summary = run(data, tmp_path / "run", *start, *harm, "views.large.jitter=0", "views.large.grey=0")
+    summary = run(
+        data, tmp_path / "run", *from_weights(trained[0]), *harm, "views.large.jitter=0", "views.large.grey=0"
+    )
     assert (summary["health"]["verdict"], summary["gain"]["outcome"]) == (verdict, verdict)
     assert "made the encoder worse" in capsys.readouterr().err
 
