@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from equipart.models.joined import LATER_LENGTH, end_to_end  # noqa: F401 MOVED
+from equipart.models.joined import end_to_end
 from equipart.models.layers import fit_first_layer, is_needed
 from equipart.models.saved_names import quiet_loading
 
