@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from equipart.training.optim.lars import LARS
+from equipart.training.optim.local_weights import LocalWeights
 from equipart.training.optim.muon import Muon, orthogonalize
 from equipart.training.optim.schedules import Schedule
 
@@ -12,7 +13,7 @@ def test_lars_equals_its_definition(clip):
     weights = [torch.randn(4, 3).double(), torch.zeros(5).double(), torch.randn(2).double()]
     expected, velocities = [weight.clone() for weight in weights], [torch.zeros_like(weight) for weight in weights]
     groups = [{"params": weights[:2], "weight_decay": 0.1}, {"params": weights[2:], "adapt": False}]
-    optimizer = LARS([group | {"lr": 0.01} for group in groups], momentum=0.9, trust=0.02, clip=clip)
+    optimizer = LARS([group | {"lr": 0.01} for group in groups], LocalWeights([]), momentum=0.9, trust=0.02, clip=clip)
     for scale in (0.1, 10, 1):
         for number, (weight, plain, velocity) in enumerate(zip(weights, expected, velocities, strict=True)):
             weight.grad = scale * torch.randn_like(weight)
@@ -39,7 +40,9 @@ def test_muon_equals_its_definition_leaves_the_rest_to_adamw_and_can_skip():
     kernel, bias = torch.randn(4, 3, 2, 2).double().to(memory_format=torch.channels_last), torch.randn(4).double()
     expected, velocity, twin = kernel.clone(), torch.zeros_like(kernel), bias.clone()
     options = {"lr": 0.01, "weight_decay": 0.1}
-    optimizer = Muon([{"params": [kernel], "matrix": True} | options, {"params": [bias]} | options], momentum=0.9)
+    optimizer = Muon(
+        [{"params": [kernel], "matrix": True} | options, {"params": [bias]} | options], LocalWeights([]), momentum=0.9
+    )
     adamw = torch.optim.AdamW([twin], **options)
     for is_finite in (False, True, True, False, True):
         gradient = torch.randn_like(kernel) if is_finite else torch.full_like(kernel, torch.nan)

@@ -1,7 +1,7 @@
 """The mean and std of images' bands, for an encoder whose weights were not made for those bands."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,13 +68,6 @@ def normalise_from_data(
     say(f"normalisation, measured on a sample: mean {mean}, std {std}")
     repeats = len(encoder.preprocessing.mean) if images.channels == 1 else 1
     encoder.preprocessing = replace(encoder.preprocessing, mean=mean * repeats, std=std * repeats)
-
-
-def normalise_again(encoder: Encoder, images: Images, workers: int | None = None) -> None:
-    """For an encoder that goes on learning from other images: measure their bands unless its own values fit."""
-    if images.channels not in RGB_OR_GREY:
-        encoder.has_own_normalisation = False
-        normalise_from_data(encoder, images, workers, earlier=asdict(encoder.preprocessing))
 
 
 def check_bands(encoder: Encoder, images: Images) -> None:

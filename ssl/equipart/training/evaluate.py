@@ -21,7 +21,6 @@ from equipart.distributed import on_rank0
 from equipart.distributed.sources import load_source
 from equipart.distributed.watchdog import watched_job
 from equipart.errors import InputError
-from equipart.methods import Setup
 from equipart.models import Encoder
 from equipart.storage.records import (
     CONFIG_FILE,
@@ -37,9 +36,9 @@ from equipart.training.checkpoints import ENCODER_KEYS, Checkpoints, stored_summ
 from equipart.training.config.compose import check_inputs_exist, stored_settings
 from equipart.training.config.fit_to_data import count_clusters
 from equipart.training.config.settings import Settings
-from equipart.training.run import build_frozen_encoder, build_run_encoder, join_frozen
+from equipart.training.run import build_frozen_encoder, build_run_encoder, make_setup
 from equipart.training.run_images import check_images
-from equipart.training.scoring import Scorer, scoring_precision
+from equipart.training.scoring import Scorer, choose_networks, scoring_precision
 from equipart_data.decoding.decoder import decoder_options
 from equipart_data.images import scores_digest
 from equipart_data.sources.shards.storage import locate
@@ -187,25 +186,12 @@ def _load_newest(run_dir: Path, settings: Settings, summary: Record, inputs: Inp
         encoder = build_run_encoder(settings, inputs.images["train"], checkpoint)
 
     # Only the method knows which of its networks is the result. Of its setup, only the networks' shapes matter.
-    num_images = summary["data"]["images"]
-    setup = Setup(
-        num_images=num_images,
-        batch_size=min(settings.train.batch_size, num_images),
-        epochs=settings.train.epochs,
-        clusters=settings.clusters or max(len(inputs.classes), 2),
-        large_views=sum(crop.count for crop in settings.views if crop.role == "global"),
-        seed=settings.seed,
-        group=None,
-    )
+    setup = make_setup(settings, summary["data"]["images"], settings.clusters or max(len(inputs.classes), 2), None)
     with warnings.catch_warnings(action="ignore"):  # They are about training.
         method = settings.method(encoder, setup)
     checkpoint.copy_networks(method)
-
-    network = method.result
-    if (frozen := build_frozen_encoder(settings, inputs)) is not None:
-        return unfitted_model(join_frozen(frozen, network.encoder), None), checkpoint.step
-    head = network.head if settings.eval.cluster_on == "head" else None
-    return unfitted_model(network.encoder, head), checkpoint.step
+    encoder, head = choose_networks(method.result, settings.eval, build_frozen_encoder(settings, inputs))
+    return unfitted_model(encoder, head), checkpoint.step
 
 
 def _describe(evaluation: _Evaluation) -> Record:

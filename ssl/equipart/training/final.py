@@ -25,9 +25,10 @@ from equipart.models import Encoder, save_encoder
 from equipart.storage.records import BASELINE_FILE, ENCODER_FILE
 from equipart.storage.tensor_file import load_tensors, save_tensors
 from equipart.training.logging.logger import MetricsLogger
-from equipart.training.run import Run, join_frozen
+from equipart.training.run import Run
 from equipart.training.run_folder import RunFolder
 from equipart.training.run_images import digest_scored_data
+from equipart.training.scoring import choose_networks
 from equipart_data.loading.loader import open_loader
 
 _BASELINE_IMAGES = 2048
@@ -43,17 +44,16 @@ def finish_run(run: Run, folder: RunFolder, logger: MetricsLogger, step: int) ->
     on_rank0(_write_encoder, folder, network.encoder)  # First, as clustering may run out of memory.
 
     with run.eval_mode():
-        encoder, head = network.encoder, run.head_to_cluster(network)
-        if run.frozen is not None:
-            encoder, head = join_frozen(run.frozen, encoder).to(run.device, run.precision.weights), None
-        features = run.embed(encoder)
+        encoder, head = choose_networks(network, run.settings.eval, run.frozen)
+        features = run.embed(encoder.to(run.device, run.precision.weights))
         try:
             result = scorer.cluster(features, head, for_report=True)
         except UnusableFeatures as error:  # Training never sees what its last step did to the encoder.
             raise diverged(run, folder, step, error.args[0]) from None
         scores = scorer.score(features, result, linear_probe=run.settings.eval.linear_probe)
 
-    fields = _check_collapse(run, folder.summary, features) | {"clusters": result.k, "root": run.inputs.root}
+    fields = _check_collapse(run, folder.summary, features)
+    fields |= {"clusters": result.k, "root": run.inputs.root, "scored_data": digest_scored_data(run.inputs)}
     if scores:
         fields |= {"split": run.inputs.scored_split, **scores}
     if run.frozen is not None:
@@ -70,7 +70,7 @@ def finish_run(run: Run, folder: RunFolder, logger: MetricsLogger, step: int) ->
     fields["skipped"] = on_rank0(_write_results, folder, result, facts, scores)
     logger.amend_metrics(step, scorer.tag(scores))
     logger.log_clusters(step, result, run.settings.seed)
-    return fields | {"scored_data": digest_scored_data(run.inputs)}
+    return fields
 
 
 def measure_baseline(run: Run, folder: RunFolder) -> dict[str, float]:

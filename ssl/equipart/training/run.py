@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -12,11 +12,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from equipart.clusters.commands.encoders import DEFAULT_POOLING, EncoderChoice
 from equipart.clusters.embed import Features
 from equipart.clusters.inputs import Inputs, with_scored_split
-from equipart.clusters.normalisation import normalise_again, normalise_from_data
+from equipart.clusters.normalisation import normalise_from_data
 from equipart.common.precision import Precision
 from equipart.common.seeding import seed_torch
 from equipart.distributed import convert_batch_norm, get_world_size
@@ -25,9 +26,9 @@ from equipart.distributed.shards import split_like
 from equipart.errors import InputError, add_memory_advice, is_out_of_memory, memory_advice
 from equipart.evaluation.health import HealthMonitor
 from equipart.methods import Method, Setup
-from equipart.models import Encoder, Head, Network
+from equipart.models import Encoder, Network
 from equipart.models.drop_path import draw_per_image
-from equipart.models.encoder import join_encoders
+from equipart.models.layers import RGB_OR_GREY
 from equipart.spatial import convert_network, halo_exchanger, spatial_groups
 from equipart.storage.tensor_file import under_prefix, with_prefix
 from equipart.training.batches import BatchIterator, ReadFailures, shuffled_blocks
@@ -44,14 +45,17 @@ from equipart.training.config.settings import Settings
 from equipart.training.memory import ShardedMethod, recompute_blocks
 from equipart.training.optim.optimizer import ScheduledOptimizer
 from equipart.training.optim.schedules import Schedule
-from equipart.training.scoring import Scorer, scoring_precision
+from equipart.training.scoring import Scorer, choose_networks, scoring_precision
 from equipart_data import Images, MultiCrop, Source
 from equipart_data.augment.views import Augmentation
 from equipart_data.loading.loader import open_loader
 
 
 class Run:
-    """Use as a context manager, which stops the loader's workers."""
+    """The networks, optimiser, batches and scorer of one attempt. A context, which stops the loader's workers.
+
+    Building one is collective. With a `checkpoint`, it has that state.
+    """
 
     def __init__(
         self, settings: Settings, source: Source, device: torch.device, checkpoint: Checkpoint | None = None
@@ -65,28 +69,18 @@ class Run:
 
         options = settings.train
         images = source.splits["train"].images
-        view_size = settings.views[0].size
         self.precision = Precision.choose(options.precision, device)
-        self.schedule = Schedule(len(images), min(options.batch_size, len(images)), options.epochs, options.drop_last)
-        clusters, self.clusters_rule = count_clusters(settings.clusters, source)
-
         self._spatial_group = None
         data_group = None
         if settings.parallel.spatial > 1:
             self._spatial_group, data_group = spatial_groups(settings.parallel.spatial)
-        # It is needed only at the end, but a missing one must not cost the training before that.
+        clusters, self.clusters_rule = count_clusters(settings.clusters, source)
+        self.setup = make_setup(settings, len(images), clusters, data_group)
+        self.schedule = Schedule(len(images), self.setup.batch_size, options.epochs, options.drop_last)
+
+        # The frozen encoder is needed only at the end, but a missing one must not cost the training before that.
         self.frozen = build_frozen_encoder(settings, self.inputs)
         self.has_baseline = is_pretrained(settings.config["encoder"]) and self.frozen is None
-
-        self.setup = Setup(
-            num_images=len(images),
-            batch_size=self.schedule.batch_size,
-            epochs=options.epochs,
-            clusters=clusters,
-            large_views=sum(crop.count for crop in settings.views if crop.role == "global"),
-            seed=settings.seed,
-            group=data_group,
-        )
         with memory_advice(advice_for_method(settings.config)):
             self.method = self._make_method(checkpoint)
             self.has_dropping_layers = draw_per_image(self.method)
@@ -99,7 +93,9 @@ class Run:
         is_whole = preprocessing.crop_fraction is None
         augment = self._make_augmentation()
         self.views = MultiCrop(settings.views, preprocessing.mean, preprocessing.std, augment, squash=is_whole)
-        self.loader = open_loader(images, device, view_size, options.workers, shuffled_blocks(options, images))
+        self.loader = open_loader(
+            images, device, settings.views[0].size, options.workers, shuffled_blocks(options, images)
+        )
         self.batches = BatchIterator(
             self.loader, self.schedule, seed=settings.seed, micro_batch_size=options.micro_batch_size, group=data_group
         )
@@ -137,9 +133,6 @@ class Run:
         """The network to evaluate and save, with all of its weights on this rank. Collective."""
         return self.method.result if self.sharded is None else self.sharded.whole_result()
 
-    def head_to_cluster(self, network: Network) -> Head | None:
-        return network.head if self.settings.eval.cluster_on == "head" and self.frozen is None else None
-
     def embed(self, encoder: Encoder, rows: np.ndarray | None = None, *, may_use_cache: bool = False) -> Features:
         """`Scorer.embed`, with advice on the run's settings if memory runs out."""
         with memory_advice(advice_for_embedding(self.settings.config)):
@@ -147,10 +140,10 @@ class Run:
 
     def score(self) -> dict[str, float]:
         """Score the networks as they are now, cheaply: from the cache, and with no frozen encoder. Collective."""
-        network = self.result()
+        encoder, head = choose_networks(self.result(), self.settings.eval, frozen=None)
         with self.eval_mode():
-            features = self.embed(network.encoder, may_use_cache=True)
-            return self.scorer.score(features, self.scorer.cluster(features, self.head_to_cluster(network)))
+            features = self.embed(encoder, may_use_cache=True)
+            return self.scorer.score(features, self.scorer.cluster(features, head))
 
     def compiled_if(self, wanted: bool) -> AbstractContextManager[Any]:
         """A context in which compiled networks run eagerly unless `wanted`."""
@@ -244,6 +237,19 @@ class Run:
                 self.warnings.append(f"{key}={epoch:g} is not below train.epochs={epochs}, so that phase never {verb}")
 
 
+def make_setup(settings: Settings, num_images: int, clusters: int, group: ProcessGroup | None) -> Setup:
+    """What a method is told of its run."""
+    return Setup(
+        num_images=num_images,
+        batch_size=min(settings.train.batch_size, num_images),
+        epochs=settings.train.epochs,
+        clusters=clusters,
+        large_views=sum(crop.count for crop in settings.views if crop.role == "global"),
+        seed=settings.seed,
+        group=group,
+    )
+
+
 def build_run_encoder(
     settings: Settings, images: Images, checkpoint: Checkpoint | None, initial: Checkpoint | None = None
 ) -> Encoder:
@@ -256,8 +262,9 @@ def build_run_encoder(
         encoder = build() if stored is None else stored.build_encoder(build, node)
     if stored is None or stored.encoder is None:
         normalise_from_data(encoder, images, settings.train.workers)
-    elif initial is not None and node.keys().isdisjoint({"pixel_mean", "pixel_std"}):
-        normalise_again(encoder, images, settings.train.workers)
+    elif initial is not None and images.channels not in RGB_OR_GREY and not {"pixel_mean", "pixel_std"} & node.keys():
+        encoder.has_own_normalisation = False  # It goes on learning from other bands, and keeps its values if they fit.
+        normalise_from_data(encoder, images, settings.train.workers, earlier=asdict(encoder.preprocessing))
     if initial is not None:  # Only a resumed run keeps its checkpoint's crop.
         encoder.preprocessing = replace(encoder.preprocessing, crop_fraction=node.get("crop_fraction"))
     encoder.preprocessing = replace(encoder.preprocessing, size=max(1, round(size * settings.eval.size_factor)))
@@ -274,13 +281,6 @@ def build_frozen_encoder(settings: Settings, inputs: Inputs) -> Encoder | None:
     if spec is None:
         return None
     return EncoderChoice.of(spec, pooling=DEFAULT_POOLING).build(inputs, use_head=False).encoder
-
-
-def join_frozen(frozen: Encoder, trained: Encoder) -> Encoder:
-    """The encoder of a run's results if it has a `frozen` one: both side by side. They crop if the trained one does."""
-    if trained.preprocessing.crop_fraction is not None:
-        frozen.preprocessing = replace(frozen.preprocessing, crop_fraction=frozen.preprocessing.crop_fraction or 1.0)
-    return join_encoders([frozen, trained])
 
 
 def _in_eval_mode(method: Method) -> list[nn.Module]:

@@ -22,7 +22,8 @@ from equipart.common.schema import EvalSettings
 from equipart.distributed import generalized_all_gather, get_world_size, on_rank0
 from equipart.errors import memory_advice
 from equipart.evaluation import knn_accuracy, linear_probe_accuracy
-from equipart.models import Encoder, Head
+from equipart.models import Encoder, Head, Network
+from equipart.models.encoder import join_encoders
 from equipart.training.config.limits import advice_for_clustering
 
 _HELD_OUT = 5  # Without a test split, the probe is scored on every fifth image and fitted on the others.
@@ -119,6 +120,19 @@ class Scorer:
     def _count_labelled(self, labels: Tensor) -> int:
         """Over all ranks' `labels` [N]."""
         return sum(generalized_all_gather(int((labels >= 0).sum()), self.group))
+
+
+def choose_networks(network: Network, options: EvalSettings, frozen: Encoder | None) -> tuple[Encoder, Head | None]:
+    """The encoder with which a run's images are embedded, and the head after which they are clustered, if any.
+
+    A `frozen` encoder is joined to the trained one, and crops if that does.
+    """
+    encoder = network.encoder
+    if frozen is not None:
+        if encoder.preprocessing.crop_fraction is not None and frozen.preprocessing.crop_fraction is None:
+            frozen.preprocessing = replace(frozen.preprocessing, crop_fraction=1.0)
+        encoder = join_encoders([frozen, encoder])
+    return encoder, network.head if options.cluster_on == "head" and options.frozen_encoder is None else None
 
 
 def scoring_precision(training: Precision, options: EvalSettings) -> Precision:

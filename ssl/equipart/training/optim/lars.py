@@ -17,14 +17,14 @@ class LARS(torch.optim.SGD):
     def __init__(
         self,
         groups: Iterable[dict[str, Any]],
-        local: LocalWeights | None = None,
+        local: LocalWeights,
         *,
         momentum: float,
         trust: float,
         clip: bool,
     ) -> None:
         super().__init__(groups, momentum=momentum, fused=True)
-        self.local = local or LocalWeights()
+        self.local = local
         self.trust = trust
         self.clip = clip
 

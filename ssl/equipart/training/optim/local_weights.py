@@ -13,7 +13,7 @@ from equipart.distributed.shards import gather_whole, is_sharded, join_like, loc
 
 
 class LocalWeights:
-    def __init__(self, weights: Iterable[Tensor] = ()) -> None:
+    def __init__(self, weights: Iterable[Tensor]) -> None:
         self._parts: dict[Tensor, Tensor] = {weight: local_part(weight) for weight in weights if is_sharded(weight)}
         self._weights = {part: weight for weight, part in self._parts.items()}
 

@@ -26,13 +26,13 @@ class Muon(torch.optim.AdamW):
     def __init__(
         self,
         groups: Iterable[dict[str, Any]],
-        local: LocalWeights | None = None,
+        local: LocalWeights,
         *,
         momentum: float,
         betas: tuple[float, float] = (0.9, 0.999),
     ) -> None:
         super().__init__(groups, betas=betas, fused=True)
-        self.local = local or LocalWeights()
+        self.local = local
         self.momentum = momentum
 
     @torch.no_grad()
