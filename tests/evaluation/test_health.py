@@ -4,6 +4,8 @@ import torch
 from torch.nn import functional as F
 
 from equipart.evaluation.health import HealthMonitor, churn, effective_rank, spread, view_agreement
+from equipart.storage.migrate import upgrade_tensors
+from equipart.storage.tensor_file import under_prefix, with_prefix
 
 EARLY = "too early to tell"
 
@@ -61,10 +63,12 @@ def test_neither_noise_nor_embeddings_that_move_together_are_learning():
     assert list(verdicts((1, views(100)), (9, F.normalize(drift + views(100, seed=1), dim=-1)))) == [EARLY, "stalled"]
 
 
-def test_a_run_whose_start_was_not_stored_is_not_called_stalled():
+def test_a_run_whose_start_was_not_stored_is_not_called_stalled(tmp_path):
     monitor = HealthMonitor(500, 16)
     state = {name: tensor for name, tensor in monitor.state_dict().items() if not name.startswith("matching.")}
-    monitor.load_state_dict(state | {"first_agreement": torch.tensor(0.1)})
+    stored = with_prefix("health.", state | {"first_agreement": torch.tensor(0.1)})
+    upgrade_tensors(tmp_path, "checkpoint", stored, {})
+    monitor.load_state_dict(under_prefix("health.", stored))
     for rows in np.split(np.arange(1500) % 500, 30):
         monitor.observe(rows, views(2)[:, rows])
     assert monitor.check(lambda rows: None, 9.0, warmup_epochs=2).verdict == "not measured"

@@ -117,9 +117,8 @@ def test_the_encoder_is_saved_before_the_final_clustering(tmp_path, monkeypatch)
         assert torch.equal(tensor, trained[f"method.student.encoder.{name}"])
 
 
-@pytest.mark.parametrize("cluster_on", ["head", "encoder"])
-def test_the_final_clustering_holds_the_features_once(tmp_path, cluster_on):
-    count, dim = 20_000, 8192
+@pytest.mark.parametrize(("cluster_on", "count", "dim"), [("head", 20_000, 8192), ("encoder", 80_000, 2048)])
+def test_the_final_clustering_holds_the_features_once(tmp_path, cluster_on, count, dim):
     write_patterns(tmp_path, count, test=50)
     options = "+encoder._target_=custom_parts.Wide", f"eval.cluster_on={cluster_on}", "eval.kmeans_restarts=1"
     options += (f"+encoder.dim={dim}",)
