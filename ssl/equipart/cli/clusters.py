@@ -7,8 +7,6 @@ from typer import Argument, Option
 
 from equipart.errors import InputError, memory_advice
 
-_READING = "Reading files"
-_SPEED = "Speed"
 _MEMORY_ADVICE = {
     "cluster": "lower --size or --k, or choose a smaller --encoder",
     "predict": "lower --batch-size, or give fewer images at a time",
@@ -16,33 +14,34 @@ _MEMORY_ADVICE = {
 }
 # A source is taken as text, since a Path would mangle a URL.
 _SOURCE_HELP = "A folder, a table of paths or ids, zip, tar or Parquet shards, a URL, an array, or embeddings."
-Root = Annotated[
-    Path | None,
-    Option(help="Where the files are that a table names.", show_default="beside it", rich_help_panel=_READING),
-]
-ImageColumn = Annotated[
-    str | None,
-    Option(help="Of several columns or WebDataset fields of images, the one to use.", rich_help_panel=_READING),
-]
+
+
+def _reading(help: str, default: str | bool = True, *flags: str) -> Any:
+    return Option(*flags, help=help, show_default=default, rich_help_panel="Reading files")
+
+
+def _speed(help: str, default: str | bool = True) -> Any:
+    return Option(help=help, show_default=default, rich_help_panel="Speed")
+
+
 Folder = Annotated[Path, Argument(metavar="DIR", help="A finished run, or the output of `cluster`.")]
+Root = Annotated[Path | None, _reading("Where the files are that a table names.", "beside it")]
+ImageColumn = Annotated[str | None, _reading("Of several columns or WebDataset fields of images, the one to use.")]
 ValueRange = Annotated[
     str | None,
-    Option(
-        help="Black and white in deep images: such as 0,4095; `image` for each one's own; or `source` to measure.",
-        show_default="as stored, or else source",
-        rich_help_panel=_READING,
+    _reading(
+        "Black and white in deep images: such as 0,4095; `image` for each one's own; or `source` to measure.",
+        "as stored, or else source",
     ),
 ]
 Bands = Annotated[
     str | None,
-    Option(
-        help="The bands to read: all, or their numbers from 0, such as 3,2,1.",
-        show_default="as stored, or else what a viewer shows",
-        rich_help_panel=_READING,
+    _reading(
+        "The bands to read: all, or their numbers from 0, such as 3,2,1.", "as stored, or else what a viewer shows"
     ),
 ]
-BatchSize = Annotated[int | None, Option(help="Images at a time on each rank.", rich_help_panel=_SPEED)]
-Device = Annotated[str, Option(help="auto, cpu or cuda.", rich_help_panel=_SPEED)]
+BatchSize = Annotated[int | None, _speed("Images at a time on each rank.")]
+Device = Annotated[str, _speed("auto, cpu or cuda.")]
 
 
 def cluster(
@@ -81,42 +80,23 @@ def cluster(
     root: Root = None,
     image_column: ImageColumn = None,
     labels: Annotated[
-        bool | None,
-        Option(
-            "--labels/--no-labels",
-            help="Score against the top folders.",
-            show_default="if they look like classes",
-            rich_help_panel=_READING,
-        ),
+        bool | None, _reading("Score against the top folders.", "if they look like classes", "--labels/--no-labels")
     ] = None,
     background: Annotated[
-        str | None,
-        Option(
-            help="The colour behind transparent pixels.",
-            show_default="white, or grey behind a white figure",
-            rich_help_panel=_READING,
-        ),
+        str | None, _reading("The colour behind transparent pixels.", "white, or grey behind a white figure")
     ] = None,
     value_range: ValueRange = None,
     bands: Bands = None,
-    max_pixels: Annotated[
-        int | None, Option(help="Larger images are skipped.", show_default="600 million", rich_help_panel=_READING)
-    ] = None,
+    max_pixels: Annotated[int | None, _reading("Larger images are skipped.", "600 million")] = None,
     suffixes: Annotated[
-        str | None,
-        Option(
-            help="Read only such files, as in jpg,png; or all.",
-            show_default="as stored, or else all",
-            rich_help_panel=_READING,
-        ),
+        str | None, _reading("Read only such files, as in jpg,png; or all.", "as stored, or else all")
     ] = None,
     batch_size: BatchSize = None,
     precision: Annotated[
         str | None,
-        Option(
-            help="Of the encoder: fp32, bf16, fp16, or auto for bf16 where the hardware has it.",
-            show_default="that of the stored embeddings, or else auto",
-            rich_help_panel=_SPEED,
+        _speed(
+            "Of the encoder: fp32, bf16, fp16, or auto for bf16 where the hardware has it.",
+            "that of the stored embeddings, or else auto",
         ),
     ] = None,
     device: Device = "auto",
