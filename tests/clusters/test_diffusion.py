@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from equipart.assign import spherical_kmeans
 from equipart.clusters.fit import candidates, graph
-from equipart.clusters.fit.graph import Diffusion
-from equipart.clusters.fit.projection import fit_projection, nearest_neighbours, with_memberships
+from equipart.clusters.fit.graph import Diffusion, nearest_neighbours
+from equipart.clusters.fit.spaces import fit_projection, with_memberships
 
 
 @pytest.fixture(scope="module")

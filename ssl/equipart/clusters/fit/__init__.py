@@ -1,1 +1,1 @@
-"""How `equipart cluster` finds centroids, and chooses their number."""
+"""Finding centroids, and choosing their number. `fitter.fit_clusters` is the way in."""

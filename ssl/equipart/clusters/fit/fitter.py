@@ -24,8 +24,7 @@ from equipart.assign import spherical_kmeans
 from equipart.clusters.embed import Features, StoredFeatures, concatenate
 from equipart.clusters.fit.candidates import best_clusters
 from equipart.clusters.fit.choose_k import Choice, choose_k, initial_values, separation
-from equipart.clusters.fit.projection import fit_projection, with_memberships
-from equipart.clusters.fit.spaces import choose_blend
+from equipart.clusters.fit.spaces import choose_blend, fit_projection, with_memberships
 from equipart.clusters.model import ClusterModel, PointCentres, point_model, unfitted_model
 from equipart.distributed import all_reduce, get_rank, get_world_size, on_rank0, share
 from equipart.distributed.groups import acting_alone
