@@ -28,7 +28,6 @@ from equipart.errors import RankFailure
 _SHARED_MEMORY = Path("/dev/shm")
 _MAX_POLL_MILLISECONDS = 2**31 - 1
 
-
 # Every pair of ranks needs a mailbox, so larger groups and tensors use gloo's ring.
 _MAX_RANKS = 8
 _MAX_BYTES = 1 << 17
