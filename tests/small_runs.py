@@ -1,14 +1,22 @@
 """Runs that take a second: 70 noisy images of 4 patterns, and a network of a few hundred weights."""
 
+import copy
 import json
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from equipart.storage.tensor_file import load_tensors
 from equipart.training import compose_settings, train
+from equipart.training.config import compose
+from equipart.training.config.request import GROUPS
 
 METHODS = {
     "swav": ["method.prototypes=7", "method.queue_length=30", "method.queue_start_epoch=1"],
@@ -54,7 +62,28 @@ def small_overrides(data, run_dir, *overrides, method="swav", kind="arrays"):
 
 
 def small_run(data, run_dir, *overrides, **choices):
-    return train(compose_settings(small_overrides(data, run_dir, *overrides, **choices)))
+    return train(compose_quickly(small_overrides(data, run_dir, *overrides, **choices)))
+
+
+def compose_quickly(overrides):
+    """`compose_settings`, in a fifth of the time: Hydra composes each choice of shipped files only once."""
+    with patch.object(compose, "_compose", _compose_from_cache):
+        return compose_settings(overrides)
+
+
+_compose = compose._compose
+_compose_once = cache(_compose)
+
+
+def _compose_from_cache(overrides):
+    if any(each.lstrip("+~").startswith("hydra") or "={" in each for each in overrides):
+        return _compose(overrides)
+    keys = {each: each.lstrip("+~").partition("=")[0] for each in overrides}
+    config, sources = _compose_once(tuple(each for each in overrides if keys[each] in GROUPS))
+    config = copy.deepcopy(config)
+    values = OverridesParser.create().parse_overrides([each for each in overrides if keys[each] not in GROUPS])
+    ConfigLoaderImpl._apply_overrides_to_config(values, config)
+    return config, replace(sources, asked_keys=frozenset(keys.values()) - set(GROUPS))
 
 
 def logged(run_dir, key="loss"):

@@ -1,4 +1,5 @@
 import itertools
+import os
 import shutil
 
 import hydra
@@ -10,9 +11,8 @@ from commands import equipart
 from equipart.errors import InputError
 from equipart.launch.sweep.grid import expand
 from equipart.training import compose_settings, train
-from equipart.training.config import compose, request
 from equipart.training.config.request import CONFIG_DIR
-from small_runs import small_run, write_patterns
+from small_runs import compose_quickly, small_overrides, small_run, write_patterns
 
 pytestmark = pytest.mark.slow
 
@@ -134,6 +134,7 @@ def test_a_faulty_yaml_file_gets_one_line_that_names_the_cause(content, message,
         "hydra.searchpath=[file://mine]",
         "hydra.searchpath=[mine]",
         "--config-dir main --config-name main",
+        "--config-path {folder}/whole --config-dir mine",
     ],
 )
 def test_hydras_own_entry_point_reads_such_a_file_too(arguments, tmp_path):
@@ -142,7 +143,11 @@ def test_hydras_own_entry_point_reads_such_a_file_too(arguments, tmp_path):
     (tmp_path / "main").mkdir()
     main = "defaults: [config, _self_]\nhydra: {searchpath: ['file://mine']}"
     (tmp_path / "main/main.yaml").write_text(main, encoding="utf-16")
-    (ending,) = equipart("train", *arguments.split(), "experiment=mine", "--cfg", "all", cwd=tmp_path)
+    whole = shutil.copytree(CONFIG_DIR, tmp_path / "whole")
+    (whole / "config.yaml").write_text((whole / "config.yaml").read_text(), encoding="utf-16")
+    (ending,) = equipart(
+        "train", *arguments.format(folder=tmp_path).split(), "experiment=mine", "--cfg", "all", cwd=tmp_path
+    )
     assert ending.status == 0, ending.output
     config = yaml.safe_load(ending.output)
     assert (config["seed"], config["hydra"]["runtime"]["choices"]["method"]) == (3, "dino")
@@ -172,13 +177,19 @@ def test_a_host_programs_hydra_is_left_alone(initialised, tmp_path):
     assert not {"encoder", "views"} & set(ConfigStore.instance().list(""))
 
 
-def test_an_edit_to_a_shipped_file_counts_at_once_and_an_override_is_forgotten(tmp_path, monkeypatch):
-    conf = shutil.copytree(CONFIG_DIR, tmp_path / "conf")
-    for module in (compose, request):
-        monkeypatch.setattr(module, "CONFIG_DIR", conf)
-    assert (compose_settings(["seed=7"]).seed, compose_settings().seed) == (7, 0)
-    (conf / "config.yaml").write_text((conf / "config.yaml").read_text().replace("seed: 0", "seed: 8"))
-    assert compose_settings().seed == 8
+def test_the_tests_shortcut_gives_what_hydra_composes(tmp_path):
+    for more in (["method.dim=4"], ["~views.small", "++seed=3", "optim=sgd"]):
+        overrides = small_overrides(tmp_path, tmp_path / "run", *more, method="dino")
+        assert compose_quickly(overrides).request == compose_settings(overrides).request
+
+
+def test_a_faulty_file_or_a_password_in_a_file_that_is_not_chosen_does_not_count(tmp_path, monkeypatch):
+    monkeypatch.setenv("EQUIPART_CREDENTIALS", "")
+    (tmp_path / "faulty.yaml").write_text("a: [")
+    (tmp_path / "unclosed.yaml").write_text("a: ${b")
+    (tmp_path / "guarded.yaml").write_text("url: https://ann:word@images.invalid/set")
+    assert compose_own_experiment(tmp_path, EXPERIMENT.encode()).seed == 3
+    assert os.environ["EQUIPART_CREDENTIALS"] == ""
 
 
 def test_a_run_that_named_its_loader_by_a_module_that_has_moved_resumes(tmp_path):

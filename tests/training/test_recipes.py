@@ -20,13 +20,13 @@ from equipart.training.config.fit_to_data import fit_to_data
 from equipart.training.optim.optimizer import ScheduledOptimizer
 from equipart.training.optim.schedules import Schedule
 from equipart_data import ArrayImages, Source, Split
-from small_runs import write_patterns
+from small_runs import compose_quickly, write_patterns
 
 pytestmark = pytest.mark.slow
 
 
 def fitted(*overrides, side=64, count=8000):
-    settings = compose_settings(["data.root=.", *overrides])
+    settings = compose_quickly(["data.root=.", *overrides])
     pixels = np.broadcast_to(np.zeros((1, side, side + 9, 3), np.uint8), (count, side, side + 9, 3))
     source = Source({"train": Split(ArrayImages(pixels))})
     return flatten(fit_to_data(settings, source, torch.device("cpu"), is_resumed=False).config)

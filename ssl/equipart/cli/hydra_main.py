@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import all_suffixes
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -28,10 +28,17 @@ from equipart.training.config.compose import (
     compose_request,
     make_settings,
     plain_errors,
-    run_hydra,
     to_request,
 )
-from equipart.training.config.overrides import as_typed, escape_interpolations, exact_path, typed_path, typed_runs
+from equipart.training.config.hydra_options import run_hydra
+from equipart.training.config.overrides import (
+    as_typed,
+    escape_interpolations,
+    exact_path,
+    quote,
+    typed_path,
+    typed_runs,
+)
 from equipart.training.config.request import CONFIG_DIR, GROUPS, Sources, search_path_override
 from equipart.training.config.settings import COMPONENTS
 from equipart.training.logging.messages import run_dir_override
@@ -61,17 +68,28 @@ def main() -> None:
         arguments = as_typed(arguments, is_sweep=is_multirun)
         if not any(map(_is_near_working_folder, typed_runs(arguments))):
             add_working_folder()  # for Hydra's plugins and callbacks
-        flags, overrides = _parse_flags(arguments)
-        if flags.cfg == "job" and not any(each.startswith("-") for each in overrides):
-            _print_config(flags, overrides)
+        flags, arguments = _parse_flags(arguments)
+        has_own_defaults = bool(flags.config_name or flags.config_path)
+        if flags.cfg == "job" and not has_own_defaults and not any(each.startswith("-") for each in arguments):
+            _print_config(flags, arguments)
             return
-        has_own_defaults = any(each.startswith(("--config-name", "--config-path", "-cn", "-cp")) for each in overrides)
         arguments = complete_overrides(arguments, has_own_defaults=has_own_defaults)
         if is_multirun:
             arguments = _allow_keys_of_swept_groups(arguments)
-        sys.argv[1:] = _keep_multirun_in_run_dir(arguments)  # Trackers store these too, so they hold no password.
-        run_hydra(run_job, arguments)
+        folders = [folder for folder in (flags.config_path, flags.config_dir) if folder]
+        primary = (flags.config_name or "config") if has_own_defaults else None
+        run_hydra(partial(_start_hydra, flags), _keep_multirun_in_run_dir(arguments), folders, primary)
     destroy_process_group()
+
+
+def _start_hydra(flags: argparse.Namespace, arguments: list[str]) -> None:
+    """Hydra reads `sys.argv`, and so do trackers. It gets the files of the user's folders from `run_hydra`."""
+    values = {"--cfg": flags.cfg, "--package": flags.package, "--config-name": flags.config_name}
+    if flags.config_path:  # It takes the place of conf/, so name a package that has no YAML files.
+        values["--config-path"] = f"pkg://{__package__}"
+    passed = [f"{flag}={value}" for flag, value in values.items() if value]
+    sys.argv[1:] = [*arguments, *passed, *["--resolve"] * flags.resolve]
+    run_job()
 
 
 @hydra.main(str(CONFIG_DIR), "config", version_base="1.3")
@@ -96,9 +114,7 @@ def run_job(config: DictConfig) -> float:
 
 def _train(config: DictConfig, model_dir: Path | None) -> float:
     def start() -> dict[str, Any]:
-        job = HydraConfig.get()
-        overrides: Any = OmegaConf.to_container(job.overrides.task)
-        settings = make_settings(to_request(config, Sources.of(job, overrides)))
+        settings = make_settings(to_request(config, Sources.of(HydraConfig.get())))
         summary = train(settings)
         run_dir = Path(str(settings.run_dir))
         if model_dir and not run_dir.resolve().is_relative_to(model_dir.resolve()):
@@ -120,10 +136,16 @@ def _parse_flags(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Return those of Hydra's flags that matter here, and all other arguments."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--cfg", "-c")
-    parser.add_argument("--package", "-p", default="_global_")
+    parser.add_argument("--package", "-p")
     parser.add_argument("--config-dir", "-cd", type=Path)
+    parser.add_argument("--config-path", "-cp", type=Path)
+    parser.add_argument("--config-name", "-cn")
     parser.add_argument("--resolve", action="store_true")
-    return parser.parse_known_args(arguments)
+    flags, others = parser.parse_known_args(arguments)
+    for flag, folder in {"--config-dir": flags.config_dir, "--config-path": flags.config_path}.items():
+        if folder is not None and not folder.is_dir():
+            raise InputError(f"{flag} {folder} is not a folder")
+    return flags, others
 
 
 def _print_config(flags: argparse.Namespace, overrides: list[str]) -> None:
@@ -131,7 +153,7 @@ def _print_config(flags: argparse.Namespace, overrides: list[str]) -> None:
     if flags.config_dir is not None:
         overrides.append(search_path_override(flags.config_dir))
     node = compose_request(overrides).config
-    if flags.package != "_global_":
+    if flags.package not in (None, "_global_"):
         node = OmegaConf.select(OmegaConf.create(node), flags.package)
         if not OmegaConf.is_config(node):
             raise InputError(f"--package {flags.package} is not a group of settings")
@@ -200,4 +222,4 @@ def _to_override(key: str, value: str) -> str:
     with suppress(HydraException):
         if not OverridesParser.create().parse_override(override).is_sweep_override():
             return override
-    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    return f"{key}={quote(value)}"

@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from hydra.core.override_parser.types import Quote, QuotedString
 
 from equipart.clusters.model import reading_for_model
 from equipart.distributed.sources import load_source
 from equipart.storage.records import has_progress
 from equipart.training.config.compose import compose_request, compose_settings, make_settings, plain_errors
 from equipart.training.config.merge import read_stored_run
-from equipart.training.config.overrides import as_typed, exact_path, names_data, typed_runs
+from equipart.training.config.overrides import as_typed, exact_path, names_data, quote, typed_runs
 from equipart.training.config.request import shipped_values
 from equipart.training.config.settings import Settings
 from equipart.training.loop import train_in_folder
@@ -109,7 +108,7 @@ def _to_text(value: Any) -> str:
     if isinstance(value, os.PathLike):
         return exact_path(os.fspath(value))
     if isinstance(value, str):
-        return QuotedString(value, Quote.single).with_quotes()
+        return quote(value)
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_to_text, value))}]"
     return "null" if value is None else str(value)

@@ -1,29 +1,20 @@
 """From overrides to `Settings`: compose with Hydra, apply the recipe, merge with any stored run, and validate."""
 
-import copy
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import hydra
 import torch
-import torchvision
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins import file_config_source
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.plugins.config_source import ConfigResult
-from hydra.types import RunMode
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml import YAMLError
 
 from equipart.common.console import warn
 from equipart.common.nested import flatten, lookup, map_texts, put
@@ -32,6 +23,7 @@ from equipart.errors import InputError
 from equipart.storage.records import has_progress
 from equipart.training.checkpoints import stored_config
 from equipart.training.config.fit_to_data import resolve_precision
+from equipart.training.config.hydra_options import run_hydra
 from equipart.training.config.merge import (
     check_stored_names,
     fill_missing_keys,
@@ -39,19 +31,14 @@ from equipart.training.config.merge import (
     merge_with_run,
     read_stored_run,
 )
-from equipart.training.config.overrides import PATH_KEYS, as_typed, names_data, typed_runs, without_typed_password
+from equipart.training.config.overrides import PATH_KEYS, as_typed, names_data, typed_runs
 from equipart.training.config.recipe import apply_recipe, check_weights_to_keep
-from equipart.training.config.request import CONFIG_DIR, GROUPS, Config, Request, Sources, read_yaml_and_package
+from equipart.training.config.request import CONFIG_DIR, GROUPS, Config, Request, Sources
 from equipart.training.config.settings import Settings, check_sections, fill_view_roles
-from equipart_data import Crop
 from equipart_data.sources.credentials import hide_credentials, without_credentials
 from equipart_data.sources.shards.storage import absolute, is_pattern, is_url
 
 _NO_PACKAGE_MESSAGE = "an experiment's file must begin with the line `# @package _global_`"
-# An override that sets or deletes a value, and chooses no file: `seed=1`, `~views.small` or `train={epochs:5}`.
-_VALUE_OVERRIDE = re.compile(r"[+~]*(?!hydra\W)((run_dir|init_from|seed|clusters|\w+\.[^=@]+)(=|$)|\w+=\{)")
-
-Result = TypeVar("Result")
 
 
 def compose_settings(overrides: Sequence[str] = ()) -> Settings:
@@ -74,9 +61,7 @@ def compose_settings(overrides: Sequence[str] = ()) -> Settings:
 def compose_request(overrides: Sequence[str]) -> Request:
     """What `overrides` ask for, without validation, and without the settings of a run in `run_dir`."""
     with plain_errors(overrides):
-        overrides = complete_overrides(as_typed(overrides))
-        config, hydra_node = _compose(overrides)
-        return to_request(config, Sources.of(hydra_node, overrides))
+        return to_request(*_compose(complete_overrides(as_typed(overrides))))
 
 
 def to_request(config: DictConfig, sources: Sources) -> Request:
@@ -183,6 +168,8 @@ def plain_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
         raise InputError(f"{error.full_key} needs a value: add {error.full_key}=...") from error
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    except (YAMLError, UnicodeDecodeError) as error:  # The user's own folders are read by `read_yaml`.
+        raise InputError(f"a file in {CONFIG_DIR} is not YAML in UTF-8: {' '.join(str(error).split())}") from error
     except MissingConfigException as error:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         raise InputError(f"{group}={option} is not one of: {', '.join(error.options or [])}") from error
@@ -210,101 +197,23 @@ def _known_keys(overrides: Sequence[str]) -> list[str]:
     return [*(key for key in flatten(plain) if not key.startswith("by_method.")), *GROUPS]
 
 
-def _compose(overrides: Sequence[str]) -> tuple[DictConfig, DictConfig]:
-    """The config, and Hydra's own node. Composing is slow, so each choice of files in `conf/` is composed once."""
-    choices = tuple(each for each in overrides if not _VALUE_OVERRIDE.match(each))
-    files = [CONFIG_DIR / f"{choice.replace('=', '/')}.yaml" for choice in choices]
-    edit_times = {path: path.stat().st_mtime_ns for path in CONFIG_DIR.rglob("*.yaml")}
-    if edit_times.keys() >= set(files):
-        config, hydra_node = _compose_shipped_files(choices, frozenset(edit_times.items()))
-        config = copy.deepcopy(config)
-    else:
-        config, hydra_node = _compose_files(choices)
-    values = OverridesParser.create().parse_overrides([each for each in overrides if each not in choices])
-    ConfigLoaderImpl.validate_sweep_overrides_legal(values, RunMode.RUN, from_shell=False)
-    ConfigLoaderImpl._apply_overrides_to_config(values, config)
-    return config, hydra_node
+def _compose(overrides: Sequence[str]) -> tuple[DictConfig, Sources]:
+    def compose(arguments: list[str]) -> tuple[DictConfig, Sources]:
+        config = hydra.compose("config", arguments, return_hydra_config=True)
+        with open_dict(config):
+            hydra_node = config.pop("hydra")
+        return config, Sources.of(hydra_node)
 
-
-@lru_cache(maxsize=64)
-def _compose_shipped_files(choices: tuple[str, ...], edit_times: Hashable) -> tuple[DictConfig, DictConfig]:
-    return _compose_files(choices)
-
-
-def _compose_files(choices: Sequence[str]) -> tuple[DictConfig, DictConfig]:
-    """Hydra's state is global, and the calling program may be a Hydra application itself, so it is restored."""
+    # Hydra's state is global, and the calling program may be a Hydra application itself, so it is restored.
     host = GlobalHydra.instance()
     host_hydra = host.hydra
     version_base = VersionBase.instance().version_base
     job_name = JobRuntime().get("name")
-
-    def compose() -> DictConfig:
-        with hydra.initialize_config_dir(str(CONFIG_DIR), job_name, version_base="1.3"):
-            return hydra.compose("config", list(choices), return_hydra_config=True)
-
     host.clear()
     try:
-        config = run_hydra(compose, choices)
+        with hydra.initialize_config_dir(str(CONFIG_DIR), job_name, version_base="1.3"):
+            return run_hydra(compose, overrides)
     finally:
         host.hydra = host_hydra
         GlobalHydra.set_instance(host)
         VersionBase.instance().version_base = version_base
-    with open_dict(config):
-        hydra_node = config.pop("hydra")
-    return config, hydra_node
-
-
-def run_hydra(start: Callable[[], Result], overrides: Sequence[str]) -> Result:
-    """Call `start`, which runs Hydra, with our reading of files and with the options that have no file."""
-    store = ConfigStore.instance()
-    readers = SourcesRegistry.instance().types
-    host_options = store.repo
-    host_reader = readers.get("file", file_config_source.FileConfigSource)
-    store.repo = host_options | {group: copy.deepcopy(host_options.get(group, {})) for group in ("views", "encoder")}
-    readers["file"] = FileConfigSource
-    try:
-        store.store("crop", Crop, group="views")
-        for override in overrides:
-            if override.startswith("encoder="):
-                for name in re.findall(r"[^\s,'\"()]+", override.removeprefix("encoder=")):  # A sweep lists several.
-                    _register_encoder(name)
-        tried = set()
-        while True:
-            try:
-                return start()
-            except MissingConfigException as error:  # A YAML file may select an encoder that has no file, too.
-                group, _, name = str(error.missing_cfg_file).partition("/")
-                if group != "encoder" or name in tried or not _register_encoder(name):
-                    raise
-                tried.add(name)
-    finally:
-        readers["file"] = host_reader
-        store.repo = host_options | {key: each for key, each in store.repo.items() if key not in ("views", "encoder")}
-
-
-def _register_encoder(name: str) -> bool:
-    """Register a torchvision, timm or Hugging Face encoder as an option. Return False for any other name."""
-    is_from_hub = name.startswith(("timm:", "hf:"))
-    if not is_from_hub and name not in torchvision.models.list_models(torchvision.models):
-        return False
-    if not (CONFIG_DIR / "encoder" / f"{name}.yaml").exists():
-        group, _, option = f"encoder/{name}".rpartition("/")
-        node = {"name": name, "pretrained": is_from_hub, "weights": None, "small_stem": None}
-        ConfigStore.instance().store(option, node, group=group, package="encoder")
-    return True
-
-
-class FileConfigSource(file_config_source.FileConfigSource):
-    """Hydra's own takes only UTF-8, and ignores `# @package` after a byte-order mark, a comment or `---`.
-
-    It keeps the name of Hydra's class, which would otherwise refuse to register beside it.
-    """
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        content, package = read_yaml_and_package(Path(self.path, f"{config_path.removesuffix('.yaml')}.yaml"))
-        # Hydra writes the config of a multirun to files of its own, so it must not see a password.
-        prefix = "hydra/" if config_path.startswith("hydra/") else ""
-        for key in content if isinstance(content, dict) else ():
-            name = "hydra.*" if key == "hydra" else f"{prefix}{key}"
-            content[key] = map_texts(partial(without_typed_password, name), content[key])
-        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(content), {"package": package})

@@ -1,6 +1,12 @@
-"""Joins what a run stored with what the user asks for. A run is defined by what it stored, not by today's defaults.
+"""Joins what a run stored with what the user asks for.
 
-`merge` does it in every case. The cases differ in which marks of `common/schema.py` keep their stored values.
+The rule: a setting keeps its stored value unless the user asks for another, or its mark in `common/schema.py` is not
+among those that the case keeps. Today's defaults never replace a stored value. `merge` applies the rule in all cases:
+
+- A run with a checkpoint resumes. `check_against_run` refuses a change to a fixed setting.
+- A run without one starts again, and any setting may change.
+- `init_from` starts a new run from the settings of another.
+- A sweep's job takes the settings of the run that it repeats, or adds a seed to.
 """
 
 import copy
@@ -124,57 +130,76 @@ def check_against_run(request: Request, run_dir: Path) -> tuple[Request, Differe
 
 def _continue_run(stored: StoredRun, request: Request) -> Request:
     has_same_choices = makes_same_choices(stored.config, stored.choices, request)
-    if has_same_choices:
-        names_logger = "logger" in request.groups or "logger._target_" in request.keys
-        is_other_logger = names_logger and _identity(stored.config, "logger") != _identity(request.config, "logger")
-        config = merge(stored, request, _KEPT_BY_THE_SAME_RUN, ["logger"] if is_other_logger else [])
-    else:  # Other choices may give the same settings, so compare the run with all that they give.
-        config = copy.deepcopy(request.config)
-        for key in config.pop("fit", {}).get("keys", []):
-            put(config, key, lookup(stored.config, key, lookup(config, key)))
-    _keep_resolved_values(config, stored.config)
+    if stored.has_progress:
+        return _resume(stored, request) if has_same_choices else _as_new_run(stored, request)
 
-    if not stored.has_progress:  # Nothing is lost yet, so any setting may change.
-        if "fit" in config:
-            config["fit"]["keys"] = [key for key in config["fit"]["keys"] if key not in request.keys]
-        is_other_data = _identity(request.config, "data") != _identity(config, "data")  # as Python may pass
-        is_other = is_other_data or not has_same_choices or find_differences(stored.config, config)
-        is_whole_command = request.groups & {"data", "experiment"} or "data._target_" in request.keys
-        if is_whole_command and (is_other or stored.has_failed):
-            return request
-        if not has_same_choices:
-            raise InputError(
-                f"{stored.folder} holds a run with other choices, which ended before its first checkpoint. "
-                "Leave them out to start it again, or type the whole command, with data= or experiment="
-            )
-        _measure_ranges_again(config, request)
+    # Nothing is lost yet. A command that names its data is whole, and replaces an attempt that failed or differs.
+    is_whole_command = bool(request.groups & {"data", "experiment"}) or "data._target_" in request.keys
+    if not has_same_choices and not is_whole_command:
+        raise InputError(
+            f"{stored.folder} holds a run with other choices, which ended before its first checkpoint. "
+            "Leave them out to start it again, or type the whole command, with data= or experiment="
+        )
+    if is_whole_command and (stored.has_failed or not has_same_choices):
+        return request
+    merged = _resume(stored, request)
+    if "fit" in merged.config:
+        merged.config["fit"]["keys"] = [key for key in merged.config["fit"]["keys"] if key not in request.keys]
+    is_same = _has_same_parts(merged.config, request.config, ["data"])  # Data from Python is named by no key.
+    if is_whole_command and (not is_same or find_differences(stored.config, merged.config)):
+        return request
+    _measure_ranges_again(merged.config, request)
+    return merged
+
+
+def _resume(stored: StoredRun, request: Request) -> Request:
+    names_logger = "logger" in request.groups or "logger._target_" in request.keys
+    is_other_logger = names_logger and not _has_same_parts(stored.config, request.config, ["logger"])
+    config = merge(stored, request, _KEPT_BY_THE_SAME_RUN, ["logger"] if is_other_logger else [])
+    _keep_resolved_values(config, stored.config)
     retuned = request.retuned or _find_retuned(config, request.config)
-    choices = stored.choices if has_same_choices else request.choices
-    return replace(request, config=config, choices=choices, retuned=retuned)
+    return replace(request, config=config, choices=stored.choices, retuned=retuned)
+
+
+def _as_new_run(stored: StoredRun, request: Request) -> Request:
+    """Other choices ask for all that they give, apart from what the run has resolved. That may still be the same."""
+    config = copy.deepcopy(request.config)
+    for key in config.pop("fit", {}).get("keys", []):
+        put(config, key, lookup(stored.config, key, lookup(config, key)))
+    _keep_resolved_values(config, stored.config)
+    return replace(request, config=config)
 
 
 def merge_with_init_from(request: Request) -> Request:
-    """`request` with the settings of the run `init_from` in place of the defaults, if it names one."""
-    run_dir = request.config.get("run_dir")
-    if request.config.get("init_from") is None:
-        return request
-    earlier = Path(request.config["init_from"])
-    stored = read_stored_run(earlier) if has_checkpoint(earlier) else None
-    if stored is None:
-        if run_dir and has_checkpoint(Path(run_dir)):
-            return request  # It resumes from its own files.
-        raise InputError(f"init_from: {earlier} is not a run with a checkpoint; for an encoder, use encoder.weights")
-    if run_dir and Path(run_dir).resolve() == earlier.resolve():
-        raise InputError(f"init_from starts a new run, so run_dir must be another folder than {earlier}")
+    """`request` with the settings of the run `init_from` in place of the defaults, if it names one.
 
-    asked_choices = {group: request.choices[group] for group in request.groups}
-    other_groups = [group for group, option in asked_choices.items() if stored.choices.get(group) != option]
-    if {"experiment", "preset"} & set(other_groups):  # Each is a whole recipe.
+    A group for which the user has chosen another option comes whole from that option.
+    """
+    stored = _read_init_from(request.config)
+    if stored is None:
         return request
-    stored = replace(stored, config=fill_missing_keys(stored.config))
+    chosen = {group: request.choices[group] for group in request.groups}
+    other_groups = [group for group, option in chosen.items() if stored.choices.get(group) != option]
+    if "experiment" in other_groups or "preset" in other_groups:  # Each is a whole recipe.
+        return request
     config = merge(stored, request, _KEPT_BY_INIT_FROM, [*other_groups, "logger", "init_from", "train.precision"])
     _measure_ranges_again(config, request)
-    return replace(request, config=config, choices=stored.choices | asked_choices)
+    return replace(request, config=config, choices=stored.choices | chosen)
+
+
+def _read_init_from(config: Config) -> StoredRun | None:
+    if config.get("init_from") is None:
+        return None
+    earlier = Path(config["init_from"])
+    run_dir = Path(config["run_dir"]) if config.get("run_dir") else None
+    stored = read_stored_run(earlier) if has_checkpoint(earlier) else None
+    if stored is None:
+        if run_dir and has_checkpoint(run_dir):
+            return None  # The new run has begun, and resumes from its own files.
+        raise InputError(f"init_from: {earlier} is not a run with a checkpoint; for an encoder, use encoder.weights")
+    if run_dir and run_dir.resolve() == earlier.resolve():
+        raise InputError(f"init_from starts a new run, so run_dir must be another folder than {earlier}")
+    return replace(stored, config=fill_missing_keys(stored.config))
 
 
 def inherit_settings(stored: Config, config: Config, run_dir: Path) -> Config:

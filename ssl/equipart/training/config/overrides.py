@@ -56,7 +56,7 @@ def without_typed_password(key: str, text: str) -> str:
 
 def exact_path(path: str | Path) -> str:
     """The value of an override that gives `path`, whatever it holds."""
-    return _quote(escape_interpolations(without_credentials(str(path))))
+    return quote(escape_interpolations(without_credentials(str(path))))
 
 
 def escape_interpolations(text: str) -> str:
@@ -104,8 +104,9 @@ def _typed_path(value: str) -> str:
         with suppress(HydraException):
             if OverridesParser.create().parse_override(f"key={path}").value() == path:
                 return path  # A sweep shows it in its runs' names.
-    return _quote(path)
+    return quote(path)
 
 
-def _quote(text: str) -> str:
+def quote(text: str) -> str:
+    """`text` as one value in Hydra's grammar."""
     return QuotedString(text, Quote.single).with_quotes()

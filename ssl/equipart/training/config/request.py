@@ -9,8 +9,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
+from hydra.core.config_store import ConfigStore
+from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 from yaml.reader import Reader, ReaderError
 
@@ -22,6 +25,7 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 # Inside the package in a wheel, and at the top of the repository in a checkout.
 CONFIG_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 GROUPS = ("data", "views", "augment", "encoder", "method", "optim", "preset", "experiment", "logger")
+USER_PROVIDER = "user"  # marks the user's files among the options in Hydra's store
 
 Config = dict[str, Any]  # nested plain values, as in `config.yaml`
 Choices = dict[str, str | None]  # the option of each group, as {"method": "dino"}
@@ -69,12 +73,13 @@ class Sources:
     files: list[ConfigFile]
 
     @classmethod
-    def of(cls, hydra: Any, overrides: Sequence[str]) -> Self:
-        """`hydra` is Hydra's own node of the config, which says what files it has chosen."""
+    def of(cls, hydra: Any) -> Self:
+        """Read the overrides and the chosen files from Hydra's own node of a config. Call it inside `run_hydra`."""
         choices = {group: hydra.runtime.choices.get(group) for group in GROUPS}
         folders = [Path(source.path) for source in hydra.runtime.config_sources if source.schema == "file"]
         files = [file for group, name in choices.items() if name for file in _read_with_bases(folders, group, name)]
-        keys = {key for each in overrides for key in _keys_of(each) if not key.startswith(("hydra.", "hydra/"))}
+        overrides: Any = OmegaConf.to_container(hydra.overrides.task)
+        keys = {key for override in overrides for key in _keys_of(override)}
         for file in files:
             if file.is_users:
                 keys |= {key for key, value in file.values.items() if value != "???"}
@@ -110,12 +115,12 @@ def read_yaml_and_package(path: Path) -> tuple[Any, str | None]:
     """Also return the NAME of a `# @package NAME` among the comments at the top of the file."""
     try:
         return copy.deepcopy(_parse_yaml(path.read_bytes()))
-    except (YAMLError, OSError) as error:
+    except (YAMLError, OmegaConfBaseException, OSError) as error:
         advice = "save it as UTF-8 text: " if isinstance(error, ReaderError) else ""
         raise InputError(f"cannot read {path}: {advice}{' '.join(str(error).split())}") from error
 
 
-@lru_cache(maxsize=256)  # Parsing is slow, and a sweep composes the same files for each of its runs.
+@lru_cache(maxsize=256)  # Parsing is slow, and a sweep reads the same files for each of its runs.
 def _parse_yaml(content: bytes) -> tuple[Any, str | None]:
     plain = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)))
     text = Reader(content).prefix(len(content))  # The parser drops comments, so use PyYAML's decoder directly.
@@ -137,12 +142,15 @@ def _keys_of(override: str) -> list[str]:
 
 def _read_with_bases(folders: Sequence[Path], group: str, name: str) -> Iterator[ConfigFile]:
     """Yield the files of `group` that the option `name` extends, then its own. Nothing if it has no file."""
-    paths = (folder / group / f"{name.removesuffix('.yaml')}.yaml" for folder in folders)
-    path = next((path for path in paths if path.is_file()), None)
-    if path is None:
+    option = f"{group}/{name.removesuffix('.yaml')}.yaml"
+    store = ConfigStore.instance()
+    if path := next((folder / option for folder in folders if (folder / option).is_file()), None):
+        content, package = read_yaml_and_package(path)
+        is_users = not path.resolve().is_relative_to(CONFIG_DIR.resolve())
+    elif store.get_type(option) == ObjectType.CONFIG and (stored := store.load(option)).provider == USER_PROVIDER:
+        content, package, is_users = OmegaConf.to_container(stored.node), stored.package, True
+    else:
         return
-    content, package = read_yaml_and_package(path)
-    content = content if isinstance(content, dict) else {}
     chosen_groups = []
     for entry in content.pop("defaults", []):
         if isinstance(entry, dict):  # such as `override /method: dino`
@@ -150,5 +158,4 @@ def _read_with_bases(folders: Sequence[Path], group: str, name: str) -> Iterator
         elif entry != "_self_" and "@" not in entry:
             yield from _read_with_bases(folders, group, entry.removeprefix(f"/{group}/"))
     prefix = f"{package or group}.".removeprefix("_global_.")
-    is_users = not path.resolve().is_relative_to(CONFIG_DIR.resolve())
     yield ConfigFile(group, name, is_users, flatten(content, prefix), chosen_groups)
