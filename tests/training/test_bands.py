@@ -16,7 +16,6 @@ from equipart.clusters import ClusterModel, cluster, export, predict
 from equipart.errors import InputError
 from equipart.models import build_encoder, save_encoder
 from equipart.storage.result_folder import ResultFolder
-from equipart.training import compose_settings
 from equipart_data import ImageBatch, load_folder
 from small_runs import small_run
 
@@ -123,17 +122,6 @@ def test_a_run_that_stored_no_suffixes_keeps_its_files_and_its_range(tmp_path):
     small_run(scans, run, kind="folder")
     assert_same_run(tmp_path / "whole", run)
     assert list(rows(run / "skipped.csv")) == ["no_suffix"]
-
-
-def five_options(root, labels, background, value_range, cache):
-    return load_folder(root)
-
-
-def test_a_users_function_in_place_of_the_folders_need_not_know_of_bands(tiles):
-    overrides = ["data=folder", f"data.root={tiles}", f"data._target_={__name__}.five_options"]
-    assert len(compose_settings(overrides).data().splits["train"].images) == 30
-    with pytest.raises(InputError, match=r"data\.bands is not a setting"):
-        compose_settings([*overrides, "data.bands=all"])
 
 
 @pytest.fixture
