@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 # Much of the tests' time is spent waiting for other processes. A file's tests stay together, as they share fixtures.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+# Without bytecode, every process that a test starts would compile the source again.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 .PHONY: run test test-quick lint
 

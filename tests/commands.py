@@ -1,6 +1,5 @@
 """Running equipart's commands as a user does, and waiting for what they do."""
 
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -17,11 +16,6 @@ from small_runs import last_state, logged
 
 ROOT = Path(__file__).parents[1]
 TRAIN = str(ROOT / "train.py")
-
-# Saves each forked command a second or two.
-multiprocessing.set_forkserver_preload(
-    ["torch", "torchvision", "sklearn.metrics", "scipy.optimize", "pytest", "equipart.cli", "equipart.cli.hydra_main"]
-)
 
 
 def equipart(*arguments, ranks=1, cwd=None, before=lambda: None, **options):

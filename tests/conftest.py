@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -29,6 +30,10 @@ def ranks():
     yield lambda size: pools.setdefault(size, RankPool(size))
     for pool in pools.values():
         pool.close()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries' million objects would make each full collection take half a second.
 
 
 def pytest_runtest_setup(item):

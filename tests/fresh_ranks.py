@@ -1,5 +1,6 @@
 """New processes with torchrun's variables and no process group yet, for tests of starting, dying and hanging."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -23,6 +24,7 @@ class Ending:
 
 
 def _main(job, variables, path, folder):
+    gc.freeze()  # A full collection would walk, and so copy, all that was inherited.
     sys.path[:] = path
     os.environ.update(variables)
     with (folder / "output").open("w") as output:

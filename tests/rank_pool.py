@@ -1,5 +1,6 @@
 """Real processes in a gloo group, kept alive between tests because importing torch is slow."""
 
+import gc
 import multiprocessing
 import sys
 import tempfile
@@ -11,13 +12,15 @@ from multiprocessing.connection import wait
 import cloudpickle
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torchvision"])
+# Imported once, which saves each forked process several seconds.
+_context.set_forkserver_preload(["pytest", "cloudpickle", "equipart.cli.hydra_main", "equipart.launch.sweep.start"])
 
 
 def _serve(rank, size, store, connection):
     import torch
     import torch.distributed as dist
 
+    gc.freeze()  # A full collection would walk, and so copy, all that was inherited.
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), size, rank)
     while message := connection.recv():
