@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 import sys
 
 import numpy as np
@@ -212,7 +213,9 @@ def test_a_jpeg_may_lack_its_end_marker_but_none_of_its_pixels(mode, options):
         assert np.array_equal(Decoder()(content[:-lost]), Decoder()(content))
     assert Decoder()(content[:-2], 80).shape == (60, 80, 3)
     at_a_restart = [len(content) - content.rindex(b"\xff\xd3")] if "restart_marker_rows" in options else []
-    for lost in (200, len(content) // 2, *at_a_restart):
+    tables = [found.start() for found in re.finditer(b"\xff\xc4", content)]  # One comes before each scan.
+    between_scans = [len(content) - start for start in tables[2:]] if "progressive" in options else []
+    for lost in (200, len(content) // 2, *at_a_restart, *between_scans):
         with pytest.raises(DataError, match="truncated"):
             Decoder()(content[:-lost])
 

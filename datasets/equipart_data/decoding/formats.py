@@ -47,6 +47,8 @@ _OTHER_IMAGES = re.compile(
 _MAX_PNG_METADATA_BYTES = 64 * 2**20
 _JPEG_END = b"\xff\xd9"
 _JPEG_FILLER = b"".join(bytes([*range(254, 0, -1), 0xFF, 0xD0 + n]) for n in range(8))  # data, and each restart marker
+# The header of the progressive scan that completes a band: coefficients up to 63, down to their lowest bit.
+_JPEG_LAST_SCAN = re.compile(rb"\xff\xda\x00\x08\x01(.).[\x01-\x3f]\x3f[\x00\x10]", re.DOTALL)
 # Maps the suffix of a 16-bit raw mode to that of the opposite byte order.
 _SWAPPED_BYTE_ORDER = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if np.little_endian else ";16L"}
 # The raw modes that Pillow loads as int32, though they hold something else.
@@ -150,15 +152,23 @@ def _open_another_way(picture: Picture, file: BinaryIO, error: OSError, max_pixe
         with suppress(MissingExtraError):  # Most such files are damaged, which no extra mends.
             return read_tiff(file, max_pixels, all_bands=all_bands)
     if file_format in ("JPEG", "MPO") and "truncated" in str(error):
-        # Some cameras write no end marker. That is all that is missing if made-up data before it changes no pixel.
-        # A progressive file that ends between two scans passes too: it is a whole picture, with less detail.
         file.seek(0)
-        jpeg = file.read().removesuffix(_JPEG_END[:1])
-        plain, padded = (io.BytesIO(jpeg + filler + _JPEG_END) for filler in (b"", _JPEG_FILLER))
-        with suppress(OSError):
-            if _open_with_pillow(plain).tobytes() == _open_with_pillow(padded).tobytes():
-                return _open_with_pillow(plain)
+        if whole := _open_without_end_marker(file.read()):
+            return whole
     raise error
+
+
+def _open_without_end_marker(jpeg: bytes) -> Image.Image | None:
+    """Some cameras write no end marker. None if more is missing, so that made-up data before it changes a pixel."""
+    jpeg = jpeg.removesuffix(_JPEG_END[:1])
+    plain, padded = (io.BytesIO(jpeg + filler + _JPEG_END) for filler in (b"", _JPEG_FILLER))
+    with suppress(OSError):
+        image = _open_with_pillow(plain)
+        # Made-up data changes nothing in a progressive file that ends between two scans, however blurred it is.
+        lacks_scans = image.info.get("progressive") and len(set(_JPEG_LAST_SCAN.findall(jpeg))) < len(image.getbands())
+        if not lacks_scans and image.tobytes() == _open_with_pillow(padded).tobytes():
+            return _open_with_pillow(plain)
+    return None
 
 
 def is_deep(image: Image.Image) -> bool:
