@@ -111,6 +111,18 @@ def test_passing_errors_are_retried_and_lasting_ones_are_named(s3, tmp_path, mon
     s3.failures = 0
 
 
+def test_ranges_are_read_side_by_side_from_a_back_end_that_blocks(monkeypatch):
+    both_asked = threading.Barrier(2)
+
+    def cat_file(self, path, start, end):
+        both_asked.wait(10)
+        return bytes(end - start)
+
+    monkeypatch.setattr(type(fsspec.filesystem("memory")), "cat_file", cat_file)
+    monkeypatch.setattr(storage, "FIRST_RETRY_SECONDS", 0)
+    assert storage.Storage("memory://set").read_ranges("a.tar", [(2**20, 2), (0, 1)]) == [bytes(2), bytes(1)]
+
+
 def test_a_changed_object_is_indexed_again(s3):
     for number in (0, 2):
         s3.files.put(str(s3.local / f"tar/shard-00{number}.tar"), "bucket/changing/a.tar")

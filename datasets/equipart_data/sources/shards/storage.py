@@ -20,6 +20,7 @@ from fsspec.utils import merge_offset_ranges
 
 from equipart_data.errors import DataError, MissingExtraError, describe
 from equipart_data.sources.credentials import VARIABLE, hide_credentials, with_credentials, without_credentials
+from equipart_data.threads import in_threads
 
 T = TypeVar("T")
 
@@ -160,21 +161,18 @@ class Storage:
             return [os.pread(file.fileno(), stop - start, start) for start, stop in zip(starts, stops, strict=True)]
 
     def _read_remote(self, name: str, starts: Sequence[int], stops: Sequence[int]) -> list[bytes]:
-        spans = list(zip(starts, stops, strict=True))
-        contents: dict[tuple[int, int], Any] = {span: b"" if span[0] == span[1] else None for span in spans}
+        """Not `cat_ranges`, which reads one by one from hf:// or sftp://, and a thousand at once from others."""
 
-        def read_missing(filesystem: Any, path: str) -> None:
-            missing = [span for span in spans if not isinstance(contents[span], bytes)]
-            replies = filesystem.cat_ranges([path] * len(missing), [a for a, _ in missing], [b for _, b in missing])
-            contents.update(zip(missing, replies, strict=True))
-            for reply in replies:
-                if isinstance(reply, BaseException):
-                    raise reply
+        def read(span: tuple[int, int]) -> bytes:
+            start, stop = span
+            if start >= stop:
+                return b""
+            content: bytes = self._request(name, lambda fs, path: fs.cat_file(path, start=start, end=stop))
+            if len(content) > stop - start:
+                raise StorageError(f"the server of {self.location(name)} does not send parts of files")
+            return content
 
-        self._request(name, read_missing)
-        if any(len(content) > stop - start for (start, stop), content in contents.items()):
-            raise StorageError(f"the server of {self.location(name)} does not send parts of files")
-        return list(contents.values())
+        return list(in_threads(read, list(zip(starts, stops, strict=True))))
 
     def _request(self, name: str, request: Callable[[Any, str], T], *, signed: bool = True) -> T:
         """Call `request` with fsspec's file system and path. Some back ends, such as HTTP's, never try again."""
