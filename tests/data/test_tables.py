@@ -48,10 +48,27 @@ def test_a_caption_may_have_lines_that_begin_like_rows(kaggle):
     assert contents(source) == {"train": {"007.jpg": "0", "a1.jpg": "1"}}
 
 
-@pytest.mark.parametrize("rows", ['a1,"0\nb2,1', 'a1,"0\nb2,"1"', 'a1.jpg,"0\nb2.png,nails of 2"'])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'a1,"0\nb2,1',
+        'a1,"0\nb2,"1"',
+        'a1.jpg,"0\nb2.png,nails of 2"',
+        'a1,"0\nb2,nails of 2"',
+        'a1.jpg,"0\nb2.png, 2"',
+        'a1.jpg,"0\nb2.png,(2)"',
+        '"a1.jpg,0\nb2.png,1"\n007.jpg,1',
+    ],
+)
 def test_an_open_quote_takes_in_no_row(kaggle, rows):
     with pytest.raises(DataError, match="line 2: a quote is left open"):
         kaggle(f"id,label\n{rows}")
+
+
+def test_an_open_quote_in_a_folders_metadata_is_reported(kaggle, tmp_path):
+    (tmp_path / "train/metadata.csv").write_text('file_name,label\na1.jpg,"cat\nb2.png, nails of 2"\n007.jpg,dog')
+    (note,) = open_source(tmp_path / "train").notes
+    assert "line 2: a quote is left open" in note
 
 
 def test_below_a_header_any_text_is_an_id(kaggle):

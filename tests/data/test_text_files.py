@@ -31,6 +31,14 @@ def test_a_few_names_are_read_as_excel_saved_them(tmp_path, code_page, names):
         assert read_columns(tmp_path / "names.csv", ["cluster", "name"]) == rows
 
 
+@pytest.mark.parametrize("code_page", NAMES)
+def test_a_few_names_are_read_among_many_ascii_lines(code_page):
+    names = max(NAMES[code_page], key=len)
+    rows = [f"img/{number}.jpg,{name}" for number, name in enumerate(["cat"] * 500 + names + ["dog"] * 1500)]
+    text = "\n".join(["path,label", *rows])
+    assert decode_text(text.encode(code_page), "a.csv") == text
+
+
 TOO_SHORT = [("cp1251", "Горы\n1,люди"), ("cp1251", "їжа"), ("cp1252", "öö"), ("cp932", "猫"), ("cp1252", "€5")]
 
 
@@ -110,7 +118,12 @@ def test_a_table_gives_the_named_columns(tmp_path, text):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "cannot be read"), (b"PK\3\4\0\0\0", "not a text file"), (b"id,score\na,1", "columns id, cluster")],
+    [
+        (None, "cannot be read"),
+        (b"PK\3\4\0\0\0", "not a text file"),
+        (b"a.jpg\0b.jpg\0", "not a text file"),
+        (b"id,score\na,1", "columns id, cluster"),
+    ],
 )
 def test_an_unreadable_table_says_why(tmp_path, content, message):
     if content is not None:

@@ -16,7 +16,7 @@ from equipart_data.decoding.decoder import Decoder
 from equipart_data.errors import DataError, describe
 from equipart_data.images import FileImages
 from equipart_data.sources.arrays import IMAGE_KEYS
-from equipart_data.sources.folder import KNOWN_SUFFIXES
+from equipart_data.sources.folder import has_image_suffix
 from equipart_data.sources.tables.columns import LABEL_TITLES, PATH_TITLES, VECTOR_TITLES, as_cell, find_title
 from equipart_data.sources.tables.path_list import FileFinder, finders
 from equipart_data.sources.tables.read import SAMPLE_SIZE
@@ -87,7 +87,7 @@ def _from_columns(path: Path, found: Columns) -> Embeddings:
     others = {key: values for key, values in columns.items() if key not in matrices and _is_column(values)}
     cells = {key: _as_cells(values) for key, values in others.items()}
     label_title = find_title(cells, (*LABEL_TITLES, "targets", "y"))
-    with_suffix = [key for key, values in cells.items() if _has_image_names(values)]
+    with_suffix = [key for key, values in cells.items() if any(map(has_image_suffix, values[:SAMPLE_SIZE]))]
     texts = [key for key, values in cells.items() if key != label_title and _are_names(values, len(matrix))]
     name_title = find_title(with_suffix or cells, PATH_TITLES) or next(iter(with_suffix + texts), None)
     for key in (name_title, label_title):
@@ -104,10 +104,6 @@ def _is_matrix(values: Any) -> bool:
 
 def _is_column(values: Any) -> bool:
     return isinstance(values, list) or (isinstance(values, np.ndarray) and values.ndim in (1, 2))
-
-
-def _has_image_names(cells: list[str]) -> bool:
-    return any(cell.lower().endswith(KNOWN_SUFFIXES) for cell in cells[:SAMPLE_SIZE])
 
 
 def _are_names(cells: list[str], count: int) -> bool:

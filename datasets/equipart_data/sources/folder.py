@@ -98,6 +98,11 @@ def _walk(root: Path, skipped: list[tuple[str, str]]) -> Iterator[tuple[str, os.
                 prefixes.appendleft(name + "/")
 
 
+def has_image_suffix(name: str) -> bool:
+    """Whether `name` ends as an image's does, in a format that is supported or not."""
+    return name.lower().endswith(KNOWN_SUFFIXES)
+
+
 def holds_image(location: str | Path) -> bool:
     """Whether `location` is a regular file that starts as an image does."""
     path = Path(location)

@@ -11,7 +11,7 @@ from equipart_data.decoding.levels import ValueRange
 from equipart_data.errors import DataError
 from equipart_data.images import FileImages
 from equipart_data.sources.arrays import array_files, load_arrays
-from equipart_data.sources.folder import KNOWN_SUFFIXES, holds_image, parse_suffixes, scan
+from equipart_data.sources.folder import has_image_suffix, holds_image, parse_suffixes, scan
 from equipart_data.sources.layout import infer_layout
 from equipart_data.sources.reading import cache_folder, prepare_reading
 from equipart_data.sources.shards.find import find_shards
@@ -127,7 +127,7 @@ def load_folder(
 def _is_table(path: Path) -> bool:
     if is_shard(path.name):
         return is_parquet(path.name) and is_plain_table(path)
-    return not path.name.lower().endswith(KNOWN_SUFFIXES) and not holds_image(path)
+    return not has_image_suffix(path.name) and not holds_image(path)
 
 
 def _file_source(found: FoundFiles, decoder: Decoder, labels: bool | None) -> Source:

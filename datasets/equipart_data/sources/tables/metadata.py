@@ -9,6 +9,7 @@ from typing import NamedTuple
 from equipart_data.errors import DataError
 from equipart_data.images import printable
 from equipart_data.labels import ClassNames, row_splits
+from equipart_data.sources.folder import has_image_suffix
 from equipart_data.sources.source import FoundFiles, LabelsBySplit
 from equipart_data.sources.tables.columns import LABEL_TITLES, find_column, find_title
 from equipart_data.sources.tables.read import cell_at, read_bytes, read_table, width_of
@@ -41,8 +42,10 @@ def metadata_cells(content: bytes, name: str) -> dict[str, Cells]:
     name_column, label_column, split_column = (
         find_column(header, titles) for titles in (_NAME_TITLES, LABEL_TITLES, ["split"])
     )
+    assert name_column is not None
     found = {}
     for row in table.rows(header_row + 1):
+        table.check_quotes(row, name_column, has_image_suffix)
         if label_column is not None or split_column is not None:
             table.check_width(row, width_of(header))
         listed = cell_at(row.cells, name_column).replace("\\", "/")

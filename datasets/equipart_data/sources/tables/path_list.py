@@ -16,7 +16,7 @@ from equipart_data.errors import DataError
 from equipart_data.images import printable
 from equipart_data.labels import ClassNames, fold_case, split_in_name, split_name
 from equipart_data.progress import progress
-from equipart_data.sources.folder import KNOWN_SUFFIXES, scan
+from equipart_data.sources.folder import KNOWN_SUFFIXES, has_image_suffix, scan
 from equipart_data.sources.source import FoundFiles, LabelsBySplit
 from equipart_data.sources.tables.columns import LABEL_TITLES, PATH_TITLES, TOTAL, choose_column, normalise_title
 from equipart_data.sources.tables.read import SEPARATORS, Row, Separator, cell_at, read_bytes, read_table, width_of
@@ -53,6 +53,8 @@ def read_path_list(path: Path, image_root: Path | None, image_column: str | None
     column = _choose_path_column(path, table.head, best, columns, image_column)
     header, start = _find_header(table.head, column)
     rows = list(table.rows(start))
+    for row in table.first_rows[:start] + rows:  # A stray quote can make the first rows look like titles.
+        table.check_quotes(row, column.number, finder.matches)
     split_column = header.index("split") if "split" in header else None
     label_column = _find_label_column(path, header, rows, {column.number, split_column}, labels)
     checks_width = label_column is not None and _count_filled(header) > 1
@@ -137,7 +139,7 @@ def _nearby_images(folder: Path) -> Iterator[str]:
     """Not all that lies below `folder`, which may be a home folder."""
     with suppress(OSError, DataError):
         for path in sorted(folder.iterdir()):
-            if _has_suffix(path.name):
+            if has_image_suffix(path.name):
                 yield path.name
             elif _IMAGE_FOLDER.search(path.name) and path.is_dir():
                 yield from (f"{path.name}/{name}" for name in scan(path)[0])
@@ -185,7 +187,7 @@ class _Column:
 
 def _count_files(finder: FileFinder, head: list[list[str]]) -> tuple[int, int]:
     """The number of rows that name an existing file, and the number that have a cell with an image's suffix."""
-    names = [list(filter(_has_suffix, cells)) for cells in head]
+    names = [list(filter(has_image_suffix, cells)) for cells in head]
     num_existing = sum(any(map(finder.matches, own or cells)) for own, cells in zip(names, head, strict=True))
     return num_existing, sum(map(bool, names))
 
@@ -280,12 +282,8 @@ def _group_by_split(entries: dict[str, tuple[str, str | None]]) -> LabelsBySplit
     return {"train": {name: class_name for members in splits.values() for name, class_name in members.items()}}
 
 
-def _has_suffix(name: str) -> bool:
-    return name.lower().endswith(KNOWN_SUFFIXES)
-
-
 def _looks_like_image(cell: str) -> bool:
-    return _has_suffix(cell) and not cell.startswith("# ")
+    return has_image_suffix(cell) and not cell.startswith("# ")
 
 
 def _count_filled(cells: list[str]) -> int:

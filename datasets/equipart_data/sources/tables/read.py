@@ -31,14 +31,9 @@ Separator = str | re.Pattern[str]
 SEPARATORS = ("\t", ",", ";", "|")
 SAMPLE_SIZE = 200  # A table's layout is found from this many lines or records.
 
-_CERTAIN_ENCODINGS = ("utf_8", "utf_16", "utf_32")  # Other text hardly fits the first, and the others have a mark.
-# The likely encodings, each with a handicap that is added to charset-normalizer's measure of noise. A few names are too
-# little for that measure alone, so valid Unicode always wins, and Western text wins a close call.
-_ENCODINGS = {
-    **dict.fromkeys(_CERTAIN_ENCODINGS, -100.0),
-    **{"cp1252": 0.0, "cp1251": 0.02, "cp932": 0.06},  # Excel's for Western, Cyrillic and Japanese text
-    **dict.fromkeys(("utf_16_le", "utf_16_be"), 100.0),  # Without a byte-order mark, nearly any bytes fit these.
-}
+# Excel's code pages for Western, Cyrillic and Japanese text, each with a handicap that is added to charset-normalizer's
+# measure of noise. A few names are too little for that measure alone, so Western text wins a close call.
+_CODE_PAGES = {"cp1252": 0.0, "cp1251": 0.005, "cp932": 0.06}
 _SHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".csv", ".tsv", ".txt")
 _RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 _KINDS_OF_CELL = (re.compile(r"\W*\d[\W\de]*"), re.compile(r"(?s).+\.[A-Za-z]\w{1,6}\W*"))  # a number, a file name
@@ -93,6 +88,16 @@ class Table:
                 f"there are more cells than titles, so {extra!r} is in no column. "
                 'Put a text that holds the separator in quotes, as "cats, black", or give the column a title',
             )
+
+    def check_quotes(self, row: Row, column: int, names_image: Callable[[str], object]) -> None:
+        """Refuses a cell of several lines if one of them is the row of an image, whose name is in `column`.
+
+        A second stray quote has then closed the first, which `rows` cannot always tell from the cells' form alone.
+        """
+        if isinstance(self.separator, str):
+            for line in (line for cell in row.cells for line in cell.split("\n")[1:]):
+                if names_image(cell_at(line.split(self.separator), column).strip()):
+                    raise self.error(row.line, _OPEN_QUOTE)
 
     def error(self, line: int, reason: str) -> DataError:
         return DataError(f"{self.name}, line {line}: {reason}")
@@ -179,23 +184,35 @@ def read_bytes(path: Path) -> bytes:
 
 def decode_text(content: bytes, name: str, *, expected: str = "a text file") -> str:
     r"""The text of the file `name`, with `\n` line ends. Warns if the encoding is a guess. Refuses a binary file."""
-    matches = from_bytes(content, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False)
-    doubts = {
-        encoding: _ENCODINGS[encoding] + match.chaos - match.multi_byte_usage
-        for match in matches
-        for encoding in match.could_be_from_charset
-        if "\0" not in str(match)
-    }
-    if not doubts:
+    try:
+        text = content.decode(json.detect_encoding(content))  # It knows every form of Unicode.
+    except UnicodeDecodeError:
+        text = None if b"\0" in content else _decode_code_page(content, name)
+    if text is None or "\0" in text:
         advice = " (save sheets as CSV UTF-8)" if name.lower().endswith(_SHEET_SUFFIXES) else ""
         raise DataError(f"{name} is not {expected}{advice}")
-    encoding = min(doubts, key=doubts.__getitem__)
-    if encoding not in _CERTAIN_ENCODINGS:
-        remedy = "If its letters come out wrong, save it as UTF-8 (CSV UTF-8)"
-        warnings.warn(f"{name} is not UTF-8, and was read as {encoding} text. {remedy}", stacklevel=1)
     # Python's csv writes \r\r\n on Windows, joined files have byte-order marks inside, and `copy` appends Ctrl-Z.
-    text = content.decode(encoding).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     return text.replace("\ufeff", "").rstrip("\x1a")
+
+
+def _decode_code_page(content: bytes, name: str) -> str | None:
+    """The text in the likeliest of `_CODE_PAGES`, with a warning. None if it is in none of them."""
+    header, *lines = content.splitlines()
+    # ASCII lines are the same in each code page, and in a long table they would drown the few that tell.
+    telling = b"\n".join([header, *(line for line in lines if not line.isascii())])
+    matches = from_bytes(telling, cp_isolation=list(_CODE_PAGES), threshold=math.inf, preemptive_behaviour=False)
+    doubts = {
+        page: _CODE_PAGES[page] + match.chaos - match.multi_byte_usage
+        for match in matches
+        for page in match.could_be_from_charset
+    }
+    if not doubts:
+        return None
+    page = min(doubts, key=doubts.__getitem__)
+    remedy = "If its letters come out wrong, save it as UTF-8 (CSV UTF-8)"
+    warnings.warn(f"{name} is not UTF-8, and was read as {page} text. {remedy}", stacklevel=1)
+    return content.decode(page)
 
 
 def _split(
