@@ -13,7 +13,7 @@ import torch
 
 from equipart.errors import InputError
 from equipart.storage import tensor_file
-from equipart.storage.files import atomic, write_text
+from equipart.storage.files import atomic, write_json, write_text
 from equipart.storage.result_folder import ResultFolder
 from equipart.storage.tensor_file import DamagedFile, load_tensors, save_tensors
 
@@ -114,6 +114,20 @@ def test_a_damaged_manifest_loses_no_file(tmp_path):
     os.truncate(tmp_path / ".equipart/manifest.json", 30)
     folder.write_text("a.csv", "new")
     assert visible(tmp_path) == {"a.csv": "new", "a.kept-1.csv": "old"} and folder.is_own("a.csv")
+
+
+def test_without_a_manifest_only_the_summarys_writer_takes_over_the_config(tmp_path):
+    """A config that counts as ours is not compared with the checkpoint's, and `eval` has not repaired it."""
+    record = {"version": 2, "status": "stopped", "step": 1, "config": {}}
+    for name in ("summary.json", "eval.json", "job.json"):
+        write_json(tmp_path / name, record)
+    (tmp_path / "config.yaml").write_text("cut sh")
+    folder = ResultFolder(tmp_path)
+    folder.write_json("eval.json", record)
+    folder.write_json("job.json", record)
+    assert not folder.is_own("config.yaml")
+    folder.write_json("summary.json", record)
+    assert folder.is_own("config.yaml") and not list(tmp_path.glob("*.kept-*"))
 
 
 def test_a_folder_has_one_live_job_and_someones_staging_folder_is_left_alone(tmp_path):

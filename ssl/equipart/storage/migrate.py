@@ -41,23 +41,24 @@ def read_format_1_checksums(folder: Path) -> dict[str, list[str]]:
     return {path.stem: path.read_text(encoding="ascii", errors="replace").split() for path in records}
 
 
-def first_manifest(folder: Path) -> dict[str, list[str]]:
-    """The checksums to begin a manifest with. The first release kept none, so infer which files are ours.
+def infer_checksums(folder: Path, name: str) -> dict[str, list[str]]:
+    """For a command that is about to write `name`, of which there is no checksum: those of the files that must be ours.
 
-    Tables and the report are left out, since they may have been edited. It also serves a folder whose manifest is lost.
+    The first release kept none, and a copy may have lost them. Only the job that replaces the summary may take over the
+    files beside it, since it has checked them. Tables and the report are left out, as they may have been edited.
     """
-    recorded = read_format_1_checksums(folder)
-    telling_keys = {"summary.json": "status", "job.json": "config", "eval.json": "step"}
-    names = [name for name, key in telling_keys.items() if key in _read_json(folder / name)]
-    if "summary.json" in names:
-        names += [name for name in _TENSOR_FILES if _is_our_tensor_file(folder / name)]
-        summary = _read_json(folder / "summary.json")
-        if summary.get("kind") != "clusters":
+    telling_key = {"summary.json": "status", "job.json": "config", "eval.json": "step"}.get(name)
+    record = _read_json(folder / name) if telling_key else {}
+    if telling_key not in record:
+        return {}
+    names = [name]
+    if name == "summary.json":
+        names += [each for each in _TENSOR_FILES if _is_our_tensor_file(folder / each)]
+        if record.get("kind") != "clusters":
             names.append("config.yaml")
-        elif summary.get("encoder") and _read_keyed_embeddings(folder / "embeddings.npy"):
+        elif record.get("encoder") and _read_keyed_embeddings(folder / "embeddings.npy"):
             names.append("embeddings.npy")
-    unrecorded = [name for name in names if name not in recorded and (folder / name).is_file()]
-    return recorded | {name: [checksum(folder / name)] for name in unrecorded}
+    return {each: [checksum(folder / each)] for each in names if (folder / each).is_file()}
 
 
 def _read_json(path: Path) -> Record:

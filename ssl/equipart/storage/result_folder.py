@@ -35,8 +35,6 @@ _RESULTS = "results"  # the label of the set that a run or `cluster` writes
 _RUN_RESULTS = ("clusters.csv", "skipped.csv", "duplicates.csv", MODEL_FILE, ENCODER_FILE)
 _OPTIONAL_RUN_RESULTS = ("report.html", "outliers.csv")
 
-Checksums = dict[str, list[str]]  # by a file's name: those of the versions that we wrote
-
 
 class ResultFolder:
     """The folder at `path`, which need not exist yet. Reading it writes nothing, unless a move was cut short.
@@ -146,23 +144,22 @@ class ResultFolder:
 
     def _record(self, new_files: Mapping[str, Path]) -> None:
         """Note in the manifest that these files are about to take these names."""
-        checksums = self._read_manifest() or migrate.first_manifest(self.path)
+        checksums = self._checksums()
+        for name in new_files.keys() - checksums.keys():
+            checksums = migrate.infer_checksums(self.path, name) | checksums
         for name, path in new_files.items():
             current = checksum(self.path / name) if (self.path / name).is_file() else None
             is_ours = current in checksums.get(name, [])
             checksums[name] = [checksum(path), current] if current and is_ours else [checksum(path)]
         write_json(self._private / _MANIFEST_FILE, {"version": FORMAT_VERSION, "checksums": checksums})
 
-    def _checksums(self) -> Checksums:
-        return self._read_manifest() or migrate.read_format_1_checksums(self.path)
-
-    def _read_manifest(self) -> Checksums:
-        """Empty if it is missing or damaged. The worst that follows is that a file of ours is kept."""
-        try:
+    def _checksums(self) -> dict[str, list[str]]:
+        """By a file's name, those of the versions that we wrote. Without them, a file of ours is at worst kept."""
+        with suppress(UnusableRecord, NotADirectoryError):
             checksums = read_record(self._private / _MANIFEST_FILE).get("checksums")
-        except (UnusableRecord, NotADirectoryError):
-            return {}
-        return checksums if isinstance(checksums, dict) else {}
+            if isinstance(checksums, dict):
+                return checksums
+        return migrate.read_format_1_checksums(self.path)
 
     @contextmanager
     def _exclusively(self) -> Iterator[None]:
