@@ -47,6 +47,11 @@ def check_stored_encoder(name: str, options: Mapping[str, Any], folder: Path | N
     library, _, path = name.partition(":")
     if library == "class":
         _check_stored_module(path, folder)
+    check_encoder_options(name, options, folder)
+
+
+def check_encoder_options(name: str, options: Mapping[str, Any], folder: Path | None) -> None:
+    """Refuse `options` from `folder` that would make the encoder `name` run other code."""
     check_nested_targets(dict(options), folder)
     for key, value in walk(dict(options)):
         if _may_run_code(key, value, folder) and not _is_trusted(key):
