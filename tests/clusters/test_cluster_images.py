@@ -31,7 +31,8 @@ def spoil(photos):
 
 
 def results(out):
-    return {name: data for name, data in contents(out).items() if name.parts[0] != "embedding_store"}
+    caches = ("embedding_store/", ".equipart/images-")
+    return {name: data for name, data in contents(out).items() if not str(name).startswith(caches)}
 
 
 def test_every_image_ends_in_a_cluster_or_is_skipped_with_a_reason(photos, encoder, tmp_path):

@@ -5,6 +5,8 @@ from cluster_cases import assert_same_table, assigned, pattern, planted, table
 from PIL import Image
 
 from equipart.clusters import cluster, export, predict
+from equipart.clusters.inputs import open_inputs, resolve_source
+from equipart.clusters.model import reading_options
 from equipart.errors import InputError
 
 
@@ -62,3 +64,13 @@ def test_what_is_no_source_is_refused(source, cause, tmp_path):
     with pytest.raises(InputError, match=f"the source must be .*{cause}"):
         cluster(source, 1, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("bands", [2, 3, 5])
+def test_arrays_of_several_types_or_sizes_keep_their_bands_as_one_array_does(bands):
+    image = np.random.default_rng(0).integers(0, 256, (16, 16, bands), np.uint8)
+    for other in (image, image / 255, image[:12]):
+        images = open_inputs(resolve_source([image, other]), {}).images["train"]
+        assert images.channels == bands
+        assert ("bands" in reading_options(images)) == (bands != 3)  # RGB keeps a published encoder's normalisation.
+    assert open_inputs(resolve_source([image, image / 255]), {"bands": [1]}).images["train"].channels == 1

@@ -61,6 +61,7 @@ def test_other_images_and_settings_are_named_and_the_earlier_embeddings_kept(pho
     }
     output = capsys.readouterr().out
     assert "precision is now bf16; in the earlier results it was fp32" in output
+    assert "MB of embeddings of other images or settings" in output
     assert len(np.load(out / "embeddings.npy")) == 8
 
     cluster(photos, 3, out, background="auto")
@@ -232,4 +233,5 @@ def test_within_refuses_ids_that_now_mean_other_rows(tmp_path):
 def test_within_takes_unchanged_shards_of_a_store_whichever_job_was_fresh(first, second, encoder, tmp_path):
     shard = pack(write_bitmaps(tmp_path / "photos", {number: number % 2 for number in range(20)}), tmp_path / "a.tar")
     cluster(f"file://{shard}", 2, tmp_path / "out", encoder=encoder, fresh=first)
+    shutil.rmtree(tmp_path / "out/embedding_store")  # as the manual allows
     assert cluster(None, 2, tmp_path / "part", within=f"{tmp_path}/out:0", fresh=second)["images"] == 10

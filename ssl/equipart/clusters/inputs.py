@@ -14,6 +14,7 @@ from equipart.common.console import say
 from equipart.distributed import on_rank0
 from equipart.distributed.sources import load_source
 from equipart.errors import InputError
+from equipart.models.layers import RGB_OR_GREY
 from equipart_data import DataError, FileImages, Images, Source, open_source
 from equipart_data.decoding.decoder import Decoder
 from equipart_data.ids import ChainedIds
@@ -107,6 +108,7 @@ class InMemory:
 
     content: Any  # embeddings [N, D], or images in any form that `as_source` takes
     are_named_files: bool = False  # whether `content` is a list of paths, to serve as the ids
+    defaults: dict[str, Any] = field(default_factory=dict)  # for the options of `open_source`
 
     def __str__(self) -> str:
         return "the list of paths" if self.are_named_files else "the array"
@@ -129,7 +131,9 @@ def resolve_source(source: SourceArgument) -> str | Path | InMemory:
         # Stacking takes one shape, and would lose the white of each type.
         kinds = {(item.shape, item.dtype) for item in items if is_array(item) and item.ndim > 1}
         if len(kinds) > 1 or any(isinstance(item, Image.Image) for item in items):
-            return InMemory(items)
+            # Items are read like files, which show three bands. But arrays keep all of theirs, as they do when stacked.
+            has_bands = any(len(shape) == 3 and {shape[0], shape[2]}.isdisjoint(RGB_OR_GREY) for shape, _ in kinds)
+            return InMemory(items, defaults={"bands": "all"} if has_bands else {})
         content = [item[..., None] if is_array(item) and item.ndim == 2 else item for item in items]
 
     wanted = "the source must be a path, a list of paths, embeddings [rows, 2 or more dimensions] or an array of images"
@@ -156,7 +160,7 @@ def open_inputs(
         if isinstance(origin.content, np.ndarray) and origin.content.ndim == 2:
             return _from_embeddings(Path(str(origin)), Embeddings(origin.content), options)
         open_images = files_source if origin.are_named_files else as_source
-        return Inputs.from_source(load_source(lambda: open_images(origin.content, **options)))
+        return Inputs.from_source(load_source(lambda: open_images(origin.content, **{**origin.defaults, **options})))
     if isinstance(origin, Path):
         try:
             embeddings = read_embeddings(origin)

@@ -31,6 +31,7 @@ from equipart.models import Encoder
 from equipart.storage.files import append_whole, atomic
 from equipart.storage.migrate import read_format_1_embeddings
 from equipart.storage.records import read_summary
+from equipart.storage.result_folder import PRIVATE_FOLDER
 from equipart.storage.tensor_file import load_tensors, save_tensors
 from equipart_data.decoding.decoder import decoder_options
 from equipart_data.identity import Manifest, hash64, look_up
@@ -54,7 +55,9 @@ def identify(inputs: Inputs, folder: Path, out: Path, *, fresh: bool) -> Identit
     else:
         by_split = []
         for position, images in enumerate(inputs.images.values()):
-            name = f"{STORE_FOLDER}/manifest-{position}.safetensors"
+            # Not in the store, which users may delete: the manifest decides whether a remote image is known by its
+            # bytes or by its stamp, and so whether the history recognises it.
+            name = f"{PRIVATE_FOLDER}/images-{position}.safetensors"
             manifest = images.full_manifest(_load_manifest(folder / name), fresh=fresh)
             _save_manifest(out / name, manifest)
             by_split.append(manifest.contents)
@@ -178,7 +181,8 @@ def open_store(
     for store in sorted(stores.values(), key=lambda store: store.precision != latest):
         if lender is not None:
             lent = replace(store, folder=lender)
-            store.copy_missing(keys[wanted], lent.read()["features"], lent.find(keys[wanted]))
+            positions = lent.find(keys[wanted])  # before it is mapped, since a job there may be appending
+            store.copy_missing(keys[wanted], lent.read()["features"], positions)
         if store.holds(keys[wanted]).any():
             return store
     return stores[precisions[0]]
@@ -219,11 +223,20 @@ def embed_missing(
     is_found = positions >= 0
     if is_found.sum() + len(failures) < len(rows):
         raise InputError(f"embeddings in {store.folder} were damaged while this job ran; repeat the command")
+    on_rank0(_announce_unused, store, int(is_found.sum()))
     records = store.read()
     is_visible = generalized_all_gather(bool(len(records) > positions.max(initial=-1)))
     if not all(is_visible):
         raise InputError(f"rank {is_visible.index(False)} cannot see {store.path}; all ranks must share --out")
     return StoredFeatures(records["features"], positions[is_found], rows[is_found], sorted(failures))
+
+
+def _announce_unused(store: EmbeddingStore, num_used: int) -> None:
+    """Nothing is ever pruned, so say when most of the store's space serves other images or settings."""
+    used = num_used * store.record_type.itemsize
+    unused = sum(path.stat().st_size for path in store.path.parent.glob("*.bin")) - used
+    if unused > used:
+        say(f"{store.path.parent} also keeps {unused / 1e6:,.1f} MB of embeddings of other images or settings")
 
 
 def write_embeddings(features: StoredFeatures, folder: Path, staging: Path) -> None:
