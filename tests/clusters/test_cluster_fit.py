@@ -70,7 +70,7 @@ def test_diffusion_helps_on_digits_of_very_different_counts(monkeypatch):
         return cluster_scores(Clusterer(10, 0).fit_predict(digits.data[rows]), digits.target[rows])["acc"]
 
     diffused = np.mean([accuracy(seed) for seed in range(5, 10)])
-    monkeypatch.setattr(fitter, "best_clusters", lambda points, clusters, k, **_: clusters)
+    monkeypatch.setattr(fitter, "improve_clusters", lambda points, clusters, k, **_: clusters)
     assert diffused > np.mean([accuracy(seed) for seed in range(5, 10)]) + 0.03
 
 

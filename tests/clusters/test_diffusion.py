@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from equipart.assign import spherical_kmeans
 from equipart.clusters.fit import candidates, graph
 from equipart.clusters.fit.graph import Diffusion, nearest_neighbours
-from equipart.clusters.fit.spaces import fit_projection, with_memberships
+from equipart.clusters.fit.spaces import add_memberships, fit_projection
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def test_kmeans_keeps_the_clusters_whose_memberships_are_in_the_projection(digit
         return (spherical_kmeans(embeddings, 3, 20, init=means)[1] == clusters).float().mean()
 
     projection = fit_projection(points)
-    assert kept(with_memberships(projection, points, clusters, 3)) > kept(projection) + 0.03
+    assert kept(add_memberships(projection, points, clusters, 3)) > kept(projection) + 0.03
 
 
 def test_a_low_exponent_keeps_a_large_group_whole():

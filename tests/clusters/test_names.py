@@ -42,14 +42,14 @@ def test_predict_merges_and_names_and_keeps_its_columns(photos, out, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*is not UTF-8")
 def test_names_are_read_as_spreadsheets_save_them(content, tmp_path):
     (tmp_path / "names.csv").write_bytes(content)
-    assert read_names(tmp_path).by_cluster == {0: "Caf\u00e9"}
+    assert read_names(tmp_path) == {0: "Caf\u00e9"}
 
 
 @pytest.mark.parametrize(("name", "encoding"), [("кошки", "cp1251"), ("ひまわり", "cp932")])
 def test_names_are_read_in_excels_code_pages(name, encoding, tmp_path):
     (tmp_path / "names.csv").write_bytes(f"cluster,name\r\n0,{name}\r\n".encode(encoding))
     with pytest.warns(UserWarning, match=f"read as {encoding}"):
-        assert read_names(tmp_path).by_cluster == {0: name}
+        assert read_names(tmp_path) == {0: name}
 
 
 @pytest.mark.parametrize(

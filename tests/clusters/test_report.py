@@ -179,7 +179,7 @@ def test_names_are_typed_merged_kept_and_saved(awkward, visit, tmp_path):
     with page.expect_download() as download:
         page.click("#save-names")
     download.value.save_as(tmp_path / download.value.suggested_filename)
-    assert read_names(tmp_path).by_cluster == {1: name, 2: name}
+    assert read_names(tmp_path) == {1: name, 2: name}
     assert "\n1,\"'=" in (tmp_path / "names.csv").read_text()
 
 

@@ -229,10 +229,6 @@ def load_without_encoder(folder: Path) -> ClusterModel:
     return ClusterModel._restore(None, tensors, header)
 
 
-def point_model(points: PointCentres) -> ClusterModel:
-    return ClusterModel(None, None, points.lift(points.centres), points=points)
-
-
 def unfitted_model(
     encoder: Encoder | None, head: Head | None, projection: Head | None = None, blend: Blend | None = None
 ) -> ClusterModel:

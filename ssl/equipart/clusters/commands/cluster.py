@@ -120,7 +120,7 @@ def cluster(
     with watched_job(device) as torch_device, torch.no_grad():
         job = _open(options, torch_device)
         with lock_output_folder(options.out, embeds=job.inputs.matrix is None) as folder:
-            on_rank0(read_names, options.out)  # Refuse an unreadable names.csv now: later, its numbers are outdated.
+            on_rank0(read_names, options.out)  # Refuse a broken names.csv now, while its numbers still hold.
             embedded = _embed(job)
             model, choice, history = _fit(job, embedded)
             result = _assign(job, embedded, model)
@@ -178,7 +178,7 @@ def _embed(job: _Job) -> _Embedded:
     options, inputs, parent = job.options, job.inputs, job.parent
     out = options.out
     networks = job.encoders.build(inputs, use_head=options.head).to(job.device)
-    if parent is not None:  # Its images are told apart as they were then, whatever --fresh says.
+    if parent is not None:  # Compare its images by the parent's own manifests, even with --fresh.
         identities = on_rank0(identify, inputs, parent.folder, out, fresh=False)
         on_rank0(parent.check_unchanged, inputs, identities.keys)
     if parent is None or options.fresh:
@@ -187,7 +187,7 @@ def _embed(job: _Job) -> _Embedded:
     store = None
     if networks.encoder is not None:
         lender = parent.folder if parent else None
-        precisions = _acceptable_precisions(options.precision, job.device)
+        precisions = _list_precisions(options.precision, job.device)
         store = on_rank0(open_store, out, lender, networks, inputs, identities.keys, precisions, fresh=options.fresh)
     settings = {
         "source": None if isinstance(job.source, InMemory) else absolute(job.source),
@@ -259,14 +259,14 @@ def _write(
         if job.inputs.matrix is None:
             write_embeddings(embedded.features, out, staging)
         names = carry_names(result, history, embedded.identities, out, staging)
-        facts = _facts(result.model)
+        facts = _list_facts(result.model)
         write_results(result, staging, title=title, facts=facts, scores=result.scores, choice=choice, names=names)
         write_json(staging / SUMMARY_FILE, summary)
     _print_outcome(result, choice, out)
     return read_summary(out)
 
 
-def _acceptable_precisions(requested: PrecisionName | None, device: torch.device) -> list[PrecisionName]:
+def _list_precisions(requested: PrecisionName | None, device: torch.device) -> list[PrecisionName]:
     """The precisions whose stored embeddings may be reused. The first is for new ones."""
     if requested not in (None, "auto"):
         return [requested]
@@ -277,7 +277,7 @@ def _acceptable_precisions(requested: PrecisionName | None, device: torch.device
     return [fastest, "fp32", "bf16", "fp16"]
 
 
-def _facts(model: ClusterModel) -> dict[str, str]:
+def _list_facts(model: ClusterModel) -> dict[str, str]:
     facts = {"Encoder": model.encoder.name} if model.encoder else {}
     facts["Method"] = "k-means" if model.projection is None else "neighbour projection, then k-means"
     if model.points is not None:

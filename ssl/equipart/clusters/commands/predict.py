@@ -185,7 +185,7 @@ def _tabulate(result: Result, names: Names, defects: dict[int, str]) -> _Columns
         "id": result.ids,
         "cluster": clusters,
         "score": found.scores.tolist(),
-        "name": [names.by_cluster.get(cluster) for cluster in clusters],
+        "name": [names.get(cluster) for cluster in clusters],
         "outlier_score": found.outlier_scores.tolist() if outliers else unknown,
         "is_outlier": outliers.marks(found.outlier_scores, defects).tolist() if outliers else unknown,
     }

@@ -87,7 +87,10 @@ def refit(
     is_known: np.ndarray,
     settings: dict[str, Any],
 ) -> ClusterModel:
-    """`k` clusters that keep the numbers of the `earlier` ones, which had the images that are known [N]. Collective."""
+    """Fit `k` clusters that keep the numbers of the `earlier` ones. Collective.
+
+    `is_known` [N] tells the training images that were in the earlier results.
+    """
     fitted = {key: settings.get(key) for key in _FEATURE_SETTINGS}
     fitted |= {"method": options.method, "seed": options.seed, "checksum": on_rank0(_checksum, train)}
     if earlier is None:
@@ -113,7 +116,7 @@ def _find_obstacle(
         return "K has changed"
     if (earlier.points is not None) != options.is_euclidean:
         return "the metric has changed"
-    if (earlier.fitted.get("method", "auto"), earlier.fitted.get("seed")) != (options.method, options.seed):
+    if (earlier.fitted.get("method"), earlier.fitted.get("seed")) != (options.method, options.seed):
         return "--method or --seed has changed"
     if not is_known.any():
         return "the data is new, and may be unlike what they were fitted to"

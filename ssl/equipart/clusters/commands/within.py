@@ -95,6 +95,6 @@ def _find_clusters(label: str, names: Names, k: int, folder: Path) -> set[int]:
         return set(np.flatnonzero(merged == merged[int(label)]).tolist())
     if numbers := names.clusters_of(label):
         return set(numbers)
-    known = sorted(set(names.by_cluster.values()))[:_LISTED_NAMES]
+    known = sorted(set(names.values()))[:_LISTED_NAMES]
     hint = f", with names such as {', '.join(map(repr, known))}" if known else ""
     raise InputError(f"{folder} has no cluster {label!r}; its clusters are 0 to {k - 1}{hint}")

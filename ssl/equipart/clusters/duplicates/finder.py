@@ -15,8 +15,9 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torch.nn import functional as F
 
-from equipart.clusters.duplicates.matcher import DEFECTS, Matcher, Signatures, read_signatures
-from equipart.clusters.duplicates.neighbours import ORDINARY_RANK, all_nearest, close_pairs, nearest, spread
+from equipart.clusters.duplicates.matcher import Matcher
+from equipart.clusters.duplicates.neighbours import ORDINARY_RANK, all_nearest, close_pairs, map_over_ranks, nearest
+from equipart.clusters.duplicates.signatures import DEFECTS, Signatures, read_signatures
 from equipart.clusters.inputs import Inputs
 from equipart.distributed import broadcast, broadcast_object, get_global_gloo_group, get_rank, get_world_size
 
@@ -56,7 +57,7 @@ class Duplicates:
     @cached_property
     def group_of(self) -> np.ndarray:
         """[count]: each image's group, or -1. Group 0 is the largest."""
-        component = _components(self.pairs, self.count)
+        component = _label_components(self.pairs, self.count)
         sizes = np.bincount(component)
         numbers = np.argsort(np.argsort(-sizes, kind="stable"))
         return np.where(sizes > 1, numbers, -1)[component]
@@ -89,44 +90,44 @@ def find_duplicates(inputs: Inputs, rows: np.ndarray, features: Tensor, threshol
         pairs, similarities = _link_equal(rows)
     elif has_pixels:
         compare = _compare_all if len(rows) <= MAX_READ_IN_FULL else _compare_close
-        (pairs, similarities), defects = compare(inputs, rows, _shared_points(features))
+        (pairs, similarities), defects = compare(inputs, rows, _broadcast_points(features))
     elif inputs.matrix is not None and inputs.matrix.shape[1] <= _MAX_POINT_DIM:
         pairs, similarities = _link_equal(inputs.matrix[rows])
     else:
-        close, ratios = close_pairs(_shared_points(features), _EDGES_PER_EMBEDDING, 1 - threshold + _ROUNDING)
+        close, ratios = close_pairs(_broadcast_points(features), _EDGES_PER_EMBEDDING, 1 - threshold + _ROUNDING)
         pairs, similarities = close.numpy(), 1 - ratios.numpy()
 
     similarities = similarities.astype(float).round(_DECIMALS)
     kept = np.flatnonzero(similarities >= threshold)
     kept = kept[np.argsort(-similarities[kept], kind="stable")]
-    pairs, first = _distinct(pairs[kept])
-    return Duplicates(len(rows), pairs, similarities[kept[first]], threshold, has_pixels, _by_index(defects))
+    pairs, first = _drop_repeats(pairs[kept])
+    return Duplicates(len(rows), pairs, similarities[kept[first]], threshold, has_pixels, _name_defects(defects))
 
 
 def find_defects(inputs: Inputs, rows: np.ndarray) -> dict[int, str]:
-    """Those of `find_duplicates` alone, by their indices into the `rows` [N] that rank 0 has. Collective."""
+    """The blank and noisy images, by their indices into the `rows` [N] that rank 0 has. Collective."""
     rows = broadcast_object(rows)
     if not _has_pixels(inputs) or not len(rows):
         return {}
-    parts = spread(lambda part: read_signatures(inputs, part).defects, _tasks(rows), "batch of images")
-    return _by_index(np.concatenate(parts))
+    parts = map_over_ranks(lambda part: read_signatures(inputs, part).defects, _split_rows(rows), "batch of images")
+    return _name_defects(np.concatenate(parts))
 
 
 def _has_pixels(inputs: Inputs) -> bool:
     return bool(inputs.images) and min(inputs.images["train"].size or [_MIN_SIDE]) >= _MIN_SIDE
 
 
-def _by_index(defects: np.ndarray) -> dict[int, str]:
+def _name_defects(defects: np.ndarray) -> dict[int, str]:
     return {index: DEFECTS[defects[index]] for index in np.flatnonzero(defects).tolist()}
 
 
-def _tasks(rows: np.ndarray) -> list[np.ndarray]:
+def _split_rows(rows: np.ndarray) -> list[np.ndarray]:
     """Parts of `rows` [N], equally many for each rank."""
     world_size = get_world_size()
     return np.array_split(rows, world_size * math.ceil(len(rows) / _IMAGES_PER_TASK / world_size))
 
 
-def _shared_points(features: Tensor) -> Tensor:
+def _broadcast_points(features: Tensor) -> Tensor:
     """Rank 0's `features` [N, D], centred and of unit length, on every rank."""
     shape = broadcast_object(features.shape)
     if get_rank() == 0:
@@ -141,7 +142,7 @@ def _shared_points(features: Tensor) -> Tensor:
 
 def _compare_all(inputs: Inputs, rows: np.ndarray, points: Tensor) -> tuple[_Links, np.ndarray]:
     """Read every image, since an encoder may put a thumbnail far from its original. Also returns the defects [N]."""
-    parts = spread(partial(read_signatures, inputs), _tasks(rows), "batch of images")
+    parts = map_over_ranks(partial(read_signatures, inputs), _split_rows(rows), "batch of images")
     signatures = Signatures(*map(np.concatenate, zip(*parts, strict=True)))
 
     # One of each set of equal images is enough, and the others would crowd its neighbours out.
@@ -154,19 +155,19 @@ def _compare_all(inputs: Inputs, rows: np.ndarray, points: Tensor) -> tuple[_Lin
     distances, by_pixels = all_nearest(matcher.descriptors(), ORDINARY_RANK)
     ends = torch.cat([by_embedding, by_pixels[:, :_CANDIDATES_BY_PIXELS]], 1).numpy()
     starts = np.arange(len(ends)).repeat(ends.shape[1])
-    pairs, _ = _distinct(np.stack([starts, ends.ravel()], 1))
+    pairs, _ = _drop_repeats(np.stack([starts, ends.ravel()], 1))
 
     tasks = torch.from_numpy(pairs).split(_PAIRS_PER_TASK)
-    correlations = torch.cat(spread(matcher.correlate, tasks, "batch of pairs"))
-    return _join([equal, (distinct[pairs], _similarities(correlations, pairs, distances))]), signatures.defects
+    correlations = torch.cat(map_over_ranks(matcher.correlate, tasks, "batch of pairs"))
+    return _join_links([equal, (distinct[pairs], _to_similarities(correlations, pairs, distances))]), signatures.defects
 
 
 def _compare_close(inputs: Inputs, rows: np.ndarray, points: Tensor) -> tuple[_Links, np.ndarray]:
     """Read only the images whose embeddings are close. Also returns the defects [N] among those."""
     close, _ = close_pairs(points, _CANDIDATES_AMONG_MANY, _MAX_CANDIDATE_RATIO)
-    candidates, _ = _distinct(close.numpy())
+    candidates, _ = _drop_repeats(close.numpy())
     # A group's pairs stay together, so that most images are read once.
-    candidates = candidates[_components(candidates, len(rows))[candidates[:, 0]].argsort(kind="stable")]
+    candidates = candidates[_label_components(candidates, len(rows))[candidates[:, 0]].argsort(kind="stable")]
 
     def compare(batch: np.ndarray) -> tuple[_Links, np.ndarray, np.ndarray]:
         members, pairs = np.unique(batch, return_inverse=True)
@@ -178,19 +179,19 @@ def _compare_close(inputs: Inputs, rows: np.ndarray, points: Tensor) -> tuple[_L
         correlations = torch.ones(len(pairs))
         for chunk in torch.from_numpy(np.flatnonzero(differs)).split(_PAIRS_PER_TASK):
             correlations[chunk] = matcher.correlate(torch.from_numpy(pairs)[chunk])
-        return (batch, _similarities(correlations, pairs, distances)), members, signatures.defects
+        return (batch, _to_similarities(correlations, pairs, distances)), members, signatures.defects
 
     size = _IMAGES_PER_TASK // 2
     tasks = [candidates[start : start + size] for start in range(0, len(candidates), size)]
     defects = np.zeros(len(rows), np.uint8)
     links = []
-    for batch_links, members, batch_defects in spread(compare, tasks, "batch of pairs"):
+    for batch_links, members, batch_defects in map_over_ranks(compare, tasks, "batch of pairs"):
         links.append(batch_links)
         defects[members] = batch_defects
-    return _join(links), defects
+    return _join_links(links), defects
 
 
-def _similarities(correlations: Tensor, pairs: np.ndarray, distances: Tensor) -> np.ndarray:
+def _to_similarities(correlations: Tensor, pairs: np.ndarray, distances: Tensor) -> np.ndarray:
     """[P], from the `correlations` [P] of `pairs` [P, 2], and each descriptor's `distances` [N, 12] to its nearest."""
     ordinary = distances[:, -1]
     if distances.shape[1] < ORDINARY_RANK:
@@ -208,19 +209,19 @@ def _link_equal(values: np.ndarray) -> _Links:
     return pairs, np.ones(len(pairs))
 
 
-def _join(links: list[_Links]) -> _Links:
+def _join_links(links: list[_Links]) -> _Links:
     pairs = np.concatenate([np.empty((0, 2), int), *(pairs for pairs, _ in links)])
     return pairs, np.concatenate([np.empty(0), *(similarities for _, similarities in links)])
 
 
-def _distinct(pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _drop_repeats(pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sorted `pairs` [P, 2] without repeats and with the lower index first, and where each first occurs."""
     pairs = np.sort(pairs, axis=1)
     _, first = np.unique(pairs[:, 0] << 32 | pairs[:, 1], return_index=True)
     return pairs[first], first
 
 
-def _components(pairs: np.ndarray, count: int) -> np.ndarray:
+def _label_components(pairs: np.ndarray, count: int) -> np.ndarray:
     """The connected component [count] of each node, in the graph with the edges `pairs` [P, 2]."""
     graph = coo_array((np.ones(len(pairs)), (pairs[:, 0], pairs[:, 1])), (count, count))
     component: np.ndarray = connected_components(graph, directed=False)[1]

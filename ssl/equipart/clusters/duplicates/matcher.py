@@ -1,38 +1,20 @@
 """How well the pixels of two images match, if one may be a mirrored, cropped, resized or retouched copy of the other.
 
-Each image is read once as a small square, its *signature*. A coarse search finds the window of one image, the *whole*,
-that looks most like the other, the *part*. Lucas-Kanade steps (inverse compositional, Baker and Matthews 2004) refine
-it. The two are then correlated in bands of frequency.
+It works on their signatures. A coarse search finds the window of one image, the *whole*, that looks most like the
+other, the *part*. Lucas-Kanade steps (inverse compositional, Baker and Matthews 2004) refine it. The two are then
+correlated in bands of frequency.
 """
 
-import copy
-import hashlib
-from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from scipy.fft import dct
 from torch import Tensor
 from torch.nn import functional as F
 
-from equipart.clusters.inputs import Inputs
-from equipart.distributed.stop import progress
-from equipart_data import Images
-from equipart_data.images import DecodedImages
-from equipart_data.loading.loader import previews
-
-SIDE = 48
-DEFECTS = ("", "blank", "nearly blank", "noise")
-_READ_SIDE = 3 * SIDE
-# On white, all white logos with a transparent background are the same picture. Few logos have this colour.
-_BACKGROUND = "#6f8a7d"
-_MAX_BLANK_RANGE = 2  # of 255
-_MIN_NOISE_DEVIATION = 3  # Less is the grain of a plain picture.
-_MIN_NOISE_SIDE = 16
-_MAX_NOISE_CORRELATION = 0.3  # between adjacent pixels. Resizing leaves noise with some; photographs have about 0.9.
+from equipart.clusters.duplicates.signatures import SIDE
 
 _LENGTHS = (1.0, 0.9, 0.8, 0.7, 0.6)  # of a window's side, as a fraction of the image's
 _SEARCH_SIDE = 6
@@ -50,65 +32,6 @@ _CHROMA_FREQUENCIES = 6  # JPEG keeps little detail in colour.
 _DESCRIBED_FREQUENCIES = 8
 _CHUNK = 256
 _YCBCR = torch.tensor([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
-
-
-class Signatures(NamedTuple):
-    pixels: np.ndarray  # uint8 [N, SIDE, SIDE, 3], stretched to the full range; zero for an unreadable image
-    sizes: np.ndarray  # [N, (width, height)], as read
-    digests: np.ndarray  # int64 [N]: equal for images that are equal as read
-    defects: np.ndarray  # [N]: an index into DEFECTS
-
-
-def read_signatures(inputs: Inputs, rows: np.ndarray) -> Signatures:
-    """Of the ascending `rows` [N]."""
-    pixels = np.zeros((len(rows), SIDE, SIDE, 3), np.uint8)
-    sizes = np.ones((len(rows), 2), int)
-    digests = rows.astype(np.int64)
-    defects = np.zeros(len(rows), np.uint8)
-    pictures = (
-        (part.start + position, picture)
-        for images, first_row, part in inputs.by_split(rows)
-        for position, picture in previews(_with_background(images), rows[part] - first_row, _READ_SIDE)
-    )
-    for index, picture in progress(pictures, "comparing images: image", len(rows)):
-        digest = hashlib.blake2b(f"{picture.size}".encode() + picture.tobytes(), digest_size=8).digest()
-        digests[index] = int.from_bytes(digest, signed=True)
-        sizes[index] = picture.size
-        defects[index] = DEFECTS.index(_find_defect(picture))
-        pixels[index] = np.asarray(_stretch_contrast(picture).resize((SIDE, SIDE), Image.Resampling.BICUBIC))
-    return Signatures(pixels, sizes, digests, defects)
-
-
-def _find_defect(picture: Image.Image) -> str:
-    widest = max(np.ptp(band) for band in picture.getextrema())
-    if widest <= _MAX_BLANK_RANGE:
-        return "nearly blank" if widest else "blank"
-    if min(picture.size) < _MIN_NOISE_SIDE:
-        return ""
-    grey = np.asarray(picture.convert("F"))
-    grey = grey - grey.mean()
-    across = np.vdot(grey[:, 1:], grey[:, :-1])
-    down = np.vdot(grey[1:], grey[:-1])
-    if max(abs(across), abs(down)) >= _MAX_NOISE_CORRELATION * np.vdot(grey, grey):
-        return ""
-    return "noise" if grey.std() >= _MIN_NOISE_DEVIATION else "nearly blank"
-
-
-def _stretch_contrast(picture: Image.Image) -> Image.Image:
-    """With all the contrast that 8 bits hold, so that resizing does not round a faint texture away."""
-    values = np.asarray(picture, np.float32)
-    darkest = values.min()
-    gain = 255 / max(values.max() - darkest, 1)
-    return Image.fromarray(((values - darkest) * gain + 0.5).astype(np.uint8))
-
-
-def _with_background(images: Images) -> Images:
-    if not isinstance(images, DecodedImages):
-        return images
-    changed = copy.copy(images)
-    changed.cache = None
-    changed.set_decoder(replace(images.decoder, background=_BACKGROUND))
-    return changed
 
 
 class _Guesses(NamedTuple):

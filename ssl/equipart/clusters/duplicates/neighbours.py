@@ -35,7 +35,7 @@ _TYPICAL_RANGE = (1e-4, 0.5)  # Below it, distances are rounding.
 _MIN_FRACTION_OF_TYPICAL = 0.1
 
 
-def spread(work: Callable[[T], R], tasks: Sequence[T], unit: str) -> list[R]:
+def map_over_ranks(work: Callable[[T], R], tasks: Sequence[T], unit: str) -> list[R]:
     """`work(task)` for each task, in order and on all ranks. The ranks take turns. Collective."""
     world_size = get_world_size()
     with unequal_work(None):
@@ -55,7 +55,7 @@ def nearest(points: Tensor, queries: Tensor, count: int) -> tuple[Tensor, Tensor
 def all_nearest(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """`nearest` for all points. Collective."""
     tasks = torch.arange(len(points)).split(math.ceil(4 * _COMPARISONS_PER_TASK / len(points)))
-    distances, indices = zip(*spread(partial(nearest, points, count=count), tasks, "neighbours"), strict=True)
+    distances, indices = zip(*map_over_ranks(partial(nearest, points, count=count), tasks, "neighbours"), strict=True)
     return torch.cat(distances), torch.cat(indices)
 
 
@@ -65,7 +65,7 @@ def close_pairs(points: Tensor, count: int, max_ratio: float) -> tuple[Tensor, T
     In each pass, a point is paired with at most `count` others.
     """
     generator = torch.Generator().manual_seed(0)
-    typical = _typical_distance(points, generator)
+    typical = _measure_typical_distance(points, generator)
 
     def select(starts: Tensor, distances: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
         """`starts` is [Q], and the others are [Q, 12]."""
@@ -87,19 +87,19 @@ def close_pairs(points: Tensor, count: int, max_ratio: float) -> tuple[Tensor, T
 
     if len(points) <= _MAX_EXACT:
         return select(torch.arange(len(points)), *all_nearest(points, ORDINARY_RANK))
-    tasks = [task for codes in _codes(points, generator) for task in _sorted_blocks(codes, generator)]
-    pairs, ratios = zip(*spread(search, tasks, "block"), strict=True)
+    tasks = [task for codes in _hash_points(points, generator) for task in _sort_into_blocks(codes, generator)]
+    pairs, ratios = zip(*map_over_ranks(search, tasks, "block"), strict=True)
     return torch.cat(pairs), torch.cat(ratios)
 
 
-def _typical_distance(points: Tensor, generator: torch.Generator) -> float:
+def _measure_typical_distance(points: Tensor, generator: torch.Generator) -> float:
     """The median ordinary distance in a sample."""
     sample = points[torch.randperm(len(points), generator=generator)[:_SAMPLED_POINTS]]
     distances, _ = nearest(sample, torch.arange(min(len(sample), _SAMPLED_QUERIES)), ORDINARY_RANK)
     return distances[:, -1].median().clamp(*_TYPICAL_RANGE).item()
 
 
-def _codes(points: Tensor, generator: torch.Generator) -> Tensor:
+def _hash_points(points: Tensor, generator: torch.Generator) -> Tensor:
     """int64 [passes, N]: each bit says which of two random points is nearer, so cuts run where the points vary most."""
     first, second = points[torch.randint(len(points), (2, _PASSES * _CODE_BITS), generator=generator)]
     directions = (first - second).T
@@ -110,10 +110,10 @@ def _codes(points: Tensor, generator: torch.Generator) -> Tensor:
         high, low = ((chunk @ directions).gt_(0).view(-1, _PASSES, 2, half) @ weights).long().unbind(2)
         return high << half | low
 
-    return torch.cat(spread(encode, points.split(_CODED_PER_TASK), "sorting")).T
+    return torch.cat(map_over_ranks(encode, points.split(_CODED_PER_TASK), "sorting")).T
 
 
-def _sorted_blocks(codes: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
+def _sort_into_blocks(codes: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
     """All points in the order of their `codes` [N], as tasks of B blocks of S indices: [B, S]."""
     smallest, largest = _BLOCK_SIZES
     size = max(smallest, min(largest, _COMPARISONS_PER_PASS // len(codes)))

@@ -1,1 +1,1 @@
-"""Exporting networks in forms that need no equipart."""
+"""Exporting results in forms that need no equipart."""

@@ -120,7 +120,7 @@ def write_onnx(model: ClusterModel, encoder: Encoder, names: Names, folder: Path
     program.model.metadata_props["version"] = str(FORMAT_VERSION)
     program.model.metadata_props["preprocessing"] = json.dumps(asdict(encoder.preprocessing))
     program.model.metadata_props["reading"] = json.dumps(model.reading)
-    program.model.metadata_props["names"] = json.dumps(names.by_cluster)
+    program.model.metadata_props["names"] = json.dumps(names)
     program.save(folder / "model.onnx")
 
 

@@ -43,7 +43,7 @@ _CUT_WEIGHT = 0.5  # At 1, classes that touch are merged although they are of ev
 _MARGIN = 0.15  # of merit; a smaller lead goes with worse clusters as often as with better ones
 
 
-def best_clusters(points: Tensor, clusters: Tensor, k: int, *, restarts: int, seed: int) -> Tensor:
+def improve_clusters(points: Tensor, clusters: Tensor, k: int, *, restarts: int, seed: int) -> Tensor:
     """`clusters` [N] of the projected `points` [N, E], or better ones. There are more than 5 `k` points."""
     count = neighbour_count(len(points))
     neighbours = nearest_neighbours(points, max(_TIMES) * count)
@@ -81,7 +81,7 @@ def _merge_cells(points: Tensor, links: sparse.csr_array, cells: np.ndarray, k: 
 
 
 def _challenge(holder: Tensor, rivals: list[np.ndarray], points: Tensor, links: sparse.csr_array, k: int) -> Tensor:
-    """The clusters `holder` [N], unless one of the `rivals` fits `points` [N, E] and their `links` clearly better."""
+    """Keep the clusters `holder` [N], unless one of the `rivals` fits `points` [N, E] and `links` clearly better."""
 
     def merit(clusters: np.ndarray) -> float:
         between = links_between(links, clusters)

@@ -54,7 +54,7 @@ def choose_k(sample: Tensor, values: Sequence[int], *, refine: bool, seed: int) 
     """Compare `values` on the unit vectors `sample` [N, E]. With `refine`, also try the gaps around the best."""
     tried = {k: _measure(sample, k, seed) for k in progress(values, "comparing K: value")}
     for _ in range(_REFINEMENTS if refine else 0):
-        tried |= {k: _measure(sample, k, seed) for k in progress(_gaps_around_best(tried), "comparing K: gap")}
+        tried |= {k: _measure(sample, k, seed) for k in progress(_find_gaps(tried), "comparing K: gap")}
     return _judge([tried[k] for k in sorted(tried)], open_ended=refine)
 
 
@@ -67,7 +67,7 @@ def separation(points: Tensor, centroids: Tensor) -> float:
     return float((1 - nearest / second_nearest).mean())
 
 
-def _gaps_around_best(tried: dict[int, Candidate]) -> list[int]:
+def _find_gaps(tried: dict[int, Candidate]) -> list[int]:
     """Up to two untried values on each side of the best."""
     best = max(tried, key=lambda k: tried[k].merit)
     below = max((k for k in tried if k < best), default=best)

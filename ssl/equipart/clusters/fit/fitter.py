@@ -22,10 +22,10 @@ from torch.nn import functional as F
 
 from equipart.assign import spherical_kmeans
 from equipart.clusters.embed import Features, StoredFeatures, concatenate
-from equipart.clusters.fit.candidates import best_clusters
+from equipart.clusters.fit.candidates import improve_clusters
 from equipart.clusters.fit.choose_k import Choice, choose_k, initial_values, separation
-from equipart.clusters.fit.spaces import choose_blend, fit_projection, with_memberships
-from equipart.clusters.model import ClusterModel, PointCentres, point_model, unfitted_model
+from equipart.clusters.fit.spaces import add_memberships, choose_blend, fit_projection
+from equipart.clusters.model import ClusterModel, PointCentres, unfitted_model
 from equipart.distributed import all_reduce, get_rank, get_world_size, on_rank0, share
 from equipart.distributed.groups import acting_alone
 from equipart.distributed.stop import progress
@@ -71,7 +71,7 @@ class FitOptions:
     seed: int
     device: torch.device
     is_euclidean: bool = False
-    plain_restarts: int | None = None  # If set, a run's shards get plain k-means with this many starts.
+    plain_restarts: int | None = None  # MOVED: now an argument of `fit_shards`
 
 
 def fit_clusters(
@@ -85,11 +85,11 @@ def fit_clusters(
 ) -> ClusterModel:
     """Fit `k` clusters to the training features, or to the output of `head`. The model has no encoder. Collective.
 
-    `train` is either a matrix that all ranks see, or this rank's shard among those of `group`. Cluster 0 is the
-    largest. With `start`, its clusters move to follow the matrix instead, and keep their numbers and their projection.
+    Cluster 0 is the largest. With `start`, its clusters move to follow the features instead, and keep their numbers
+    and their projection.
     """
-    if isinstance(train, Features):
-        return _fit_shards(train, k, options, head, group)
+    if isinstance(train, Features):  # MOVED
+        return fit_shards(train, k, options, head, group, plain_restarts=options.plain_restarts)
     with _allow_empty_clusters():
         if options.is_euclidean:
             model, sizes = on_rank0(_fit_points, train, k, options, start)
@@ -101,6 +101,36 @@ def fit_clusters(
     if start is None:
         model.renumber(sizes.argsort(descending=True, stable=True))
     return model
+
+
+def fit_shards(
+    shard: Features,
+    k: int,
+    options: FitOptions,
+    head: Head | None,
+    group: ProcessGroup | None,
+    *,
+    plain_restarts: int | None,
+) -> ClusterModel:
+    """As `fit_clusters`, for a run, in which each rank of `group` holds its own `shard` of the features. Collective.
+
+    With `plain_restarts`, it is plain k-means with that many starts. Without, rank 0 gathers the features and fits.
+    """
+    if head is not None:
+        outputs = (head(chunk.values) for chunk in shard.chunks(group))
+        shard = Features(shard.rows, concatenate(outputs, len(shard.rows)))
+    if plain_restarts is None:
+        matrix = shard.gather_values(group)
+        fit_alone = acting_alone()(fit_clusters)
+        model = on_rank0(lambda: fit_alone(StoredFeatures.from_matrix(matrix), k, options).cpu()).to(shard.values)
+        model.head = head
+        return model
+    centroids, clusters, _ = spherical_kmeans(
+        shard.values, k, _ITERS, group=group, seed=options.seed, restarts=plain_restarts
+    )
+    sizes = clusters.bincount(minlength=k)
+    all_reduce(sizes, group=group)
+    return ClusterModel(None, head, centroids[sizes.argsort(descending=True, stable=True)])
 
 
 @acting_alone()
@@ -140,27 +170,7 @@ def sample_features(
     train: StoredFeatures, size: int, options: FitOptions, embed: Callable[[Tensor], Tensor] = lambda values: values
 ) -> Tensor:
     """A seeded sample [at most `size`, D], which `embed` maps chunk by chunk."""
-    return _read(train, _sample_indices(len(train.rows), size, options.seed), options, embed)
-
-
-def _fit_shards(
-    shard: Features, k: int, options: FitOptions, head: Head | None, group: ProcessGroup | None
-) -> ClusterModel:
-    if head is not None:
-        outputs = (head(chunk.values) for chunk in shard.chunks(group))
-        shard = Features(shard.rows, concatenate(outputs, len(shard.rows)))
-    if options.plain_restarts is None:
-        matrix = shard.gather_values(group)
-        fit_alone = acting_alone()(fit_clusters)
-        model = on_rank0(lambda: fit_alone(StoredFeatures.from_matrix(matrix), k, options).cpu()).to(shard.values)
-        model.head = head
-        return model
-    centroids, clusters, _ = spherical_kmeans(
-        shard.values, k, _ITERS, group=group, seed=options.seed, restarts=options.plain_restarts
-    )
-    sizes = clusters.bincount(minlength=k)
-    all_reduce(sizes, group=group)
-    return ClusterModel(None, head, centroids[sizes.argsort(descending=True, stable=True)])
+    return _read_embedded(train, _sample_indices(len(train.rows), size, options.seed), options, embed)
 
 
 @acting_alone()
@@ -174,10 +184,10 @@ def _fit_sample(train: StoredFeatures, k: int, options: FitOptions, head: Head |
         model.centroids, clusters, _ = spherical_kmeans(sample, k, _ITERS, seed=options.seed, restarts=restarts)
         if projection is not None and 1 < k <= min(_MAX_DIFFUSION_K, len(sample) // _MIN_DIFFUSION_CLUSTER_SIZE):
             restarts = _count_restarts(k, _MAX_DIFFUSION_RESTARTS)
-            clusters = best_clusters(sample, clusters, k, restarts=restarts, seed=options.seed)
+            clusters = improve_clusters(sample, clusters, k, restarts=restarts, seed=options.seed)
             model.projection = None
             unprojected = sample_features(train, first_sample_size(k), options, model.embed)
-            model.projection = with_memberships(projection, unprojected, clusters, k)
+            model.projection = add_memberships(projection, unprojected, clusters, k)
             model.centroids = F.normalize(F.one_hot(clusters, k).T.to(unprojected) @ model.projection(unprojected))
     model.head = None  # Every rank has its own, which must stay on its device.
     return model.cpu()
@@ -216,7 +226,7 @@ def _refine(
     """k-means on all ranks in `model`'s space, from `centroids` [K, E] unless empty. Gives those and the sizes [K]."""
     dim = sample_features(train, 1, options, model.embed).shape[1]
     indices = _sample_indices(len(train.rows), max(first_sample_size(k), _FINAL_SAMPLE_VALUES // dim), options.seed)
-    points = _read(train, indices[share(len(indices), get_rank(), get_world_size())], options, model.embed)
+    points = _read_embedded(train, indices[share(len(indices), get_rank(), get_world_size())], options, model.embed)
     if not len(centroids):
         centroids = two_level_kmeans(points, k, options.seed)
 
@@ -282,11 +292,14 @@ def _fit_points(
     # Half as many values as of embeddings, since these are float64.
     kmeans = run_kmeans(max(first_sample_size(k), _FINAL_SAMPLE_VALUES // (2 * centres.shape[1])), centres)
     spread = torch.tensor(np.sqrt(kmeans.inertia_ / len(kmeans.labels_)))
-    model = point_model(PointCentres(torch.from_numpy(kmeans.cluster_centers_), spread))
+    points = PointCentres(torch.from_numpy(kmeans.cluster_centers_), spread)
+    model = ClusterModel(None, None, points.lift(points.centres), points=points)
     return model, torch.from_numpy(np.bincount(kmeans.labels_, minlength=k))
 
 
-def _read(train: StoredFeatures, indices: np.ndarray, options: FitOptions, embed: Callable[[Tensor], Tensor]) -> Tensor:
+def _read_embedded(
+    train: StoredFeatures, indices: np.ndarray, options: FitOptions, embed: Callable[[Tensor], Tensor]
+) -> Tensor:
     return concatenate((embed(chunk.values) for chunk in train.chunks(options.device, indices)), len(indices))
 
 

@@ -54,19 +54,19 @@ def choose_blend(sample: Tensor, k: int, seed: int) -> Blend | None:
     spans = [first]
     if len(sample) >= _MIN_SAMPLES:
         num_groups = min(max(k, _GROUP_LIMITS[0]), _GROUP_LIMITS[1])
-        groups, neighbours = _survey(_centred(sample, spans)(sample), num_groups, seed)
+        groups, neighbours = _find_groups(_fit_blend(sample, spans)(sample), num_groups, seed)
         for span in later:
-            blend = _centred(sample, [*spans, span])
-            joined_groups, joined_neighbours = _survey(blend(sample), num_groups, seed)
-            both = neighbours, _neighbours(blend.spaces(sample)[-1])
-            before, after = ([_leak(each, links) for links in both] for each in (groups, joined_groups))
+            blend = _fit_blend(sample, [*spans, span])
+            joined_groups, joined_neighbours = _find_groups(blend(sample), num_groups, seed)
+            both = neighbours, _find_neighbours(blend.spaces(sample)[-1])
+            before, after = ([_measure_leak(each, links) for links in both] for each in (groups, joined_groups))
             if sum(after) < min(sum(before), 2 * _MAX_LEAK_RATIO * before[0]) and after[0] < _MAX_LEAK:
                 spans.append(span)
                 groups, neighbours = joined_groups, joined_neighbours
-    return _centred(sample, spans) if len(spans) > 1 else Blend(sample.shape[1], spans)
+    return _fit_blend(sample, spans) if len(spans) > 1 else Blend(sample.shape[1], spans)
 
 
-def _centred(sample: Tensor, spans: Sequence[tuple[int, int]]) -> Blend:
+def _fit_blend(sample: Tensor, spans: Sequence[tuple[int, int]]) -> Blend:
     """The later spaces are standardised too, since a few channels dominate a network's inner layers."""
     blend = Blend(sample.shape[1], spans).to(sample.device)
     for span, points in zip(blend.spans, blend.spaces(sample), strict=True):
@@ -77,17 +77,17 @@ def _centred(sample: Tensor, spans: Sequence[tuple[int, int]]) -> Blend:
     return blend
 
 
-def _survey(points: Tensor, num_groups: int, seed: int) -> tuple[Tensor, Tensor]:
+def _find_groups(points: Tensor, num_groups: int, seed: int) -> tuple[Tensor, Tensor]:
     """The groups of unit `points` [N, E], as the slowest modes [N, `num_groups`] of a walk, and their neighbours."""
-    diffusion = Diffusion.of(_neighbours(fit_projection(points)(points)), 2 * num_groups, seed)
-    return diffusion.modes[:, 1 : num_groups + 1], _neighbours(points)
+    diffusion = Diffusion.of(_find_neighbours(fit_projection(points)(points)), 2 * num_groups, seed)
+    return diffusion.modes[:, 1 : num_groups + 1], _find_neighbours(points)
 
 
-def _neighbours(points: Tensor) -> Tensor:
+def _find_neighbours(points: Tensor) -> Tensor:
     return nearest_neighbours(points, neighbour_count(len(points))).cpu()
 
 
-def _leak(modes: Tensor, neighbours: Tensor) -> float:
+def _measure_leak(modes: Tensor, neighbours: Tensor) -> float:
     """How much `modes` [N, M] differ between `neighbours` [N, count]: 0 if no link leaves a group, and 1 by chance."""
     steps = (modes[neighbours] - modes[:, None]).square().mean((0, 1))
     return float((steps / (2 * modes.var(0))).mean())
@@ -128,7 +128,7 @@ def fit_projection(sample: Tensor) -> Head:
 
 
 @torch.no_grad()
-def with_memberships(projection: Head, sample: Tensor, clusters: Tensor, k: int) -> Head:
+def add_memberships(projection: Head, sample: Tensor, clusters: Tensor, k: int) -> Head:
     """`projection` with `k` more outputs: a linear estimate of whether a point is in each cluster.
 
     It is fitted to the `clusters` [N] of `sample` [N, D]. They are then compact, so k-means keeps them, and a new image

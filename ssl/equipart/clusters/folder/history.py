@@ -88,23 +88,23 @@ class History:
         )
 
     def apply_names(self, names: Names) -> "History":
-        """After the user has left the latest result with `names`.
+        """Give the images the `names` that the latest result's clusters now have in names.csv.
 
         A name that the user has typed or erased holds for all of its cluster. One that was only passed on does not
         replace another, so that clusters which were merged for a while get their own names back.
         """
-        texts = list(dict.fromkeys([*self.texts, *names.by_cluster.values()]))
+        texts = list(dict.fromkeys([*self.texts, *names.values()]))
         numbers = {text: number for number, text in enumerate(texts)}
         clusters = range(self.clusters.max(initial=_NONE) + 1)
         # The last entry is for the images without a cluster.
-        now = np.array([*(numbers.get(names.by_cluster.get(cluster, ""), _NONE) for cluster in clusters), _NONE])
-        is_typed = np.array([*(names.by_cluster.get(each) != self.given.get(each) for each in clusters), False])
+        now = np.array([*(numbers.get(names.get(cluster, ""), _NONE) for cluster in clusters), _NONE])
+        is_typed = np.array([*(names.get(each) != self.given.get(each) for each in clusters), False])
         is_replaced = is_typed[self.clusters] | (self.names == _NONE)
         had = np.where(is_replaced, now[self.clusters], self.names)
         return replace(self, names=had, is_typed=self.is_typed | is_typed[self.clusters], texts=texts)
 
     def add_result(self, contents: np.ndarray, keys: np.ndarray, clusters: np.ndarray, names: Names) -> "History":
-        """Once the images `contents` [N] lie in `clusters` [N] with these `names`. Others stay if they had a name."""
+        """Record a new result: the images `contents` [N] lie in `clusters` [N]. Absent ones stay if they had a name."""
         is_kept = (self.names != _NONE) & ~np.isin(self.contents, contents)
         had, is_typed = self.names_of(contents)
         return History(
@@ -114,7 +114,7 @@ class History:
             np.append(is_typed, self.is_typed[is_kept]),
             keys,
             self.texts,
-            names.by_cluster,
+            names,
         )
 
 
@@ -136,7 +136,7 @@ def recall_history(
     if model is not None:
         again = assign(model, inputs, features.chunks(torch.device("cpu"), unknown), for_report=False)
     rows = features.rows[unknown]
-    return history.add_images(contents[rows], _clusters_by_id(folder, [inputs.ids[row] for row in rows], again))
+    return history.add_images(contents[rows], _look_up_ids(folder, [inputs.ids[row] for row in rows], again))
 
 
 def carry_names(result: Result, history: History, identities: Identities, folder: Path, staging: Path) -> Names:
@@ -150,15 +150,15 @@ def carry_names(result: Result, history: History, identities: Identities, folder
 
 
 def carry_names_by_id(result: Result, folder: Path, staging: Path) -> Names:
-    """Likewise for a run, whose images never change."""
+    """As `carry_names`, for a run. Its images never change, so their ids identify them."""
     if not (names := read_names(folder)):
         return names
     indices = np.arange(len(result.rows))
-    history = History.empty().add_images(indices, _clusters_by_id(folder, result.ids)).apply_names(names)
+    history = History.empty().add_images(indices, _look_up_ids(folder, result.ids)).apply_names(names)
     return _renew_names_file(names, _name_clusters(result, history, indices), folder, staging)
 
 
-def _clusters_by_id(folder: Path, ids: list[str], again: Result | None = None) -> np.ndarray:
+def _look_up_ids(folder: Path, ids: list[str], again: Result | None = None) -> np.ndarray:
     """The cluster [N] that `folder`'s table has for each of `ids`, or -1.
 
     An id may have passed to another image. `again` has the same ids under the folder's model; a cluster counts only if
@@ -175,7 +175,7 @@ def _clusters_by_id(folder: Path, ids: list[str], again: Result | None = None) -
     if again is not None:
         moved = np.abs(again.assignments.scores.numpy() - scores)
         stays = again.assignments.clusters.numpy() == clusters
-        for members in _members(clusters).values():
+        for members in _group_by_cluster(clusters).values():
             is_same = stays[members] & (moved[members] <= _SCORE_TOLERANCE * scores[members].std() + _ROUNDING)
             if is_same.mean() <= 0.5:
                 clusters[members] = _NONE
@@ -191,8 +191,8 @@ def _name_clusters(result: Result, history: History, contents: np.ndarray) -> Na
     typed = np.where(is_typed, had, _NONE)
     points = result.assignments.feature_sketch
     totals = np.bincount(had[had != _NONE])
-    names = {}
-    for cluster, members in _members(result.assignments.clusters.numpy()).items():
+    names = Names()
+    for cluster, members in _group_by_cluster(result.assignments.clusters.numpy()).items():
         own = had[members]
         counts = np.bincount(own[own != _NONE], minlength=len(totals))
         best = counts.argmax()
@@ -210,20 +210,20 @@ def _name_clusters(result: Result, history: History, contents: np.ndarray) -> Na
             strangers = max(strangers, count_strangers(points[examples], points[added]))
         if swallowed + strangers < max(_MIN_KIND, _MAX_STRANGERS * len(members)):
             names[cluster] = history.texts[best]
-    return Names(names)
+    return names
 
 
 def _renew_names_file(names: Names, followed: Names, folder: Path, staging: Path) -> Names:
     """The user's file is left alone as long as its `names` are still right."""
     if followed != names:
-        write_table(staging / NAMES_FILE, ("cluster", "name"), sorted(followed.by_cluster.items()))
+        write_table(staging / NAMES_FILE, ("cluster", "name"), sorted(followed.items()))
         say(f"{folder / NAMES_FILE} is written anew: a cluster has a name only where most of its images had that name")
-    if lost := sorted(set(names.by_cluster.values()) - set(followed.by_cluster.values())):
+    if lost := sorted(set(names.values()) - set(followed.values())):
         warn(f"no cluster is now mostly {', '.join(map(repr, lost))}; a name returns when one is, as with a larger K")
     return followed
 
 
-def _members(clusters: np.ndarray) -> dict[int, np.ndarray]:
+def _group_by_cluster(clusters: np.ndarray) -> dict[int, np.ndarray]:
     """The indices of each of the `clusters` [N] that occurs."""
     numbers, sizes = np.unique(clusters, return_counts=True)
     return dict(zip(numbers.tolist(), np.split(clusters.argsort(kind="stable"), sizes.cumsum()), strict=False))

@@ -42,7 +42,7 @@ _MANIFEST_KIND = "manifest"
 
 
 class Identities(NamedTuple):
-    """For each of the inputs' N rows."""
+    """What identifies each of the inputs' N rows: names follow `contents`, and embeddings are stored under `keys`."""
 
     contents: np.ndarray  # [N]: equal for equal images, whatever their names
     keys: np.ndarray  # [N]: of the id with the content. A 32-bit checksum alone would collide among millions.
@@ -112,7 +112,7 @@ class EmbeddingStore:
         records = self.read()
         stored_keys = records["key"].copy()
         positions = np.flatnonzero(np.isin(stored_keys, keys))
-        positions = positions[_checksums(records, positions) == records["checksum"][positions]]
+        positions = positions[_checksum_records(records, positions) == records["checksum"][positions]]
         return look_up(stored_keys[positions], positions, keys, -1)
 
     def append(self, keys: np.ndarray, features: np.ndarray) -> None:
@@ -120,7 +120,7 @@ class EmbeddingStore:
         records = np.empty(len(keys), self.record_type)
         records["features"] = features
         records["key"] = keys
-        records["checksum"] = _checksums(records, np.arange(len(keys)))
+        records["checksum"] = _checksum_records(records, np.arange(len(keys)))
         self.path.parent.mkdir(exist_ok=True)
         if self.path.exists() and (torn := (size := self.path.stat().st_size) % self.record_type.itemsize):
             os.truncate(self.path, size - torn)  # A kill has cut the last record short.
@@ -137,7 +137,7 @@ class EmbeddingStore:
             self.append(keys[chunk], matrix[positions[chunk]])
 
 
-def _checksums(records: np.ndarray, positions: np.ndarray) -> np.ndarray:
+def _checksum_records(records: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """The CRC-32 [N] of the features and the key of the `records` [M] at these `positions` [N]."""
     contents = records.view(np.uint8).reshape(len(records), records.itemsize)[:, :-4]
     return np.fromiter((zlib.crc32(contents[position].data) for position in positions), "<u4", len(positions))
@@ -242,13 +242,13 @@ def _announce_unused(store: EmbeddingStore, num_used: int) -> None:
 def write_embeddings(features: StoredFeatures, folder: Path, staging: Path) -> None:
     """Write `embeddings.npy` into `staging`, unless `folder`'s is equal: it may have gigabytes."""
     with suppress(OSError), (folder / EMBEDDINGS_FILE).open("rb") as file:
-        if all(file.read(len(part)) == part for part in _npy_parts(features)) and not file.read(1):
+        if all(file.read(len(part)) == part for part in _encode_npy(features)) and not file.read(1):
             return
     with (staging / EMBEDDINGS_FILE).open("wb") as file:  # Not through a memory map, where a full disk kills.
-        file.writelines(_npy_parts(features))
+        file.writelines(_encode_npy(features))
 
 
-def _npy_parts(features: StoredFeatures) -> Iterator[bytes]:
+def _encode_npy(features: StoredFeatures) -> Iterator[bytes]:
     header = io.BytesIO()
     shape = len(features.rows), features.matrix.shape[1]
     np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": shape})

@@ -7,7 +7,6 @@ import csv
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -80,21 +79,17 @@ def read_clusters(path: Path) -> list[tuple[str, int]]:
         raise InputError(f"{path} must have a column id, and a column cluster of whole numbers") from None
 
 
-@dataclass(frozen=True)
-class Names:
-    by_cluster: dict[int, str] = field(default_factory=dict)
-
-    def __bool__(self) -> bool:
-        return bool(self.by_cluster)
+class Names(dict[int, str]):
+    """By cluster. Those without a name are left out."""
 
     def clusters_of(self, name: str) -> list[int]:
-        return sorted(cluster for cluster, own in self.by_cluster.items() if own == _tidy(name))
+        return sorted(cluster for cluster, own in self.items() if own == _tidy(name))
 
     def merged(self, k: int) -> np.ndarray:
         """For each of `k` clusters, the lowest number that has its name: [k]."""
         numbers = np.arange(k)
         first: dict[str, int] = {}
-        for cluster, name in sorted(self.by_cluster.items()):
+        for cluster, name in sorted(self.items()):
             numbers[cluster] = first.setdefault(name, cluster)
         return numbers
 
@@ -110,7 +105,7 @@ def read_names(folder: Path, k: int | None = None) -> Names:
     except DataError as error:
         raise InputError(f"{error}; mend the file, or move it away") from None
 
-    names: dict[int, str] = {}
+    names = Names()
     for number, text in rows:
         name = _unescape(_tidy(text))
         match = _WHOLE_NUMBER.fullmatch(number.strip())
@@ -123,7 +118,7 @@ def read_names(folder: Path, k: int | None = None) -> Names:
             raise InputError(f"{path} names cluster {cluster}, and the clusters are 0 to {k - 1}")
         if names.setdefault(cluster, name) != name:
             raise InputError(f"{path} names cluster {cluster} twice: {names[cluster]!r} and {name!r}")
-    return Names(names)
+    return names
 
 
 def read_named_table(folder: Path) -> tuple[list[tuple[str, int]], Names, int]:

@@ -20,7 +20,7 @@ from equipart.clusters.fit.choose_k import Choice
 from equipart.clusters.folder.tables import Names
 from equipart.clusters.inputs import Inputs
 from equipart.clusters.report.map_layout import lay_out
-from equipart.clusters.report.pictures import Selection, select_images, sprite_sheets
+from equipart.clusters.report.pictures import Selection, draw_sprite_sheets, select_images
 from equipart.clusters.result import Result
 from equipart_data import DataError, Images
 from equipart_data.decoding.decoder import Picture
@@ -53,8 +53,8 @@ def write_report(
         facts=facts,
         scores=scores,
         choice=choice,
-        data=_page_data(result, selection, names),
-        index=_search_index(result, selection),
+        data=_build_page_data(result, selection, names),
+        index=_build_search_index(result, selection),
         noun=result.inputs.noun,
         num_outliers=int(result.is_outlier.sum()),
         copies=sum(len(group) - 1 for group in result.duplicates.groups),
@@ -63,7 +63,7 @@ def write_report(
     path.write_text(page, encoding="utf-8", errors="replace")  # A file's name need not be valid UTF-8.
 
 
-def _page_data(result: Result, selection: Selection, names: Names) -> dict[str, Any]:
+def _build_page_data(result: Result, selection: Selection, names: Names) -> dict[str, Any]:
     inputs = result.inputs
     shown = selection.shown
     outlier_model, _ = result.outliers
@@ -75,7 +75,7 @@ def _page_data(result: Result, selection: Selection, names: Names) -> dict[str, 
     clusters = [
         {
             "size": size,
-            "name": names.by_cluster.get(cluster, ""),
+            "name": names.get(cluster, ""),
             "typical": items(selection.typical[cluster]),
             "borderline": items(selection.borderline[cluster]),
         }
@@ -104,11 +104,11 @@ def _page_data(result: Result, selection: Selection, names: Names) -> dict[str, 
         "classes": inputs.classes,
         "confusion": _count_labels(result, scored),
         "labelCounts": _count_labels(result, slice(None)) if len(inputs.splits) > 1 else None,
-        "pictures": sprite_sheets(inputs, result.rows[shown]) if inputs.images else None,
+        "pictures": draw_sprite_sheets(inputs, result.rows[shown]) if inputs.images else None,
     }
 
 
-def _search_index(result: Result, selection: Selection) -> dict[str, Any]:
+def _build_search_index(result: Result, selection: Selection) -> dict[str, Any]:
     """What the search box looks through."""
     indices = np.union1d(np.arange(min(len(result.rows), _SEARCHABLE)), selection.shown)
     return {
@@ -121,13 +121,13 @@ def _search_index(result: Result, selection: Selection) -> dict[str, Any]:
 def _describe_items(result: Result, shown: np.ndarray) -> dict[str, Any]:
     assignments = result.assignments
     _, outlier_scores = result.outliers
-    x, y = _rounded(lay_out(assignments.embedding_sketch[shown].float()).T, 4)
+    x, y = _round(lay_out(assignments.embedding_sketch[shown].float()).T, 4)
     return {
         "id": [result.ids[index] for index in shown],
         "cluster": assignments.clusters[shown].tolist(),
         "rival": assignments.rivals[shown].tolist(),
-        "score": _rounded(assignments.scores[shown], 3),
-        "outlier": _rounded(outlier_scores[shown], 3),
+        "score": _round(assignments.scores[shown], 3),
+        "outlier": _round(outlier_scores[shown], 3),
         "label": result.inputs.labels[result.rows[shown]].tolist(),
         "x": x,
         "y": y,
@@ -146,11 +146,11 @@ def _fingerprint(result: Result, names: Names) -> str:
     """Names that are typed and not yet saved stay in the browser under this, so no other report shows them."""
     digest = hashlib.sha256(result.assignments.scores.numpy().tobytes())
     digest.update(result.assignments.clusters.numpy().tobytes())
-    digest.update(json.dumps(names.by_cluster).encode())
+    digest.update(json.dumps(names).encode())
     return digest.hexdigest()[:16]
 
 
-def _rounded(values: Tensor, decimals: int) -> Any:
+def _round(values: Tensor, decimals: int) -> Any:
     return values.double().round(decimals=decimals).tolist()
 
 

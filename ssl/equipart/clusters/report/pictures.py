@@ -39,15 +39,15 @@ class Selection:
 
 def select_images(result: Result) -> Selection:
     count = len(result.rows)
-    typical, borderline = _examples(result)
-    outliers = _outliers(result)
-    duplicates = _duplicates(result)
+    typical, borderline = _select_examples(result)
+    outliers = _select_outliers(result)
+    duplicates = _select_duplicates(result)
     random = np.random.default_rng(0).choice(count, min(count, _RANDOM_PICTURES), replace=False)
     shown = np.unique(np.concatenate([*typical, *borderline, outliers, random, *duplicates]))
     return Selection(typical, borderline, outliers, duplicates, shown)
 
 
-def _examples(result: Result) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def _select_examples(result: Result) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """For each cluster, the images nearest to its centroid, and those nearest to another's."""
     clusters = result.assignments.clusters.numpy()
     scores = result.assignments.scores.numpy()
@@ -71,7 +71,7 @@ def _examples(result: Result) -> tuple[list[np.ndarray], list[np.ndarray]]:
     return typical, borderline
 
 
-def _outliers(result: Result) -> np.ndarray:
+def _select_outliers(result: Result) -> np.ndarray:
     """Blank pictures and noise, which may lie in the middle of a cluster, and then the highest scores."""
     _, scores = result.outliers
     defective = list(result.defects)[:_OUTLIERS]
@@ -79,7 +79,7 @@ def _outliers(result: Result) -> np.ndarray:
     return np.array(list(dict.fromkeys(defective + highest)), int)
 
 
-def _duplicates(result: Result) -> list[np.ndarray]:
+def _select_duplicates(result: Result) -> list[np.ndarray]:
     groups = []
     budget = _DUPLICATE_PICTURES
     for group in result.duplicates.groups:
@@ -91,12 +91,12 @@ def _duplicates(result: Result) -> list[np.ndarray]:
     return groups
 
 
-def sprite_sheets(inputs: Inputs, rows: np.ndarray) -> dict[str, Any]:
+def draw_sprite_sheets(inputs: Inputs, rows: np.ndarray) -> dict[str, Any]:
     """The thumbnails of the ascending `rows` [N], in that order. Each is the whole image, stretched to a square.
 
     They come as JPEG sprite sheets in base64, which are far smaller and quicker than a file for each.
     """
-    side = _tile_side(inputs, len(rows))
+    side = _choose_tile_side(inputs, len(rows))
     num_sheets = math.ceil(len(rows) / _TILES_PER_SHEET)
     tiles = np.full((num_sheets * _TILES_PER_SHEET, side, side, 3), _GREY, np.uint8)
     sizes = np.ones((len(rows), 2), int)
@@ -115,7 +115,7 @@ def sprite_sheets(inputs: Inputs, rows: np.ndarray) -> dict[str, Any]:
     return {"side": side, "columns": _COLUMNS, "sheets": sheets, "widths": widths, "heights": heights}
 
 
-def _tile_side(inputs: Inputs, count: int) -> int:
+def _choose_tile_side(inputs: Inputs, count: int) -> int:
     side = 96 if count <= 3000 else 64
     native_size = inputs.images["train"].size
     if native_size is None:
