@@ -1,4 +1,4 @@
-"""The exception for bad data, and the import of optional packages."""
+"""The exceptions for bad data, and the import of optional packages."""
 
 import importlib
 from typing import Any
@@ -6,6 +6,10 @@ from typing import Any
 
 class DataError(ValueError):
     """A source, file or setting cannot be used. The message gives the reason in one line."""
+
+
+class RefusalError(DataError):
+    """The data is ambiguous or too large. It stops the command, where damage would cost only some images."""
 
 
 class MissingExtraError(DataError):
@@ -31,10 +35,3 @@ def import_extra(module: str, *, needed_for: str, packages: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         raise MissingExtraError(needed_for, packages) from None
-
-
-# The error for data that is whole, and still must not be read as it was named.
-
-
-class RefusalError(DataError):
-    """The data is ambiguous or too large. It stops the command, where damage would cost only some images."""

@@ -138,13 +138,12 @@ class Images(ABC):
         checksums[unread] = measure_images(self.checksum, self, unread)
         return Manifest(len(self), "", indices=indices, checksums=checksums, stamps=stamps)
 
-    def with_cache(self, folder: Path, side: int, name: str = "") -> Self:
+    def with_cache(self, folder: Path, side: int) -> Self:
         """Returns these images with a cache of their decoded pixels, or as they are if they are not decoded.
 
         Args:
             folder: where to keep the cache.
             side: the limit for the longer side, to which the images are downscaled.
-            name: tells them from other images with the same ids, whose cache is in the same folder.
         """
         return self
 
@@ -231,11 +230,15 @@ class DecodedImages(Images):
         # What has a stamp is stored. A dataset's item may be random.
         return first if self.stamp(index) or first == content_checksum(self.content(index)) else UNKNOWN
 
-    def with_cache(self, folder: Path, side: int, name: str = "") -> Self:
-        """Returns a copy with a cache in `folder` of the pixels, downscaled to `side`. `name` tells caches apart."""
+    def with_cache(self, folder: Path, side: int) -> Self:
+        """Returns a copy with a cache in `folder` of the pixels, downscaled to `side`."""
         images = copy.copy(self)
-        images.cache = ImageCache(folder, side, self.channels, f"{name} {self.fingerprint()} {self.decoder}")
+        images.set_cache(folder, side)
         return images
+
+    def set_cache(self, folder: Path, side: int, location: str = "") -> None:
+        """As `with_cache`, in place. `location` tells this cache from that of another source with the same ids."""
+        self.cache = ImageCache(folder, side, self.channels, f"{location} {self.fingerprint()} {self.decoder}")
 
     def without_cache(self) -> Self:
         """Returns these images, or a copy of them, with no cache."""

@@ -399,3 +399,9 @@ def test_a_sample_of_a_large_parquet_set_decodes_few_row_groups(tmp_path, monkey
     assert sorted(images.sample_indices(99)) == list(range(24))
     monkeypatch.setattr(shard_images, "_SAMPLE_BYTES", 100)
     assert sorted(Counter(index // 4 for index in images.sample_indices(99)).values()) == [4, 4]
+
+
+def test_a_copy_with_a_cache_does_not_load_the_index_again(tmp_path, monkeypatch):
+    images = open_source(WRITERS["webdataset"](tmp_path)).splits["train"].images
+    monkeypatch.delattr(indexing.IndexRequest, "load")
+    assert np.array_equal(images.with_cache(tmp_path / "cache", 64).read(3), picture(3))

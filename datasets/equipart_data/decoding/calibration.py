@@ -73,7 +73,7 @@ def calibrate(images: DecodedImages, *others: DecodedImages) -> tuple[Decoder, l
     band_counts = Counter(probe.num_bands for probe in probes)
     if decoder.bands is not None:
         decoder = replace(decoder, bands=_resolve_bands(decoder, band_counts))
-    notes = _band_notes(decoder, probes, band_counts)
+    notes = _describe_bands(decoder, probes, band_counts)
     if any(probe.has_unread_pages for probe in probes):
         notes.append(_describe_stacks(decoder))
 
@@ -82,10 +82,10 @@ def calibrate(images: DecodedImages, *others: DecodedImages) -> tuple[Decoder, l
     sampled = [(raster, samples) for _, raster, samples in deep]
     if is_measured(decoder.value_range):
         stored: Any = decoder.value_range if isinstance(decoder.value_range, Mapping) else None
-        ranges = _measure(sampled, stored or {}, for_model=stored is not None)
+        ranges = _measure_kinds(sampled, stored or {}, for_model=stored is not None)
         if stored is None and deep:  # No model depends on the ranges yet, so they can be made to serve all images.
             spreads += _survey_the_rest([images, *others], decoder, probes)
-            ranges = _measure([(each.raster, each.quantiles) for each in spreads], ranges, for_model=False)
+            ranges = _measure_kinds([(each.raster, each.quantiles) for each in spreads], ranges, for_model=False)
             ranges = adapt_ranges(ranges, spreads)
         if not stored:
             check_one_scale(spreads)
@@ -167,7 +167,9 @@ def _needs_measuring(probe: _Probe, decoder: Decoder) -> bool:
     return stored_ranges(probe.raster, decoder.value_range) is None
 
 
-def _measure(images: list[tuple[Raster, np.ndarray]], known: MeasuredRanges, *, for_model: bool) -> MeasuredRanges:
+def _measure_kinds(
+    images: list[tuple[Raster, np.ndarray]], known: MeasuredRanges, *, for_model: bool
+) -> MeasuredRanges:
     """`known`, and the ranges of the other kinds among `images`, each of which is a raster and its samples [N, C]."""
     by_kind: dict[str, list[tuple[Raster, np.ndarray]]] = {}
     for raster, samples in images:
@@ -192,7 +194,7 @@ def _resolve_bands(decoder: Decoder, band_counts: Counter[int]) -> list[int]:
     return decoder.bands
 
 
-def _band_notes(decoder: Decoder, probes: list[_Probe], band_counts: Counter[int]) -> list[str]:
+def _describe_bands(decoder: Decoder, probes: list[_Probe], band_counts: Counter[int]) -> list[str]:
     if decoder.bands is not None:
         if len(band_counts) == 1 or not probes:
             return []

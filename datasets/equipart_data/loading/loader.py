@@ -83,7 +83,7 @@ class Loader:
         self.workers = default_workers() if workers is None else workers
         if self._resident is None:
             supported_formats()  # Loads Pillow's plug-ins once for all workers.
-            read, prepare = _reading_steps(images, max_side, blocks)
+            read, prepare = _choose_reading_steps(images, max_side, blocks)
             self._pool = WorkerPool(read, partial(_allocate_host_buffer, self.device), self.workers, prepare=prepare)
             weakref.finalize(self, self._pool.close)
 
@@ -224,7 +224,7 @@ def default_workers() -> int:
     return max(1, min(cores_per_rank - 1, _MAX_WORKERS))
 
 
-def _reading_steps(images: Images, max_side: int | None, blocks: Blocks | None) -> tuple[Read, Prepare]:
+def _choose_reading_steps(images: Images, max_side: int | None, blocks: Blocks | None) -> tuple[Read, Prepare]:
     """What a worker does with an item, and how the rank turns indices into items."""
     if not isinstance(images, FetchedImages) or not (images.is_remote or images.is_packed or blocks is not None):
         return partial(images.read_reduced, max_side=max_side), list

@@ -53,7 +53,7 @@ def load_arrays(root: str | Path, *, bands: Bands = None, value_range: ValueRang
     root = Path(root).expanduser()
     if not root.exists():
         raise DataError(f"{root} does not exist")
-    files = array_files(root) if root.is_dir() else {"train": root}
+    files = find_array_files(root) if root.is_dir() else {"train": root}
     if "train" not in files:
         raise DataError(f"{root} holds no train.npz")
     return source_of_arrays({split: _read_arrays(path) for split, path in files.items()}, bands, value_range)
@@ -95,7 +95,7 @@ def source_of_arrays(splits: Mapping[str, ArraySplit], bands: Bands, value_range
     return prepare_reading(source) if is_decoded else source
 
 
-def array_files(folder: Path) -> dict[str, Path]:
+def find_array_files(folder: Path) -> dict[str, Path]:
     """The folder's train.npz, test.npy and so on, by split."""
     files = {}
     for path in sorted(folder.glob("*.[nN][pP][yzYZ]")):

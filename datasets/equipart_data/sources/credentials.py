@@ -1,16 +1,24 @@
-"""Keeps passwords and signatures out of URLs, which are stored and printed, and gives them back for each request.
+"""Where data is, as a user types it: a path, a pattern or a URL.
 
-They are held in the environment, which workers, ranks and submitted jobs inherit.
+URLs are stored and printed, so their passwords and signatures are taken out, and given back for each request. They are
+held in the environment, which workers, ranks and submitted jobs inherit.
 """
 
+import glob
+import math
 import os
 import re
+from pathlib import Path
 from urllib.parse import quote
+
+from equipart_data.errors import DataError
 
 VARIABLE = "EQUIPART_CREDENTIALS"  # URLs with their secrets, one on each line
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+://"
 _WEB_SCHEMES = ("http://", "https://")
+_NUMBER_RANGE = re.compile(r"\{(\d{1,99})\.\.(\d{1,99})\}")
+_MAX_NAMES = 10**6  # that the ranges of a pattern stand for
 
 
 def _url_pattern(character: str) -> re.Pattern[str]:
@@ -36,6 +44,39 @@ _WHOLE_URL = _url_pattern(".")
 _MORE = rf"(?:(?!{_SCHEME})\S)*\?\w|(?:(?!{_SCHEME}).)*&[\w-]+="
 _URL_IN_TEXT = _url_pattern(rf"""(?:(?!,{_SCHEME})[^\s'"\]}}]|[ '"\]}}](?={_MORE})|\](?=[:=]))""")
 _ONE_URL = re.compile(rf"""(['"]?)({_SCHEME}(?:(?![,\s'"]{_SCHEME}|['"],).)*)\1""")  # maybe quoted, as in an override
+
+
+def is_url(location: object) -> bool:
+    """Whether `location` is a text such as s3://bucket/folder."""
+    return isinstance(location, str) and re.match(_SCHEME, location) is not None
+
+
+def locate(location: str | Path) -> str | Path:
+    """A URL without its secrets, as text since a `Path` would drop one of its slashes, and anything else as a path."""
+    return without_credentials(str(location)) if is_url(location) else Path(location).expanduser()
+
+
+def absolute(location: str | Path) -> str:
+    """A text that means the same in any working folder, and that may be stored."""
+    return without_credentials(str(location)) if is_url(location) else str(Path(location).expanduser().absolute())
+
+
+def is_pattern(location: str) -> bool:
+    """Whether `location` has a wildcard or a range such as {000..099}."""
+    return glob.has_magic(location) or _NUMBER_RANGE.search(location) is not None
+
+
+def expand_ranges(pattern: str) -> list[str]:
+    """`a-{08..10}.tar` gives a-08.tar, a-09.tar and a-10.tar."""
+    ranges = [(match[1], range(int(match[1]), int(match[2]) + 1)) for match in _NUMBER_RANGE.finditer(pattern)]
+    counts = [numbers.stop - numbers.start for _, numbers in ranges]
+    if min(counts, default=1) < 1 or math.prod(counts) > _MAX_NAMES:
+        raise DataError(f"the ranges in {pattern} must rise, and stand for at most {_MAX_NAMES:,} names; or type a *")
+    start, *texts = _NUMBER_RANGE.split(pattern)[::3]
+    names = [start]
+    for (first, numbers), text in zip(ranges, texts, strict=True):
+        names = [f"{name}{number:0{len(first)}}{text}" for name in names for number in numbers]
+    return names
 
 
 def without_credentials(text: str) -> str:

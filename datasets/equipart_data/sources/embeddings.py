@@ -18,7 +18,7 @@ from equipart_data.images import FileImages
 from equipart_data.sources.arrays import IMAGE_KEYS
 from equipart_data.sources.folder import has_image_suffix
 from equipart_data.sources.tables.columns import LABEL_TITLES, PATH_TITLES, VECTOR_TITLES, as_cell, find_title
-from equipart_data.sources.tables.path_list import FileFinder, finders
+from equipart_data.sources.tables.finder import FileFinder, make_finders
 from equipart_data.sources.tables.read import SAMPLE_SIZE
 from equipart_data.sources.tables.vectors import Columns, read_csv_columns, read_json_columns, read_parquet_columns
 from equipart_data.sources.unpacking import check_zipped_arrays
@@ -42,8 +42,12 @@ class Embeddings:
 
 def read_embeddings(path: Path) -> Embeddings | None:
     """None if `path` holds no vectors: it may then hold images, or list them."""
-    readers = {".npy": _numpy_columns, ".npz": _numpy_columns, ".pt": _torch_columns, ".pth": _torch_columns}
-    read = (readers | _TABLE_READERS).get(path.suffix.lower())
+    suffix = path.suffix.lower()
+    read = _TABLE_READERS.get(suffix)
+    if suffix in (".npy", ".npz"):
+        read = _read_numpy_columns
+    elif suffix in (".pt", ".pth"):
+        read = _read_torch_columns
     columns = read(path) if read and path.is_file() else None
     return None if columns is None else _from_columns(path, columns)
 
@@ -68,7 +72,7 @@ def find_pictures(path: Path, names: list[str], image_root: Path | None, decoder
 
 def _finder_of(path: Path, names: list[str], image_root: Path | None) -> FileFinder | None:
     sample = names[:: len(names) // SAMPLE_SIZE + 1]
-    return next((finder for finder in finders(path, image_root) if any(map(finder.matches, sample))), None)
+    return next((finder for finder in make_finders(path, image_root) if any(map(finder.matches, sample))), None)
 
 
 def _from_columns(path: Path, found: Columns) -> Embeddings:
@@ -116,7 +120,7 @@ def _as_cells(values: Any) -> list[str]:
     return [as_cell(value.decode(errors="backslashreplace") if isinstance(value, bytes) else value) for value in values]
 
 
-def _numpy_columns(path: Path) -> Columns | None:
+def _read_numpy_columns(path: Path) -> Columns | None:
     """None for a file of images."""
     check_zipped_arrays(path)
     try:
@@ -153,7 +157,7 @@ def _npz_array(path: Path, content: Any, key: str) -> np.ndarray:
         ) from None
 
 
-def _torch_columns(path: Path) -> Columns:
+def _read_torch_columns(path: Path) -> Columns:
     check_zipped_arrays(path)
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

@@ -10,18 +10,18 @@ from equipart_data.decoding.decoder import MAX_PIXELS, Bands, Decoder
 from equipart_data.decoding.levels import ValueRange
 from equipart_data.errors import DataError
 from equipart_data.images import FileImages
-from equipart_data.sources.arrays import array_files, load_arrays
+from equipart_data.sources.arrays import find_array_files, load_arrays
+from equipart_data.sources.credentials import is_pattern, is_url, locate
 from equipart_data.sources.folder import has_image_suffix, holds_image, parse_suffixes, scan
+from equipart_data.sources.idx import find_idx_files, load_idx
 from equipart_data.sources.layout import infer_layout
-from equipart_data.sources.reading import cache_folder, prepare_reading
+from equipart_data.sources.reading import prepare_reading
 from equipart_data.sources.shards.find import find_shards
 from equipart_data.sources.shards.formats import is_parquet, is_shard
 from equipart_data.sources.shards.listing import Wanted
 from equipart_data.sources.shards.parquet import is_plain_table
-from equipart_data.sources.shards.source import load_shards, shards_in_folder
-from equipart_data.sources.shards.storage import is_pattern, is_url, locate
+from equipart_data.sources.shards.source import load_shards, load_shards_in_folder
 from equipart_data.sources.source import FoundFiles, Source, build_source, no_images
-from equipart_data.sources.standard import idx_files, load_idx
 from equipart_data.sources.tables.metadata import with_metadata
 from equipart_data.sources.tables.path_list import read_path_list
 
@@ -41,9 +41,9 @@ def open_source(path: str | Path, **options: Any) -> Source:
     path = Path(path).expanduser()
     array_options = {key: options[key] for key in ("bands", "value_range") if key in options}
     if path.is_dir():
-        if "train" in array_files(path):
+        if "train" in find_array_files(path):
             return load_arrays(path, **array_options)
-        if "train" in idx_files(path):
+        if "train" in find_idx_files(path):
             return load_idx(path)
     elif path.suffix.lower() in (".npz", ".npy"):
         return load_arrays(path, **array_options)
@@ -93,7 +93,7 @@ def load_folder(
     """
     decoder = Decoder(channels, background, value_range, max_pixels, bands)
     location = locate(root)
-    cache = cache_folder(cache, Path(location))
+    cache = _check_cache_folder(cache, Path(location))
     is_local = isinstance(location, Path) and (location.exists() or not is_pattern(str(location)))
     path = Path(location)
     is_table = is_local and path.exists() and not path.is_dir() and _is_table(path)
@@ -109,7 +109,7 @@ def load_folder(
     if path.is_dir():
         names, skipped = scan(path, suffixes)
         # A run that has stored its suffixes goes on with the files that it had.
-        if not (names and suffixes) and (source := shards_in_folder(path, names, skipped, read_shards)):
+        if not (names and suffixes) and (source := load_shards_in_folder(path, names, skipped, read_shards)):
             return prepare_reading(source, str(path.resolve()), cache, cache_side)
         found = with_metadata(FoundFiles(path, infer_layout(names, labels), skipped))
     elif is_table:
@@ -122,6 +122,16 @@ def load_folder(
     if not found.labels.get("train"):
         raise no_images(path, found.skipped)
     return prepare_reading(_file_source(found, decoder, labels), str(found.folder.resolve()), cache, cache_side)
+
+
+def _check_cache_folder(cache: str | Path | None, root: Path) -> Path | None:
+    """Checks the folder for the cache of the source at `root`."""
+    if cache is None:
+        return None
+    cache = Path(cache).expanduser()
+    if cache.resolve().is_relative_to(root.resolve()):
+        raise DataError(f"cache {cache} lies inside the source, which is never written to")
+    return cache
 
 
 def _is_table(path: Path) -> bool:

@@ -19,7 +19,6 @@ from equipart_data.sources.arrays import ArraySplit, as_batch, class_name, has_b
 from equipart_data.sources.reading import prepare_reading
 from equipart_data.sources.source import Source, Split, build_source, split_name
 
-NamedSplit = tuple[Images, list[str | None]]  # images, and each one's class name
 LabelledSplits = Mapping[str, tuple[Any, Any]]  # name -> its images, and the labels that came beside them or None
 
 _IMAGE_COLUMNS = ("image", "img", "images", "pixel_values")
@@ -155,6 +154,28 @@ def _split_off_labels(data: Any) -> tuple[Any, Any]:
     return data.tolist() if is_list else data, labels
 
 
+def is_frame(data: Any) -> bool:
+    """Whether it is a DataFrame. pandas itself is not imported."""
+    return hasattr(data, "iloc") and data.ndim == 2
+
+
+def images_and_labels(frame: Any) -> tuple[list[Any], list[Any] | None]:
+    """A DataFrame's column of images or paths, and its column of labels if it has one."""
+    columns = {str(name).lower(): frame.iloc[:, position] for position, name in enumerate(frame.columns)}
+    labels = next((columns.pop(name).tolist() for name in _LABEL_COLUMNS if name in columns), None)
+    candidates = [name for name, column in columns.items() if len(column) and _may_be_image(column.iloc[0])]
+    named = [name for name in candidates if name in (*_IMAGE_COLUMNS, *_PATH_COLUMNS)]
+    if len(chosen := named or candidates) != 1:
+        found = ", ".join(map(str, frame.columns[:10])) or "none"
+        raise DataError(f"it is unclear which of a DataFrame's columns ({found}) holds images; pass frame['NAME']")
+    return columns[chosen[0]].tolist(), labels
+
+
+def _may_be_image(value: Any) -> bool:
+    has_axes = getattr(value, "ndim", 0) >= 2
+    return has_axes or isinstance(value, str | os.PathLike | bytes | dict | Image.Image)
+
+
 def _is_flat(values: Any) -> bool:
     if isinstance(values, list | range):
         return all(np.ndim(value) == 0 and not isinstance(value, Image.Image) for value in values[:1])
@@ -165,11 +186,13 @@ def _holds_images(data: Any) -> bool:
     return hasattr(data, "__len__") and not isinstance(data, str | bytes)
 
 
-def _open_split(data: Any, name: str, decoder: Decoder) -> NamedSplit:
+def _open_split(data: Any, name: str, decoder: Decoder) -> tuple[Images, list[str | None]]:
+    """The images, and each one's class name."""
     if isinstance(data, Images):
         return data, [None] * len(data)
     if isinstance(data, str | bytes) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise DataError(f"data must be an array, a list, or a dataset with a length and indexing, not a {_kind(data)}")
+        kind = type(data).__name__
+        raise DataError(f"data must be an array, a list, or a dataset with a length and indexing, not a {kind}")
     if len(data) == 0:
         raise DataError(f"the {name} data has no images")
     if hasattr(data, "features") and hasattr(data, "cast_column"):
@@ -177,7 +200,7 @@ def _open_split(data: Any, name: str, decoder: Decoder) -> NamedSplit:
     return ItemImages(data, name, decoder), _labels_of_items(data)
 
 
-def _open_hugging_face(dataset: Any, name: str, decoder: Decoder) -> NamedSplit:
+def _open_hugging_face(dataset: Any, name: str, decoder: Decoder) -> tuple[Images, list[str | None]]:
     """Takes the files' bytes where there are any, so that they are decoded as the same files in a folder are."""
     # It is installed, since it made `dataset`. mypy would take an import statement for our source root.
     datasets = importlib.import_module("datasets")
@@ -259,35 +282,9 @@ def _to_content(image: Any) -> Content:
         image.save(file, "TIFF", compression="raw", exif=image.getexif())
         return file.getvalue()
     if not is_array(image) or image.ndim not in (2, 3):
-        found = f"{_kind(image)} {list(image.shape)}" if is_array(image) else _kind(image)
+        found = type(image).__name__ + (f" {list(image.shape)}" if is_array(image) else "")
         raise DataError(f"an image must be a PIL image, a path, or an array of 2 or 3 dimensions, not a {found}")
     values = to_numpy(image)
     if values.dtype.kind not in "biuf":
         raise DataError(f"an image must hold real numbers, not {values.dtype}")
     return values * np.uint8(255) if values.dtype == bool else values
-
-
-def _kind(value: Any) -> str:
-    return type(value).__name__
-
-
-def is_frame(data: Any) -> bool:
-    """Whether it is a DataFrame. pandas itself is not imported."""
-    return hasattr(data, "iloc") and data.ndim == 2
-
-
-def images_and_labels(frame: Any) -> tuple[list[Any], list[Any] | None]:
-    """A DataFrame's column of images or paths, and its column of labels if it has one."""
-    columns = {str(name).lower(): frame.iloc[:, position] for position, name in enumerate(frame.columns)}
-    labels = next((columns.pop(name).tolist() for name in _LABEL_COLUMNS if name in columns), None)
-    candidates = [name for name, column in columns.items() if len(column) and _may_be_image(column.iloc[0])]
-    named = [name for name in candidates if name in (*_IMAGE_COLUMNS, *_PATH_COLUMNS)]
-    if len(chosen := named or candidates) != 1:
-        found = ", ".join(map(str, frame.columns[:10])) or "none"
-        raise DataError(f"it is unclear which of a DataFrame's columns ({found}) holds images; pass frame['NAME']")
-    return columns[chosen[0]].tolist(), labels
-
-
-def _may_be_image(value: Any) -> bool:
-    is_array = getattr(value, "ndim", 0) >= 2
-    return is_array or isinstance(value, str | os.PathLike | bytes | dict) or hasattr(value, "getbands")

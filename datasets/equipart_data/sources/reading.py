@@ -4,20 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from equipart_data.decoding.calibration import calibrate
-from equipart_data.errors import DataError
 from equipart_data.images import DecodedImages
-from equipart_data.loading.cache import ImageCache
 from equipart_data.sources.source import Source
-
-
-def cache_folder(cache: str | Path | None, root: Path) -> Path | None:
-    """Checks the folder for the cache of the source at `root`."""
-    if cache is None:
-        return None
-    cache = Path(cache).expanduser()
-    if cache.resolve().is_relative_to(root.resolve()):
-        raise DataError(f"cache {cache} lies inside the source, which is never written to")
-    return cache
 
 
 def prepare_reading(source: Source, location: str = "", cache: Path | None = None, cache_side: int = 0) -> Source:
@@ -30,6 +18,5 @@ def prepare_reading(source: Source, location: str = "", cache: Path | None = Non
     for images in splits:
         images.set_decoder(decoder)
         if cache is not None:
-            identity = f"{location} {images.fingerprint()} {decoder}"
-            images.cache = ImageCache(cache, cache_side, decoder.channels, identity)
+            images.set_cache(cache, cache_side, location)
     return replace(source, notes=[*source.notes, *notes])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from equipart_data.errors import DataError, RefusalError
+from equipart_data.sources.tables.columns import import_parquet
 
 ALWAYS_ALLOWED_BYTES = 2**28
 _MAX_RATIO = 20  # Images' files hardly shrink, and raw pixels or numbers to about a fifth.
@@ -18,7 +19,7 @@ def unpack_limit(packed_bytes: int) -> int:
     return max(ALWAYS_ALLOWED_BYTES, _MAX_RATIO * packed_bytes)
 
 
-def growth(packed_bytes: int, unpacked_bytes: int) -> str:
+def describe_growth(packed_bytes: int, unpacked_bytes: int) -> str:
     return f"unpacks from {packed_bytes / 2**20:,.1f} MiB to {unpacked_bytes / 2**20:,.0f} MiB or more"
 
 
@@ -33,14 +34,15 @@ def check_zipped_arrays(path: Path) -> None:
     unpacked = sum(entry.file_size for entry in entries)
     remedy = "If that is meant, save it without compression, as np.save and torch.save do"
     if unpacked > unpack_limit(packed):
-        raise RefusalError(f"{path} {growth(packed, unpacked)}, too much to hold in memory. {remedy}")
+        raise RefusalError(f"{path} {describe_growth(packed, unpacked)}, too much to hold in memory. {remedy}")
     # zipfile unpacks the other methods without a bound, whatever size is declared.
     if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
         raise DataError(f"{path} is compressed in a way that NumPy and torch do not write. {remedy}")
 
 
-def check_parquet_columns(parquet: Any, file: Any, size: int, name: str, columns: Sequence[str] | None = None) -> None:
-    """Refuses the open Parquet `file` of `size` bytes if `columns`, or else all, are too large to hold at once."""
+def check_parquet_columns(file: Any, size: int, name: str, columns: Sequence[str]) -> None:
+    """Refuses the open Parquet `file` of `size` bytes if `columns` are too large to hold at once."""
+    parquet = import_parquet()
     metadata = parquet.read_metadata(file)
     if metadata.num_rows > max(_ALWAYS_ALLOWED_ROWS, size):
         raise too_large_parquet(name, f"unpacks from {size:,} bytes to {metadata.num_rows:,} rows")
@@ -48,7 +50,7 @@ def check_parquet_columns(parquet: Any, file: Any, size: int, name: str, columns
     unpacked = 0
     at_most: dict[str, int] = {}  # for texts that are stored once and may be repeated in every row
     for number, leaf in enumerate(leaves):
-        if columns is None or any(f"{leaf}.".startswith(f"{column}.") for column in columns):
+        if any(f"{leaf}.".startswith(f"{column}.") for column in columns):
             for group in range(metadata.num_row_groups):
                 chunk = metadata.row_group(group).column(number)
                 unpacked += max(chunk.total_uncompressed_size, 4 * chunk.num_values)
@@ -59,7 +61,7 @@ def check_parquet_columns(parquet: Any, file: Any, size: int, name: str, columns
         reader = parquet.ParquetFile(file, metadata=metadata, read_dictionary=list(at_most))
         unpacked = max(unpacked, sum(_text_bytes(reader, leaf) for leaf in at_most))
     if unpacked > limit:
-        raise too_large_parquet(name, growth(size, unpacked))
+        raise too_large_parquet(name, describe_growth(size, unpacked))
 
 
 def too_large_parquet(name: str, how: str) -> RefusalError:

@@ -27,7 +27,7 @@ class Subset:
     notes: list[str]
 
 
-def default_subset(card: bytes, folder: str, shards: Sequence[str]) -> Subset | None:
+def find_default_subset(card: bytes, folder: str, shards: Sequence[str]) -> Subset | None:
     """The subset that is marked as the default, or else the first that has any of `shards`. None without one."""
     try:
         header = _FRONT_MATTER.match(card.decode("utf-8-sig"))

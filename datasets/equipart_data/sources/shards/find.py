@@ -8,17 +8,11 @@ from pathlib import Path
 
 from equipart_data.errors import DataError
 from equipart_data.images import printable
+from equipart_data.sources.credentials import absolute, expand_ranges, is_pattern, is_url
 from equipart_data.sources.folder import IMAGE_SUFFIXES, in_hidden_folder, is_litter, looks_like_image, why_unused
-from equipart_data.sources.shards.card import CARD_NAME, MAX_CARD_BYTES, default_subset
+from equipart_data.sources.shards.card import CARD_NAME, MAX_CARD_BYTES, find_default_subset
 from equipart_data.sources.shards.formats import describe_unreachable, is_shard, tar_beside
-from equipart_data.sources.shards.storage import (
-    Storage,
-    StoredFile,
-    absolute,
-    expand_ranges,
-    is_pattern,
-    is_url,
-)
+from equipart_data.sources.shards.storage import Storage, StoredFile
 from equipart_data.sources.tables.metadata import METADATA_NAMES
 from equipart_data.threads import in_threads
 
@@ -90,7 +84,7 @@ def with_card(found: ShardSet) -> ShardSet:
         (card,) = storage.read_ranges(CARD_NAME, [(0, min(storage.stat(CARD_NAME).size, MAX_CARD_BYTES))])
     except OSError:
         return found
-    subset = default_subset(card, storage.folder, [shard.name for shard in found.shards])
+    subset = find_default_subset(card, storage.folder, [shard.name for shard in found.shards])
     if subset is None:
         return found
     return replace(

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from equipart_data.sources.shards.find import LOOSE_FILES
 from equipart_data.sources.shards.formats import describe_unreachable, is_parquet, read_shard
 from equipart_data.sources.shards.index import SplitIndex
 from equipart_data.sources.shards.indexing import IndexRequest, IndexStore
-from equipart_data.sources.shards.parquet import named_file, named_files
+from equipart_data.sources.shards.parquet import list_named_files, named_file
 from equipart_data.sources.source import no_images
 from equipart_data.threads import in_threads
 
@@ -47,6 +47,12 @@ class ShardImages(FetchedImages):
         self._index = index
         self._fetchers: dict[int, Fetch] = {}  # by process, as a fork must not inherit a lock
         self._named_files: dict[int, dict[int, list[str]]] = {}  # by shard and row group
+
+    def __copy__(self) -> Self:
+        """A copy shares the index. Without this it would load it again, or list the shards if it cannot be stored."""
+        images = object.__new__(type(self))
+        vars(images).update(vars(self))
+        return images
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | dict.fromkeys(["ids", "_index", "_fetchers", "_named_files"])
@@ -98,7 +104,7 @@ class ShardImages(FetchedImages):
         with suppress(OSError, ValueError):  # Reading the image gives the reason.
             if not self.is_remote and part not in self._named_files:
                 self._named_files[part] = {}  # A damaged shard is tried once.
-                self._named_files[part] = named_files(self._storage, shard, column)
+                self._named_files[part] = list_named_files(self._storage, shard, column)
             if (paths := self._named_files.get(part, {}).get(location[0])) and paths[location[1]]:
                 status = named_file(self._storage, shard, paths[location[1]]).stat()
                 stamp += f" {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -7,7 +7,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -81,6 +81,15 @@ class _Part:
     num_bytes: int
 
 
+class _Piece(NamedTuple):
+    """What a part of N images gives to one split."""
+
+    part: _Part
+    is_member: np.ndarray  # [N]: whether each image is in the split
+    names: list[str | None]  # of classes
+    name_of: np.ndarray  # [N], into `names`
+
+
 def merge_listings(
     shards: Sequence[StoredFile],
     listings: Iterable[Listing],
@@ -114,7 +123,7 @@ def merge_listings(
         part for part in parts if any(split == "train" for split, _ in places[shards[part.number].name].values())
     ]
     by_cell = row_splits({cell for part in in_train for cell in part.splits})
-    pieces: dict[str, list[tuple[_Part, np.ndarray, list[str | None], np.ndarray]]] = {}
+    pieces: dict[str, list[_Piece]] = {}
     found_classes: set[str | None] = set()
     for part in parts:
         folder_splits, folder_classes = zip(*places[shards[part.number].name].values(), strict=True)
@@ -130,7 +139,7 @@ def merge_listings(
             )
         for split in dict.fromkeys(pair_splits):
             is_member = (np.array(pair_splits) == split)[pair_of]
-            pieces.setdefault(split, []).append((part, is_member, names, name_of))
+            pieces.setdefault(split, []).append(_Piece(part, is_member, names, name_of))
 
     found = [] if labels is False else [name for name in found_classes if name is not None]
     classes = order_classes(found, list(named_classes)) if found else []
@@ -171,21 +180,21 @@ def _factorise(values: list[str]) -> tuple[list[str], np.ndarray]:
     return list(positions), np.fromiter(map(positions.__getitem__, values), np.int32, len(values))
 
 
-def _join(pieces: list[tuple[_Part, np.ndarray, list[str | None], np.ndarray]], classes: list[str]) -> SplitIndex:
-    """Each piece is a part, which of its images [N] are in this split, class names, and each image's [N] among them."""
-    shard_starts = np.cumsum([0, *(is_member.sum() for _, is_member, _, _ in pieces)])
+def _join(pieces: list[_Piece], classes: list[str]) -> SplitIndex:
+    """The index of one split."""
+    shard_starts = np.cumsum([0, *(piece.is_member.sum() for piece in pieces)])
     width = max(part.locations.shape[1] for part, *_ in pieces)
     locations = np.zeros((shard_starts[-1], width), np.int64)
     labels = np.empty(shard_starts[-1], np.int64)
     id_starts = np.zeros(shard_starts[-1] + 1, np.int64)
-    class_numbers: dict[Any, int] = {name: number for number, name in enumerate(classes)}
+    numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
     text = bytearray()
     block_starts = []
     num_bytes = 0
     follows_packed = False
     for start, stop, (part, is_member, names, name_of) in zip(shard_starts, shard_starts[1:], pieces, strict=False):
         locations[start:stop, : part.locations.shape[1]] = part.locations[is_member]
-        labels[start:stop] = np.array([class_numbers.get(name, -1) for name in names])[name_of[is_member]]
+        labels[start:stop] = np.array([numbers.get(name, -1) for name in names])[name_of[is_member]]
         id_bytes = np.frombuffer(part.id_text, np.uint8)
         id_lengths = np.diff(np.flatnonzero(id_bytes == 0), prepend=-1)
         id_starts[start + 1 : stop + 1] = len(text) + np.cumsum(id_lengths[is_member])

@@ -19,9 +19,9 @@ from equipart_data.sources.folder import (
     why_unused,
 )
 from equipart_data.sources.tables.columns import choose_column
-from equipart_data.sources.tables.metadata import METADATA_NAMES, NO_CELLS, Cells, metadata_cells, metadata_key
+from equipart_data.sources.tables.metadata import METADATA_NAMES, NO_CELLS, Cells, metadata_key, read_metadata_cells
 from equipart_data.sources.tables.read import LABEL_TITLES, as_cell, find_title
-from equipart_data.sources.unpacking import growth, unpack_limit
+from equipart_data.sources.unpacking import describe_growth, unpack_limit
 
 WHOLE_SHARD = ""  # in place of a member's name
 
@@ -144,7 +144,7 @@ class Members:
                 listing.splits = [each.split for each in cells]
         else:
             listing.labels = [""] * len(order)
-        listing.names = unique_names([names[index] for index in order])
+        listing.names = make_unique([names[index] for index in order])
         listing.locations = [listing.locations[index] for index in order]
         listing.num_bytes = sum(self._sizes[index] for index in order)
         return listing
@@ -156,7 +156,7 @@ class Members:
         if size > _MAX_MEMBER_BYTES:
             return "larger than 2 GiB"
         if size > unpack_limit(packed):
-            return f"it {growth(packed, size)}, too much to hold in memory; unpack the archive to read it"
+            return f"it {describe_growth(packed, size)}, too much to hold in memory; unpack the archive to read it"
         is_field = file_name.endswith(_FIELD_SUFFIXES) and self._suffixes is None
         return None if is_field else why_unused(file_name, self._suffixes)
 
@@ -181,8 +181,8 @@ class Members:
     def _add_metadata(self, name: str, size: int, packed: int, read: Callable[[int], bytes]) -> None:
         try:
             if size > max(_MAX_LABEL_BYTES, _MAX_METADATA_RATIO * packed):
-                raise DataError(f"it {growth(packed, size)}; unpack the archive to read it")
-            self._metadata |= metadata_cells(read(size), name)
+                raise DataError(f"it {describe_growth(packed, size)}; unpack the archive to read it")
+            self._metadata |= read_metadata_cells(read(size), name)
         except DataError as error:
             self._listing.skipped.append((name, f"its labels are left out: {error}"))
 
@@ -269,7 +269,7 @@ def _is_numbered(field_name: str) -> bool:
     return field_name.partition(".")[0].isdecimal()
 
 
-def unique_names(names: list[str]) -> list[str]:
+def make_unique(names: list[str]) -> list[str]:
     """A name that is repeated gets its position: `a.jpg`, `a.jpg#7`."""
     seen: set[str] = set()
     unique = []

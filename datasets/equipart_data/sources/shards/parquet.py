@@ -12,7 +12,7 @@ from equipart_data.sources.shards.listing import (
     clean_name,
     describe_damage,
     is_damage,
-    unique_names,
+    make_unique,
 )
 from equipart_data.sources.shards.storage import Storage, StoredFile
 from equipart_data.sources.tables.columns import binary_columns, children, choose_column, features_of, image_columns
@@ -20,7 +20,7 @@ from equipart_data.sources.tables.read import LABEL_TITLES, PATH_TITLES, as_cell
 from equipart_data.sources.unpacking import (
     ALWAYS_ALLOWED_BYTES,
     check_parquet_columns,
-    growth,
+    describe_growth,
     too_large_parquet,
     unpack_limit,
 )
@@ -63,7 +63,7 @@ def list_parquet(storage: Storage, shard: StoredFile, wanted: str | None) -> Lis
         )
         read = [_path_column(schema, image_column), find_title(others, PATH_TITLES), label_column, split_column]
         measured = [*filter(None, read), *([image_column] if shard.size <= _SMALL_FILE_BYTES else [])]
-        check_parquet_columns(import_parquet(), stream, shard.size, storage.location(shard.name), measured)
+        check_parquet_columns(stream, shard.size, storage.location(shard.name), measured)
 
         first_row = 0
         for group in range(file.num_row_groups):
@@ -87,7 +87,7 @@ def list_parquet(storage: Storage, shard: StoredFile, wanted: str | None) -> Lis
             listing.num_bytes += metadata.total_byte_size
             if rows:
                 listing.block_sizes.append(len(rows))
-    listing.names = unique_names(listing.names)
+    listing.names = make_unique(listing.names)
     return listing
 
 
@@ -119,7 +119,7 @@ def read_row_group(storage: Storage, shard: StoredFile, file: Any, group: int, c
     return files + [failure] * (num_rows - len(files))
 
 
-def named_files(storage: Storage, shard: StoredFile, wanted: str | None) -> dict[int, list[str]]:
+def list_named_files(storage: Storage, shard: StoredFile, wanted: str | None) -> dict[int, list[str]]:
     """The paths in each row group that may have rows with only a path."""
     with _open(storage, shard, wanted) as (file, column):
         paths = {}
@@ -175,7 +175,7 @@ def _largest_chunk(file: Any, group: int, column: str) -> int:
 
 def _check_size(storage: Storage, shard: StoredFile, num_bytes: int) -> None:
     if num_bytes > unpack_limit(shard.size):
-        raise too_large_parquet(storage.location(shard.name), growth(shard.size, num_bytes))
+        raise too_large_parquet(storage.location(shard.name), describe_growth(shard.size, num_bytes))
 
 
 def _path_column(schema: Any, image_column: str) -> str | None:

@@ -25,7 +25,7 @@ from equipart_data.sources.source import Source, Split, no_images, order_splits
 from equipart_data.threads import in_threads
 
 
-def shards_in_folder(
+def load_shards_in_folder(
     folder: Path, images: list[str], skipped: list[tuple[str, str]], load: Callable[[ShardSet], Source]
 ) -> Source | None:
     """The folder's shards as a source, unless its `images` are more than a few strays among them."""

@@ -4,9 +4,7 @@ import bisect
 import errno
 import glob
 import hashlib
-import math
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,16 +17,21 @@ from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import merge_offset_ranges
 
 from equipart_data.errors import DataError, MissingExtraError, describe
-from equipart_data.sources.credentials import VARIABLE, hide_credentials, with_credentials, without_credentials
+from equipart_data.sources.credentials import (  # noqa: F401 MOVED
+    VARIABLE,
+    absolute,
+    hide_credentials,
+    is_pattern,
+    is_url,
+    locate,
+    with_credentials,
+)
 from equipart_data.threads import in_threads
 
 T = TypeVar("T")
 
 FIRST_RETRY_SECONDS = 0.25  # The later waits are 1, 4 and 15 s.
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_NUMBER_RANGE = re.compile(r"\{(\d{1,99})\.\.(\d{1,99})\}")
-_MAX_NAMES = 10**6  # that the ranges of a pattern stand for
 _PACKAGES = {"http": "aiohttp", "https": "aiohttp", "hf": "huggingface_hub", "sftp": "paramiko", "ssh": "paramiko"}
 _HASH_KEYS = ("ETag", "etag", "md5Hash", "blob_id")  # as fsspec's back ends call them
 _TIME_KEYS = ("LastModified", "Last-Modified", "last_modified", "updated", "mtime", "created")
@@ -53,39 +56,6 @@ class StoredFile:
     name: str  # relative to the storage's folder
     size: int
     version: str  # its times or its ETag and, after `with_sample`, a hash of some of its bytes
-
-
-def is_url(location: object) -> bool:
-    """Whether `location` is a text such as s3://bucket/folder."""
-    return isinstance(location, str) and _URL.match(location) is not None
-
-
-def locate(location: str | Path) -> str | Path:
-    """A URL without its secrets, as text since a `Path` would drop one of its slashes, and anything else as a path."""
-    return without_credentials(str(location)) if is_url(location) else Path(location).expanduser()
-
-
-def absolute(location: str | Path) -> str:
-    """A text that means the same in any working folder, and that may be stored."""
-    return without_credentials(str(location)) if is_url(location) else str(Path(location).expanduser().absolute())
-
-
-def is_pattern(location: str) -> bool:
-    """Whether `location` has a wildcard or a range such as {000..099}."""
-    return glob.has_magic(location) or _NUMBER_RANGE.search(location) is not None
-
-
-def expand_ranges(pattern: str) -> list[str]:
-    """`a-{08..10}.tar` gives a-08.tar, a-09.tar and a-10.tar."""
-    ranges = [(match[1], range(int(match[1]), int(match[2]) + 1)) for match in _NUMBER_RANGE.finditer(pattern)]
-    counts = [numbers.stop - numbers.start for _, numbers in ranges]
-    if min(counts, default=1) < 1 or math.prod(counts) > _MAX_NAMES:
-        raise DataError(f"the ranges in {pattern} must rise, and stand for at most {_MAX_NAMES:,} names; or type a *")
-    start, *texts = _NUMBER_RANGE.split(pattern)[::3]
-    names = [start]
-    for (first, numbers), text in zip(ranges, texts, strict=True):
-        names = [f"{name}{number:0{len(first)}}{text}" for name in names for number in numbers]
-    return names
 
 
 class Storage:
@@ -183,7 +153,7 @@ class Storage:
             try:
                 return request(filesystem, path)
             except Exception as error:
-                raise _translate(error, location) from None
+                raise _translate_error(error, location) from None
 
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_PassingError),
@@ -215,7 +185,7 @@ def _filesystem(url: str) -> tuple[Any, str]:
     return filesystem, path
 
 
-def _translate(error: Exception, location: str) -> Exception:
+def _translate_error(error: Exception, location: str) -> Exception:
     """Our error for a back end's, without the URL's secrets. Each has its own for time-outs and throttling."""
     # Over HTTP, fsspec turns any failure of `info` into "not found".
     is_web_error = isinstance(error, FileNotFoundError) and location.startswith(("http://", "https://"))
@@ -224,14 +194,14 @@ def _translate(error: Exception, location: str) -> Exception:
     if status in (404, 410) or isinstance(cause, FileNotFoundError):
         return FileNotFoundError(errno.ENOENT, "file not found", location)
     if status in (401, 403) or "Authentication" in type(cause).__name__:
-        return StorageError(_refusal(location))
+        return StorageError(_describe_refusal(location))
     if isinstance(cause, _LASTING_ERRORS):
         return type(cause)(hide_credentials(str(cause)))
     kind = StorageError if "Credentials" in type(cause).__name__ else _PassingError
     return kind(f"{location} cannot be reached: {hide_credentials(describe(cause))}")
 
 
-def _refusal(location: str) -> str:
+def _describe_refusal(location: str) -> str:
     if with_credentials(location) != location:
         return f"{location} refuses the password or signature that was given. Type the URL again with a valid one"
     rest = location.partition("://")[2]

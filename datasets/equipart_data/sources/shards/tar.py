@@ -10,7 +10,7 @@ from equipart_data.errors import RefusalError
 from equipart_data.loading.blocks import Fetched
 from equipart_data.sources.shards.listing import Listing, Members, clean_name, describe_damage, is_damage
 from equipart_data.sources.shards.storage import Storage, StoredFile
-from equipart_data.sources.unpacking import growth, unpack_limit
+from equipart_data.sources.unpacking import describe_growth, unpack_limit
 
 _READ_AHEAD_BYTES = 2**23
 _MAX_UNPACKED_BYTES = 2**31  # A compressed archive is held in memory while it is in use.
@@ -71,9 +71,10 @@ def _open(storage: Storage, shard: StoredFile, file: IO[bytes]) -> tarfile.TarFi
 
     def check(archive: tarfile.TarFile, end: int) -> None:
         if archive.fileobj is not file and max(end, shard.size) > limit:
+            growth = describe_growth(shard.size, max(end, shard.size))
             raise RefusalError(
-                f"{storage.location(shard.name)} {growth(shard.size, max(end, shard.size))}, too much to hold in "
-                "memory. Decompress it, as gunzip does: the .tar is then read in place"
+                f"{storage.location(shard.name)} {growth}, too much to hold in memory. "
+                "Decompress it, as gunzip does: the .tar is then read in place"
             )
 
     class BoundedEntry(tarfile.TarInfo):

@@ -48,7 +48,7 @@ def list_zip(storage: Storage, shard: StoredFile, members: Members) -> Listing:
 
 def read_zip(storage: Storage, shard: StoredFile, locations: Sequence[Sequence[int]]) -> list[Fetched]:
     records = storage.read_ranges(shard.name, [location[:2] for location in locations])
-    return [_checked(record, size, crc) for record, (_, _, size, crc) in zip(records, locations, strict=True)]
+    return [_unpack_and_check(record, size, crc) for record, (_, _, size, crc) in zip(records, locations, strict=True)]
 
 
 def _name(entry: zipfile.ZipInfo) -> str:
@@ -64,7 +64,7 @@ def _read_start(file: IO[bytes], entry: zipfile.ZipInfo, stop: int, limit: int) 
     length = stop - entry.header_offset
     file.seek(entry.header_offset)
     if limit >= entry.file_size:
-        content = _checked(file.read(length), entry.file_size, entry.CRC)
+        content = _unpack_and_check(file.read(length), entry.file_size, entry.CRC)
         return content if isinstance(content, bytes) else b""
     is_in_blocks = entry.compress_type == zipfile.ZIP_BZIP2
     record = file.read(length if is_in_blocks else min(length, limit + _SLACK_BYTES))
@@ -76,7 +76,7 @@ def _read_start(file: IO[bytes], entry: zipfile.ZipInfo, stop: int, limit: int) 
         return b""
 
 
-def _checked(record: bytes, size: int, crc: int) -> Fetched:
+def _unpack_and_check(record: bytes, size: int, crc: int) -> Fetched:
     try:
         content = _unpack(record, size)
         if zlib.crc32(content) != crc:

@@ -30,7 +30,7 @@ class Cells(NamedTuple):
 NO_CELLS = Cells()
 
 
-def metadata_cells(content: bytes, name: str) -> dict[str, Cells]:
+def read_metadata_cells(content: bytes, name: str) -> dict[str, Cells]:
     """The cells of each image in the metadata file `name`, by `metadata_key`. Paths start where `name` does.
 
     Empty for a table without the column `file_name`, which is about something else.
@@ -65,9 +65,9 @@ def with_metadata(found: FoundFiles) -> FoundFiles:
     names = [name for labels in found.labels.values() for name in labels]
     cells: dict[str, Cells] = {}
     notes = []
-    for name in _metadata_files(found.folder, names):
+    for name in _find_metadata_files(found.folder, names):
         try:
-            cells |= metadata_cells(read_bytes(found.folder / name), name)
+            cells |= read_metadata_cells(read_bytes(found.folder / name), name)
         except DataError as error:  # The images are of use without their labels.
             notes.append(f"some labels are left out: {error}")
     if not cells:
@@ -93,7 +93,7 @@ def _header_row(head: list[list[str]]) -> int | None:
     return next((number for number, cells in enumerate(head) if find_title(cells, _NAME_TITLES)), None)
 
 
-def _metadata_files(root: Path, image_names: list[str]) -> list[str]:
+def _find_metadata_files(root: Path, image_names: list[str]) -> list[str]:
     folders = {""}
     for folder in {name.rpartition("/")[0] for name in image_names}:
         parts = folder.split("/")

@@ -184,6 +184,7 @@ def read_bytes(path: Path) -> bytes:
 
 def decode_text(content: bytes, name: str, *, expected: str = "a text file") -> str:
     r"""The text of the file `name`, with `\n` line ends. Warns if the encoding is a guess. Refuses a binary file."""
+    text: str | None
     try:
         text = content.decode(json.detect_encoding(content))  # It knows every form of Unicode.
     except UnicodeDecodeError:
@@ -265,7 +266,7 @@ def _joins_rows(lines: Sequence[str], separator: str) -> bool:
 def read_records(content: bytes, name: str) -> list[tuple[int, dict[str, Any]]]:
     """The numbered records of Parquet, of JSON with one object per line, or of one JSON list of objects."""
     if name.lower().endswith(".parquet"):
-        return list(enumerate(_parquet_records(content, name), 1))
+        return list(enumerate(_read_parquet_records(content, name), 1))
     text = decode_text(content, name, expected="JSON")
     if text.lstrip().startswith("["):
         records = list(enumerate(_parse_json(text, name, first_line=1), 1))
@@ -286,13 +287,13 @@ def _parse_json(text: str, name: str, first_line: int) -> Any:
         raise DataError(f"{name}, line {line}: expected one JSON object per line ({error.msg})") from None
 
 
-def _parquet_records(content: bytes, name: str) -> list[dict[str, Any]]:
+def _read_parquet_records(content: bytes, name: str) -> list[dict[str, Any]]:
     """Only the columns of single values."""
     parquet = import_parquet()
     try:
         file = parquet.ParquetFile(io.BytesIO(content))
         flat_columns = [field.name for field in file.schema_arrow if not field.type.num_fields]
-        check_parquet_columns(parquet, io.BytesIO(content), len(content), name, flat_columns)
+        check_parquet_columns(io.BytesIO(content), len(content), name, flat_columns)
         return list(file.read(flat_columns).to_pylist())
     except DataError:
         raise

@@ -18,7 +18,7 @@ from equipart_data.sources.tables.columns import (
     import_parquet,
 )
 from equipart_data.sources.tables.read import Row, cell_at, read_bytes, read_records, read_table
-from equipart_data.sources.unpacking import check_parquet_columns, growth, too_large_parquet, unpack_limit
+from equipart_data.sources.unpacking import check_parquet_columns, describe_growth, too_large_parquet, unpack_limit
 
 _SAMPLE_ROWS = 50  # fewer than for other tables, since a row may have thousands of cells
 _MIN_UNTITLED_DIMENSIONS = 8  # With fewer, a table without a telling title may hold boxes or sizes.
@@ -64,7 +64,7 @@ def read_parquet_columns(path: Path) -> Columns | None:
     vector_columns = [titled] if titled else numbered or untitled
     single = [each.name for each in file.schema_arrow if not each.type.num_fields and each.name not in numbered]
     try:
-        check_parquet_columns(parquet, path, path.stat().st_size, str(path), [*single, *vector_columns])
+        check_parquet_columns(path, path.stat().st_size, str(path), [*single, *vector_columns])
         columns: dict[str, Any] = file.read(single).to_pydict()
         if len(vector_columns) > 1:
             matrix = np.stack([column.to_numpy() for column in file.read(vector_columns).columns], axis=1)
@@ -76,7 +76,7 @@ def read_parquet_columns(path: Path) -> Columns | None:
         raise DataError(f"{path} cannot be read: {describe(error)}") from None
     if not titled and not numbered and matrix.shape[1] < _MIN_UNTITLED_DIMENSIONS:
         return None
-    return Columns(columns | {"embeddings": matrix}, _if_doubtful(vector_columns[0], matrix))
+    return Columns(columns | {"embeddings": matrix}, _title_if_doubtful(vector_columns[0], matrix))
 
 
 def read_json_columns(path: Path) -> Columns | None:
@@ -116,7 +116,7 @@ def read_csv_columns(path: Path) -> Columns | None:
 
     matrix = _stack(path, vectors())
     columns: dict[str, Any] = {titles[column] or f"column {column}": cells for column, cells in others.items()}
-    return Columns(columns | {"embeddings": matrix}, _if_doubtful(titles[vector_columns[0]], matrix), skipped)
+    return Columns(columns | {"embeddings": matrix}, _title_if_doubtful(titles[vector_columns[0]], matrix), skipped)
 
 
 def _find_layout(head: list[list[str]]) -> _Layout | None:
@@ -164,7 +164,7 @@ def _numbered_columns(titles: Sequence[str]) -> list[int]:
     return best
 
 
-def _if_doubtful(title: str, matrix: np.ndarray) -> str | None:
+def _title_if_doubtful(title: str, matrix: np.ndarray) -> str | None:
     """`title`, unless it or the size of `matrix` [N, D] shows that these are embeddings."""
     prefix = _prefix(title).lower()
     least = _MIN_UNTITLED_DIMENSIONS if prefix in _BARE_TITLES else _MIN_SURE_DIMENSIONS
@@ -229,7 +229,7 @@ def _stack_lists(path: Path, file: Any, column: str) -> np.ndarray:
         if not matrix.size and lengths.any():
             size = path.stat().st_size
             if (num_bytes := 4 * len(matrix) * int(lengths.max())) > unpack_limit(size):  # Most rows may be empty.
-                raise too_large_parquet(str(path), growth(size, num_bytes))
+                raise too_large_parquet(str(path), describe_growth(size, num_bytes))
             matrix = np.full((len(matrix), lengths[lengths > 0][0]), np.nan, np.float32)
         if (wrong := np.flatnonzero((lengths > 0) & (lengths != matrix.shape[1]))).size:
             raise _wrong_length(f"{path}, row {start + wrong[0]}", lengths[wrong[0]], matrix.shape[1])
