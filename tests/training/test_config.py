@@ -192,6 +192,20 @@ def test_a_faulty_file_or_a_password_in_a_file_that_is_not_chosen_does_not_count
     assert os.environ["EQUIPART_CREDENTIALS"] == ""
 
 
+@pytest.mark.parametrize("group", ["experiment/parts", "site/rack/deep"])
+def test_an_optional_file_counts_at_any_depth_and_whatever_it_holds(group, tmp_path, monkeypatch):
+    monkeypatch.setenv("EQUIPART_CREDENTIALS", "")
+    extra = tmp_path / group / "extra.yaml"
+    extra.parent.mkdir(parents=True)
+    extra.write_text("# @package _global_\nclusters: 7\ndata: {root: 'https://ann:word@images.invalid/set.tar'}")
+    experiment = f"# @package _global_\ndefaults:\n  - optional /{group}: extra\n  - override /data: folder"
+    config = compose_own_experiment(tmp_path, experiment.encode()).config
+    assert (config["clusters"], config["data"]["root"]) == (7, "https://images.invalid/set.tar")
+    extra.write_text("a: [")
+    with pytest.raises(InputError, match=r"cannot read .*extra\.yaml"):
+        compose_settings([f"hydra.searchpath=['file://{tmp_path}']", "experiment=mine"])
+
+
 def test_a_run_that_named_its_loader_by_a_module_that_has_moved_resumes(tmp_path):
     small_run(write_patterns(tmp_path), tmp_path / "run", "train.max_steps=1")
     path = tmp_path / "run/config.yaml"

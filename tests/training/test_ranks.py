@@ -68,7 +68,8 @@ def test_the_parts_for_short_runs_take_the_same_steps_on_other_ranks(ranks, data
     assert_same_run(tmp_path / "many", tmp_path / "one")
 
 
-@pytest.mark.parametrize(("method", "size"), [*((method, 1) for method in METHODS), ("swav", 2), ("deepcluster", 2)])
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("method", METHODS)
 def test_a_run_stopped_mid_epoch_continues_bit_for_bit(ranks, data, tmp_path, method, size):
     options = ["train.epochs=3", *(["optim.name=lars", "optim.lr=5"] if method == "swav" else [])]
     ranks(size).run(small_run, data, tmp_path / "whole", *options, method=method)

@@ -10,11 +10,13 @@ import yaml
 
 import equipart
 from commands import equipart as command
+from equipart.cli import hydra_main
 from equipart.errors import InputError
 from equipart.launch.sweep.grid import expand
 from equipart.storage.records import read_config, read_summary
 from equipart.storage.tensor_file import read_header
 from equipart.training import Tracker, compose_settings
+from equipart.training.config import request
 from equipart_data import load_arrays
 from shard_samples import samples, write_folder
 from small_runs import small_overrides, small_run, write_patterns
@@ -190,6 +192,21 @@ def test_a_password_reaches_its_users_and_is_neither_stored_nor_printed(way, hom
     assert "cannot reach https://images.invalid/set" in output and SECRET not in output
     assert (home / "out/multirun.yaml").exists() and (home / "out/0/sent.json").exists()
     assert files_with_the_secret(home / "out") == []
+
+
+@pytest.mark.slow
+def test_a_multirun_finds_a_file_that_was_added_to_conf_and_does_not_store_its_password(home):
+    conf = shutil.copytree(request.CONFIG_DIR, home / "conf")
+    (conf / "experiment/added.yaml").write_text(f"# @package _global_\ndata: {{url: '{URL}'}}", encoding="utf-16")
+    (conf / "logger/added.yaml").write_text(f"_target_: {__name__}.Refused\nuri: {URL}", encoding="utf-8-sig")
+
+    def use_the_copy():
+        hydra_main.CONFIG_DIR = request.CONFIG_DIR = conf
+
+    output = succeeds("train", "-m", *guarded("out", "experiment=glob(add*)", "logger=added"), before=use_the_copy)
+    assert "cannot reach https://images.invalid/set" in output and SECRET not in output
+    assert read_config(home / "out/0")["data"]["url"] == "https://images.invalid/set"
+    assert (home / "out/multirun.yaml").exists() and files_with_the_secret(home / "out") == []
 
 
 @pytest.mark.slow

@@ -76,23 +76,21 @@ def main() -> None:
         arguments = complete_overrides(arguments, has_own_defaults=has_own_defaults)
         if is_multirun:
             arguments = _allow_keys_of_swept_groups(arguments)
-        folders = [folder for folder in (flags.config_path, flags.config_dir) if folder]
-        primary = (flags.config_name or "config") if has_own_defaults else None
-        run_hydra(partial(_start_hydra, flags), _keep_multirun_in_run_dir(arguments), folders, primary)
+        arguments = _keep_multirun_in_run_dir(arguments)
+        folders = [folder for folder in (flags.config_path or CONFIG_DIR, flags.config_dir) if folder]
+        run_hydra(partial(_start_hydra, flags), arguments, folders, flags.config_name or "config")
     destroy_process_group()
 
 
 def _start_hydra(flags: argparse.Namespace, arguments: list[str]) -> None:
-    """Hydra reads `sys.argv`, and so do trackers. It gets the files of the user's folders from `run_hydra`."""
+    """Hydra reads `sys.argv`, and so do trackers. It gets all YAML files from `run_hydra`."""
     values = {"--cfg": flags.cfg, "--package": flags.package, "--config-name": flags.config_name}
-    if flags.config_path:  # It takes the place of conf/, so name a package that has no YAML files.
-        values["--config-path"] = f"pkg://{__package__}"
     passed = [f"{flag}={value}" for flag, value in values.items() if value]
     sys.argv[1:] = [*arguments, *passed, *["--resolve"] * flags.resolve]
     run_job()
 
 
-@hydra.main(str(CONFIG_DIR), "config", version_base="1.3")
+@hydra.main(None, "config", version_base="1.3")
 def run_job(config: DictConfig) -> float:
     """Train, and return a score for Hydra's sweepers to maximise: cluster accuracy, or else the effective rank."""
     job = HydraConfig.get()

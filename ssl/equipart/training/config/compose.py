@@ -14,7 +14,6 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-from yaml import YAMLError
 
 from equipart.common.console import warn
 from equipart.common.nested import flatten, lookup, map_texts, put
@@ -168,8 +167,6 @@ def plain_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
         raise InputError(f"{error.full_key} needs a value: add {error.full_key}=...") from error
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-    except (YAMLError, UnicodeDecodeError) as error:  # The user's own folders are read by `read_yaml`.
-        raise InputError(f"a file in {CONFIG_DIR} is not YAML in UTF-8: {' '.join(str(error).split())}") from error
     except MissingConfigException as error:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         raise InputError(f"{group}={option} is not one of: {', '.join(error.options or [])}") from error
@@ -211,8 +208,8 @@ def _compose(overrides: Sequence[str]) -> tuple[DictConfig, Sources]:
     job_name = JobRuntime().get("name")
     host.clear()
     try:
-        with hydra.initialize_config_dir(str(CONFIG_DIR), job_name, version_base="1.3"):
-            return run_hydra(compose, overrides)
+        with hydra.initialize(None, job_name, version_base="1.3"):
+            return run_hydra(compose, overrides, [CONFIG_DIR])
     finally:
         host.hydra = host_hydra
         GlobalHydra.set_instance(host)

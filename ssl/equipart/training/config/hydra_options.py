@@ -1,49 +1,58 @@
-"""Gives Hydra, through its `ConfigStore`, the options that are not in `conf/`: the user's files, and named encoders.
+"""Gives Hydra all of its options through its `ConfigStore`: the files of `conf/`, the user's, and named encoders.
 
-We read the user's files ourselves, since Hydra takes only UTF-8, overlooks `# @package` after a byte-order mark, and
-would copy their passwords into the records of a multirun.
+Hydra opens no folder itself, since it takes only UTF-8, overlooks `# @package` after a byte-order mark, and would copy
+passwords into the records of a multirun.
+
+A file that is faulty or has a password must count only if it is chosen. Until then the store has a placeholder for it,
+which extends an option that does not exist. When Hydra misses that option, the file is read and Hydra starts again.
 """
 
+import glob
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torchvision
-from hydra.core.config_store import ConfigStore
+from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.errors import MissingConfigException
+from omegaconf import OmegaConf
 
 from equipart.common.nested import lookup, map_texts
 from equipart.errors import InputError
 from equipart.training.config.overrides import quote, without_typed_password
-from equipart.training.config.request import CONFIG_DIR, GROUPS, USER_PROVIDER, read_yaml, read_yaml_and_package
+from equipart.training.config.request import (
+    GROUPS,
+    SHIPPED,
+    USERS,
+    Config,
+    is_shipped,
+    read_yaml,
+    read_yaml_and_package,
+)
 from equipart_data import Crop
 from equipart_data.sources.credentials import hide_credentials
 
-# Not every subfolder is searched to its depth, since the folder may be a whole project.
-_FILE_PATTERNS = ("*.yaml", "*/*.yaml", *(f"{group}/**/*.yaml" for group in (*GROUPS, "hydra")))
+_UNREAD = "unread/"  # A placeholder extends this, followed by its own name.
 
 Result = TypeVar("Result")
 
 
 def run_hydra(
-    start: Callable[[list[str]], Result],
-    arguments: Sequence[str],
-    folders: Sequence[Path] = (),
-    config_name: str | None = None,
+    start: Callable[[list[str]], Result], arguments: Sequence[str], folders: Sequence[Path], config_name: str = "config"
 ) -> Result:
     """Call `start`, which runs Hydra on the arguments that it is given. Hydra's store is left as it was.
 
-    The user's files are those in `folders`, and in the folders of `hydra.searchpath`. `config_name` names the one
-    among them that takes the place of `conf/config.yaml`.
+    The options are the files in `folders` and in the folders of `hydra.searchpath`. The first to have an option wins.
     """
-    primary = _find_files(folders).get(config_name.removesuffix(".yaml")) if config_name else None
-    arguments, searched = _take_search_path(arguments, primary)
-    files = _find_files([*folders, *searched])
+    config_name = config_name.removesuffix(".yaml")
+    files = _find_files(folders)
+    arguments, searched = _take_search_path(arguments, files.get(config_name))
+    files = _find_files(searched) | files
     Plugins.instance()  # They store their own options once, and those must stay.
     store = ConfigStore.instance()
     host_options = store.repo
@@ -53,31 +62,41 @@ def run_hydra(
         for argument in arguments:
             if argument.startswith("encoder="):
                 for name in re.findall(r"[^\s,'\"()]+", argument.removeprefix("encoder=")):  # A sweep lists several.
-                    _store_encoder(f"encoder/{name}")
+                    _store(_make_encoder_node(f"encoder/{name}"))
         for option, path in files.items():
-            with suppress(InputError):  # A fault or a password counts only once Hydra asks for its file.
-                content = read_yaml(path)
-                if map_texts(hide_credentials, content) == content:
-                    _store_file(option, path)
-        asked_for = set()
+            node = None
+            if option.partition("/")[0] in (*GROUPS, "hydra", config_name):  # The folder may be a whole project.
+                with suppress(InputError, OSError):
+                    node = _read_node_without_password(option, path, path.read_bytes())
+            _store(node or _make_node(option, {"defaults": [f"/{_UNREAD}{option}"]}))
+
+        missed = set()
         while True:
             try:
                 return start(arguments)
             except MissingConfigException as error:
-                option = str(error.missing_cfg_file).removesuffix(".yaml")
-                if option in asked_for:
+                option = str(error.missing_cfg_file).removeprefix(_UNREAD)
+                # A file may choose an encoder by its name, too.
+                node = _read_node(option, files[option]) if option in files else _make_encoder_node(option)
+                if node is None or option in missed:
                     raise
-                asked_for.add(option)
-                if option in files:
-                    _store_file(option, files[option])
-                elif not _store_encoder(option):
-                    raise
+                missed.add(option)
+                _store(node)
     finally:
         store.repo = host_options
 
 
+def _find_files(folders: Sequence[Path]) -> dict[str, Path]:
+    """By option, such as `method/mine`. Unlike `Path.rglob`, `glob` follows links and leaves out hidden folders."""
+    return {
+        name.removesuffix(".yaml"): folder / name
+        for folder in reversed(folders)
+        for name in glob.glob("**/*.yaml", root_dir=folder, recursive=True)  # noqa: PTH207
+    }
+
+
 def _take_search_path(arguments: Sequence[str], primary: Path | None) -> tuple[list[str], list[Path]]:
-    """Take the folders out of `hydra.searchpath`, as typed or else as the user's `primary` config sets it."""
+    """Take the folders out of `hydra.searchpath`, as typed or else as the `primary` config sets it."""
     typed = [argument for argument in arguments if argument.startswith("hydra.searchpath=")]
     entries: Any = None
     if typed:
@@ -94,38 +113,44 @@ def _take_search_path(arguments: Sequence[str], primary: Path | None) -> tuple[l
     return [*others[:index], rest, *others[index:]], list(folders.values())
 
 
-def _find_files(folders: Sequence[Path]) -> dict[str, Path]:
-    """By option, such as `method/mine`. The first folder that has an option wins."""
-    files: dict[str, Path] = {}
-    for folder in folders:
-        for pattern in _FILE_PATTERNS:
-            for path in folder.glob(pattern):
-                files.setdefault(path.relative_to(folder).with_suffix("").as_posix(), path)
-    return files
+@lru_cache(maxsize=256)  # A sweep composes the same files for each of its runs.
+def _read_node_without_password(option: str, path: Path, _content: bytes) -> ConfigNode | None:
+    """None if the file has a password."""
+    values = read_yaml(path)
+    return _read_node(option, path) if map_texts(hide_credentials, values) == values else None
 
 
-def _store_file(option: str, path: Path) -> None:
-    content, package = read_yaml_and_package(path)
-    if not isinstance(content, dict):
+def _read_node(option: str, path: Path) -> ConfigNode:
+    values, package = read_yaml_and_package(path)
+    if not isinstance(values, dict):
         raise InputError(f"{path} must hold lines such as `seed: 1`")
-    for key, node in content.items():
+    for key, value in values.items():
         setting = "hydra.*" if key == "hydra" or option.startswith("hydra/") else str(key)
-        content[key] = map_texts(partial(without_typed_password, setting), node)
-    group, _, name = option.rpartition("/")
-    ConfigStore.instance().store(name, content, group=group or None, package=package, provider=USER_PROVIDER)
+        values[key] = map_texts(partial(without_typed_password, setting), value)
+    return _make_node(option, values, package, SHIPPED if is_shipped(path) else USERS)
 
 
-def _store_encoder(option: str) -> bool:
-    """Store `encoder/NAME` if NAME is a torchvision, timm or Hugging Face encoder, and return whether it is."""
-    section, _, name = option.partition("/")
+def _make_encoder_node(option: str) -> ConfigNode | None:
+    """None unless `option` is `encoder/NAME`, for a torchvision, timm or Hugging Face encoder."""
+    group, _, name = option.partition("/")
     is_from_hub = name.startswith(("timm:", "hf:"))
-    if section != "encoder" or not (is_from_hub or name in torchvision.models.list_models(torchvision.models)):
-        return False
-    if not (CONFIG_DIR / f"{option}.yaml").exists():
-        group, _, last = option.rpartition("/")
-        node = {"name": name, "pretrained": is_from_hub, "weights": None, "small_stem": None}
-        ConfigStore.instance().store(last, node, group=group, package="encoder")
-    return True
+    if group != "encoder" or not (is_from_hub or name in torchvision.models.list_models(torchvision.models)):
+        return None
+    return _make_node(option, {"name": name, "pretrained": is_from_hub, "weights": None, "small_stem": None}, group)
+
+
+def _make_node(option: str, values: Config, package: str | None = None, provider: str | None = None) -> ConfigNode:
+    group, _, name = option.rpartition("/")
+    return ConfigNode(f"{name}.yaml", OmegaConf.create(values), group or None, package, provider)
+
+
+def _store(node: ConfigNode | None) -> None:
+    """`ConfigStore.store` would build the node again, which takes as long as composing does."""
+    if node is not None:
+        options = ConfigStore.instance().repo
+        for name in node.group.split("/") if node.group else ():
+            options = options.setdefault(name, {})
+        options[node.name] = node
 
 
 def _copy_groups(group: dict[str, Any]) -> dict[str, Any]:

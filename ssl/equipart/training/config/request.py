@@ -3,7 +3,7 @@
 import copy
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -25,11 +25,12 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 # Inside the package in a wheel, and at the top of the repository in a checkout.
 CONFIG_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 GROUPS = ("data", "views", "augment", "encoder", "method", "optim", "preset", "experiment", "logger")
-USER_PROVIDER = "user"  # marks the user's files among the options in Hydra's store
+SHIPPED, USERS = "conf", "user"  # the `provider` of a file in Hydra's store
 
 Config = dict[str, Any]  # nested plain values, as in `config.yaml`
 Choices = dict[str, str | None]  # the option of each group, as {"method": "dino"}
 Differences = dict[str, tuple[Any, Any]]  # dotted key -> (stored value, new value)
+_Content = tuple[Any, str | None, bool]  # of a file: its values, its package, and whether it is the user's
 
 _PACKAGE_LINE = re.compile(r"\s*#\s*@package\s+(\S+)")
 _HEADER_LINE = re.compile(r"\s*(#|---|$)")
@@ -76,8 +77,8 @@ class Sources:
     def of(cls, hydra: Any) -> Self:
         """Read the overrides and the chosen files from Hydra's own node of a config. Call it inside `run_hydra`."""
         choices = {group: hydra.runtime.choices.get(group) for group in GROUPS}
-        folders = [Path(source.path) for source in hydra.runtime.config_sources if source.schema == "file"]
-        files = [file for group, name in choices.items() if name for file in _read_with_bases(folders, group, name)]
+        chosen = [(group, name) for group, name in choices.items() if name]
+        files = [file for group, name in chosen for file in _read_with_bases(_read_stored, group, name)]
         overrides: Any = OmegaConf.to_container(hydra.overrides.task)
         keys = {key for override in overrides for key in _keys_of(override)}
         for file in files:
@@ -101,9 +102,14 @@ def search_path_override(folder: Path) -> str:
     return f"hydra.searchpath=[{exact_path(f'file://{folder.absolute()}')}]"
 
 
+def is_shipped(path: Path) -> bool:
+    """Whether a YAML file is in `conf/`, and so holds defaults."""
+    return path.resolve().is_relative_to(CONFIG_DIR.resolve())
+
+
 def shipped_values(group: str, name: str) -> dict[str, Any]:
     """The values in `conf/GROUP/NAME.yaml` and in the files that it extends, by dotted key."""
-    return {key: value for file in _read_with_bases([CONFIG_DIR], group, name) for key, value in file.values.items()}
+    return {key: value for file in _read_with_bases(_read_shipped, group, name) for key, value in file.values.items()}
 
 
 def read_yaml(path: Path) -> Any:
@@ -120,7 +126,7 @@ def read_yaml_and_package(path: Path) -> tuple[Any, str | None]:
         raise InputError(f"cannot read {path}: {advice}{' '.join(str(error).split())}") from error
 
 
-@lru_cache(maxsize=256)  # Parsing is slow, and a sweep reads the same files for each of its runs.
+@lru_cache(maxsize=256)  # Parsing is slow.
 def _parse_yaml(content: bytes) -> tuple[Any, str | None]:
     plain = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)))
     text = Reader(content).prefix(len(content))  # The parser drops comments, so use PyYAML's decoder directly.
@@ -140,22 +146,28 @@ def _keys_of(override: str) -> list[str]:
     return [key.partition("@")[0]]
 
 
-def _read_with_bases(folders: Sequence[Path], group: str, name: str) -> Iterator[ConfigFile]:
+def _read_with_bases(read: Callable[[str], _Content | None], group: str, name: str) -> Iterator[ConfigFile]:
     """Yield the files of `group` that the option `name` extends, then its own. Nothing if it has no file."""
-    option = f"{group}/{name.removesuffix('.yaml')}.yaml"
-    store = ConfigStore.instance()
-    if path := next((folder / option for folder in folders if (folder / option).is_file()), None):
-        content, package = read_yaml_and_package(path)
-        is_users = not path.resolve().is_relative_to(CONFIG_DIR.resolve())
-    elif store.get_type(option) == ObjectType.CONFIG and (stored := store.load(option)).provider == USER_PROVIDER:
-        content, package, is_users = OmegaConf.to_container(stored.node), stored.package, True
-    else:
+    found = read(f"{group}/{name.removesuffix('.yaml')}.yaml")
+    if found is None:
         return
+    content, package, is_users = found
     chosen_groups = []
     for entry in content.pop("defaults", []):
         if isinstance(entry, dict):  # such as `override /method: dino`
             chosen_groups += [key.split()[-1].lstrip("/") for key in entry]
         elif entry != "_self_" and "@" not in entry:
-            yield from _read_with_bases(folders, group, entry.removeprefix(f"/{group}/"))
+            yield from _read_with_bases(read, group, entry.removeprefix(f"/{group}/"))
     prefix = f"{package or group}.".removeprefix("_global_.")
     yield ConfigFile(group, name, is_users, flatten(content, prefix), chosen_groups)
+
+
+def _read_stored(file: str) -> _Content | None:
+    store = ConfigStore.instance()
+    if store.get_type(file) != ObjectType.CONFIG or (stored := store.load(file)).provider not in (SHIPPED, USERS):
+        return None
+    return OmegaConf.to_container(stored.node), stored.package, stored.provider == USERS
+
+
+def _read_shipped(file: str) -> _Content | None:
+    return (*read_yaml_and_package(CONFIG_DIR / file), False) if (CONFIG_DIR / file).is_file() else None
