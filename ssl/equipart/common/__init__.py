@@ -1,1 +1,1 @@
-"""What every part needs: files, settings, the console, precision, seeding and signals."""
+"""What every part needs: the settings' schema, the console, precision, seeding and signals."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from equipart.common.schema import PrecisionName
 
-FORMATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class Precision:
     def choose(cls, name: PrecisionName, device: torch.device) -> "Precision":
         if name == "auto":
             name = fastest_precision(device)
-        return cls(device, FORMATS[name])
+        return cls(device, _DTYPES[name])
 
     @property
     def name(self) -> str:
-        return next(name for name, dtype in FORMATS.items() if dtype == self.compute)
+        return next(name for name, dtype in _DTYPES.items() if dtype == self.compute)
 
     @property
     def weights(self) -> torch.dtype:

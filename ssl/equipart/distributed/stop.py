@@ -10,14 +10,13 @@ all-reduce on the host. A run polls after each step, and `progress` polls for th
 Outside `interruptible`, `progress` only shows how far a loop has come.
 """
 
-import enum
 import math
 import signal
 import time
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Self, TypeVar
+from typing import Literal, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -29,21 +28,13 @@ from equipart.distributed.groups import get_global_gloo_group, get_world_size
 from equipart_data.progress import show_progress_with
 
 T = TypeVar("T")
+LoopGroup = ProcessGroup | Literal["own"] | None  # None means all ranks, and "own" this rank alone.
 
 _SECONDS_BETWEEN_UNEQUAL_POLLS = 0.2  # Such a poll waits for the rank with the longest item.
 
 
 class Interrupted(Exception):
     """Raised on all ranks at once, to leave a long computation."""
-
-
-class _OwnLoop(enum.Enum):
-    """The `group` of a loop that involves no other rank. None cannot say that, as it means all ranks."""
-
-    OWN_LOOP = enum.auto()
-
-
-OWN_LOOP = _OwnLoop.OWN_LOOP
 
 
 class Stop:
@@ -159,10 +150,10 @@ _active_stop: ContextVar[Stop | None] = ContextVar("active_stop", default=None)
 class ProgressBar(ProgressDisplay):
     """A display that polls the stop at each update. `progress_bar` makes one."""
 
-    def __init__(self, unit: str, total: int | None, group: ProcessGroup | _OwnLoop | None, obeys_deadline: bool):
+    def __init__(self, unit: str, total: int | None, group: LoopGroup, obeys_deadline: bool):
         super().__init__(unit, total)
         self._stop = _active_stop.get()
-        self._is_joint = self._stop is not None and group is not OWN_LOOP and self._stop._is_joint(group)
+        self._is_joint = self._stop is not None and group != "own" and self._stop._is_joint(group)
         self._obeys_deadline = obeys_deadline
 
     def __exit__(self, error_type: object = None, *_: object) -> None:
@@ -178,12 +169,7 @@ class ProgressBar(ProgressDisplay):
 
 
 def progress(
-    items: Iterable[T],
-    unit: str,
-    total: int | None = None,
-    *,
-    group: ProcessGroup | _OwnLoop | None = OWN_LOOP,
-    obeys_deadline: bool = False,
+    items: Iterable[T], unit: str, total: int | None = None, *, group: LoopGroup = "own", obeys_deadline: bool = False
 ) -> Iterator[T]:
     """Yield `items`, show how many are done, and raise `Interrupted` before an item if the job should stop.
 
@@ -192,7 +178,7 @@ def progress(
         unit: What is counted, such as "image".
         total: The number of items, if they have no length.
         group: The ranks that run this loop together, with equally many items; None means all ranks. Its body may then
-            call collectives. Without it the loop is this rank's own, which is stopped only in a single process, in
+            call collectives. By default the loop is this rank's own, which is stopped only in a single process, in
             `on_rank0` and in `unequal_work`.
         obeys_deadline: Whether `train.max_minutes` ends the loop too, and not only a signal.
     """
@@ -205,11 +191,7 @@ def progress(
 
 
 def progress_bar(
-    unit: str,
-    total: int | None = None,
-    *,
-    group: ProcessGroup | _OwnLoop | None = OWN_LOOP,
-    obeys_deadline: bool = False,
+    unit: str, total: int | None = None, *, group: LoopGroup = "own", obeys_deadline: bool = False
 ) -> ProgressBar:
     """`progress` as a context, for a loop with a `break`, a callback or a text. Call `update(done)` on it."""
     return ProgressBar(unit, total, group, obeys_deadline)

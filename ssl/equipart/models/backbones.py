@@ -57,7 +57,7 @@ def make_backbone(name: str, options: dict[str, Any], *, pretrained: bool) -> Ba
     library, _, model = name.partition(":")
     if pretrained and library in ("tiny", "class"):
         raise InputError(f"the encoder {name} has no published weights; give a file as encoder.weights")
-    with _explained(name):
+    with _explain_errors(name):
         if library == "tiny":
             channels = options["channels"]
             return Backbone(TinyNet(**options), options, {"mean": (0.5,) * channels, "std": (0.25,) * channels})
@@ -71,7 +71,7 @@ def make_backbone(name: str, options: dict[str, Any], *, pretrained: bool) -> Ba
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explain_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, TypeError, ValueError) as error:
@@ -171,7 +171,7 @@ def upstream_options(name: str) -> dict[str, Any]:
     library, _, model = name.partition(":")
     if library != "timm" or not model:
         return {}
-    with _explained(name):
+    with _explain_errors(name):
         architecture, tag, own = _read_timm_config(model)
         models = _import_extra("timm").models
         tagged = f"{architecture}.{tag}"

@@ -59,7 +59,7 @@ def build_encoder(
         The encoder, in training mode.
     """
     file = None if weights is None else WeightFile.read(weights)
-    stored = _own_part(file.description, name) if file else {}
+    stored = _find_part(file.description, name) if file else {}
     has_weights = pretrained or file is not None
 
     if small_stem is None and not has_weights and name.startswith(_RESNETS):
@@ -67,7 +67,7 @@ def build_encoder(
     if small_stem is not None:
         options["small_stem"] = small_stem
     options = _complete_options(name, options, stored, channels)
-    backbone = _make(name, options, pretrained=pretrained and file is None)
+    backbone = _make_without_defaults(name, options, pretrained=pretrained and file is None)
 
     # What the weights expect of images. Each source of knowledge overrides those before it.
     expected: dict[str, Any] = _USUAL_PREPROCESSING | backbone.preprocessing
@@ -78,7 +78,7 @@ def build_encoder(
         network = find_network(file, backbone.module, weights_prefix)
         inferred = {key: value for key, value in network.other_options().items() if key not in options}
         if inferred:
-            backbone = _make(name, options | inferred, pretrained=False)
+            backbone = _make_without_defaults(name, options | inferred, pretrained=False)
             network = find_network(file, backbone.module, weights_prefix)
         network.load()
         expected["size"] = inferred.get("img_size") or inferred.get("image_size") or expected["size"]
@@ -135,7 +135,7 @@ def _complete_options(name: str, asked: dict[str, Any], stored: dict[str, Any], 
     return options if channels in RGB_OR_GREY else options | {"in_chans": channels}
 
 
-def _make(name: str, options: dict[str, Any], *, pretrained: bool) -> Backbone:
+def _make_without_defaults(name: str, options: dict[str, Any], *, pretrained: bool) -> Backbone:
     """Without the options that only ask for the library's default, so that they are not stored."""
     is_timm = name.startswith("timm:")
     kept = {key: value for key, value in options.items() if not (is_timm and value is None)}
@@ -144,11 +144,11 @@ def _make(name: str, options: dict[str, Any], *, pretrained: bool) -> Backbone:
     return make_backbone(name, kept, pretrained=pretrained)
 
 
-def _own_part(description: dict[str, Any], name: str) -> dict[str, Any]:
+def _find_part(description: dict[str, Any], name: str) -> dict[str, Any]:
     """Of joined encoders, each has its own options and normalisation."""
     if not description or not is_joined(description["architecture"]["name"]):
         return description
-    parts = (_own_part(part, name) for part in description["architecture"]["options"]["parts"])
+    parts = (_find_part(part, name) for part in description["architecture"]["options"]["parts"])
     return next((part for part in parts if part and _family(part["architecture"]["name"]) == _family(name)), {})
 
 

@@ -114,15 +114,15 @@ def _read_processor(processor: Any, channels: int) -> tuple[dict[str, Any], bool
     resized = settings["size"].get("shortest_edge") or settings["size"]["height"]
     size = settings["crop_size"]["height"] if settings.get("do_center_crop") else resized
     return {
-        "mean": _without_rounding(-black * std, settings.get("image_mean"))[order],
-        "std": _without_rounding(std, settings.get("image_std"))[order],
+        "mean": _prefer_stated(-black * std, settings.get("image_mean"))[order],
+        "std": _prefer_stated(std, settings.get("image_std"))[order],
         "size": size,
         "crop_fraction": settings.get("crop_pct") or min(size / resized, 1.0),
         "interpolation": "bicubic" if settings.get("resample") == _BICUBIC else "bilinear",
     }, is_bgr
 
 
-def _without_rounding(measured: np.ndarray, stated: Any) -> tuple[float, ...]:
+def _prefer_stated(measured: np.ndarray, stated: Any) -> tuple[float, ...]:
     """The `stated` values where they are in effect, so that rounding does not make another encoder of the same."""
     if np.shape(stated) == measured.shape and np.allclose(measured, stated, rtol=0, atol=1e-5):
         return tuple(stated)

@@ -40,18 +40,18 @@ _BOOKKEEPING = re.compile(r"_.*|architectures|dtype|torch_dtype|id2label|label2i
 
 def to_saved_names(module: nn.Module, state: State, prefixes: Iterable[str] = ("",)) -> dict[str, Tensor]:
     """`state` as it is to be stored. Under each of `prefixes`, it has tensors that are named as those of `module`."""
-    return _convert(module, state, prefixes, _as_saved)
+    return _convert(module, state, prefixes, _rename_for_saving)
 
 
 def from_saved_names(module: nn.Module, state: State, prefixes: Iterable[str] = ("",)) -> dict[str, Tensor]:
     """The inverse of `to_saved_names`, for what any version stored. What fits nowhere keeps its name."""
-    return _convert(module, state, prefixes, _as_loaded)
+    return _convert(module, state, prefixes, _rename_for_loading)
 
 
 def loadable_state(module: nn.Module, state: State) -> dict[str, Tensor]:
     """A stored state dict, for `module.load_state_dict`."""
     tables: dict[str, Tensor] = {}  # Of indices, which follow from the config, and which only some versions store.
-    for path, model in _library_models(module):
+    for path, model in _find_library_models(module):
         tables |= {path + name: each for name, each in model.state_dict().items() if not each.is_floating_point()}
     return tables | from_saved_names(module, state)
 
@@ -80,7 +80,7 @@ def _convert(
     module: nn.Module, state: State, prefixes: Iterable[str], convert: Callable[[Any, State], State]
 ) -> dict[str, Tensor]:
     state = dict(state)
-    for path, model in _library_models(module):
+    for path, model in _find_library_models(module):
         for prefix in prefixes:
             if own := under_prefix(prefix + path, state):
                 state = {name: tensor for name, tensor in state.items() if not name.startswith(prefix + path)}
@@ -88,13 +88,13 @@ def _convert(
     return state
 
 
-def _library_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
+def _find_library_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
     """The outermost ones, each with the start of its tensors' names."""
     if _library_class(module):
         yield path, module
     else:
         for name, child in module.named_children():
-            yield from _library_models(child, f"{path}{name}.")
+            yield from _find_library_models(child, f"{path}{name}.")
 
 
 def _library_class(module: nn.Module) -> Any:
@@ -103,7 +103,7 @@ def _library_class(module: nn.Module) -> Any:
     return next((each for each in classes if hasattr(each, "from_pretrained")), None)
 
 
-def _as_saved(model: Any, state: State) -> State:
+def _rename_for_saving(model: Any, state: State) -> State:
     """What `save_pretrained` does before it writes. Version 4 saves the names that it has in memory."""
     revert = getattr(sys.modules["transformers.modeling_utils"], "revert_weight_conversion", None)
     if revert is None:
@@ -113,14 +113,14 @@ def _as_saved(model: Any, state: State) -> State:
     shapes = model.state_dict()
     known = {name: tensor for name, tensor in state.items() if name in shapes}
     others = {name: tensor for name, tensor in state.items() if name not in shapes}
-    return others | _with_shapes(shapes, known, lambda tensors: revert(new, tensors))
+    return others | _convert_tensors_or_counts(shapes, known, lambda tensors: revert(new, tensors))
 
 
-def _as_loaded(model: Any, state: State) -> State:
+def _rename_for_loading(model: Any, state: State) -> State:
     own = {name: torch.empty(tensor.shape, device="meta") for name, tensor in model.state_dict().items()}
     if state.keys() <= own.keys():
         return state
-    saved = _as_saved(model, own)
+    saved = _rename_for_saving(model, own)
     state = _respell(state, saved)
     renamed = {name: tensor for name, tensor in state.items() if name in saved and name not in own}
     fitting = {name: each for name, each in renamed.items() if each.ndim == 0 or each.shape == saved[name].shape}
@@ -129,10 +129,10 @@ def _as_loaded(model: Any, state: State) -> State:
         for name, tensor in state.items()
         if name not in fitting and (name in own or tensor.is_floating_point())  # Another version's table is dropped.
     }
-    return others | _with_shapes(saved, fitting, lambda tensors: _through_library(model, tensors))
+    return others | _convert_tensors_or_counts(saved, fitting, lambda tensors: _load_with_library(model, tensors))
 
 
-def _through_library(model: Any, state: State) -> State:
+def _load_with_library(model: Any, state: State) -> State:
     with quiet_loading(), torch.random.fork_rng(devices=[]):  # It draws the tensors that it is not given.
         loaded, report = _library_class(model).from_pretrained(
             None,
@@ -144,7 +144,7 @@ def _through_library(model: Any, state: State) -> State:
     return {name: tensor for name, tensor in loaded.state_dict().items() if name not in report["missing_keys"]}
 
 
-def _with_shapes(like: State, state: State, convert: Callable[[State], State]) -> dict[str, Tensor]:
+def _convert_tensors_or_counts(like: State, state: State, convert: Callable[[State], State]) -> dict[str, Tensor]:
     """`convert` splits and joins tensors, so an optimiser's step counts go through it in their parameters' shapes."""
     if not state:
         return {}
@@ -156,15 +156,15 @@ def _with_shapes(like: State, state: State, convert: Callable[[State], State]) -
 
 def _respell(state: State, saved: State) -> dict[str, Tensor]:
     """`state`, with the names of `saved` for those that are only spelt otherwise."""
-    wanted = {_plain(name): name for name in saved if name not in state}
-    respelt = {name if name in saved else wanted.get(_plain(name), name): each for name, each in state.items()}
+    wanted = {_unify_name(name): name for name in saved if name not in state}
+    respelt = {name if name in saved else wanted.get(_unify_name(name), name): each for name, each in state.items()}
     for name in [name for name in respelt if ".weights_in." in name]:  # DINOv2's SwiGLU, which version 5 splits
         if (half := respelt.pop(name.replace("weights_in", "up_proj"), None)) is not None and half.ndim:
             respelt[name] = torch.cat([respelt[name], half])
     return respelt
 
 
-def _plain(name: str) -> str:
+def _unify_name(name: str) -> str:
     for pattern, replacement in _SPELLINGS.items():
         name = re.sub(pattern, replacement, name)
     return name

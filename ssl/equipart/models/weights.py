@@ -7,7 +7,7 @@ import pickle
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +21,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from equipart.common.nested import flatten
 from equipart.errors import InputError
 from equipart.models.layers import fit_first_layer, is_needed
 from equipart.models.saved_names import from_saved_names
@@ -126,9 +127,10 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
             return load_file(path)
         with torch.serialization.safe_globals(_PLAIN_VALUES):
             content = torch.load(path, map_location="cpu", weights_only=True)
-        if not isinstance(content, Mapping):
+        if not isinstance(content, dict):
             raise InputError(f"{path} holds a {type(content).__name__}, not a state dict")
-        return dict(_flatten(content))
+        tensors = {name: value.detach() for name, value in flatten(content).items() if isinstance(value, Tensor)}
+        return {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors.items()}  # torch.compile adds that.
     except (OSError, EOFError, LookupError, RuntimeError, pickle.UnpicklingError, SafetensorError) as error:
         if other := re.search(r"GLOBAL (\S+)", str(error)):
             raise InputError(
@@ -137,14 +139,6 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
                 "and torch.save its state dict alone"
             ) from error
         raise InputError(f"cannot read {path} as plain tensors: {str(error).partition('. ')[0]}") from error
-
-
-def _flatten(content: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    for key, value in content.items():
-        if isinstance(value, Tensor):
-            yield f"{prefix}{key}".replace("_orig_mod.", ""), value.detach()  # torch.compile adds that.
-        elif isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
 
 
 @dataclass(frozen=True)
@@ -245,7 +239,7 @@ def find_network(file: WeightFile, module: nn.Module, prefix: str | None = None)
     networks = []
     for each in sorted(prefixes, key=lambda each: (len(each), each)):
         stored = under_prefix(each, file.tensors)
-        readings = (FoundNetwork(file, module, each, stored, tensors) for tensors in _layouts(stored, module))
+        readings = (FoundNetwork(file, module, each, stored, tensors) for tensors in _list_layouts(stored, module))
         networks.append(min(readings, key=lambda network: (count_missing(network), len(network.problems()))))
 
     def rank(network: FoundNetwork) -> tuple[int, int, bool]:
@@ -262,7 +256,7 @@ def find_network(file: WeightFile, module: nn.Module, prefix: str | None = None)
     return best
 
 
-def _layouts(stored: State, module: nn.Module) -> Iterator[State]:
+def _list_layouts(stored: State, module: nn.Module) -> Iterator[State]:
     """`stored`, under each of the usual ways to name its tensors."""
     yield from_saved_names(module, stored)
     if not isinstance(module, nn.Sequential):

@@ -3,15 +3,14 @@
 import hashlib
 import importlib.util
 import itertools
-import site
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from equipart.common.console import warn
 from equipart.common.targets import OWN_PACKAGES, make_importable, top_level
+from equipart.storage.trust import is_installed
 from equipart.training.config.request import CONFIG_DIR
 
 CODE_FOLDER = "code"
@@ -61,15 +60,12 @@ def _holds_exactly(folder: Path, files: dict[str, bytes]) -> bool:
 
 def _find_user_modules(names: set[str]) -> set[str]:
     """Those of `names` that are not installed packages, plus their sibling modules, which they may import."""
-    install_dirs = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     roots = set()
-    for name in names - set(OWN_PACKAGES):
+    for name in names - set(OWN_PACKAGES) - sys.stdlib_module_names:
         make_importable(name)
-        roots |= {path.parent for path in _locate(name)}
+        roots |= {path.parent for path in _locate(name) if not is_installed(path)}
     found = set()
     for root in roots:
-        if any(root.is_relative_to(Path(folder).resolve()) for folder in install_dirs):
-            continue
         for sibling in root.iterdir():
             # A folder may be a data set, so it counts only if it has been imported.
             is_code = sibling.suffix == ".py" or sibling.name in sys.modules

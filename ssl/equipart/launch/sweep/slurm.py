@@ -167,11 +167,11 @@ def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile)
     )
     for run_dir in filter(Path.exists, jobs):
         mark_attempt(run_dir, "submitted")
-    configs = [_requiring_gpu(job.config) if profile.gpus_per_node else job.config for job in jobs.values()]
+    configs = [_require_gpu(job.config) if profile.gpus_per_node else job.config for job in jobs.values()]
     kept = {key: value for key, value in os.environ.items() if key.startswith(_KEPT_VARIABLES)}
     try:
         # If submitted from inside a job, do not inherit that job's resources.
-        with submitit.helpers.clean_env(), _submission_time_limit():
+        with submitit.helpers.clean_env(), _limit_submission_time():
             os.environ.update(kept)
             submitted = executor.map_array(work, list(jobs), configs)
     except submitit.core.utils.FailedJobError as error:
@@ -182,7 +182,7 @@ def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile)
         job.save(run_dir)
 
 
-def _requiring_gpu(config: dict[str, Any]) -> dict[str, Any]:
+def _require_gpu(config: dict[str, Any]) -> dict[str, Any]:
     """A job that was given GPUs must fail, not train on the CPU, if torch cannot use them."""
     if config["train"].get("device", "auto") != "auto":
         return config
@@ -190,7 +190,7 @@ def _requiring_gpu(config: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _submission_time_limit() -> Iterator[None]:
+def _limit_submission_time() -> Iterator[None]:
     """submitit has no limit of its own. On an exception it kills sbatch, and raises another in its place."""
     has_expired = False
 
@@ -210,7 +210,7 @@ def _submission_time_limit() -> Iterator[None]:
                 raise InputError(f"sbatch did not answer within {_SUBMIT_SECONDS} s; {advice}")
 
 
-def queued(jobs: Iterable[Job]) -> dict[str, tuple[str, str]]:
+def query_queue(jobs: Iterable[Job]) -> dict[str, tuple[str, str]]:
     """Return job id -> (state, reason) for those `jobs` that are still in the queue."""
     names = {job.slurm_job: job.slurm_name for job in jobs if job.slurm_job and job.slurm_name}
     if not names:

@@ -101,7 +101,7 @@ def survey(run_dirs: list[Path], *, need_queue: bool = False) -> list[RunState]:
             state.reason = str(error)
     unfinished = [state.job for state in states if state.job and state.summary.get("status") != "done"]
     try:
-        queue = slurm.queued(unfinished)
+        queue = slurm.query_queue(unfinished)
     except InputError as error:
         if need_queue:
             raise
@@ -122,7 +122,7 @@ def cancel_sweep(sweep_dir: Path) -> None:
     if not states:
         raise InputError(f"{sweep_dir} holds no sweep")
     live = {state.run_dir: state.job for state in states if state.job and state.status in LIVE}
-    job_ids = list(slurm.queued(live.values()))
+    job_ids = list(slurm.query_queue(live.values()))
     if job_ids:
         slurm.cancel(job_ids)
     runners = {run_dir.parent / job.runner for run_dir, job in live.items() if job.runner}
@@ -139,13 +139,13 @@ def cancel_sweep(sweep_dir: Path) -> None:
 
 def _read_checked_summary(run_dir: Path) -> dict[str, Any]:
     path = run_dir / SUMMARY_FILE
-    summary = _checked_fields(read_summary(run_dir), path)
+    summary = _check_fields(read_summary(run_dir), path)
     if summary and "status" not in summary:
         raise InputError(f"{path} is damaged: it has no status")
     return summary
 
 
-def _checked_fields(fields: dict[str, Any], path: Path) -> dict[str, Any]:
+def _check_fields(fields: dict[str, Any], path: Path) -> dict[str, Any]:
     """`fields` without those that are null or not finite, so that one bad run cannot break the whole table."""
     checked = {}
     for key, value in fields.items():
@@ -153,7 +153,7 @@ def _checked_fields(fields: dict[str, Any], path: Path) -> dict[str, Any]:
             continue
         if not isinstance(value, _FIELD_TYPES.get(key, object)):
             raise InputError(f"{path} is damaged: {key} cannot be {value!r}")
-        checked[key] = _checked_fields(fields[key], path) if key == "health" else value
+        checked[key] = _check_fields(fields[key], path) if key == "health" else value
     return checked
 
 
@@ -179,7 +179,7 @@ def _inactive_status(state: RunState, *, has_queue: bool) -> tuple[str, str | No
     job = state.job
     summary = state.summary
     status = summary.get("status")
-    logged_error = first_error(state.run_dir, job) if job else None
+    logged_error = find_first_error(state.run_dir, job) if job else None
     if error := logged_error or summary.get("error"):
         return "failed", error
     if status == "running":
@@ -212,7 +212,7 @@ def _is_runner_alive(folder: Path) -> bool:
     return folder.is_dir() and is_locked(folder) is not False
 
 
-def first_error(run_dir: Path, job: Job) -> str | None:
+def find_first_error(run_dir: Path, job: Job) -> str | None:
     """The cause of the last attempt's failure, by its logs. None if it succeeded, was cancelled or never started."""
     paths = [run_dir / LOG_FILE]
     if job.slurm_job:

@@ -57,7 +57,7 @@ def print_json(states: list[RunState], sort: str | None) -> None:
             "overrides": state.job.overrides if state.job else None,
             "slurm_job": state.job.slurm_job if state.job else None,
         }
-        for state in _sorted_runs(states, sort)
+        for state in _sort_runs(states, sort)
     ]
     print(json.dumps(rows, indent=2))
 
@@ -105,7 +105,7 @@ def print_latex(states: list[RunState], sort: str | None) -> None:
 
 
 def print_tables(folder: Path, states: list[RunState], sort: str | None = None) -> None:
-    _print_runs(folder, _sorted_runs(states, sort), sort)
+    _print_runs(folder, _sort_runs(states, sort), sort)
     _print_reasons(folder, states)
     snapshots = {state.job.code for state in states if state.job}
     if len(snapshots) > 1:
@@ -115,7 +115,7 @@ def print_tables(folder: Path, states: list[RunState], sort: str | None = None) 
         _print_comparison(groups, sort)
 
 
-def _sorted_runs(states: list[RunState], sort: str | None) -> list[RunState]:
+def _sort_runs(states: list[RunState], sort: str | None) -> list[RunState]:
     """Best first by `sort`, and without it in the order of their folders."""
     if sort is None:
         return states
