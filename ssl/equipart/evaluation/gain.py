@@ -12,7 +12,7 @@ from equipart.evaluation.classifiers import knn_accuracy
 
 MIN_IMAGES = 200  # for `support`
 
-_MIN_SUPPORT = 0.86  # docs/results.md has the runs that this was checked on.
+_MIN_SUPPORT = 0.86  # docs/measurements.md has the runs that this was checked on.
 _CLUSTERS = 10
 _ITERS = 30
 _RESTARTS = 10
