@@ -111,6 +111,19 @@ def test_a_run_that_stored_auto_goes_on_in_fp32(home, monkeypatch, capsys):
     assert read_config(run_dir)["train"]["precision"] == "fp32"
 
 
+@pytest.mark.parametrize("stored", ["version_1.1"], indirect=True)
+def test_only_what_was_edited_counts_as_a_change(home):
+    summary = train(compose_settings(["run_dir=runs/dino", "train.max_steps=8"]))
+    assert [change["key"] for change in summary["changes"]] == ["data.root"]
+
+
+@first_release_only
+def test_a_run_that_has_lost_its_summary_is_scored(home):
+    knn = read_summary(home / "runs/dino")["knn"]
+    (home / "runs/dino/summary.json").unlink()
+    assert evaluate("runs/dino")["knn"] == knn
+
+
 def test_a_run_is_scored_and_gives_its_encoder(stored):
     run_dir = stored / "runs/swav"
     assert evaluate(run_dir, data_root=stored, device="cpu")["knn"] == read_summary(run_dir)["knn"]

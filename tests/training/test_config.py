@@ -91,7 +91,7 @@ EXPERIMENT = "# @package _global_\n# Café\ndefaults:\n  - override /method: din
 
 
 def compose_own_experiment(folder, content):
-    (folder / "experiment").mkdir()
+    (folder / "experiment").mkdir(exist_ok=True)
     (folder / "experiment" / "mine.yaml").write_bytes(content)
     return compose_settings([f"hydra.searchpath=['file://{folder}']", "experiment=mine"])
 

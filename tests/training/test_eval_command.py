@@ -114,6 +114,13 @@ def test_a_run_needs_neither_its_data_nor_its_end(run, data):
     assert scores(evaluate(run, data=data)) == pytest.approx(scores(own))
 
 
+def test_the_checkpoint_stands_in_for_a_damaged_model(run, capsys):
+    own = evaluate(run)
+    (run / "model.safetensors").write_bytes(b"damaged")
+    assert scores(evaluate(run)) == pytest.approx(scores(own))
+    assert "the networks are taken from the checkpoint" in "".join(capsys.readouterr())
+
+
 def test_out_replaces_only_the_same_evaluation(run, data, other, tmp_path):
     out = tmp_path / "scores/other.json"
     for _ in range(2):

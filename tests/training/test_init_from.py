@@ -9,6 +9,7 @@ from commands import assert_same_run
 from equipart.errors import InputError
 from equipart.storage.records import read_config
 from equipart.training import compose_settings, train
+from shard_samples import samples, write_folder
 from small_runs import METHODS, last_state, logged, small_run, write_patterns
 
 pytestmark = pytest.mark.slow
@@ -55,6 +56,13 @@ def test_typed_settings_win_and_the_others_are_inherited(earlier, tmp_path):
     assert (config["optim"]["name"], config["optim"]["lr"], config["method"]["temperature"]) == ("sgd", 0.05, 0.3)
     assert config["encoder"]["widths"] == [4, 8]
     assert config["data"].items() >= read_config(earlier)["data"].items()
+
+
+def test_the_cache_stays_with_the_images_though_their_kind_is_typed_again(tmp_path):
+    write_folder(tmp_path / "images", samples(8))
+    small_run(tmp_path / "images", tmp_path / "run", f"data.cache={tmp_path}/cache", *AT_REST, kind="folder")
+    config = compose_settings([f"init_from={tmp_path}/run", "data=folder"]).config
+    assert config["data"]["cache"] == f"{tmp_path}/cache"
 
 
 def test_the_earlier_command_with_init_from_added_goes_on_where_it_ended(data, earlier, tmp_path):

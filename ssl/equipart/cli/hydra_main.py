@@ -116,7 +116,7 @@ def _train(config: DictConfig, model_dir: Path | None) -> float:
         summary = train(settings)
         run_dir = Path(str(settings.run_dir))
         if model_dir and not run_dir.resolve().is_relative_to(model_dir.resolve()):
-            on_rank0(lambda: copy_results(run_dir, model_dir))
+            on_rank0(copy_results, run_dir, model_dir)
         return summary
 
     summary = run_or_exit(start)

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, tee
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,19 +15,14 @@ from torch.distributed import ProcessGroup
 from equipart.clusters.inputs import check_mostly_readable
 from equipart.common.schema import TrainSettings
 from equipart.distributed import generalized_all_gather, get_rank, get_world_size, share
-from equipart.storage.result_folder import PRIVATE_FOLDER
 from equipart.training.logging.profiling import Stopwatch
 from equipart.training.optim.schedules import Schedule
-from equipart_data import Blocks, ImageBatch, Images, Loader, Source, epoch_batches
-from equipart_data.images import DecodedImages
-from equipart_data.loading.cache import delete_caches
+from equipart_data import Blocks, ImageBatch, Images, Loader, epoch_batches
 
 _MIN_READS = 200  # before concluding that most images are unreadable
 _WINDOW_READS = 2000  # Only the latest reads count, so that an outage late in a long run is noticed too.
 _WINDOW_BLOCKS = 64  # In block order, one damaged shard's failures come together, and would look like an outage.
 _MAX_LISTED = 100
-_CACHE_SIDE_IN_VIEWS = 4  # enough for a small crop
-_MAX_CACHE_BYTES = 2**32
 
 
 @dataclass(frozen=True)
@@ -181,22 +175,3 @@ def shuffled_blocks(options: TrainSettings, images: Images) -> Blocks | None:
         return None
     blocks = images.blocks()
     return replace(blocks, window=options.shuffle_window or blocks.window)
-
-
-def with_run_cache(source: Source, run_dir: Path, view_size: int) -> Source:
-    """`train.cache_images`: a small network would otherwise spend most of its time decoding large photographs.
-
-    The training images get a cache in `run_dir`, unless they have one, need none, or are too many.
-    """
-    train = source.splits["train"]
-    images = train.images
-    side = _CACHE_SIDE_IN_VIEWS * view_size
-    is_too_large = len(images) * side**2 * images.channels > _MAX_CACHE_BYTES
-    if not isinstance(images, DecodedImages) or images.cache or images.size or is_too_large:
-        return source
-    cached = replace(train, images=images.with_cache(run_dir / PRIVATE_FOLDER, side))
-    return replace(source, splits=source.splits | {"train": cached})
-
-
-def delete_run_cache(run_dir: Path) -> None:
-    delete_caches(run_dir / PRIVATE_FOLDER)

@@ -1,6 +1,6 @@
 """Checkpoints: one file per step, written in the background, for any number of ranks to load.
 
-Each also has a copy of the run's config and summary, which stands in for a lost or damaged file.
+Each also has a copy of the run's config and summary, for `config/stored.py` to fall back on.
 """
 
 import copy
@@ -12,13 +12,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
-import yaml
 from torch import Tensor, nn
 
 from equipart.common.console import warn
-from equipart.common.nested import flatten
 from equipart.distributed import get_rank, on_rank0
 from equipart.distributed.shards import gather_whole
 from equipart.errors import InputError
@@ -28,8 +26,6 @@ from equipart.models.factory import feature_options
 from equipart.models.saved_names import from_saved_names, loadable_state, to_saved_names
 from equipart.storage import migrate
 from equipart.storage.files import atomic
-from equipart.storage.records import CONFIG_FILE, SUMMARY_FILE, UnusableRecord, read_config, read_summary
-from equipart.storage.result_folder import ResultFolder
 from equipart.storage.tensor_file import DamagedFile, load_tensors, read_header, save_tensors, under_prefix, with_prefix
 
 ENCODER_KEYS = "method.student.encoder.backbone."
@@ -145,11 +141,6 @@ class Checkpoints:
         headers = (read_header(self._path(step)) for step in self.steps())
         return next(filter(None, headers), {})
 
-    def copy_of_config(self) -> dict[str, Any] | None:
-        """The run's config, as the newest checkpoint has it."""
-        text = self.newest_header().get("config")
-        return migrate.upgrade_config_texts(yaml.safe_load(text)) if text else None
-
     def save(self, step: int, state: Mapping[str, Tensor], **header: Any) -> None:
         """Blocks only for the copy to the host, or until the previous save has ended. Collective."""
         wholes = ((name, gather_whole(tensor)) for name, tensor in state.items())  # one at a time on the device
@@ -218,47 +209,3 @@ def state_to_load(method: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, 
 def _optimizer_prefixes(state: Mapping[str, Tensor]) -> list[str]:
     """Such as `optimizer.exp_avg.`, which a parameter's name follows."""
     return sorted({match[0] for name in state if (match := re.match(r"optimizer\.\w+\.", name))})
-
-
-class Stored(NamedTuple):
-    content: dict[str, Any]
-    damage: str | None = None  # why the checkpoint's copy was taken in place of the file
-
-
-def stored_summary(run_dir: Path) -> Stored:
-    """The run's summary. It is empty for a run that has not begun."""
-    checkpoints = Checkpoints(run_dir)
-    try:
-        summary = read_summary(run_dir)
-        if "status" in summary or not checkpoints.steps():
-            return Stored(summary)
-        damage = f"{run_dir / SUMMARY_FILE} is missing or incomplete"
-    except UnusableRecord as error:
-        if not checkpoints.steps():
-            raise
-        damage = str(error)
-    return Stored(checkpoints.newest_header().get("summary", {}), damage)
-
-
-def stored_config(run_dir: Path) -> Stored:
-    """The run's config, with the user's edits. One that has lost settings counts as damaged."""
-    path = run_dir / CONFIG_FILE
-    original = None if ResultFolder(run_dir).is_own(CONFIG_FILE) else Checkpoints(run_dir).copy_of_config()
-    try:
-        config = read_config(run_dir)
-    except InputError as error:
-        if original is None:
-            raise
-        return Stored(migrate.upgrade_config(original), str(error) if path.exists() else f"{path} is missing")
-    if original is not None and (lost := _lost_settings(config, original)):
-        return Stored(migrate.upgrade_config(original), f"{path} has lost {len(lost)} settings, such as {lost[0]}")
-    return Stored(migrate.upgrade_config(config))
-
-
-def _lost_settings(config: dict[str, Any], original: dict[str, Any]) -> list[str]:
-    """The keys that only `original` has. A section that now names another class has other keys, and lost none."""
-    now = flatten(config)
-    before = flatten(original)
-    naming_keys = [key for key in now if key.endswith("._target_") or key == "encoder.name"]
-    replaced = tuple(key.rpartition(".")[0] + "." for key in naming_keys if now[key] != before.get(key))
-    return sorted(key for key in before.keys() - now.keys() if not key.startswith(replaced))

@@ -15,6 +15,7 @@ from equipart.clusters.inputs import Inputs, open_inputs, with_scored_split
 from equipart.clusters.model import ClusterModel, unfitted_model
 from equipart.clusters.normalisation import check_bands
 from equipart.common.console import format_scores, say, warn
+from equipart.common.nested import lookup
 from equipart.common.precision import Precision
 from equipart.common.schema import EvalSettings
 from equipart.distributed import on_rank0
@@ -31,11 +32,12 @@ from equipart.storage.records import (
     read_record,
 )
 from equipart.storage.result_folder import ResultFolder
-from equipart.storage.tensor_file import under_prefix
-from equipart.training.checkpoints import ENCODER_KEYS, Checkpoints, stored_summary
+from equipart.storage.tensor_file import DamagedFile, under_prefix
+from equipart.training.checkpoints import ENCODER_KEYS, Checkpoints
 from equipart.training.config.compose import check_inputs_exist, stored_settings
 from equipart.training.config.fit_to_data import count_clusters
 from equipart.training.config.settings import Settings
+from equipart.training.config.stored import stored_summary
 from equipart.training.run import build_frozen_encoder, build_run_encoder, make_setup
 from equipart.training.run_images import check_images
 from equipart.training.scoring import Scorer, choose_networks, scoring_precision
@@ -43,7 +45,7 @@ from equipart_data.decoding.decoder import decoder_options
 from equipart_data.images import scores_digest
 from equipart_data.sources.shards.storage import locate
 
-RUN_SCORES_FILE = "eval.json"
+_RUN_SCORES_FILE = "eval.json"
 _PROTOCOL = ("cluster_method", "kmeans_restarts", "knn_k", "knn_temperature")
 
 Record = dict[str, Any]
@@ -123,7 +125,7 @@ def _prepare_run(
     settings = stored_settings(run_dir, device, data_root)
     summary = stored_summary(run_dir).content
     node = settings.config["data"]
-    finished = ClusterModel.load(run_dir) if "clusters" in summary and (run_dir / MODEL_FILE).exists() else None
+    finished = _load_model(run_dir) if "clusters" in summary else None
 
     own_source = None
     if data is not None:
@@ -175,6 +177,15 @@ def _with_labelled_split(inputs: Inputs, split: str | None, data_name: str) -> I
     return inputs
 
 
+def _load_model(run_dir: Path) -> ClusterModel | None:
+    """None if it is lost or damaged. The checkpoint has the same networks."""
+    try:
+        return ClusterModel.load(run_dir) if (run_dir / MODEL_FILE).exists() else None
+    except DamagedFile as error:
+        warn(f"{error}; the networks are taken from the checkpoint")
+        return None
+
+
 def _load_newest(run_dir: Path, settings: Settings, summary: Record, inputs: Inputs) -> tuple[ClusterModel, int]:
     """The networks that an unfinished run would cluster with if it ended at its newest checkpoint, and that step."""
     checkpoint = on_rank0(Checkpoints(run_dir).load_newest)
@@ -186,7 +197,8 @@ def _load_newest(run_dir: Path, settings: Settings, summary: Record, inputs: Inp
         encoder = build_run_encoder(settings, inputs.images["train"], checkpoint)
 
     # Only the method knows which of its networks is the result. Of its setup, only the networks' shapes matter.
-    setup = make_setup(settings, summary["data"]["images"], settings.clusters or max(len(inputs.classes), 2), None)
+    num_images = lookup(summary, "data.images", len(inputs.splits["train"]))
+    setup = make_setup(settings, num_images, settings.clusters or max(len(inputs.classes), 2), None)
     with warnings.catch_warnings(action="ignore"):  # They are about training.
         method = settings.method(encoder, setup)
     checkpoint.copy_networks(method)
@@ -227,9 +239,9 @@ def _choose_file(evaluation: _Evaluation, record: Record, out: Path | None) -> P
     name = evaluation.name
     folder = name if isinstance(name, Path) and name.is_dir() else None
     if folder and evaluation.is_runs_own:
-        stored = _read_scores(folder / RUN_SCORES_FILE)
+        stored = _read_scores(folder / _RUN_SCORES_FILE)
         if not stored.get("data") or _data_key(stored) == _data_key(record):
-            return folder / RUN_SCORES_FILE
+            return folder / _RUN_SCORES_FILE
     parts = [] if folder else [record["model"]]
     parts += [record["data"]["source"], record["split"]]
     stem = "_".join(re.sub(r"[^\w.-]+", "-", Path(part).name)[:40] for part in parts)

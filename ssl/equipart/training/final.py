@@ -1,12 +1,9 @@
-"""The end of a run: its encoder, its clusters and report, and the verdict on what training did. All is collective."""
+"""The end of a run: its encoder, its clusters and report, or the cause of its failure. All is collective."""
 
-import math
-from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.nn import functional as F
 
 from equipart.clusters.embed import Features
@@ -16,14 +13,12 @@ from equipart.clusters.inputs import UnusableFeatures
 from equipart.clusters.model import reading_options
 from equipart.clusters.result import Result
 from equipart.common.console import warn
-from equipart.distributed import all_gather_cat, on_rank0
-from equipart.distributed.groups import acting_alone
+from equipart.distributed import on_rank0
 from equipart.errors import InputError
-from equipart.evaluation.gain import MIN_IMAGES, gain_by_labels, gain_by_support, gain_over_frozen, support
 from equipart.evaluation.health import ADVICE, spread
 from equipart.models import Encoder, save_encoder
-from equipart.storage.records import BASELINE_FILE, ENCODER_FILE
-from equipart.storage.tensor_file import load_tensors, save_tensors
+from equipart.storage.records import ENCODER_FILE
+from equipart.training.baseline import compare_with_baseline, compare_with_frozen
 from equipart.training.logging.logger import MetricsLogger
 from equipart.training.run import Run
 from equipart.training.run_folder import RunFolder
@@ -31,7 +26,6 @@ from equipart.training.run_images import digest_scored_data
 from equipart.training.scoring import choose_networks
 from equipart_data.loading.loader import open_loader
 
-_BASELINE_IMAGES = 2048
 _COLLAPSE_IMAGES = 64
 _ROUNDING = 1e-5
 _IDENTICAL = "The images are identical, so there is nothing to learn or to cluster. Check data.root."
@@ -57,9 +51,9 @@ def finish_run(run: Run, folder: RunFolder, logger: MetricsLogger, step: int) ->
     if scores:
         fields |= {"split": run.inputs.scored_split, **scores}
     if run.frozen is not None:
-        fields |= _compare_with_frozen(run, run.frozen.dim, features, result)
+        fields |= compare_with_frozen(run, run.frozen.dim, features, result)
     elif run.has_baseline:
-        fields |= _compare_with_baseline(run, folder, features, folder.summary | fields)
+        fields |= compare_with_baseline(run, folder, features, folder.summary | fields)
     del features  # The report takes their place in memory.
 
     result = result.with_duplicates()
@@ -71,22 +65,6 @@ def finish_run(run: Run, folder: RunFolder, logger: MetricsLogger, step: int) ->
     logger.amend_metrics(step, scorer.tag(scores))
     logger.log_clusters(step, result, run.settings.seed)
     return fields
-
-
-def measure_baseline(run: Run, folder: RunFolder) -> dict[str, float]:
-    """Before training pretrained weights: store a sample's features, and return the scores if there are labels."""
-    has_labels = run.inputs.has_labels(run.inputs.scored_split)
-    rows = _baseline_rows(run)
-    with run.eval_mode():
-        features = run.embed(run.result().encoder, None if has_labels else rows)
-    indices, values = _gather_sample(run, features, rows)
-
-    def save() -> None:
-        with folder.files.write(BASELINE_FILE) as partial:
-            save_tensors(partial, "baseline", {"indices": indices.cpu(), "features": values.float().cpu()}, {})
-
-    on_rank0(save)
-    return run.scorer.score(features, run.scorer.cluster(features)) if has_labels else {}  # The head is still random.
 
 
 def diverged(run: Run, folder: RunFolder, step: int, symptom: str) -> InputError:
@@ -122,7 +100,7 @@ def _write_results(folder: RunFolder, result: Result, facts: dict[str, str], sco
 def _check_collapse(run: Run, summary: dict[str, Any], features: Features) -> dict[str, Any]:
     """A new `health` for the summary if all images have the same features, which may be the images' own fault."""
     rows = np.unique(np.linspace(0, run.setup.num_images - 1, _COLLAPSE_IMAGES).astype(int))
-    _, sample = _gather_sample(run, features, rows)
+    _, sample = run.scorer.gather(features, rows)
     if len(sample) < 2 or spread(F.normalize(sample.double())) > _ROUNDING:
         return {}
     health = summary.get("health", {})
@@ -141,61 +119,3 @@ def _are_identical(run: Run, rows: np.ndarray) -> bool:
         (batch,) = loader.load([rows])
     pixels = preprocessing(batch)
     return bool((pixels == pixels[:1]).all())
-
-
-def _compare_with_frozen(run: Run, frozen_dim: int, features: Features, result: Result) -> dict[str, Any]:
-    """The summary's `gain` over the frozen encoder, whose features are the first `frozen_dim`, and its scores."""
-    blend = result.model.blend
-    is_used = blend is None or blend.spans[-1].stop > frozen_dim  # whether the clusters use the trained features
-    joined = on_rank0(lambda: result.scores)
-    fields: dict[str, Any] = {"precision": run.scorer.precision.name}
-    if joined:
-        frozen = replace(features, values=features.values[:, :frozen_dim])
-        fields["initial"] = run.scorer.score(frozen, run.scorer.cluster(frozen) if is_used else result)
-    return fields | {"gain": asdict(gain_over_frozen(is_used, fields.get("initial", {}), joined))}
-
-
-def _compare_with_baseline(run: Run, folder: RunFolder, features: Features, summary: dict[str, Any]) -> dict[str, Any]:
-    """The final `summary`'s `gain` over the weights that the run began with, and a new `health` if it did harm."""
-    figure = on_rank0(_measure_support, run, folder, *_gather_sample(run, features, _baseline_rows(run)))
-    # Clusters of the head's output would tell as much of the head as of the encoder.
-    names = ["knn", "nmi"] if run.settings.eval.cluster_on == "encoder" else ["knn"]
-    if end := {name: summary[name] for name in names if name in summary and name in summary.get("initial", {})}:
-        scored = run.inputs.splits[run.inputs.scored_split]
-        gain = gain_by_labels(summary["initial"], end, int((run.inputs.labels[scored.start : scored.stop] >= 0).sum()))
-    elif figure is not None:
-        gain = gain_by_support(figure)
-    else:
-        warn(f"the run was not compared with its start, which takes labels, or {BASELINE_FILE} and {MIN_IMAGES} images")
-        return {}
-
-    fields: dict[str, Any] = {"gain": asdict(gain) | {"support": figure}}
-    health = summary.get("health", {})
-    if gain.outcome in ("worse", "drifted") and health.get("verdict") not in ("collapsed", "diverged"):
-        fields["health"] = health | {"verdict": gain.outcome, "advice": ADVICE["worse"]}
-    return fields
-
-
-@acting_alone()
-def _measure_support(run: Run, folder: RunFolder, indices: Tensor, features: Tensor) -> float | None:
-    """Compare the final `features` [N, D] of the images `indices` [N] with the stored ones, if there are enough."""
-    try:
-        start, _ = load_tensors(folder.path / BASELINE_FILE, "baseline")
-    except InputError:
-        return None
-    start_indices = start["indices"].to(run.device)
-    before = start["features"].to(run.device)[torch.isin(start_indices, indices)]
-    after = features[torch.isin(indices, start_indices)].float()
-    return support(before, after, seed=run.settings.seed) if len(after) >= MIN_IMAGES else None
-
-
-def _baseline_rows(run: Run) -> np.ndarray:
-    total = run.setup.num_images
-    return np.arange(0, total, math.ceil(total / _BASELINE_IMAGES))
-
-
-def _gather_sample(run: Run, features: Features, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-    """Those [N] of `rows` that have features on some rank, and the features [N, D]."""
-    is_sampled = torch.as_tensor(np.isin(features.rows, rows), device=run.device)
-    sampled_rows = torch.as_tensor(features.rows, device=run.device)[is_sampled]
-    return all_gather_cat(sampled_rows, run.setup.group), all_gather_cat(features.values[is_sampled], run.setup.group)

@@ -12,7 +12,6 @@ from equipart.distributed import initialize, on_rank0, watch_ranks
 from equipart.distributed.sources import load_source
 from equipart.distributed.stop import Interrupted, Stop
 from equipart.distributed.watchdog import WATCHDOG_LEAD_SECONDS
-from equipart.training.batches import delete_run_cache, with_run_cache
 from equipart.training.checkpoints import Checkpoints
 from equipart.training.config.fit_to_data import fit_to_data
 from equipart.training.config.settings import Settings
@@ -22,7 +21,7 @@ from equipart.training.logging.messages import print_outcome, print_setup
 from equipart.training.logging.monitor import Monitor
 from equipart.training.run import Run
 from equipart.training.run_folder import RunFolder
-from equipart.training.run_images import check_finished, check_images, save_manifest
+from equipart.training.run_images import check_finished, check_images, delete_run_cache, save_manifest, with_run_cache
 from equipart.training.step import Trainer
 
 

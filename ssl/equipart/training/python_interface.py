@@ -13,13 +13,12 @@ import numpy as np
 import torch
 
 from equipart.clusters.model import reading_for_model
-from equipart.distributed.sources import load_source
 from equipart.storage.records import has_progress
 from equipart.training.config.compose import compose_request, compose_settings, make_settings, plain_errors
-from equipart.training.config.merge import read_stored_run
 from equipart.training.config.overrides import as_typed, exact_path, names_data, quote, typed_runs
 from equipart.training.config.request import shipped_values
 from equipart.training.config.settings import Settings
+from equipart.training.config.stored import read_stored_run
 from equipart.training.loop import train_in_folder
 from equipart.training.train_result import TrainResult
 from equipart_data import ArrayImages
@@ -61,7 +60,7 @@ def train(overrides: str | Sequence[str] | Mapping[str, Any] = (), data: Any = N
         else:
             settings = _compose_for_passed_data(arguments, data)
         run_dir, summary = train_in_folder(settings)
-        return TrainResult.open(run_dir, summary, load_source(settings.data), settings.train.device)
+        return TrainResult.open(run_dir, summary, settings.data, settings.train.device)
 
 
 def _compose_for_passed_data(arguments: list[str], data: Any) -> Settings:

@@ -23,7 +23,7 @@ from equipart.common.seeding import seed_torch
 from equipart.distributed import convert_batch_norm, get_world_size
 from equipart.distributed.batch_norm.layers import batch_norm_group
 from equipart.distributed.shards import split_like
-from equipart.errors import InputError, add_memory_advice, is_out_of_memory, memory_advice
+from equipart.errors import InputError, add_memory_advice, memory_advice
 from equipart.evaluation.health import HealthMonitor
 from equipart.methods import Method, Setup
 from equipart.models import Encoder, Network
@@ -38,7 +38,7 @@ from equipart.training.checkpoints import (
     state_to_load,
     state_to_store,
 )
-from equipart.training.config.fit_to_data import count_clusters
+from equipart.training.config.fit_to_data import accepts_size, count_clusters
 from equipart.training.config.limits import advice_for_embedding, advice_for_encoder, advice_for_method, advice_for_step
 from equipart.training.config.recipe import is_pretrained
 from equipart.training.config.settings import Settings
@@ -294,29 +294,18 @@ def _train_except(method: Method, frozen: list[nn.Module]) -> None:
         module.training = False
 
 
-@torch.no_grad()
 def _check_view_sizes(encoder: Encoder, settings: Settings) -> None:
-    """Some encoders have a fixed or a least input size. Building one has tried only the global views' size."""
+    """Building the encoder has tried only the global views' size."""
     built_for = settings.views[0].size
     remedies = {encoder.preprocessing.size: ["eval.size_factor=1"]}
     for name, crop in settings.config["views"].items():
         if crop.get("count", 1):
             remedies.setdefault(crop["size"], []).append(f"views.{name}.count=0")
     remedies.pop(built_for, None)
-    refused = [size for size in remedies if not _takes_size(encoder, size)]
+    refused = [size for size in remedies if not accepts_size(encoder, size)]
     if refused:
         remedy = " ".join(override for size in refused for override in remedies[size])
         sizes = " or ".join(map(str, refused))
         raise InputError(
             f"the encoder {encoder.name} takes images of {built_for} pixels, but not {sizes}; add {remedy}"
         )
-
-
-def _takes_size(encoder: Encoder, size: int) -> bool:
-    try:
-        encoder.eval()(torch.zeros(1, len(encoder.preprocessing.mean), size, size))
-    except (AssertionError, RuntimeError, ValueError) as error:
-        if is_out_of_memory(error):
-            raise
-        return False
-    return True

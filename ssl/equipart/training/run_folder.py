@@ -28,11 +28,18 @@ from equipart.storage.records import (
 )
 from equipart.storage.result_folder import ResultFolder
 from equipart.storage.tensor_file import load_tensors
-from equipart.training.checkpoints import Checkpoints, stored_config, stored_summary
+from equipart.training.checkpoints import Checkpoints
 from equipart.training.code_version import code_hashes
-from equipart.training.config.merge import REQUEST_FILE, check_against_run, find_differences, list_changes, request_kept
+from equipart.training.config.merge import check_against_run, find_differences, list_changes
 from equipart.training.config.request import Differences, Request
 from equipart.training.config.settings import Settings
+from equipart.training.config.stored import (
+    REQUEST_FILE,
+    config_before_edits,
+    request_kept,
+    stored_config,
+    stored_summary,
+)
 from equipart.training.logging.sinks import METRICS_FILE, TENSORBOARD_FOLDER, warn_of_lost_lines
 from equipart.training.run_images import RECORD_FILE
 from equipart_data.sources.credentials import hide_credentials
@@ -48,6 +55,7 @@ class RunFolder:
     Attributes:
         files: The folder at `path`, for writing results.
         request: What the run goes on with: for a stored run, its own settings with those that were asked for.
+        summary: The content of `summary.json`.
         is_resumed: Whether the folder holds a checkpoint or a finished run.
         is_finished: Whether the run is done, and none of its files has to be made again.
     """
@@ -63,7 +71,7 @@ class RunFolder:
             self.path = on_rank0(lambda: Path(self._settings.run_dir or _choose_unnamed_folder(self._settings.config)))
             self.files = ResultFolder(self.path)
             self.summary, self.is_resumed = on_rank0(self._lock_and_read)
-            self._code = on_rank0(lambda: code_hashes(self._settings))
+            self._code = on_rank0(code_hashes, self._settings)
             opening = self._open_stored_run if self.is_resumed else self._open_new_run
             self.request, self._changes, self.is_finished = on_rank0(opening)
         except BaseException:
@@ -91,7 +99,7 @@ class RunFolder:
         self.summary = {"version": FORMAT_VERSION, "status": "running"}
         self.update(step=step, steps=steps, data=data, code=self._code, restarts=restarts, **kept)
         self.config_text = yaml.safe_dump(config | {"run_dir": str(self.path)}, sort_keys=False, allow_unicode=True)
-        on_rank0(lambda: self.files.write_text(CONFIG_FILE, self.config_text))
+        on_rank0(self.files.write_text, CONFIG_FILE, self.config_text)
         on_rank0(lambda: (self.path / REQUEST_FILE).unlink(missing_ok=True))
         self._has_begun = True
 
@@ -148,7 +156,7 @@ class RunFolder:
     def _open_stored_run(self) -> tuple[Request, Differences, bool]:
         """The request to go on with, how it differs from what the run had, and `is_finished`."""
         stored, damage = stored_config(self.path)
-        original = None if self.files.is_own(CONFIG_FILE) else Checkpoints(self.path).copy_of_config()
+        original = config_before_edits(self.path)
         edits = find_differences(original, stored) if original else {}
         if edits:
             warn(f"{self.path / CONFIG_FILE} has been edited: {list_changes(edits, '{} was {} and is now {}')}")

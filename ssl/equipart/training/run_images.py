@@ -1,5 +1,9 @@
-"""A run's record of its images, so that it neither resumes on other ones nor answers for them once it is finished."""
+"""What a run's folder keeps of its images: a record of which they are, and while it trains perhaps a cache.
 
+With the record, a run neither resumes on other images nor answers for them once it is finished.
+"""
+
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +14,19 @@ from equipart.common.console import warn
 from equipart.distributed import on_rank0
 from equipart.distributed.sources import load_source
 from equipart.errors import InputError
-from equipart.storage.result_folder import ResultFolder
+from equipart.storage.result_folder import PRIVATE_FOLDER, ResultFolder
 from equipart.storage.tensor_file import load_tensors, save_tensors
 from equipart.training.config.settings import Settings
 from equipart_data import DataError, Source
 from equipart_data.gaps import align, check_contents
 from equipart_data.identity import Manifest
-from equipart_data.images import scores_digest
+from equipart_data.images import DecodedImages, scores_digest
+from equipart_data.loading.cache import delete_caches
 
 RECORD_FILE = "image_record.safetensors"
+
+_CACHE_SIDE_IN_VIEWS = 4  # enough for a small crop
+_MAX_CACHE_BYTES = 2**32
 
 
 def check_images(
@@ -81,3 +89,22 @@ def _load_manifest(run_dir: Path) -> Manifest | None:
             warn(f"{error}, so the images are checked by their fingerprint alone")
         return None
     return Manifest.from_arrays({name: tensor.numpy() for name, tensor in tensors.items()})
+
+
+def with_run_cache(source: Source, run_dir: Path, view_size: int) -> Source:
+    """`train.cache_images`: a small network would otherwise spend most of its time decoding large photographs.
+
+    The training images get a cache in `run_dir`, unless they have one, need none, or are too many.
+    """
+    train = source.splits["train"]
+    images = train.images
+    side = _CACHE_SIDE_IN_VIEWS * view_size
+    is_too_large = len(images) * side**2 * images.channels > _MAX_CACHE_BYTES
+    if not isinstance(images, DecodedImages) or images.cache or images.size or is_too_large:
+        return source
+    cached = replace(train, images=images.with_cache(run_dir / PRIVATE_FOLDER, side))
+    return replace(source, splits=source.splits | {"train": cached})
+
+
+def delete_run_cache(run_dir: Path) -> None:
+    delete_caches(run_dir / PRIVATE_FOLDER)

@@ -19,7 +19,7 @@ from equipart.clusters.result import Result, assign
 from equipart.common.console import warn
 from equipart.common.precision import Precision
 from equipart.common.schema import EvalSettings
-from equipart.distributed import generalized_all_gather, get_world_size, on_rank0
+from equipart.distributed import all_gather_cat, generalized_all_gather, get_world_size, on_rank0
 from equipart.errors import memory_advice
 from equipart.evaluation import knn_accuracy, linear_probe_accuracy
 from equipart.models import Encoder, Head, Network
@@ -76,6 +76,12 @@ class Scorer:
             return {}
         with memory_advice(advice_for_clustering(result.k)):
             return agreement | self._classify(features, linear_probe)
+
+    def gather(self, features: Features, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Those [N] of `rows` that have features on some rank, and the features [N, D]."""
+        is_wanted = torch.as_tensor(np.isin(features.rows, rows), device=self.precision.device)
+        found = torch.as_tensor(features.rows, device=self.precision.device)[is_wanted]
+        return all_gather_cat(found, self.group), all_gather_cat(features.values[is_wanted], self.group)
 
     def tag(self, scores: dict[str, float]) -> dict[str, float]:
         """`scores` under their names in `metrics.jsonl` and TensorBoard."""

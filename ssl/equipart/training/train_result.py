@@ -1,6 +1,7 @@
 """What `equipart.train` returns."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from equipart.clusters.embed import collect
 from equipart.clusters.folder.tables import CLUSTERS_FILE, read_clusters, safe_id
 from equipart.clusters.inputs import InMemory, Inputs, check_mostly_readable
 from equipart.distributed import broadcast_object, generalized_all_gather, initialize
+from equipart.distributed.sources import load_source
 from equipart.errors import InputError
 from equipart.models import Encoder
 from equipart_data import Source
@@ -32,13 +34,13 @@ class TrainResult:
     _labels: np.ndarray | None = field(default=None, repr=False)
 
     @classmethod
-    def open(cls, run_dir: Path, summary: dict[str, Any], source: Source, device: str) -> Self:
-        """Read the results of the run in `run_dir`, which was trained on `source`, onto `device`."""
+    def open(cls, run_dir: Path, summary: dict[str, Any], data: Callable[[], Source], device: str) -> Self:
+        """Read the results of the run in `run_dir`, which was trained on what `data` opens, onto `device`."""
         if "clusters" not in summary:
             return cls(run_dir, summary)
         predictor = Predictor.load(run_dir, initialize(device=device))
         clusters = dict(read_clusters(run_dir / CLUSTERS_FILE))
-        labels = np.array([clusters.get(safe_id(name), -1) for name in source.splits["train"].images.ids])
+        labels = np.array([clusters.get(safe_id(name), -1) for name in load_source(data).splits["train"].images.ids])
         return cls(run_dir, summary, predictor, labels)
 
     @property

@@ -1,4 +1,12 @@
-"""From overrides to `Settings`: compose with Hydra, apply the recipe, merge with any stored run, and validate."""
+"""From overrides to `Settings`. A setting passes these steps in order:
+
+1. `overrides.py` quotes paths as they were typed, and takes out passwords.
+2. Hydra composes the files that `hydra_options.py` gives it, and `request.py` notes what the user asked for.
+3. `recipe.py` fills in the preset's values for the chosen method.
+4. `merge.py` joins the result with the settings of an earlier run, which `stored.py` reads.
+5. `settings.py` validates it.
+6. Once the run has opened its data, `fit_to_data.py` resolves what depends on the images or the hardware.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -20,20 +28,14 @@ from equipart.common.nested import flatten, lookup, map_texts, put
 from equipart.common.validation import unknown_key
 from equipart.errors import InputError
 from equipart.storage.records import has_progress
-from equipart.training.checkpoints import stored_config
 from equipart.training.config.fit_to_data import resolve_precision
 from equipart.training.config.hydra_options import run_hydra
-from equipart.training.config.merge import (
-    check_stored_names,
-    fill_missing_keys,
-    merge_with_init_from,
-    merge_with_run,
-    read_stored_run,
-)
+from equipart.training.config.merge import fill_missing_keys, merge_with_init_from, merge_with_run
 from equipart.training.config.overrides import PATH_KEYS, as_typed, names_data, typed_runs
 from equipart.training.config.recipe import apply_recipe, check_weights_to_keep
 from equipart.training.config.request import CONFIG_DIR, GROUPS, Config, Request, Sources
 from equipart.training.config.settings import Settings, check_sections, fill_view_roles
+from equipart.training.config.stored import check_stored_names, read_stored_run, stored_config
 from equipart_data.sources.credentials import hide_credentials, without_credentials
 from equipart_data.sources.shards.storage import absolute, is_pattern, is_url
 

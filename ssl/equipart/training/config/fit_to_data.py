@@ -14,7 +14,7 @@ from equipart.common.nested import flatten, put
 from equipart.common.precision import fastest_precision
 from equipart.common.schema import FitSettings, PrecisionName
 from equipart.distributed import on_rank0
-from equipart.errors import InputError, memory_advice
+from equipart.errors import InputError, is_out_of_memory, memory_advice
 from equipart.models.encoder import Encoder
 from equipart.models.factory import trained_size
 from equipart.training.config.limits import advice_for_encoder
@@ -116,7 +116,7 @@ def _apply_rules(rules: FitSettings, settings: Settings, source: Source) -> dict
     changes = _fit_to_image_count(rules, flatten(config), len(images), clusters)
     view_changes = _fit_view_sizes(rules, settings, images)
     sizes = [size for key, size in view_changes.items() if key.endswith(".size")]
-    refused = [size for size in sizes if not _accepts_size(get_encoder(), size)]
+    refused = [size for size in sizes if not accepts_size(get_encoder(), size)]
     if refused:
         warn(f"the encoder cannot take views of {refused[0]} pixels, so the views are not fitted to the images")
     else:
@@ -215,10 +215,12 @@ def _median_short_side(images: Images, max_size: int, workers: int | None) -> in
 
 
 @torch.no_grad()
-def _accepts_size(encoder: Encoder, size: int) -> bool:
-    """Some encoders have a fixed or a minimum input size."""
+def accepts_size(encoder: Encoder, size: int) -> bool:
+    """Some encoders have a fixed or a minimum input size. It leaves `encoder` in evaluation mode."""
     try:
-        encoder(torch.zeros(1, len(encoder.preprocessing.mean), size, size))
-    except (AssertionError, RuntimeError, ValueError):
+        encoder.eval()(torch.zeros(1, len(encoder.preprocessing.mean), size, size))
+    except (AssertionError, RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         return False
     return True

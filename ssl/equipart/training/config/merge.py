@@ -12,13 +12,11 @@ among those that the case keeps. Today's defaults never replace a stored value. 
 import copy
 import inspect
 import shlex
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
-
-from torch.optim import Optimizer
 
 from equipart.common.console import say
 from equipart.common.nested import ABSENT, flatten, lookup, put, remove
@@ -35,28 +33,16 @@ from equipart.common.schema import (
 )
 from equipart.common.targets import OWN_PACKAGES, resolve_target, top_level
 from equipart.errors import InputError
-from equipart.methods import Method
 from equipart.models.tiny import TinyNet
-from equipart.storage.files import write_json, write_text
 from equipart.storage.records import (
-    CONFIG_FILE,
-    FORMAT_VERSION,
-    UnusableRecord,
     has_checkpoint,
-    has_progress,
-    read_record,
-    read_summary,
 )
-from equipart.storage.result_folder import ResultFolder
-from equipart.storage.trust import check_nested_targets, check_stored_encoder, check_stored_target
-from equipart.training.checkpoints import stored_config, stored_summary
 from equipart.training.config.request import Choices, Config, Differences, Request
 from equipart.training.config.settings import fill_view_roles
-from equipart.training.logging.sinks import Tracker
-from equipart_data import Crop, Source
+from equipart.training.config.stored import StoredRun, check_stored_names, read_stored_run
+from equipart_data import Crop
 from equipart_data.decoding.levels import EARLIER, to_check
 
-REQUEST_FILE = ".request.json"  # stands in for `config.yaml` while the data is opened
 ARRAY_LOADER = "equipart_data.load_arrays"
 
 # The marks whose settings keep their stored values, unless the user asks for others.
@@ -66,19 +52,7 @@ _KEPT_IN_A_SWEEP = (FIXED, ADJUSTABLE, RANK_LAYOUT)
 
 # The sections that tell a group's option where none was recorded, for the groups that are no section themselves.
 _SECTIONS_OF_GROUP = {"preset": ("encoder", "views"), "experiment": ("data", "method", "encoder")}
-_TARGET_TYPES = {"data": Source, "method": Method, "optim": Optimizer, "logger": Tracker}
 _MAX_LISTED = 5
-
-
-@dataclass(frozen=True)
-class StoredRun:
-    """The settings that a folder holds."""
-
-    folder: Path
-    config: Config
-    choices: Choices
-    has_progress: bool = False  # It has a checkpoint, or is finished.
-    has_failed: bool = False
 
 
 def merge(stored: StoredRun, request: Request, keep: Collection[Mark], new_sections: Iterable[str] = ()) -> Config:
@@ -182,7 +156,10 @@ def merge_with_init_from(request: Request) -> Request:
     other_groups = [group for group, option in chosen.items() if stored.choices.get(group) != option]
     if "experiment" in other_groups or "preset" in other_groups:  # Each is a whole recipe.
         return request
-    config = merge(stored, request, _KEPT_BY_INIT_FROM, [*other_groups, "logger", "init_from", "train.precision"])
+    asked = replace(request, config=copy.deepcopy(request.config))
+    if "data" not in other_groups and "data.cache" not in request.keys:
+        remove(asked.config, "data.cache")  # Unlike the other settings for speed, it stays with the images.
+    config = merge(stored, asked, _KEPT_BY_INIT_FROM, [*other_groups, "logger", "init_from", "train.precision"])
     _measure_ranges_again(config, request)
     return replace(request, config=config, choices=stored.choices | chosen)
 
@@ -205,71 +182,6 @@ def _read_init_from(config: Config) -> StoredRun | None:
 def inherit_settings(stored: Config, config: Config, run_dir: Path) -> Config:
     """For a sweep: the `stored` config of `run_dir`, with the seed of `config` and its settings for speed and logs."""
     return merge(StoredRun(run_dir, stored, {}), Request(config), _KEPT_IN_A_SWEEP, ["seed", "logger"])
-
-
-def read_stored_run(run_dir: Path) -> StoredRun | None:
-    """None if no run was started or queued in `run_dir`."""
-    if has_progress(run_dir):
-        choices = stored_summary(run_dir).content.get("choices", {})
-        return StoredRun(run_dir, stored_config(run_dir).content, choices, has_progress=True)
-    if stored := _read_request(run_dir / REQUEST_FILE):
-        return stored
-    summary = read_summary(run_dir)
-    path = run_dir / CONFIG_FILE
-    if not (path.exists() and (summary or ResultFolder(run_dir).is_own(CONFIG_FILE))):
-        return _read_request(run_dir / "job.json")  # of a sweep
-    config = stored_config(run_dir).content
-    if not _is_whole(config):
-        raise InputError(f"{path} has lost settings; delete it, and type the whole command again")
-    return StoredRun(run_dir, config, summary.get("choices", {}), has_failed=summary.get("status") == "failed")
-
-
-@contextmanager
-def request_kept(run_dir: Path, request: Request) -> Iterator[None]:
-    """Store `request` at once, as opening the data may take minutes. An error leaves the folder as it was."""
-    path = run_dir / REQUEST_FILE
-    earlier = path.read_text(encoding="utf-8") if path.exists() else None
-    write_json(path, {"version": FORMAT_VERSION, "config": request.config, "choices": request.choices})
-    try:
-        yield
-    except Exception:
-        if earlier is None:
-            path.unlink(missing_ok=True)
-        elif path.exists():
-            write_text(path, earlier)
-        raise
-
-
-def _read_request(path: Path) -> StoredRun | None:
-    with suppress(UnusableRecord):
-        record = read_record(path)
-        if _is_whole(record.get("config")):
-            return StoredRun(path.parent, record["config"], record.get("choices") or {})
-    return None
-
-
-def _is_whole(config: Any) -> bool:
-    sections = ("data", "views", "encoder", "method")
-    return isinstance(config, dict) and all(isinstance(config.get(name), dict) for name in sections)
-
-
-def check_stored_names(config: Config, run_dir: Path, asked: Config | None = None) -> None:
-    """Check the classes and functions in `config`, from `run_dir`, except those that the user's `asked` has too."""
-    for section, node in config.items():
-        if not isinstance(node, dict):
-            continue
-        asked_node = (asked or {}).get(section) or {}
-        stored = {key: value for key, value in node.items() if asked_node.get(key, ABSENT) != value}
-        if section == "encoder":
-            stored.pop("weights", None)  # They are read as plain tensors.
-            if stored:
-                name = f"class:{node['_target_']}" if "_target_" in node else str(node.get("name"))
-                options = {key: value for key, value in stored.items() if key not in ("_target_", "name")}
-                check_stored_encoder(name, options, run_dir)
-            continue
-        if section in _TARGET_TYPES and stored.get("_target_") is not None:
-            check_stored_target(stored.pop("_target_"), _TARGET_TYPES[section], run_dir)
-        check_nested_targets(stored, run_dir)
 
 
 def is_to_be_measured(value_range: Any) -> bool:

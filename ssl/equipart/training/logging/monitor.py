@@ -14,7 +14,8 @@ from equipart.distributed.stop import Interrupted, Stop
 from equipart.errors import InputError
 from equipart.evaluation.health import ADVICE, ALARMS, Health
 from equipart.methods.base import take_logged
-from equipart.training.final import diverged, measure_baseline
+from equipart.training.baseline import measure_baseline
+from equipart.training.final import diverged
 from equipart.training.logging.logger import MetricsLogger
 from equipart.training.logging.profiling import profile_steps
 from equipart.training.run import Run

@@ -25,7 +25,6 @@ from equipart.storage.files import append_whole, atomic, keep_aside, writing_to
 
 METRICS_FILE = "metrics.jsonl"
 TENSORBOARD_FOLDER = "tensorboard"
-IDS_FILE = "logger_ids.json"
 
 _USAGE_BARS = 128
 

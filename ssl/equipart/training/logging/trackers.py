@@ -20,9 +20,10 @@ from equipart.common.nested import flatten
 from equipart.errors import InputError, describe_error
 from equipart.storage.records import FORMAT_VERSION
 from equipart.storage.result_folder import ResultFolder
-from equipart.training.logging.sinks import IDS_FILE, Tracker
+from equipart.training.logging.sinks import Tracker
 from equipart_data.sources.credentials import hide_credentials
 
+_IDS_FILE = "logger_ids.json"
 _MAX_WAITING_CALLS = 10_000
 _SILENT_WAIT_SECONDS = 3
 _WAIT_SECONDS = 60
@@ -245,10 +246,10 @@ class BackgroundTracker(Tracker):
 def _read_ids(run_dir: Path) -> dict[str, str]:
     """Each tracker's id for the run, by the name of its class. Empty if the file is missing or damaged."""
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        ids = json.loads((run_dir / IDS_FILE).read_bytes())["ids"]
+        ids = json.loads((run_dir / _IDS_FILE).read_bytes())["ids"]
         return {name: str(run_id) for name, run_id in ids.items()}
     return {}
 
 
 def _store_id(run_dir: Path, name: str, run_id: str) -> None:
-    ResultFolder(run_dir).write_json(IDS_FILE, {"version": FORMAT_VERSION, "ids": _read_ids(run_dir) | {name: run_id}})
+    ResultFolder(run_dir).write_json(_IDS_FILE, {"version": FORMAT_VERSION, "ids": _read_ids(run_dir) | {name: run_id}})
