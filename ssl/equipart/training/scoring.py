@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from equipart.clusters.embed import Features, collect, default_batch_size, embed
-from equipart.clusters.fit.fitter import FitOptions, fit_clusters
+from equipart.clusters.fit.fitter import FitOptions, fit_shards
 from equipart.clusters.inputs import Inputs, check_mostly_readable
 from equipart.clusters.result import Result, assign
 from equipart.common.console import warn
@@ -62,11 +62,11 @@ class Scorer:
         """Fit clusters to the train split, after the `head` if there is one, and assign all splits."""
         options = self.options
         restarts = None if options.fits_as_cluster_does else options.kmeans_restarts
-        fit_options = FitOptions(options.cluster_method, self.seed, self.precision.device, plain_restarts=restarts)
+        fit_options = FitOptions(options.cluster_method, self.seed, self.precision.device)
         train = features.part(self.inputs.split_slice(features.rows, "train"))
         k = self._count_clusters(features)
         with memory_advice(advice_for_clustering(k)):
-            model = fit_clusters(train, k, fit_options, head=head, group=self.group)
+            model = fit_shards(train, k, fit_options, head, self.group, plain_restarts=restarts)
             return assign(model, self.inputs, features.chunks(self.group), group=self.group, for_report=for_report)
 
     def score(self, features: Features, result: Result, *, linear_probe: bool = False) -> dict[str, float]:

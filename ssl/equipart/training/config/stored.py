@@ -28,7 +28,12 @@ from equipart.storage.records import (
     read_summary,
 )
 from equipart.storage.result_folder import ResultFolder
-from equipart.storage.trust import check_nested_targets, check_stored_encoder, check_stored_target
+from equipart.storage.trust import (
+    check_encoder_options,
+    check_nested_targets,
+    check_stored_encoder,
+    check_stored_target,
+)
 from equipart.training.checkpoints import Checkpoints
 from equipart.training.config.request import Choices, Config, Request
 from equipart.training.logging.sinks import Tracker
@@ -160,10 +165,10 @@ def check_stored_names(config: Config, run_dir: Path, asked: Config | None = Non
         stored = {key: value for key, value in node.items() if asked_node.get(key, ABSENT) != value}
         if section == "encoder":
             stored.pop("weights", None)  # They are read as plain tensors.
-            if stored:
-                name = f"class:{node['_target_']}" if "_target_" in node else str(node.get("name"))
-                options = {key: value for key, value in stored.items() if key not in ("_target_", "name")}
-                check_stored_encoder(name, options, run_dir)
+            name = f"class:{node['_target_']}" if "_target_" in node else str(node.get("name"))
+            options = {key: value for key, value in stored.items() if key not in ("_target_", "name")}
+            is_typed = stored.keys().isdisjoint({"_target_", "name"})
+            (check_encoder_options if is_typed else check_stored_encoder)(name, options, run_dir)
             continue
         if section in _TARGET_TYPES and stored.get("_target_") is not None:
             check_stored_target(stored.pop("_target_"), _TARGET_TYPES[section], run_dir)
