@@ -260,6 +260,18 @@ def test_a_typed_encoder_of_an_installed_package_opens_again_in_that_process(ori
         load_encoder(home / "run")
 
 
+def test_a_typed_encoder_resumes_with_its_stored_options_which_are_still_checked(run, home, monkeypatch):
+    (home / "site-packages").mkdir()
+    (home / "site-packages/lab.py").write_text("from equipart.models.tiny import TinyNet as Net")
+    monkeypatch.syspath_prepend(home / "site-packages")
+    overrides = [f"run_dir={run}", "encoder.name='class:lab.Net'"]
+    edit_config(run, {"encoder": {"name": "class:lab.Net", "channels": 1, "grid": 3}})
+    assert compose_settings(overrides).config["encoder"]["grid"] == 3
+    edit_config(run, {"encoder.trust_remote_code": True})
+    with pytest.raises(InputError, match="names trust_remote_code"):
+        compose_settings(overrides)
+
+
 def test_a_missing_module_is_named_with_the_remedy(run):
     edit_config(run, {"data._target_": "mine.noise"})
     with pytest.raises(InputError, match=r"needs mine\.noise, .* start from the folder that has it"):
