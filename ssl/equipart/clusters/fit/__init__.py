@@ -1,1 +1,1 @@
-"""Finding centroids, and choosing their number. `fitter.fit_clusters` is the way in."""
+"""Finding centroids, and choosing their number. `fitter.py` is the way in."""

@@ -71,25 +71,16 @@ class FitOptions:
     seed: int
     device: torch.device
     is_euclidean: bool = False
-    plain_restarts: int | None = None  # MOVED: now an argument of `fit_shards`
 
 
 def fit_clusters(
-    train: Features | StoredFeatures,
-    k: int,
-    options: FitOptions,
-    *,
-    head: Head | None = None,
-    start: ClusterModel | None = None,
-    group: ProcessGroup | None = None,
+    train: StoredFeatures, k: int, options: FitOptions, *, head: Head | None = None, start: ClusterModel | None = None
 ) -> ClusterModel:
     """Fit `k` clusters to the training features, or to the output of `head`. The model has no encoder. Collective.
 
     Cluster 0 is the largest. With `start`, its clusters move to follow the features instead, and keep their numbers
     and their projection.
     """
-    if isinstance(train, Features):  # MOVED
-        return fit_shards(train, k, options, head, group, plain_restarts=options.plain_restarts)
     with _allow_empty_clusters():
         if options.is_euclidean:
             model, sizes = on_rank0(_fit_points, train, k, options, start)
