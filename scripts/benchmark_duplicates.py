@@ -1,4 +1,4 @@
-"""The figures on near-duplicates in docs/clustering.md: copies are planted among real images, and looked for."""
+"""The figures on near-duplicates in docs/measurements.md: copies are planted among real images, and looked for."""
 
 import argparse
 import csv

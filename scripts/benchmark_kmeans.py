@@ -152,7 +152,7 @@ def benchmark(size: str, device: torch.device, options: argparse.Namespace) -> b
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", metavar="ROWSxDIMxK", help="by default, those in docs/performance.md")
+    parser.add_argument("sizes", nargs="*", metavar="ROWSxDIMxK", help="by default, those in docs/measurements.md")
     parser.add_argument("--device", type=torch.device, default=measure.default_device())
     parser.add_argument("--iterations", type=int, default=10)
     parser.add_argument("--noise", action="store_true", help="rows without groups, where no centroid can be skipped")

@@ -1,4 +1,4 @@
-"""The figures of docs/shards.md: reading beside webdataset's and datasets' loaders, and the cost of large sets."""
+"""For docs/measurements.md: reading beside webdataset's and datasets' loaders, and the cost of large sets."""
 
 import argparse
 import io

@@ -1,5 +1,5 @@
 # @package _global_
-# ResNet-18 for 200 epochs, on one GPU. docs/results.md lists the differences from the published recipe.
+# ResNet-18 for 200 epochs, on one GPU. docs/measurements.md lists how the published recipe differs.
 defaults:
   - override /data: cifar10
   - override /preset: cifar

@@ -1,5 +1,5 @@
 # @package _global_
-# After the published settings for ViT-S/16 (Caron et al. 2021), for 16 GPUs. docs/results.md lists the differences.
+# After the published settings for ViT-S/16 (Caron et al. 2021), for 16 GPUs. See docs/measurements.md.
 # Needs the timm extra.
 defaults:
   - override /data: folder

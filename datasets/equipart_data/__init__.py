@@ -1,4 +1,4 @@
-"""Image sources, a sampler, a loader and batched views. See docs/data.md."""
+"""Image sources, a sampler, a loader and batched views. See docs/library.md."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from equipart_data.errors import DataError
-from equipart_data.sources.credentials import hide_credentials
+from equipart_data.sources.locations import hide_credentials
 
 # torch reports a failed allocation as a RuntimeError, in the words of the library that made it.
 _FAILED_ALLOCATION = re.compile(

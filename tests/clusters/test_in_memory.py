@@ -6,7 +6,7 @@ from PIL import Image
 
 from equipart.clusters import cluster, export, predict
 from equipart.clusters.inputs import open_inputs, resolve_source
-from equipart.clusters.model import reading_options
+from equipart.clusters.model import describe_reading
 from equipart.errors import InputError
 
 
@@ -72,5 +72,5 @@ def test_arrays_of_several_types_or_sizes_keep_their_bands_as_one_array_does(ban
     for other in (image, image / 255, image[:12]):
         images = open_inputs(resolve_source([image, other]), {}).images["train"]
         assert images.channels == bands
-        assert ("bands" in reading_options(images)) == (bands != 3)  # RGB keeps a published encoder's normalisation.
+        assert ("bands" in describe_reading(images)) == (bands != 3)  # RGB keeps a published encoder's normalisation.
     assert open_inputs(resolve_source([image, image / 255]), {"bands": [1]}).images["train"].channels == 1

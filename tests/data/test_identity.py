@@ -182,6 +182,6 @@ def test_a_full_manifest_reads_again_only_what_was_touched(tmp_path, monkeypatch
 
 
 def test_the_small_modules_load_without_torch():
-    modules = "equipart_data.identity, equipart_data.sources.credentials"
+    modules = "equipart_data.identity, equipart_data.sources.locations"
     code = f"import sys, {modules}; from equipart_data import DataError; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

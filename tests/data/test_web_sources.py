@@ -16,7 +16,7 @@ from equipart.clusters import cluster, predict
 from equipart.clusters.inputs import open_inputs
 from equipart.training.evaluate import evaluate
 from equipart_data import DataError, open_source
-from equipart_data.sources.credentials import VARIABLE, hide_credentials, with_credentials, without_credentials
+from equipart_data.sources.locations import VARIABLE, hide_credentials, with_credentials, without_credentials
 from equipart_data.sources.shards import storage
 from shard_samples import encoded, picture, samples, write_tar
 from small_runs import small_run

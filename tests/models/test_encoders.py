@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from equipart.clusters.embed import with_weights_in
+from equipart.clusters.embed import cast_weights
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder, save_encoder
 from equipart_data import Preprocessing
@@ -49,7 +49,7 @@ def test_an_encoder_with_bf16_weights_gives_nearly_the_same_features(name, reque
     with torch.no_grad():
         exact = encoder(images)
         with torch.autocast("cpu", torch.bfloat16):
-            fast = with_weights_in(encoder, torch.bfloat16)(images.bfloat16())
+            fast = cast_weights(encoder, torch.bfloat16)(images.bfloat16())
     assert (fast - exact).norm() < 0.05 * exact.norm()
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import typer
 
 from equipart import cli
-from equipart.storage.records import flatten
+from equipart.common.nested import flatten
 from equipart.training import compose_settings
 
 ROOT = Path(__file__).parents[2]

@@ -11,9 +11,9 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from equipart.clusters import ClusterModel
+from equipart.common.nested import flatten
 from equipart.errors import InputError
 from equipart.models import load_encoder
-from equipart.storage.records import flatten
 from equipart.training.evaluate import evaluate
 from equipart.training.logging.pictures import projector_sample
 from small_runs import METHODS, last_state, logged, small_run, write_patterns

@@ -123,7 +123,7 @@ def is_measured(value_range: ValueRange) -> bool:
     return value_range == "source" or isinstance(value_range, Mapping)
 
 
-def to_check(value_range: Any) -> Any:
+def mark_as_earlier(value_range: Any) -> Any:
     """A `value_range` that was stored for other images: what was measured there is checked against the new ones."""
     return {EARLIER: value_range} if isinstance(value_range, Mapping) and EARLIER not in value_range else value_range
 

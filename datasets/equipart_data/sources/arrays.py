@@ -13,8 +13,9 @@ from equipart_data.decoding.decoder import Bands, Decoder
 from equipart_data.decoding.levels import Raster, ValueRange, sample_pixels, usual_white
 from equipart_data.errors import DataError
 from equipart_data.images import ArrayImages, DecodedArray, Images
+from equipart_data.labels import split_name
 from equipart_data.sources.reading import prepare_reading
-from equipart_data.sources.source import Source, build_source, split_name
+from equipart_data.sources.source import Source, build_source
 from equipart_data.sources.unpacking import check_zipped_arrays
 
 IMAGE_KEYS = ("images", "x", "data", "arr_0")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from equipart_data.decoding.formats import SIGNATURE_BYTES, has_image_signature
 from equipart_data.errors import DataError
-from equipart_data.images import printable
+from equipart_data.ids import printable
 from equipart_data.progress import progress_bar
 from equipart_data.sources.tables.columns import holds_image_column
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Collection, Mapping
 
 from equipart_data.errors import RefusalError
-from equipart_data.images import printable
+from equipart_data.ids import printable
 from equipart_data.labels import UNLABELLED, split_in_name, split_name
 from equipart_data.sources.source import LabelsBySplit
 

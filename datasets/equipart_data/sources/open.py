@@ -11,10 +11,10 @@ from equipart_data.decoding.levels import ValueRange
 from equipart_data.errors import DataError
 from equipart_data.images import FileImages
 from equipart_data.sources.arrays import find_array_files, load_arrays
-from equipart_data.sources.credentials import is_pattern, is_url, locate
 from equipart_data.sources.folder import has_image_suffix, holds_image, parse_suffixes, scan
 from equipart_data.sources.idx import find_idx_files, load_idx
 from equipart_data.sources.layout import infer_layout
+from equipart_data.sources.locations import is_pattern, is_url, locate
 from equipart_data.sources.reading import prepare_reading
 from equipart_data.sources.shards.find import find_shards
 from equipart_data.sources.shards.formats import is_parquet, is_shard

@@ -15,9 +15,10 @@ from PIL import Image
 from equipart_data.decoding.decoder import Content, Decoder
 from equipart_data.errors import DataError
 from equipart_data.images import DecodedImages, FileImages, Images
+from equipart_data.labels import split_name
 from equipart_data.sources.arrays import ArraySplit, as_batch, class_name, has_bands_first, source_of_arrays
 from equipart_data.sources.reading import prepare_reading
-from equipart_data.sources.source import Source, Split, build_source, split_name
+from equipart_data.sources.source import Source, Split, build_source
 
 LabelledSplits = Mapping[str, tuple[Any, Any]]  # name -> its images, and the labels that came beside them or None
 

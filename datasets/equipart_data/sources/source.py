@@ -8,7 +8,7 @@ import numpy as np
 
 from equipart_data.errors import DataError
 from equipart_data.images import Images
-from equipart_data.labels import class_numbers, order_classes, row_splits, split_in_name, split_name  # noqa: F401 MOVED
+from equipart_data.labels import class_numbers, order_classes
 
 LabelsBySplit = dict[str, dict[str, str | None]]  # split -> file name -> class name
 

@@ -43,7 +43,7 @@ from equipart.training.config.request import CONFIG_DIR, GROUPS, Sources, search
 from equipart.training.config.settings import COMPONENTS
 from equipart.training.logging.messages import run_dir_override
 from equipart.training.loop import train
-from equipart_data.sources.credentials import hide_credentials
+from equipart_data.sources.locations import hide_credentials
 
 _TORCHRUN_FLAG_PREFIXES = (
     *("--nproc", "--nnodes", "--node-rank", "--standalone", "--rdzv", "--master", "--local-", "--max-restarts"),

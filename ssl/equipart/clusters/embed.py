@@ -138,7 +138,7 @@ def embed(
     """
     world_size = get_world_size(group)
     batch_size = batch_size or default_batch_size(encoder, precision.device)
-    encoder = with_weights_in(encoder, precision.compute)
+    encoder = cast_weights(encoder, precision.compute)
     done = 0
     began = time.monotonic()
     with progress_bar("image", len(rows), group=group, obeys_deadline=True) as bar:
@@ -166,7 +166,7 @@ def default_batch_size(encoder: Encoder, device: torch.device) -> int:
     return max(1, min(fitting, _MAX_BATCH_SIZE))
 
 
-def with_weights_in(encoder: Encoder, dtype: torch.dtype) -> Encoder:
+def cast_weights(encoder: Encoder, dtype: torch.dtype) -> Encoder:
     """In bf16, a copy with such weights: autocast alone would convert them for each batch, and add in float32."""
     if dtype != torch.bfloat16:
         return encoder

@@ -17,13 +17,11 @@ from equipart.errors import InputError
 from equipart.models.layers import RGB_OR_GREY
 from equipart_data import DataError, FileImages, Images, Source, open_source
 from equipart_data.decoding.decoder import Decoder
-from equipart_data.ids import ChainedIds
-from equipart_data.images import printable
-from equipart_data.labels import number_labels
+from equipart_data.ids import ChainedIds, printable
+from equipart_data.labels import number_labels, split_name
 from equipart_data.sources.embeddings import TABLE_SUFFIXES, Embeddings, find_pictures, names_images, read_embeddings
+from equipart_data.sources.locations import locate
 from equipart_data.sources.python import as_source, files_source, images_and_labels, is_array, is_frame, to_numpy
-from equipart_data.sources.shards.storage import locate
-from equipart_data.sources.source import split_name
 
 Failures = list[tuple[int, str]]  # (row, reason)
 BAD_EMBEDDING = "its embedding"  # begins the reason of a row that was read, but whose features are of no use
@@ -171,7 +169,7 @@ def open_inputs(
     return Inputs.from_source(load_source(lambda: open_source(origin, **options)))
 
 
-def with_scored_split(inputs: Inputs, wanted: str | None, setting: str) -> Inputs:
+def choose_scored_split(inputs: Inputs, wanted: str | None, setting: str) -> Inputs:
     """Choose the split to score: one by its name, "auto" to prefer the validation split, or None for the test split.
 
     `setting` is the key or flag after which the user typed `wanted`.

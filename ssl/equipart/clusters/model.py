@@ -236,7 +236,7 @@ def unfitted_model(
     return ClusterModel(encoder, head, torch.empty(0, 0), projection=projection, blend=blend)
 
 
-def reading_options(images: Images, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def describe_reading(images: Images, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """A model's `reading`: the options of `open_source` under which new files give pixels of the kind of `images`.
 
     Of the `options` that `images` were opened with, it keeps those that choose among files and columns.

@@ -18,7 +18,7 @@ from equipart.errors import InputError, is_out_of_memory
 from equipart.models.huggingface import make_transformers
 from equipart.models.layers import set_input_channels
 from equipart.models.tiny import TinyNet
-from equipart_data.sources.credentials import with_credentials
+from equipart_data.sources.locations import with_credentials
 
 TIMM_ANY_SIZE = {"dynamic_img_size": True, "dynamic_img_pad": True}
 INCEPTIONS = ("googlenet", "inception_v3")

@@ -114,7 +114,7 @@ def _without_password(text: str) -> str:
     """URLs were stored with their passwords. One is still used, unless another has been typed since."""
     if "://" not in text or not {"@", "?"} & set(text):
         return text
-    from equipart_data.sources.credentials import hide_credentials, with_credentials, without_credentials
+    from equipart_data.sources.locations import hide_credentials, with_credentials, without_credentials
 
     public = hide_credentials(text)
     return without_credentials(text) if with_credentials(public) == public else public

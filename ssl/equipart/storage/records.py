@@ -6,7 +6,6 @@ from typing import Any
 
 import yaml
 
-from equipart.common.nested import flatten  # noqa: F401 MOVED
 from equipart.errors import InputError
 from equipart.storage import migrate
 

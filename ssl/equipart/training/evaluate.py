@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from equipart.clusters.commands.encoders import EncoderChoice
-from equipart.clusters.inputs import Inputs, open_inputs, with_scored_split
+from equipart.clusters.inputs import Inputs, choose_scored_split, open_inputs
 from equipart.clusters.model import ClusterModel, unfitted_model
 from equipart.clusters.normalisation import check_bands
 from equipart.common.console import format_scores, say, warn
@@ -43,7 +43,7 @@ from equipart.training.run_images import check_images
 from equipart.training.scoring import Scorer, choose_networks, scoring_precision
 from equipart_data.decoding.decoder import decoder_options
 from equipart_data.images import scores_digest
-from equipart_data.sources.shards.storage import locate
+from equipart_data.sources.locations import locate
 
 _RUN_SCORES_FILE = "eval.json"
 _PROTOCOL = ("cluster_method", "kmeans_restarts", "knn_k", "knn_temperature")
@@ -145,8 +145,10 @@ def _prepare_run(
         clusters, precision, is_runs_own = len(inputs.classes), Precision(device, torch.float32), False
     else:
         # Under "auto" the run has scored its validation split, which is for choosing a run. This is to report on it.
-        usual = with_scored_split(inputs, None if settings.eval.split == "auto" else settings.eval.split, "eval.split=")
-        inputs = with_scored_split(usual, split, "--split ")
+        usual = choose_scored_split(
+            inputs, None if settings.eval.split == "auto" else settings.eval.split, "eval.split="
+        )
+        inputs = choose_scored_split(usual, split, "--split ")
         if not inputs.has_labels(inputs.scored_split):
             raise InputError(f"the data of {run_dir} has no labels to score against; summary.json has its health")
         clusters, _ = count_clusters(settings.clusters, own_source)
@@ -171,7 +173,7 @@ def _open_data(data: str | Path, reading: dict[str, Any]) -> tuple[Inputs, str]:
 
 
 def _with_labelled_split(inputs: Inputs, split: str | None, data_name: str) -> Inputs:
-    inputs = with_scored_split(inputs, split, "--split ")
+    inputs = choose_scored_split(inputs, split, "--split ")
     if len(inputs.classes) < 2 or not inputs.has_labels(inputs.scored_split):
         raise InputError(f"{data_name} has no labels to score against: it needs class folders, or a column of labels")
     return inputs

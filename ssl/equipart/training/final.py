@@ -10,7 +10,7 @@ from equipart.clusters.embed import Features
 from equipart.clusters.folder.history import carry_names_by_id
 from equipart.clusters.folder.output import SKIPPED_FILE, warn_of_skipped, write_results
 from equipart.clusters.inputs import UnusableFeatures
-from equipart.clusters.model import reading_options
+from equipart.clusters.model import describe_reading
 from equipart.clusters.result import Result
 from equipart.common.console import warn
 from equipart.distributed import on_rank0
@@ -59,7 +59,7 @@ def finish_run(run: Run, folder: RunFolder, logger: MetricsLogger, step: int) ->
     result = result.with_duplicates()
     result.model.encoder = encoder
     column = {"image_column": run.settings.config["data"].get("image_column")}  # `data.suffixes` is for training alone.
-    result.model.reading = reading_options(run.inputs.images["train"], column)
+    result.model.reading = describe_reading(run.inputs.images["train"], column)
     facts = {"Encoder": encoder.name, "Method": type(run.method).__name__, "Step": f"{step:,}"}
     fields["skipped"] = on_rank0(_write_results, folder, result, facts, scores)
     logger.amend_metrics(step, scorer.tag(scores))

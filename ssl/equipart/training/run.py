@@ -16,7 +16,7 @@ from torch.distributed import ProcessGroup
 
 from equipart.clusters.commands.encoders import DEFAULT_POOLING, EncoderChoice
 from equipart.clusters.embed import Features
-from equipart.clusters.inputs import Inputs, with_scored_split
+from equipart.clusters.inputs import Inputs, choose_scored_split
 from equipart.clusters.normalisation import normalise_from_data
 from equipart.common.precision import Precision
 from equipart.common.seeding import seed_torch
@@ -63,7 +63,7 @@ class Run:
         self.settings = settings
         self.source = source
         self.device = device
-        self.inputs = with_scored_split(Inputs.from_source(source), settings.eval.split, "eval.split=")
+        self.inputs = choose_scored_split(Inputs.from_source(source), settings.eval.split, "eval.split=")
         self.warnings: list[str] = []  # to show before the first step
         self.first_step_began = 0.0  # by `time.perf_counter`, if the start was measured before it
 

@@ -42,7 +42,7 @@ from equipart.training.config.stored import (
 )
 from equipart.training.logging.sinks import METRICS_FILE, TENSORBOARD_FOLDER, warn_of_lost_lines
 from equipart.training.run_images import RECORD_FILE
-from equipart_data.sources.credentials import hide_credentials
+from equipart_data.sources.locations import hide_credentials
 
 _PROJECTOR_FILE = f"{TENSORBOARD_FOLDER}/projector_config.pbtxt"
 _RUN_FILES = (CONFIG_FILE, METRICS_FILE, RECORD_FILE, *RESULT_FILES, ENCODER_FILE, BASELINE_FILE, _PROJECTOR_FILE)

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from fsspec.utils import glob_translate
 
-from equipart_data.images import printable
+from equipart_data.ids import printable
 from equipart_data.sources.layout import declared_splits
 
 CARD_NAME = "README.md"

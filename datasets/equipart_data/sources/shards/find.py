@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from equipart_data.errors import DataError
-from equipart_data.images import printable
-from equipart_data.sources.credentials import absolute, expand_ranges, is_pattern, is_url
+from equipart_data.ids import printable
 from equipart_data.sources.folder import IMAGE_SUFFIXES, in_hidden_folder, is_litter, looks_like_image, why_unused
+from equipart_data.sources.locations import absolute, expand_ranges, is_pattern, is_url
 from equipart_data.sources.shards.card import CARD_NAME, MAX_CARD_BYTES, find_default_subset
 from equipart_data.sources.shards.formats import describe_unreachable, is_shard, tar_beside
 from equipart_data.sources.shards.storage import Storage, StoredFile

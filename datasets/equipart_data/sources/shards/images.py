@@ -10,8 +10,8 @@ import numpy as np
 from equipart_data.decoding.decoder import Decoder
 from equipart_data.errors import DataError
 from equipart_data.identity import Parts
-from equipart_data.ids import PackedIds
-from equipart_data.images import FetchedImages, printable
+from equipart_data.ids import PackedIds, printable
+from equipart_data.images import FetchedImages
 from equipart_data.loading.blocks import WINDOW_BLOCKS, WINDOW_BYTES, Blocks, Fetch, Fetched
 from equipart_data.sources.shards.find import LOOSE_FILES
 from equipart_data.sources.shards.formats import describe_unreachable, is_parquet, read_shard

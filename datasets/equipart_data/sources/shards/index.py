@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from equipart_data.images import printable
-from equipart_data.labels import ClassNames
+from equipart_data.ids import printable
+from equipart_data.labels import ClassNames, order_classes, row_splits, split_in_name, split_name
 from equipart_data.loading.blocks import BLOCK_IMAGES
 from equipart_data.sources.layout import infer_layout, shard_splits
 from equipart_data.sources.shards.formats import SHARD_SUFFIXES, is_parquet, tar_beside
 from equipart_data.sources.shards.listing import Listing
 from equipart_data.sources.shards.storage import StoredFile
-from equipart_data.sources.source import order_classes, row_splits, split_in_name, split_name
 
 _NO_BLOCK = -1
 

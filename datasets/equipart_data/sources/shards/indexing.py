@@ -33,8 +33,8 @@ from equipart_data.sources.shards.formats import describe_unreachable, is_parque
 from equipart_data.sources.shards.index import SourceIndex, merge_listings
 from equipart_data.sources.shards.listing import WHOLE_SHARD, Listing, Members, Wanted
 from equipart_data.sources.shards.storage import Storage, StoredFile
+from equipart_data.sources.tables.columns import import_parquet
 from equipart_data.sources.tables.metadata import METADATA_NAMES
-from equipart_data.sources.tables.read import import_parquet
 
 FORMAT_VERSION = 2
 FOLDER_VARIABLE = "EQUIPART_INDEX_DIR"

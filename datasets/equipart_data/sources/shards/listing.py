@@ -11,16 +11,15 @@ from functools import lru_cache
 
 from equipart_data.decoding.formats import SIGNATURE_BYTES, has_image_signature
 from equipart_data.errors import DataError, describe
-from equipart_data.images import printable
+from equipart_data.ids import printable
 from equipart_data.sources.folder import (
     in_hidden_folder,
     is_litter,
     looks_like_image,
     why_unused,
 )
-from equipart_data.sources.tables.columns import choose_column
+from equipart_data.sources.tables.columns import LABEL_TITLES, as_cell, choose_column, find_title
 from equipart_data.sources.tables.metadata import METADATA_NAMES, NO_CELLS, Cells, metadata_key, read_metadata_cells
-from equipart_data.sources.tables.read import LABEL_TITLES, as_cell, find_title
 from equipart_data.sources.unpacking import describe_growth, unpack_limit
 
 WHOLE_SHARD = ""  # in place of a member's name

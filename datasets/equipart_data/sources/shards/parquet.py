@@ -15,8 +15,18 @@ from equipart_data.sources.shards.listing import (
     make_unique,
 )
 from equipart_data.sources.shards.storage import Storage, StoredFile
-from equipart_data.sources.tables.columns import binary_columns, children, choose_column, features_of, image_columns
-from equipart_data.sources.tables.read import LABEL_TITLES, PATH_TITLES, as_cell, find_title, import_parquet
+from equipart_data.sources.tables.columns import (
+    LABEL_TITLES,
+    PATH_TITLES,
+    as_cell,
+    binary_columns,
+    children,
+    choose_column,
+    features_of,
+    find_title,
+    image_columns,
+    import_parquet,
+)
 from equipart_data.sources.unpacking import (
     ALWAYS_ALLOWED_BYTES,
     check_parquet_columns,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from equipart_data.decoding.decoder import Decoder
 from equipart_data.errors import DataError, MissingExtraError, RefusalError
-from equipart_data.images import printable
+from equipart_data.ids import printable
 from equipart_data.sources.folder import scan
 from equipart_data.sources.shards.find import (
     MAX_STRAY_IMAGES,

@@ -17,13 +17,10 @@ from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import merge_offset_ranges
 
 from equipart_data.errors import DataError, MissingExtraError, describe
-from equipart_data.sources.credentials import (  # noqa: F401 MOVED
+from equipart_data.sources.locations import (
     VARIABLE,
-    absolute,
     hide_credentials,
-    is_pattern,
     is_url,
-    locate,
     with_credentials,
 )
 from equipart_data.threads import in_threads

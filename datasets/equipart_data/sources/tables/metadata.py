@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from equipart_data.errors import DataError
-from equipart_data.images import printable
+from equipart_data.ids import printable
 from equipart_data.labels import ClassNames, row_splits
 from equipart_data.sources.folder import has_image_suffix
 from equipart_data.sources.source import FoundFiles, LabelsBySplit

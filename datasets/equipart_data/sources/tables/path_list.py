@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from equipart_data.errors import DataError
-from equipart_data.images import printable
+from equipart_data.ids import printable
 from equipart_data.labels import ClassNames, fold_case, split_name
 from equipart_data.progress import progress
 from equipart_data.sources.folder import KNOWN_SUFFIXES, has_image_suffix

@@ -15,11 +15,8 @@ from typing import Any, NamedTuple
 from charset_normalizer import from_bytes
 
 from equipart_data.errors import DataError, describe
-from equipart_data.sources.tables.columns import (  # noqa: F401 MOVED
-    LABEL_TITLES,
-    PATH_TITLES,
+from equipart_data.sources.tables.columns import (
     as_cell,
-    find_title,
     import_parquet,
     normalise_title,
 )

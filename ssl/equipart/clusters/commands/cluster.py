@@ -52,7 +52,7 @@ from equipart.errors import InputError, memory_advice
 from equipart.storage.files import write_json
 from equipart.storage.records import FORMAT_VERSION, SUMMARY_FILE, read_summary
 from equipart.storage.result_folder import ResultFolder
-from equipart_data.sources.shards.storage import absolute
+from equipart_data.sources.locations import absolute
 
 
 def cluster(

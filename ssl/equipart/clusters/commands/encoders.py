@@ -10,7 +10,7 @@ import torchvision
 from equipart.clusters.commands.options import ClusterOptions
 from equipart.clusters.folder.output import holds_clusters
 from equipart.clusters.inputs import Inputs
-from equipart.clusters.model import ClusterModel, reading_for_model, reading_options, unfitted_model
+from equipart.clusters.model import ClusterModel, describe_reading, reading_for_model, unfitted_model
 from equipart.clusters.normalisation import BandStatistics, check_bands, measure_bands, normalise_from_data
 from equipart.common.console import say
 from equipart.distributed import on_rank0
@@ -23,7 +23,7 @@ from equipart.storage.result_folder import ResultFolder
 from equipart.storage.tensor_file import load_tensors
 from equipart_data import Images
 from equipart_data.decoding.decoder import Decoder
-from equipart_data.decoding.levels import to_check
+from equipart_data.decoding.levels import mark_as_earlier
 
 DEFAULT_ENCODER = "hf:facebook/dinov2-small"
 DEFAULT_POOLING = "two_depths"
@@ -108,7 +108,7 @@ class EncoderChoice:
         encoders = [each.build(images, fresh=self.fresh) for each in self.encoders]
         stored = self.encoders[0].stored if use_head and len(encoders) == 1 else None
         model = unfitted_model(join_encoders(encoders), stored.head if stored else None)
-        model.reading = reading_options(images, self.reading)
+        model.reading = describe_reading(images, self.reading)
         return model.eval()
 
 
@@ -179,7 +179,7 @@ def _choose_reading(options: ClusterOptions, earlier: _EarlierSettings, encoders
 
     reading = inherited | kept
     if isinstance(reading.get("value_range"), dict):
-        reading["value_range"] = "source" if options.fresh else to_check(reading["value_range"])
+        reading["value_range"] = "source" if options.fresh else mark_as_earlier(reading["value_range"])
     reading |= options.reading
     if list(reading.get("suffixes", ())) in ([], ["all"]):
         reading.pop("suffixes", None)

@@ -25,7 +25,8 @@ from equipart.clusters.result import Result
 from equipart_data import DataError, Images
 from equipart_data.decoding.decoder import Picture
 from equipart_data.identity import hash64
-from equipart_data.images import DecodedImages, printable
+from equipart_data.ids import printable
+from equipart_data.images import DecodedImages
 
 _SKIPPED_ROWS = 500
 _SEARCHABLE = 200_000  # ids, besides those with a picture; and as many skipped ones

@@ -129,7 +129,7 @@ def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile)
     import submitit  # Imported lazily: it loads NumPy, which would slow down `equipart status`.
 
     from equipart.launch.sweep.worker import work
-    from equipart_data.sources.credentials import VARIABLE as CREDENTIALS
+    from equipart_data.sources.locations import VARIABLE as CREDENTIALS
 
     exported = str(profile.flags.get("export", os.environ.get("SBATCH_EXPORT", "ALL"))).split(",")
     if CREDENTIALS in os.environ and not {"ALL", CREDENTIALS} & set(exported):

@@ -36,8 +36,7 @@ from equipart.training.config.recipe import apply_recipe, check_weights_to_keep
 from equipart.training.config.request import CONFIG_DIR, GROUPS, Config, Request, Sources
 from equipart.training.config.settings import Settings, check_sections, fill_view_roles
 from equipart.training.config.stored import check_stored_names, read_stored_run, stored_config
-from equipart_data.sources.credentials import hide_credentials, without_credentials
-from equipart_data.sources.shards.storage import absolute, is_pattern, is_url
+from equipart_data.sources.locations import absolute, hide_credentials, is_pattern, is_url, without_credentials
 
 _NO_PACKAGE_MESSAGE = "an experiment's file must begin with the line `# @package _global_`"
 

@@ -35,7 +35,7 @@ from equipart.training.config.request import (
     read_yaml_and_package,
 )
 from equipart_data import Crop
-from equipart_data.sources.credentials import hide_credentials
+from equipart_data.sources.locations import hide_credentials
 
 _UNREAD = "unread/"  # A placeholder extends this, followed by its own name.
 

@@ -6,7 +6,7 @@ from typing import Any
 from equipart.common.nested import flatten
 from equipart.common.validation import check_limit
 
-# Far above any recipe: they catch a slip of the keyboard before it costs memory or hours. docs/training.md lists them.
+# Far above any recipe: they catch a slip of the keyboard before it costs memory or hours.
 _LIMITS = {
     "method.prototypes": 4_000_000,
     "method.queue_length": 100_000_000,

@@ -41,7 +41,7 @@ from equipart.training.config.request import Choices, Config, Differences, Reque
 from equipart.training.config.settings import fill_view_roles
 from equipart.training.config.stored import StoredRun, check_stored_names, read_stored_run
 from equipart_data import Crop
-from equipart_data.decoding.levels import EARLIER, to_check
+from equipart_data.decoding.levels import EARLIER, mark_as_earlier
 
 ARRAY_LOADER = "equipart_data.load_arrays"
 
@@ -208,7 +208,7 @@ def _measure_ranges_again(config: Config, request: Request) -> None:
     if any(key.startswith("data.value_range") for key in request.keys):
         return
     if data.get("value_range") is not None:
-        data["value_range"] = to_check(data["value_range"])
+        data["value_range"] = mark_as_earlier(data["value_range"])
     elif data.get("_target_") == ARRAY_LOADER:
         data["value_range"] = "source"
 

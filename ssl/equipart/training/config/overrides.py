@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 
 from equipart.common.schema import SECTIONS
 from equipart.errors import refuse_password
-from equipart_data.sources.credentials import hide_credentials, without_credentials
+from equipart_data.sources.locations import hide_credentials, without_credentials
 
 PATH_KEYS = (
     *("run_dir", "init_from", "data.root", "data.image_root", "data.cache", "encoder.weights"),

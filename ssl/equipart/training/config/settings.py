@@ -30,7 +30,7 @@ from equipart.training.logging.sinks import Tracker
 from equipart.training.optim.custom import bind_optimizer
 from equipart_data import Crop, DataError, Source
 from equipart_data.augment.views import Augmentation
-from equipart_data.sources.credentials import with_credentials
+from equipart_data.sources.locations import with_credentials
 
 COMPONENTS = ("data", "encoder", "method", "augment", "logger")  # the fields that are constructors
 

@@ -21,7 +21,7 @@ from equipart.errors import InputError, describe_error
 from equipart.storage.records import FORMAT_VERSION
 from equipart.storage.result_folder import ResultFolder
 from equipart.training.logging.sinks import Tracker
-from equipart_data.sources.credentials import hide_credentials
+from equipart_data.sources.locations import hide_credentials
 
 _IDS_FILE = "logger_ids.json"
 _MAX_WAITING_CALLS = 10_000
