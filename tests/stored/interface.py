@@ -27,6 +27,7 @@ def arguments(function):
     bare = [
         each.replace(annotation=each.empty, default=each.empty if each.default is each.empty else 0)
         for each in inspect.signature(function).parameters.values()
+        if not each.name.startswith("_")
     ]
     return str(inspect.Signature(bare)).strip("()").replace("=0", "=").replace(",", "")
 
@@ -67,11 +68,11 @@ def flags():
     }
 
 
-def config_keys(choice):
+def config_keys(choice, *more):
     """The keys that can be typed after `choice`, with those of one group on one line."""
     with tempfile.TemporaryDirectory() as folder:
         has_root = choice.startswith(("data=", "experiment=")) and "digits" not in choice
-        settings = compose_settings([choice, *[f"data.root={folder}"] * has_root])
+        settings = compose_settings([choice, *more, *[f"data.root={folder}"] * has_root])
     groups = {}
     for key in flatten(settings.config):
         group, _, name = key.rpartition(".")

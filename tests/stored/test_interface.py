@@ -9,6 +9,7 @@ import pytest
 
 RELEASE = json.loads(Path(__file__).with_name("interface.json").read_text())
 WITHDRAWN = {"rate_factors", "follow", "progress"}  # members and arguments
+UPGRADES = {"experiment=finetune": "encoder=dinov2_small eval.frozen_encoder=null"}  # what to add for its earlier keys
 
 
 def positional(words):
@@ -43,6 +44,7 @@ def test_names_and_arguments():
 def test_the_changelog_names_what_was_withdrawn():
     changelog = (interface.ROOT / "CHANGELOG.md").read_text()
     assert [name for name in WITHDRAWN if not re.search(rf"[`.(]{name}[`=]", changelog)] == []
+    assert [step for step in UPGRADES.values() if step not in changelog] == []
 
 
 def test_commands_and_flags():
@@ -54,6 +56,6 @@ def test_commands_and_flags():
 @pytest.mark.slow
 def test_choices_and_their_keys():
     for choice, groups in RELEASE["keys"].items():
-        keys = interface.config_keys(choice)
+        keys = interface.config_keys(choice, *UPGRADES.get(choice, "").split())
         for group, was in groups.items():
             assert set(was.split()) <= set(keys[group].split()), (choice, group)
