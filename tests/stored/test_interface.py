@@ -8,7 +8,7 @@ import interface
 import pytest
 
 RELEASE = json.loads(Path(__file__).with_name("interface.json").read_text())
-WITHDRAWN = {"rate_factors", "follow", "progress"}  # members and arguments
+WITHDRAWN = {"rate_factors", "follow", "progress="}  # members and arguments
 UPGRADES = {"experiment=finetune": "encoder=dinov2_small eval.frozen_encoder=null"}  # what to add for its earlier keys
 
 
@@ -37,13 +37,13 @@ def test_names_and_arguments():
     for name, was in RELEASE["names"].items():
         if name.rpartition(".")[2] not in WITHDRAWN:
             assert name in names
-            kept = was and " ".join(word for word in was.split() if word.rstrip("=") not in WITHDRAWN)
+            kept = was and " ".join(word for word in was.split() if word not in WITHDRAWN)
             assert kept is None or takes_the_same_calls(kept, names[name]), name
 
 
 def test_the_changelog_names_what_was_withdrawn():
     changelog = (interface.ROOT / "CHANGELOG.md").read_text()
-    assert [name for name in WITHDRAWN if not re.search(rf"[`.(]{name}[`=]", changelog)] == []
+    assert [name for name in WITHDRAWN if not re.search(rf"[`.]{name}`", changelog)] == []
     assert [step for step in UPGRADES.values() if step not in changelog] == []
 
 

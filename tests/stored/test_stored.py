@@ -148,6 +148,13 @@ def test_clusters_keep_their_embeddings_on_hardware_with_bf16(home, encoder, k, 
     assert np.array_equal(np.load("clusters/embeddings.npy"), features)
 
 
+def test_embeddings_that_are_alone_in_their_folder_are_reused(home, capsys):
+    (home / "alone").mkdir()
+    (home / "clusters/embeddings.npy").rename(home / "alone/embeddings.npy")
+    cluster("train.npz", 4, "alone", encoder="runs/swav", device="cpu")
+    assert "70 images, 70 of them embedded already" in capsys.readouterr().out
+
+
 def test_a_sweep_knows_its_runs_and_has_nothing_to_do(home):
     before = files(home / "sweep")
     states = survey(find_runs(home / "sweep"))

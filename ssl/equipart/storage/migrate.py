@@ -56,7 +56,7 @@ def infer_checksums(folder: Path, name: str) -> dict[str, list[str]]:
         names += [each for each in _TENSOR_FILES if _is_our_tensor_file(folder / each)]
         if record.get("kind") != "clusters":
             names.append("config.yaml")
-        elif record.get("encoder") and _read_keyed_embeddings(folder / "embeddings.npy"):
+        elif record.get("encoder") and has_format_1_embeddings(folder):
             names.append("embeddings.npy")
     return {each: [checksum(folder / each)] for each in names if (folder / each).is_file()}
 
@@ -282,6 +282,11 @@ def build_format_1_encoder(build: Callable[..., Any], node: Record, weights: Ten
 
 
 # Embeddings
+
+
+def has_format_1_embeddings(folder: Path) -> bool:
+    """Whether `embeddings.npy` has our keys. The first release, if killed, left it with nothing to vouch for it."""
+    return _read_keyed_embeddings(folder / "embeddings.npy") is not None
 
 
 def read_format_1_embeddings(

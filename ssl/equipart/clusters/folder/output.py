@@ -13,6 +13,7 @@ from equipart.common.console import warn
 from equipart.distributed import on_rank0
 from equipart.errors import InputError
 from equipart.storage.files import writing_to
+from equipart.storage.migrate import has_format_1_embeddings
 from equipart.storage.records import CONFIG_FILE, MODEL_FILE, SUMMARY_FILE, read_summary
 from equipart.storage.result_folder import ResultFolder
 
@@ -88,7 +89,7 @@ def _check_replaceable(folder: ResultFolder, *, embeds: bool) -> None:
     foreign = [] if holds_clusters(path) else [name for name in (*RESULT_FILES, SUMMARY_FILE) if (path / name).exists()]
     embeddings = path / EMBEDDINGS_FILE
     had_encoder = summary.get("encoder") or (embeddings.exists() and folder.has_written(EMBEDDINGS_FILE))
-    if embeds and embeddings.exists() and not had_encoder:
+    if embeds and embeddings.exists() and not had_encoder and not has_format_1_embeddings(path):
         foreign.append(EMBEDDINGS_FILE)
     if foreign:
         raise InputError(f"{path / foreign[0]} is not from `cluster` and would be lost; use another --out")
