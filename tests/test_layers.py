@@ -13,7 +13,7 @@ SOURCE_ROOTS = ["datasets", "ssl"]
 DATA_LAYERS = [
     "errors kernel_switch randomness progress threads ids identity labels",
     "decoding images loading",  # Images hold a decoder and a cache, and calibration reads through the loader.
-    *("sources", "gaps", "augment"),
+    *("manifest", "sources", "gaps", "augment"),
 ]
 TRAINING_LAYERS = [
     *("errors", "common", "storage", "distributed", "assign", "spatial", "models", "methods"),

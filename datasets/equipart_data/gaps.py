@@ -4,18 +4,17 @@ Batches and views follow from an image's index, so the images that are left must
 ends in a remedy, to which the caller may add its own.
 """
 
-from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from equipart_data.errors import DataError
-from equipart_data.identity import UNKNOWN, Manifest, Parts
+from equipart_data.identity import Parts
 from equipart_data.ids import LazyIds
-from equipart_data.images import FetchedImages, FileImages, Images, file_sizes, measure_images, pixel_checksums
+from equipart_data.images import FetchedImages, FileImages, Images
 from equipart_data.loading.blocks import Blocks, Fetched
+from equipart_data.manifest import Manifest
 from equipart_data.sources.source import Source, Split
 
 _GAP = -1
@@ -41,30 +40,6 @@ def align(source: Source, manifest: Manifest, *, allow_new: bool = False) -> tup
         return _align_files(source, images, recorded.names, allow_new)
     assert isinstance(images, FetchedImages)
     return _align_shards(source, images, recorded, present, manifest.fingerprint)
-
-
-def check_contents(images: Images, manifest: Manifest, *, exempt: Collection[str] = ()) -> None:
-    """Refuses aligned `images` if one in the manifest's sample can be read, and is not what it was."""
-    is_known = manifest.checksums != UNKNOWN
-    indices = manifest.indices[is_known]
-    now = (
-        pixel_checksums(images, indices) if manifest.is_of_pixels else measure_images(images.checksum, images, indices)
-    )
-    sizes = file_sizes(images, manifest.indices)
-    differs = (sizes != manifest.sizes) & (sizes != UNKNOWN) & (manifest.sizes != UNKNOWN)
-    differs[is_known] |= now != manifest.checksums[is_known]
-    was_empty = manifest.sizes == 0  # as when a download had not finished
-    for index in sorted(manifest.indices[differs & ~was_empty].tolist()):
-        if images.ids[index] not in exempt and _is_readable(images, index):
-            removal = ", remove it to go on without it" if isinstance(images, FileImages) else ""
-            raise DataError(f"{images.ids[index]} has changed. Restore it{removal}")
-
-
-def _is_readable(images: Images, index: int) -> bool:
-    with suppress(Exception):  # As in the loader, any failure means an unreadable image.
-        images.read_reduced(index, None)
-        return True
-    return False
 
 
 def _align_files(source: Source, images: FileImages, ids: list[str], allow_new: bool) -> tuple[Source, list[str]]:

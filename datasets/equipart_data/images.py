@@ -4,7 +4,7 @@ import copy
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -12,18 +12,10 @@ import numpy as np
 
 from equipart_data.decoding.decoder import Content, Decoder, downscale_pixels
 from equipart_data.errors import DataError
-from equipart_data.identity import UNKNOWN, Manifest, Parts, content_checksum, crc32, hash64
+from equipart_data.identity import UNKNOWN, Parts, content_checksum
 from equipart_data.ids import printable
 from equipart_data.loading.blocks import BLOCK_IMAGES, WINDOW_BYTES, BlockCache, Blocks, Fetch, Fetched
 from equipart_data.loading.cache import ImageCache
-from equipart_data.progress import progress
-from equipart_data.threads import in_threads
-
-# A manifest's sample. Files are quick to look at, so it has the sizes of many, and the checksums of some of those.
-_SAMPLE_SIZE = 64
-_MAX_FILE_SIZES = 100_000
-_MAX_CHECKSUMS = 10_000
-_MAX_CHECKSUM_BYTES = 2**28
 
 _HASH_CHUNK_IMAGES = 1024
 _MIN_CACHE_BYTES = 2**26
@@ -101,43 +93,6 @@ class Images(ABC):
         """Returns the files or shards that hold the images, or None if these cannot be lost one by one."""
         return None
 
-    def manifest(self) -> Manifest:
-        """Returns what recognises this set later: its ids, and the content of as many images as are quick to read."""
-        indices = np.array(self.sample_indices(_MAX_FILE_SIZES if self.path(0) else _SAMPLE_SIZE), np.int64)
-        sizes = file_sizes(self, indices)
-        affordable = np.flatnonzero(sizes.cumsum()[:_MAX_CHECKSUMS] <= _MAX_CHECKSUM_BYTES)
-        checksums = np.full(len(indices), UNKNOWN)
-        checksums[affordable] = measure_images(self.checksum, self, indices[affordable])
-        return Manifest(len(self), self.fingerprint(), self.parts(), indices, checksums, sizes)
-
-    def full_manifest(self, earlier: Manifest | None = None, *, fresh: bool = False) -> Manifest:
-        """Finds the content of every image.
-
-        Args:
-            earlier: a full manifest. An image that has kept its stamp is not read again, unless a sample of them
-                shows that the stamps cannot be trusted.
-            fresh: read every image. Without it, those in an object store are known by their stamps alone, which saves
-                a download, unless they were read for `earlier`.
-
-        Returns:
-            A manifest whose `contents` has a number for each image.
-        """
-        indices = np.arange(len(self))
-        stamps = measure_images(self._hash_stamp, self, indices)
-        if earlier is not None and not fresh and (earlier.checksums != UNKNOWN).any():
-            checksums = earlier.look_up_checksums(stamps)
-            sample = np.array(self.sample_indices(_SAMPLE_SIZE), np.int64)
-            sample = sample[checksums[sample] != UNKNOWN]
-            if (measure_images(self.checksum, self, sample) != checksums[sample]).any():
-                checksums[:] = UNKNOWN
-            unread = np.flatnonzero(checksums == UNKNOWN)
-        else:
-            checksums = np.full(len(self), UNKNOWN)
-            saves_download = isinstance(self, FetchedImages) and self.is_remote and not fresh
-            unread = indices[:0] if saves_download else indices
-        checksums[unread] = measure_images(self.checksum, self, unread)
-        return Manifest(len(self), "", indices=indices, checksums=checksums, stamps=stamps)
-
     def with_cache(self, folder: Path, side: int) -> Self:
         """Returns these images with a cache of their decoded pixels, or as they are if they are not decoded.
 
@@ -168,10 +123,6 @@ class Images(ABC):
 
     def __len__(self) -> int:
         return len(self.ids)
-
-    def _hash_stamp(self, index: int) -> int:
-        stamp = self.stamp(index)
-        return UNKNOWN if stamp is None else hash64(f"{self.path(index) or self.ids[index]} {stamp}")
 
 
 class ArrayImages(Images):
@@ -386,50 +337,6 @@ class FetchedImages(DecodedImages):
     def read_fetched(self, index: int, file: bytes | Path, max_side: int | None) -> np.ndarray:
         """As `read_reduced`, from the `file` that was fetched for image `index`."""
         return self._decode(index, max_side, file)
-
-
-def scores_digest(splits: Iterable[Images], labels: np.ndarray) -> str:
-    """A hash of what scores depend on: the `labels` [N], the ids and a sample's pixels, but not where the data lies."""
-    digest = hashlib.sha256(labels.tobytes())
-    for images in splits:
-        digest.update(images.fingerprint().encode())
-        digest.update(pixel_checksums(images, np.array(images.sample_indices(_SAMPLE_SIZE), np.int64)).tobytes())
-    return digest.hexdigest()[:16]
-
-
-def pixel_checksums(images: Images, indices: np.ndarray) -> np.ndarray:
-    """The CRC-32 [N] of the pixels of each of `indices` [N], or -1 if it cannot be read or each read gives others."""
-
-    def checksum(index: int) -> int:
-        first = crc32(images.read_reduced(index, None))
-        return first if images.stamp(index) or first == crc32(images.read_reduced(index, None)) else UNKNOWN
-
-    return measure_images(checksum, images, indices, may_use_threads=False)  # Decoding sets Pillow's global limits.
-
-
-def file_sizes(images: Images, indices: np.ndarray) -> np.ndarray:
-    """The size [N] in bytes of the file of each of `indices` [N], or -1."""
-
-    def size(index: int) -> int:
-        return path.stat().st_size if (path := images.path(index)) else UNKNOWN
-
-    return measure_images(size, images, indices)
-
-
-def measure_images(
-    measure: Callable[[int], int], images: Images, indices: np.ndarray, *, may_use_threads: bool = True
-) -> np.ndarray:
-    """`measure` [N] of each of `indices` [N], or -1 where it fails."""
-
-    def try_to_measure(index: int) -> int:
-        try:
-            return measure(index)
-        except Exception:  # As in the loader, any failure means an unreadable image.
-            return UNKNOWN
-
-    is_threaded = may_use_threads and type(images) is FileImages  # Other kinds may not bear being read side by side.
-    values = in_threads(try_to_measure, indices.tolist()) if is_threaded else map(try_to_measure, indices.tolist())
-    return np.fromiter(progress(values, "checking image", len(indices)), np.int64)
 
 
 def _check_batch(values: np.ndarray, has_right_type: bool, right_type: str) -> np.ndarray:

@@ -21,8 +21,6 @@ from equipart.training.checkpoints import Checkpoints
 from equipart.training.evaluate import evaluate
 from equipart.training.logging import logger as loggers
 from equipart.training.logging import sinks as log_files
-from equipart_data import DataError, Images
-from equipart_data.gaps import check_contents
 from small_runs import logged, small_run, write_patterns
 
 pytestmark = pytest.mark.slow
@@ -172,22 +170,6 @@ def test_other_images_are_refused_by_name(name, message, has_summary, home):
     with pytest.raises(InputError, match=f"trained on other images: {message}"):
         photo_run(home)
     assert stored(home / "run") == before
-
-
-def test_the_pixels_of_a_users_own_images_are_checked_unless_they_are_random():
-    class Own(Images):
-        ids = ("a", "b")
-
-        def __init__(self, seed):
-            self.seed = seed
-
-        def read(self, index):
-            return np.random.default_rng(self.seed).integers(0, 256, (4, 4, 3), np.uint8)
-
-    check_contents(Own(None), Own(None).manifest())
-    check_contents(Own(0), Own(0).manifest())
-    with pytest.raises(DataError, match="a has changed"):
-        check_contents(Own(1), Own(0).manifest())
 
 
 def test_a_run_goes_on_without_lost_files_and_lists_them(home, capsys):

@@ -242,7 +242,7 @@ def _lists_images(path: Path, embeddings: Embeddings, options: Mapping[str, Any]
     if table_dim is not None:
         say(f"the vectors in {path} are left out, and the images that it names are embedded")
         return True
-    if embeddings.doubtful_title is None or not on_rank0(lambda: names_images(path, names, _image_root(options))):
+    if embeddings.doubtful_title is None or not on_rank0(names_images, path, names, _image_root(options)):
         return False
     say(
         f"the images that {path} names are embedded; if {embeddings.doubtful_title} and the like are embeddings, "
@@ -268,7 +268,7 @@ def _from_embeddings(path: Path, embeddings: Embeddings, options: Mapping[str, A
     root = _image_root(options)
     pictures = None
     if embeddings.names is not None:
-        pictures = on_rank0(lambda: find_pictures(path, names, root, Decoder.from_options(options)))
+        pictures = on_rank0(find_pictures, path, names, root, Decoder.from_options(options))
         if pictures is None:
             say(f"{ids[0]} and the other names are not found as files; for pictures, say where they are with --root")
     elif root is not None:

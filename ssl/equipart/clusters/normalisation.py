@@ -42,7 +42,7 @@ def measure_bands(encoder: Encoder, images: Images, workers: int | None = None) 
     """Measure a sample of `images`, unless they are grey or RGB. Collective."""
     if images.channels in RGB_OR_GREY:
         return None
-    return on_rank0(lambda: _measure(images, encoder.preprocessing.size, workers))
+    return on_rank0(_measure, images, encoder.preprocessing.size, workers)
 
 
 def normalise_from_data(
@@ -60,7 +60,7 @@ def normalise_from_data(
     has_picked_bands = isinstance(images, DecodedImages) and images.decoder.bands is not None
     if encoder.has_own_normalisation or (images.channels in RGB_OR_GREY and not has_picked_bands):
         return
-    measured = measured or on_rank0(lambda: _measure(images, encoder.preprocessing.size, workers))
+    measured = measured or on_rank0(_measure, images, encoder.preprocessing.size, workers)
     if earlier and "mean" in earlier and measured.fits(earlier["mean"], earlier["std"]):
         encoder.preprocessing = replace(encoder.preprocessing, mean=earlier["mean"], std=earlier["std"])
         return

@@ -197,7 +197,8 @@ def _upgrade_image_record(tensors: Tensors, header: Record) -> None:
     import numpy as np
     import torch
 
-    from equipart_data.identity import UNKNOWN, Manifest, Parts
+    from equipart_data.identity import UNKNOWN, Parts
+    from equipart_data.manifest import Manifest
 
     old = {name: tensor.numpy() for name, tensor in tensors.items()}
     ids, outline = (

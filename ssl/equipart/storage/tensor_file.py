@@ -16,6 +16,9 @@ from equipart.errors import InputError
 from equipart.storage import migrate
 from equipart.storage.files import share_like_folder
 from equipart.storage.records import FORMAT_VERSION
+from equipart_data.manifest import Manifest
+
+_MANIFEST_KIND = "image record"
 
 
 class DamagedFile(InputError):
@@ -53,6 +56,16 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
     if header["version"] == 1:
         migrate.upgrade_tensors(path, kind, tensors, header)
     return tensors, header
+
+
+def save_manifest(path: Path, manifest: Manifest) -> None:
+    tensors = {name: torch.from_numpy(array) for name, array in manifest.to_arrays().items()}
+    save_tensors(path, _MANIFEST_KIND, tensors, {})
+
+
+def load_manifest(path: Path) -> Manifest:
+    tensors, _ = load_tensors(path, _MANIFEST_KIND)
+    return Manifest.from_arrays({name: tensor.numpy() for name, tensor in tensors.items()})
 
 
 def read_header(path: Path) -> dict[str, Any]:

@@ -42,7 +42,7 @@ from equipart.training.run import build_frozen_encoder, build_run_encoder, make_
 from equipart.training.run_images import check_images
 from equipart.training.scoring import Scorer, choose_networks, scoring_precision
 from equipart_data.decoding.decoder import decoder_options
-from equipart_data.images import scores_digest
+from equipart_data.manifest import scores_digest
 from equipart_data.sources.locations import locate
 
 _RUN_SCORES_FILE = "eval.json"

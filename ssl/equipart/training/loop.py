@@ -21,8 +21,15 @@ from equipart.training.logging.messages import print_outcome, print_setup
 from equipart.training.logging.monitor import Monitor
 from equipart.training.run import Run
 from equipart.training.run_folder import RunFolder
-from equipart.training.run_images import check_finished, check_images, delete_run_cache, save_manifest, with_run_cache
+from equipart.training.run_images import (
+    check_finished,
+    check_images,
+    delete_run_cache,
+    with_run_cache,
+    write_image_record,
+)
 from equipart.training.step import Trainer
+from equipart_data.manifest import Manifest
 
 
 def train(settings: Settings) -> dict[str, Any]:
@@ -60,7 +67,7 @@ def train_in_folder(settings: Settings) -> tuple[Path, dict[str, Any]]:
         source, manifest = load_source(settings.data), None
         if folder.is_resumed:
             source, manifest = check_images(folder.path, folder.summary, source)
-        manifest = manifest or on_rank0(source.splits["train"].images.manifest)
+        manifest = manifest or on_rank0(Manifest.of_sample, source.splits["train"].images)
 
         checkpoints = Checkpoints(folder.path, settings.train.keep_checkpoints)
         checkpoint = on_rank0(checkpoints.load_newest)
@@ -74,7 +81,7 @@ def train_in_folder(settings: Settings) -> tuple[Path, dict[str, Any]]:
             stop.catch_signals(run.setup.group)
             data = {"images": manifest.count, "fingerprint": manifest.fingerprint}
             folder.begin(settings.config, step=start, steps=run.schedule.steps, data=data)
-            on_rank0(save_manifest, folder.files, manifest)
+            on_rank0(write_image_record, folder.files, manifest)
 
             with MetricsLogger(folder, settings.config, tracker, start=start, expected_lines=logged_lines) as logger:
                 print_setup(run, folder.path, start)

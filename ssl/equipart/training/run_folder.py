@@ -100,7 +100,7 @@ class RunFolder:
         self.update(step=step, steps=steps, data=data, code=self._code, restarts=restarts, **kept)
         self.config_text = yaml.safe_dump(config | {"run_dir": str(self.path)}, sort_keys=False, allow_unicode=True)
         on_rank0(self.files.write_text, CONFIG_FILE, self.config_text)
-        on_rank0(lambda: (self.path / REQUEST_FILE).unlink(missing_ok=True))
+        on_rank0((self.path / REQUEST_FILE).unlink, missing_ok=True)
         self._has_begun = True
 
     def update(self, **fields: Any) -> None:

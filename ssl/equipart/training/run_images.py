@@ -7,21 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from equipart.clusters.inputs import Inputs
 from equipart.common.console import warn
 from equipart.distributed import on_rank0
 from equipart.distributed.sources import load_source
 from equipart.errors import InputError
 from equipart.storage.result_folder import PRIVATE_FOLDER, ResultFolder
-from equipart.storage.tensor_file import load_tensors, save_tensors
+from equipart.storage.tensor_file import load_manifest, save_manifest
 from equipart.training.config.settings import Settings
 from equipart_data import DataError, Source
-from equipart_data.gaps import align, check_contents
-from equipart_data.identity import Manifest
-from equipart_data.images import DecodedImages, scores_digest
+from equipart_data.gaps import align
+from equipart_data.images import DecodedImages
 from equipart_data.loading.cache import delete_caches
+from equipart_data.manifest import Manifest, scores_digest
 
 RECORD_FILE = "image_record.safetensors"
 
@@ -36,7 +34,7 @@ def check_images(
 
     Return it with each image at the index that it had, and the run's manifest unless that is lost.
     """
-    stored = on_rank0(_load_manifest, run_dir)
+    stored = on_rank0(_read_image_record, run_dir)
     if stored is None and not summary.get("data"):
         warn(f"{run_dir} has no record of its images, so they cannot be checked")
         return source, None
@@ -44,7 +42,7 @@ def check_images(
     unreadable = summary.get("unreadable", {}).get("ids", [])  # These may have been mended.
     try:
         aligned, warnings = align(source, manifest, allow_new=allow_new)
-        on_rank0(lambda: check_contents(aligned.splits["train"].images, manifest, exempt=unreadable))
+        on_rank0(manifest.check_contents, aligned.splits["train"].images, exempt=unreadable)
     except DataError as error:
         raise InputError(f"{run_dir} was trained on other images: {error}, or use a new run_dir") from None
     for line in warnings:
@@ -75,20 +73,18 @@ def digest_scored_data(inputs: Inputs) -> str:
     return on_rank0(scores_digest, others, inputs.labels)
 
 
-def save_manifest(folder: ResultFolder, manifest: Manifest) -> None:
-    tensors = {name: torch.from_numpy(array) for name, array in manifest.to_arrays().items()}
+def write_image_record(folder: ResultFolder, manifest: Manifest) -> None:
     with folder.write(RECORD_FILE) as partial:
-        save_tensors(partial, "image record", tensors, {})
+        save_manifest(partial, manifest)
 
 
-def _load_manifest(run_dir: Path) -> Manifest | None:
+def _read_image_record(run_dir: Path) -> Manifest | None:
     try:
-        tensors, _ = load_tensors(run_dir / RECORD_FILE, "image record")
+        return load_manifest(run_dir / RECORD_FILE)
     except InputError as error:
         if ResultFolder(run_dir).has_written(RECORD_FILE):
             warn(f"{error}, so the images are checked by their fingerprint alone")
         return None
-    return Manifest.from_arrays({name: tensor.numpy() for name, tensor in tensors.items()})
 
 
 def with_run_cache(source: Source, run_dir: Path, view_size: int) -> Source:

@@ -77,12 +77,12 @@ def predict(
     with watched_job(device) as torch_device:
         predictor = Predictor.load(Path(folder).expanduser(), torch_device)
         model = predictor.model
-        names = on_rank0(lambda: read_names(predictor.folder, len(model.centroids)))
+        names = on_rank0(read_names, predictor.folder, len(model.centroids))
         inputs = predictor.open(
             origin, value_range=value_range, bands=bands, image_root=root, image_column=image_column
         )
         if destination is not None:  # Now, so that a path that cannot be made costs no embedding.
-            on_rank0(lambda: destination.parent.mkdir(parents=True, exist_ok=True))
+            on_rank0(destination.parent.mkdir, parents=True, exist_ok=True)
         misfits = check_value_range(inputs)
         result = predictor.assign(inputs, batch_size)
         defects = find_defects(inputs, result.rows) if model.outliers and model.outliers.defects else {}
@@ -140,7 +140,7 @@ class Predictor:
     def assign(self, inputs: Inputs, batch_size: int | None = None) -> Result:
         """Only rank 0's result has the images."""
         result = assign(self.model, inputs, self.embed(inputs, batch_size), for_report=False)
-        on_rank0(lambda: check_mostly_readable(inputs.ids, result.failures, len(inputs)))
+        on_rank0(check_mostly_readable, inputs.ids, result.failures, len(inputs))
         return result
 
 

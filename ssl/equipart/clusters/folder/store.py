@@ -32,13 +32,13 @@ from equipart.storage.files import append_whole, atomic
 from equipart.storage.migrate import read_format_1_embeddings
 from equipart.storage.records import read_summary
 from equipart.storage.result_folder import PRIVATE_FOLDER
-from equipart.storage.tensor_file import load_tensors, save_tensors
+from equipart.storage.tensor_file import load_manifest, save_manifest
 from equipart_data.decoding.decoder import decoder_options
-from equipart_data.identity import Manifest, hash64, look_up
+from equipart_data.identity import hash64, look_up
+from equipart_data.manifest import Manifest
 
 EMBEDDINGS_FILE = "embeddings.npy"
 STORE_FOLDER = "embedding_store"
-_MANIFEST_KIND = "manifest"
 
 
 class Identities(NamedTuple):
@@ -58,25 +58,16 @@ def identify(inputs: Inputs, folder: Path, out: Path, *, fresh: bool) -> Identit
             # Not in the store, which users may delete: the manifest decides whether a remote image is known by its
             # bytes or by its stamp, and so whether the history recognises it.
             name = f"{PRIVATE_FOLDER}/images-{position}.safetensors"
-            manifest = images.full_manifest(_load_manifest(folder / name), fresh=fresh)
-            _save_manifest(out / name, manifest)
+            earlier = None
+            with suppress(InputError):
+                earlier = load_manifest(folder / name)
+            manifest = Manifest.of_all(images, earlier, fresh=fresh)
+            (out / PRIVATE_FOLDER).mkdir(exist_ok=True)
+            with atomic(out / name) as partial:
+                save_manifest(partial, manifest)
             by_split.append(manifest.contents)
         contents = np.concatenate(by_split)
     return Identities(contents, np.fromiter(map(hash64, inputs.ids), np.int64, len(inputs)) ^ contents)
-
-
-def _load_manifest(path: Path) -> Manifest | None:
-    with suppress(InputError):
-        tensors, _ = load_tensors(path, _MANIFEST_KIND)
-        return Manifest.from_arrays({name: tensor.numpy() for name, tensor in tensors.items()})
-    return None
-
-
-def _save_manifest(path: Path, manifest: Manifest) -> None:
-    tensors = {name: torch.from_numpy(array) for name, array in manifest.to_arrays().items()}
-    path.parent.mkdir(exist_ok=True)
-    with suppress(OSError), atomic(path) as partial:  # It only saves time.
-        save_tensors(partial, _MANIFEST_KIND, tensors, {})
 
 
 @dataclass(frozen=True)

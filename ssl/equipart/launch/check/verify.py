@@ -92,7 +92,7 @@ def run_check(
             passed = _report(outcomes, case)
             if passed and not collectives_only:
                 begin("the GPU's check")
-                passed = distributed.on_rank0(lambda: _check_own_device(rank_device))
+                passed = distributed.on_rank0(_check_own_device, rank_device)
     except distributed.RankFailure as failure:
         sys.stderr.write(f"error: {failure}\n")  # One write, so that the ranks' lines do not interleave.
         return False

@@ -173,7 +173,7 @@ class Monitor:
 
     def _check_health(self, step: int, epoch: float) -> dict[str, float]:
         run = self.run
-        health = on_rank0(lambda: run.health.check(run.method.logits, epoch, run.settings.optim.warmup_epochs))
+        health = on_rank0(run.health.check, run.method.logits, epoch, run.settings.optim.warmup_epochs)
         if health is None:
             return {}
         routine_skips = _SKIPS_TO_FIND_LOSS_SCALE if run.optimizer.scaler.is_enabled() else 1

@@ -12,9 +12,8 @@ from data_samples import noise
 from PIL import Image
 
 from equipart_data import ArrayImages, DataError, FileImages, Images, Loader, Source, Split, load_folder
-from equipart_data.gaps import align, check_contents
-from equipart_data.identity import Manifest
-from equipart_data.images import scores_digest
+from equipart_data.gaps import align
+from equipart_data.manifest import Manifest, scores_digest
 from shard_samples import encoded, picture, write_tar
 
 NAMES = [f"kind{number // 3}/{number}.bmp" for number in range(6)]
@@ -38,7 +37,7 @@ def manifest(tmp_path):
     """Of six files in `tmp_path`, as it comes back from a file."""
     for seed, name in enumerate(NAMES):
         write(tmp_path / name, seed)
-    return Manifest.from_arrays(train_images(tmp_path).manifest().to_arrays())
+    return Manifest.from_arrays(Manifest.of_sample(train_images(tmp_path)).to_arrays())
 
 
 def test_a_lost_file_keeps_its_place_and_is_read_when_it_returns(tmp_path, manifest):
@@ -47,7 +46,7 @@ def test_a_lost_file_keeps_its_place_and_is_read_when_it_returns(tmp_path, manif
     train = source.splits["train"]
     assert (train.images.ids, train.labels.tolist()) == (NAMES, [0, -1, 0, 1, 1, 1])
     assert warnings == [f"1 of the run's 6 files are gone, such as {NAMES[1]}; they are skipped"]
-    check_contents(train.images, manifest)
+    manifest.check_contents(train.images)
     with pytest.raises(DataError, match="file not found"):
         train.images.read(1)
     write(tmp_path / NAMES[1], 1)
@@ -77,16 +76,16 @@ def test_a_changed_file_is_refused_unless_it_is_exempt_or_unreadable(tmp_path, m
     write(tmp_path / NAMES[2], 9)
     images = train_images(tmp_path)
     with pytest.raises(DataError, match=f"{NAMES[2]} has changed"):
-        check_contents(images, manifest)
-    check_contents(images, manifest, exempt=[NAMES[2]])
+        manifest.check_contents(images)
+    manifest.check_contents(images, exempt=[NAMES[2]])
     (tmp_path / NAMES[2]).write_text("<html>")
-    check_contents(images, manifest)
+    manifest.check_contents(images)
 
 
 def test_a_file_beyond_the_checksums_is_checked_by_its_size(tmp_path, manifest):
     Image.fromarray(noise(5, 5)).save(tmp_path / NAMES[2])
     with pytest.raises(DataError, match=f"{NAMES[2]} has changed"):
-        check_contents(train_images(tmp_path), replace(manifest, checksums=np.full(6, -1)))
+        replace(manifest, checksums=np.full(6, -1)).check_contents(train_images(tmp_path))
 
 
 def write_shard(folder, number, seeds):
@@ -98,14 +97,14 @@ def test_a_lost_shard_keeps_its_place_and_other_shards_are_refused(tmp_path):
     for number in range(3):
         write_shard(tmp_path, number, range(2 * number, 2 * number + 2))
     whole = train_images(tmp_path)
-    ids, manifest = list(whole.ids), Manifest.from_arrays(whole.manifest().to_arrays())
+    ids, manifest = list(whole.ids), Manifest.from_arrays(Manifest.of_sample(whole).to_arrays())
     write_shard(tmp_path, 1, [2])
     source, [warning] = align(load_folder(tmp_path), manifest)
     images = source.splits["train"].images
     assert "1 of the run's shards are lost or damaged, such as 1.tar" in warning
     assert (images.ids, images.fingerprint()) == ([*ids[:2], "1.tar/#0", "1.tar/#1", *ids[4:]], manifest.fingerprint)
     assert (source.splits["train"].labels == -1).tolist() == [False, False, True, True, False, False]
-    check_contents(images, manifest)
+    manifest.check_contents(images)
     for blocks in (None, images.blocks()):
         with Loader(images, "cpu", workers=0, blocks=blocks) as loader:
             [batch] = loader.load([np.array([5, 2, 0])])
@@ -134,51 +133,45 @@ class Own(Images):
 
 def test_a_users_own_images_are_checked_by_their_pixels_unless_they_are_random():
     for seed in (None, 0):
-        check_contents(Own(seed), Own(seed).manifest())
+        Manifest.of_sample(Own(seed)).check_contents(Own(seed))
         assert scores_digest([Own(seed)], np.arange(2)) == scores_digest([Own(seed)], np.arange(2))
     with pytest.raises(DataError, match="a has changed"):
-        check_contents(Own(1), Own(0).manifest())
+        Manifest.of_sample(Own(0)).check_contents(Own(1))
     assert len({scores_digest([Own(seed)], np.arange(2) + shift) for seed, shift in [(0, 0), (1, 0), (0, 1)]}) == 3
 
 
 def test_the_checksums_of_pixels_that_format_1_stored_are_compared():
     checksums = np.array([zlib.crc32(Own(0).read(0))])
-    stored = replace(Own(0).manifest(), indices=np.array([0]), checksums=checksums, sizes=np.array([-1]))
-    check_contents(Own(0), replace(stored, is_of_pixels=True))
+    stored = replace(Manifest.of_sample(Own(0)), indices=np.array([0]), checksums=checksums, sizes=np.array([-1]))
+    replace(stored, is_of_pixels=True).check_contents(Own(0))
     with pytest.raises(DataError, match="a has changed"):
-        check_contents(Own(1), replace(stored, is_of_pixels=True))
+        replace(stored, is_of_pixels=True).check_contents(Own(1))
 
 
 def test_without_a_record_the_fingerprint_decides():
     first, second = (Source({"train": Split(ArrayImages(noise(3, 4, 4, seed)))}) for seed in range(2))
     manifest = Manifest(3, first.splits["train"].images.fingerprint())
     assert align(first, manifest) == (first, [])
-    check_contents(first.splits["train"].images, manifest)
+    manifest.check_contents(first.splits["train"].images)
     with pytest.raises(DataError, match="3 with fingerprint"):
         align(second, manifest)
 
 
 @pytest.mark.usefixtures("manifest")
 def test_a_full_manifest_reads_again_only_what_was_touched(tmp_path, monkeypatch):
-    monkeypatch.setattr("equipart_data.images._SAMPLE_SIZE", 0)
-    earlier = train_images(tmp_path).full_manifest()
+    monkeypatch.setattr("equipart_data.manifest._SAMPLE_SIZE", 0)
+    earlier = Manifest.of_all(train_images(tmp_path))
     assert len(set(earlier.contents.tolist())) == 6
     write(tmp_path / "copy.tmp.bmp", 0)
     (tmp_path / "copy.tmp.bmp").replace(tmp_path / NAMES[4])
     os.utime(tmp_path / NAMES[4], ns=(0, 0))
     planted = replace(earlier, checksums=earlier.checksums + 1)
     images = train_images(tmp_path)
-    assert (images.full_manifest(planted).contents - earlier.contents[[0, 1, 2, 3, 0, 5]]).tolist() == [
-        1,
-        1,
-        1,
-        1,
-        0,
-        1,
-    ]
-    assert np.array_equal(images.full_manifest(planted, fresh=True).contents, earlier.contents[[0, 1, 2, 3, 0, 5]])
+    expected = earlier.contents[[0, 1, 2, 3, 0, 5]]
+    assert (Manifest.of_all(images, planted).contents - expected).tolist() == [1, 1, 1, 1, 0, 1]
+    assert np.array_equal(Manifest.of_all(images, planted, fresh=True).contents, expected)
     monkeypatch.undo()  # The sample shows that these stamps cannot be trusted.
-    assert np.array_equal(images.full_manifest(planted).contents, earlier.contents[[0, 1, 2, 3, 0, 5]])
+    assert np.array_equal(Manifest.of_all(images, planted).contents, expected)
 
 
 def test_the_small_modules_load_without_torch():
