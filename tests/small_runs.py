@@ -16,7 +16,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from equipart.storage.tensor_file import load_tensors
 from equipart.training import compose_settings, train
 from equipart.training.config import compose
-from equipart.training.config.request import GROUPS
+from equipart.training.config.overrides import GROUPS
 
 METHODS = {
     "swav": ["method.prototypes=7", "method.queue_length=30", "method.queue_start_epoch=1"],

@@ -38,6 +38,10 @@ pytestmark = pytest.mark.slow
         ("views.large.size=big", r"views\.large\.size"),
         ("views.large.count=1 views.small.size=8", "views needs a count of at least 2"),
         ("method=simclr", "method=simclr is not one of: deepcluster, dino, dinov2, propos, sela, swav"),
+        ("logger=null", "logger=null is not one of: mlflow, tensorboard, wandb"),
+        ("views=5", "views=5 is not one of: "),
+        ("views.large=3", r"views\.large is a group of settings, and cannot be 3"),
+        ("+views.size=3", r"views\.size is not a setting; did you mean views\.\w+\.size"),
         ("encoder.name=resnet19", "the encoder 'resnet19' is not"),
         ("method._target_=nowhere.Method", r"method\._target_: cannot import nowhere\.Method"),
         ("data._target_=equipart_data.folder.load_all", r"data\._target_: cannot import equipart_data\.folder"),
@@ -90,10 +94,15 @@ def test_a_hub_name_is_an_encoder_choice(name):
 EXPERIMENT = "# @package _global_\n# Café\ndefaults:\n  - override /method: dino\nseed: 3\n"
 
 
-def compose_own_experiment(folder, content):
+def compose_own_experiment(folder, content, name="mine"):
     (folder / "experiment").mkdir(exist_ok=True)
-    (folder / "experiment" / "mine.yaml").write_bytes(content)
-    return compose_settings([f"hydra.searchpath=['file://{folder}']", "experiment=mine"])
+    (folder / "experiment" / f"{name}.yaml").write_bytes(content)
+    return compose_settings([f"hydra.searchpath=['file://{folder}']", f"experiment={name}"])
+
+
+@pytest.mark.parametrize("name", ["2026", "1.10", "true"])
+def test_an_options_name_is_text(tmp_path, name):
+    assert compose_own_experiment(tmp_path, EXPERIMENT.encode(), name).seed == 3
 
 
 @pytest.mark.parametrize(

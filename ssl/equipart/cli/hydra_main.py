@@ -32,6 +32,7 @@ from equipart.training.config.compose import (
 )
 from equipart.training.config.hydra_options import run_hydra
 from equipart.training.config.overrides import (
+    GROUPS,
     as_typed,
     escape_interpolations,
     exact_path,
@@ -39,7 +40,7 @@ from equipart.training.config.overrides import (
     typed_path,
     typed_runs,
 )
-from equipart.training.config.request import CONFIG_DIR, GROUPS, Sources, search_path_override
+from equipart.training.config.request import CONFIG_DIR, Sources, search_path_override
 from equipart.training.config.settings import COMPONENTS
 from equipart.training.logging.messages import run_dir_override
 from equipart.training.loop import train

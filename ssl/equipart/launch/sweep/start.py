@@ -28,7 +28,8 @@ from equipart.storage.records import SUMMARY_FILE, UnusableRecord, has_checkpoin
 from equipart.storage.result_folder import ResultFolder
 from equipart.training import compose_settings
 from equipart.training.config.merge import fill_missing_keys, inherit_settings, makes_same_choices
-from equipart.training.config.request import GROUPS, Request
+from equipart.training.config.overrides import GROUPS
+from equipart.training.config.request import Request
 
 _MAX_LOCAL_PROCESSES = 1000
 

@@ -31,9 +31,9 @@ from equipart.storage.records import has_progress
 from equipart.training.config.fit_to_data import resolve_precision
 from equipart.training.config.hydra_options import run_hydra
 from equipart.training.config.merge import fill_missing_keys, merge_with_init_from, merge_with_run
-from equipart.training.config.overrides import PATH_KEYS, as_typed, names_data, typed_runs
+from equipart.training.config.overrides import GROUPS, PATH_KEYS, as_typed, names_data, typed_runs
 from equipart.training.config.recipe import apply_recipe, check_weights_to_keep
-from equipart.training.config.request import CONFIG_DIR, GROUPS, Config, Request, Sources
+from equipart.training.config.request import CONFIG_DIR, Config, Request, Sources
 from equipart.training.config.settings import Settings, check_sections, fill_view_roles
 from equipart.training.config.stored import check_stored_names, read_stored_run, stored_config
 from equipart_data.sources.locations import absolute, hide_credentials, is_pattern, is_url, without_credentials

@@ -24,9 +24,8 @@ from omegaconf import OmegaConf
 
 from equipart.common.nested import lookup, map_texts
 from equipart.errors import InputError
-from equipart.training.config.overrides import quote, without_typed_password
+from equipart.training.config.overrides import GROUPS, quote, without_typed_password
 from equipart.training.config.request import (
-    GROUPS,
     SHIPPED,
     USERS,
     Config,

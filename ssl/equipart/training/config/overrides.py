@@ -16,6 +16,7 @@ from equipart.common.schema import SECTIONS
 from equipart.errors import refuse_password
 from equipart_data.sources.locations import hide_credentials, without_credentials
 
+GROUPS = ("data", "views", "augment", "encoder", "method", "optim", "preset", "experiment", "logger")
 PATH_KEYS = (
     *("run_dir", "init_from", "data.root", "data.image_root", "data.cache", "encoder.weights"),
     "eval.frozen_encoder",
@@ -26,6 +27,7 @@ _TOP_LEVEL = ("run_dir", "init_from", "seed", "clusters", "data", "views", "enco
 # What follows `${` in an interpolation: a setting, or a resolver such as `oc.env:`.
 _REFERENCE = re.compile(rf"\s*(\.|[\w.]+:|({'|'.join([*_TOP_LEVEL, *SECTIONS, 'hydra'])})\s*[.}}\[])")
 _OPENING = re.compile(r"(\\*)\$\{")
+_WORD = re.compile(r"[\w./-]+", re.ASCII)
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _SWEPT_VALUE = re.compile(rf"\s*({_QUOTED})\s*(?:,|$)|((?:\\.|\{{[^{{}}]*\}}|[^,])+)")
 _HYDRA_ESCAPE = re.compile(r"\\([\\()\[\]{}:=, \t])")
@@ -41,6 +43,8 @@ def as_typed(arguments: Sequence[str], *, is_sweep: bool = False) -> list[str]:
         is_switch = name == "data.cache" and value.lower() in ("true", "false")  # of a user's own function
         if has_value and name in PATH_KEYS + _HYDRA_PATH_KEYS and not is_switch:
             value = _swept_paths(value) if is_sweep else _typed_path(value)
+        elif name in GROUPS:  # An option's name is text, even if it is `2024` or `null`.
+            value = ",".join(_as_text(each) if _WORD.fullmatch(each) else each for each in value.split(","))
         rewritten.append(hide_credentials(key) + has_value + value)
     return rewritten
 
@@ -100,11 +104,16 @@ def _typed_path(value: str) -> str:
     else:
         path = _HYDRA_ESCAPE.sub(r"\1", value)
     path = _OPENING.sub(lambda match: match[0] if match[1] or _REFERENCE.match(path, match.end()) else r"\${", path)
-    if re.fullmatch(r"[\w./-]+", path, re.ASCII):
+    return _as_text(path)
+
+
+def _as_text(text: str) -> str:
+    """In quotes only if Hydra would misread it, since a sweep shows it in its runs' names."""
+    if _WORD.fullmatch(text):
         with suppress(HydraException):
-            if OverridesParser.create().parse_override(f"key={path}").value() == path:
-                return path  # A sweep shows it in its runs' names.
-    return quote(path)
+            if OverridesParser.create().parse_override(f"key={text}").value() == text:
+                return text
+    return quote(text)
 
 
 def quote(text: str) -> str:

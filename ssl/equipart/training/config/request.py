@@ -19,12 +19,11 @@ from yaml.reader import Reader, ReaderError
 
 from equipart.common.nested import flatten
 from equipart.errors import InputError
-from equipart.training.config.overrides import exact_path
+from equipart.training.config.overrides import GROUPS, exact_path
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # Inside the package in a wheel, and at the top of the repository in a checkout.
 CONFIG_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
-GROUPS = ("data", "views", "augment", "encoder", "method", "optim", "preset", "experiment", "logger")
 SHIPPED, USERS = "conf", "user"  # the `provider` of a file in Hydra's store
 
 Config = dict[str, Any]  # nested plain values, as in `config.yaml`

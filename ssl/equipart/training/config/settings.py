@@ -205,6 +205,8 @@ def build_crops(views: Config) -> list[Crop]:
     crops = []
     for name, node in views.items():
         if not isinstance(node, dict):
+            if name not in {each.name for each in fields(Crop)}:
+                raise InputError(f"views.{name} is a group of settings, and cannot be {node!r}")
             raise unknown_key(f"views.{name}", [f"views.{other}.{name}" for other in views if other != name])
         try:
             crops.append(Crop(**check_arguments(Crop, node, f"views.{name}.")))
