@@ -2,18 +2,15 @@
 
 Hydra opens no folder itself, since it takes only UTF-8, overlooks `# @package` after a byte-order mark, and would copy
 passwords into the records of a multirun.
-
-A file that is faulty or has a password must count only if it is chosen. Until then the store has a placeholder for it,
-which extends an option that does not exist. When Hydra misses that option, the file is read and Hydra starts again.
 """
 
+import copy
 import glob
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torchvision
 from hydra.core.config_store import ConfigNode, ConfigStore
@@ -24,7 +21,7 @@ from omegaconf import OmegaConf
 
 from equipart.common.nested import lookup, map_texts
 from equipart.errors import InputError
-from equipart.training.config.overrides import GROUPS, quote, without_typed_password
+from equipart.training.config.overrides import quote, without_typed_password
 from equipart.training.config.request import (
     SHIPPED,
     USERS,
@@ -34,9 +31,6 @@ from equipart.training.config.request import (
     read_yaml_and_package,
 )
 from equipart_data import Crop
-from equipart_data.sources.locations import hide_credentials
-
-_UNREAD = "unread/"  # A placeholder extends this, followed by its own name.
 
 Result = TypeVar("Result")
 
@@ -63,20 +57,15 @@ def run_hydra(
                 for name in re.findall(r"[^\s,'\"()]+", argument.removeprefix("encoder=")):  # A sweep lists several.
                     _store(_make_encoder_node(f"encoder/{name}"))
         for option, path in files.items():
-            node = None
-            if option.partition("/")[0] in (*GROUPS, "hydra", config_name):  # The folder may be a whole project.
-                with suppress(InputError, OSError):
-                    node = _read_node_without_password(option, path, path.read_bytes())
-            _store(node or _make_node(option, {"defaults": [f"/{_UNREAD}{option}"]}))
+            _store(_FileNode(option, path))
 
         missed = set()
         while True:
             try:
                 return start(arguments)
-            except MissingConfigException as error:
-                option = str(error.missing_cfg_file).removeprefix(_UNREAD)
-                # A file may choose an encoder by its name, too.
-                node = _read_node(option, files[option]) if option in files else _make_encoder_node(option)
+            except MissingConfigException as error:  # A file may choose an encoder by its name, too.
+                option = str(error.missing_cfg_file)
+                node = _make_encoder_node(option)
                 if node is None or option in missed:
                     raise
                 missed.add(option)
@@ -112,21 +101,29 @@ def _take_search_path(arguments: Sequence[str], primary: Path | None) -> tuple[l
     return [*others[:index], rest, *others[index:]], list(folders.values())
 
 
-@lru_cache(maxsize=256)  # A sweep composes the same files for each of its runs.
-def _read_node_without_password(option: str, path: Path, _content: bytes) -> ConfigNode | None:
-    """None if the file has a password."""
-    values = read_yaml(path)
-    return _read_node(option, path) if map_texts(hide_credentials, values) == values else None
+class _FileNode(ConfigNode):
+    """A file that is read once, when Hydra first loads it. So its faults and passwords count only if it is chosen."""
 
+    def __init__(self, option: str, path: Path) -> None:
+        group, _, name = option.rpartition("/")
+        self.name, self.group = f"{name}.yaml", group or None
+        self._option, self._path = option, path
 
-def _read_node(option: str, path: Path) -> ConfigNode:
-    values, package = read_yaml_and_package(path)
-    if not isinstance(values, dict):
-        raise InputError(f"{path} must hold lines such as `seed: 1`")
-    for key, value in values.items():
-        setting = "hydra.*" if key == "hydra" or option.startswith("hydra/") else str(key)
-        values[key] = map_texts(partial(without_typed_password, setting), value)
-    return _make_node(option, values, package, SHIPPED if is_shipped(path) else USERS)
+    @cached_property
+    def _content(self) -> ConfigNode:
+        values, package = read_yaml_and_package(self._path)
+        if not isinstance(values, dict):
+            raise InputError(f"{self._path} must hold lines such as `seed: 1`")
+        for key, value in values.items():
+            setting = "hydra.*" if key == "hydra" or self._option.startswith("hydra/") else str(key)
+            values[key] = map_texts(partial(without_typed_password, setting), value)
+        return _make_node(self._option, values, package, SHIPPED if is_shipped(self._path) else USERS)
+
+    def __copy__(self) -> ConfigNode:  # `ConfigStore.load` gives out a copy.
+        return copy.copy(self._content)
+
+    def __deepcopy__(self, _: object) -> Self:  # Hydra copies the whole store for each composition.
+        return self
 
 
 def _make_encoder_node(option: str) -> ConfigNode | None:
@@ -144,7 +141,7 @@ def _make_node(option: str, values: Config, package: str | None = None, provider
 
 
 def _store(node: ConfigNode | None) -> None:
-    """`ConfigStore.store` would build the node again, which takes as long as composing does."""
+    """`ConfigStore.store` takes only content that has been read."""
     if node is not None:
         options = ConfigStore.instance().repo
         for name in node.group.split("/") if node.group else ():
