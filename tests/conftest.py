@@ -1,5 +1,4 @@
 import atexit
-import gc
 import os
 import shutil
 import tempfile
@@ -8,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from equipart.common.allocator import lasting_imports
 from rank_pool import RankPool
 
 os.environ.setdefault("EQUIPART_KERNELS", "1")  # On a GPU, 0 tests the plain paths instead.
@@ -32,8 +32,10 @@ def ranks():
         pool.close()
 
 
-def pytest_collection_finish():
-    gc.freeze()  # The libraries' million objects would make each full collection take half a second.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with lasting_imports():  # The libraries' million objects would make each full collection take half a second.
+        return (yield)
 
 
 def pytest_runtest_setup(item):

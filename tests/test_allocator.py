@@ -1,8 +1,13 @@
+import gc
 import platform
 import subprocess
 import sys
 
 import pytest
+
+from equipart import cli
+from equipart.errors import InputError
+from fresh_ranks import results, run_fresh
 
 # Prints how many pages the kernel had to supply for a large buffer, after one like it was freed.
 SECOND_BUFFER = """
@@ -28,3 +33,15 @@ def test_a_command_keeps_freed_memory_and_an_import_does_not():
 
     assert share_of_new_pages("--help") < 0.1
     assert share_of_new_pages() > 0.5
+
+
+@pytest.mark.slow
+def test_a_command_hides_its_imports_from_the_collector_and_still_collects(tmp_path):
+    def command():
+        gc.unfreeze()
+        with pytest.raises(InputError):
+            cli.app(["export", str(tmp_path)])
+        return gc.get_freeze_count(), gc.isenabled()
+
+    ((frozen, is_enabled),) = results(run_fresh(command, 1, variables=lambda rank: {}))
+    assert frozen > 100_000 and is_enabled

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from equipart.common.allocator import lasting_imports
 from equipart.errors import InputError, memory_advice
 
 _MEMORY_ADVICE = {
@@ -132,8 +133,9 @@ def export(
 
 def _call(name: str, flags: dict[str, Any], **parsed: Any) -> None:
     """Call the function `name` of `equipart.clusters`, whose keywords are the `flags`. Importing it loads torch."""
-    from equipart import clusters
-    from equipart.distributed import destroy_process_group
+    with lasting_imports():
+        from equipart import clusters
+        from equipart.distributed import destroy_process_group
 
     with memory_advice(_MEMORY_ADVICE[name]):
         getattr(clusters, name)(**flags | parsed)

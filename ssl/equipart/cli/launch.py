@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from equipart.common.allocator import lasting_imports
 from equipart.errors import InputError
 from equipart.launch.processes import Hosts, run_ranks
 
@@ -36,7 +37,8 @@ def sweep(
             raise InputError("--cancel has no dry run; equipart status lists what it would stop")
         cancel_sweep(folder)
         return
-    from equipart.launch.sweep.start import sweep as run_sweep
+    with lasting_imports():
+        from equipart.launch.sweep.start import sweep as run_sweep
 
     succeeded = run_sweep(
         folder, overrides or [], samples=samples, at_once=at_once, ranks=ranks, config_dir=config_dir, dry_run=dry_run
@@ -100,9 +102,10 @@ def check(
     if success_file:
         success_file.unlink(missing_ok=True)
 
-    from equipart.distributed.startup.initialization import usable_gpus
-    from equipart.distributed.startup.rendezvous import read_rank_info
-    from equipart.launch.sagemaker import sagemaker_hosts, start_sagemaker_ranks
+    with lasting_imports():
+        from equipart.distributed.startup.initialization import usable_gpus
+        from equipart.distributed.startup.rendezvous import read_rank_info
+        from equipart.launch.sagemaker import sagemaker_hosts, start_sagemaker_ranks
 
     backend_name = None if backend == "auto" else backend
     gpus = usable_gpus(device, backend_name)
@@ -119,7 +122,8 @@ def check(
         raise InputError("--nproc starts ranks on this host alone; leave it out under torchrun, srun and SageMaker")
     start_sagemaker_ranks(grace=_GRACE_SECONDS)
 
-    from equipart.launch.check.verify import run_check
+    with lasting_imports():
+        from equipart.launch.check.verify import run_check
 
     passed = run_check(
         rows=rows,

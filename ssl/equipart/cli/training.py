@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from equipart.common.allocator import keep_freed_memory
+from equipart.common.allocator import keep_freed_memory, lasting_imports
 from equipart.errors import memory_advice, one_line_errors
 
 
@@ -31,8 +31,9 @@ def evaluate(
     size: Annotated[int | None, typer.Option(min=1, max=8192, help="The image size for a published encoder.")] = None,
 ) -> None:
     """Score a run or an encoder against labels: matched accuracy, NMI, AMI, ARI, kNN and a linear probe."""
-    from equipart.distributed import destroy_process_group
-    from equipart.training.evaluate import evaluate as evaluate_run
+    with lasting_imports():
+        from equipart.distributed import destroy_process_group
+        from equipart.training.evaluate import evaluate as evaluate_run
 
     # A stored run's settings cannot be changed here, so advice on them would not help.
     with memory_advice("use more ranks under torchrun, or leave a small GPU out with --device cpu", overrule=True):
@@ -42,11 +43,13 @@ def evaluate(
 
 def train_main() -> None:
     """The entry point of `train.py`."""
-    from equipart.launch.sagemaker import start_sagemaker_ranks
+    with lasting_imports():
+        from equipart.launch.sagemaker import start_sagemaker_ranks
 
     with one_line_errors():
         start_sagemaker_ranks()
     keep_freed_memory()
-    from equipart.cli.hydra_main import main as hydra_main
+    with lasting_imports():
+        from equipart.cli.hydra_main import main as hydra_main
 
     hydra_main()

@@ -1,8 +1,11 @@
-"""glibc's allocator, set up for programs that make and free the same large tensors in every step."""
+"""How a command's process manages memory. An import must not change that for its host, so only commands call these."""
 
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
@@ -10,12 +13,23 @@ _LARGEST_INT = 2**31 - 1
 
 
 def keep_freed_memory() -> None:
-    """Reuse freed memory. By default it goes back to the kernel, which must then clear each page again.
+    """Have glibc reuse freed memory, since every step makes and frees the same large tensors.
 
-    For commands alone: an import must not change its host's allocator. The user's own `MALLOC_` settings win.
+    By default it goes back to the kernel, which must then clear each page again. The user's `MALLOC_` settings win.
     """
     is_set_by_user = any(name in os.environ for name in ("MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"))
     if platform.libc_ver()[0] == "glibc" and not is_set_by_user:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, _LARGEST_INT)
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Hide the block's objects from the garbage collector, which would walk those of torch at the start and at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

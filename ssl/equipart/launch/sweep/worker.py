@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from equipart.common.allocator import keep_freed_memory
+from equipart.common.allocator import keep_freed_memory, lasting_imports
 from equipart.common.signals import Stopped, is_submitit_job, run_or_exit
 from equipart.errors import InputError, one_line_errors
 from equipart.launch.processes import Hosts, run_ranks
@@ -20,8 +20,9 @@ _GRACE_SECONDS = 30  # time for the surviving ranks to report which one failed
 def work(run_dir: Path, config: dict[str, Any]) -> None:
     def start() -> dict[str, Any]:
         # Imported inside `run_or_exit`, so that a signal is handled during the seconds that torch takes to load.
-        from equipart.training import train
-        from equipart.training.config.compose import to_settings
+        with lasting_imports():
+            from equipart.training import train
+            from equipart.training.config.compose import to_settings
 
         return train(to_settings(config | {"run_dir": str(run_dir)}))
 
