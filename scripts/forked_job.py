@@ -1,5 +1,6 @@
 """An equipart command whose ranks are forked from this process, so that none has to import torch again."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -27,6 +28,7 @@ class ForkedJob:
         reading, writing = os.pipe()
         os.set_blocking(reading, False)
         self._pipe = os.fdopen(reading, "rb", buffering=0)
+        gc.freeze()  # A full collection in a rank would walk, and so copy, all that it has inherited.
         fork = multiprocessing.get_context("fork")
         self.ranks = [fork.Process(target=self._run_rank, args=(rank, writing)) for rank in range(ranks)]
         for rank in self.ranks:

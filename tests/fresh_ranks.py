@@ -1,7 +1,5 @@
 """New processes with torchrun's variables and no process group yet, for tests of starting, dying and hanging."""
 
-import gc
-import multiprocessing
 import os
 import sys
 import tempfile
@@ -12,8 +10,8 @@ from pathlib import Path
 
 import cloudpickle
 
-import rank_pool  # noqa: F401  It has the fork server import torch once for all.
 from equipart.launch.processes import Hosts
+from rank_pool import fork_server
 
 
 @dataclass
@@ -24,7 +22,6 @@ class Ending:
 
 
 def _main(job, variables, path, folder):
-    gc.freeze()  # A full collection would walk, and so copy, all that was inherited.
     sys.path[:] = path
     os.environ.update(variables)
     with (folder / "output").open("w") as output:
@@ -46,9 +43,7 @@ def run_fresh(function, size, *, absent=(), stuck=(), variables=None, timeout=24
     with tempfile.TemporaryDirectory() as root:
         folders = {rank: Path(tempfile.mkdtemp(dir=root)) for rank in range(size) if rank not in absent}
         processes = {
-            rank: multiprocessing.get_context("forkserver").Process(
-                target=_main, args=(job, variables(rank), sys.path, folder)
-            )
+            rank: fork_server().Process(target=_main, args=(job, variables(rank), sys.path, folder))
             for rank, folder in folders.items()
         }
         for process in processes.values():

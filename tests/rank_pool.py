@@ -1,26 +1,36 @@
 """Real processes in a gloo group, kept alive between tests because importing torch is slow."""
 
-import gc
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
 import traceback
 from datetime import timedelta
+from functools import cache
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from pathlib import Path
+from unittest.mock import patch
 
 import cloudpickle
 
-_context = multiprocessing.get_context("forkserver")
-# Imported once, which saves each forked process several seconds.
-_context.set_forkserver_preload(["pytest", "cloudpickle", "equipart.cli.hydra_main", "equipart.launch.sweep.start"])
+
+@cache
+def fork_server():
+    """The context for processes that begin with torch and equipart imported."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["warm_start"])
+    # Python 3.11 does not give the server our `sys.path`.
+    with patch.dict(os.environ, PYTHONPATH=f"{Path(__file__).parent}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"):
+        forkserver.ensure_running()
+    return context
 
 
 def _serve(rank, size, store, connection):
     import torch
     import torch.distributed as dist
 
-    gc.freeze()  # A full collection would walk, and so copy, all that was inherited.
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), size, rank)
     while message := connection.recv():
@@ -40,8 +50,8 @@ class RankPool:
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
-            ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(rank, self.size, f"{self._folder.name}/store", theirs))
+            ours, theirs = fork_server().Pipe()
+            process = fork_server().Process(target=_serve, args=(rank, self.size, f"{self._folder.name}/store", theirs))
             process.start()
             theirs.close()
             self._processes.append(process)
