@@ -126,7 +126,9 @@ def test_rank_0_may_work_alone_for_long_but_not_be_blocked():
 def test_a_subgroup_has_the_timeout_of_the_job():
     def run():
         d.initialize(device="cpu", timeout=77)
-        return group_timeout(d.new_group([0, 1]))
+        group = d.new_group([0, 1])
+        d.generalized_all_gather(None)  # Rank 0 hosts the store, so it must stay until rank 1 has joined.
+        return group_timeout(group)
 
     assert results(run_fresh(run, 2)) == [77, 77]
 
