@@ -55,9 +55,11 @@ def run_hydra(
         for argument in arguments:
             if argument.startswith("encoder="):
                 for name in re.findall(r"[^\s,'\"()]+", argument.removeprefix("encoder=")):  # A sweep lists several.
-                    _store(_make_encoder_node(f"encoder/{name}"))
+                    option = f"encoder/{name}"
+                    if node := _make_encoder_node(option):
+                        _store(option, node)
         for option, path in files.items():
-            _store(_FileNode(option, path))
+            _store(option, _FileNode(option, path))
 
         missed = set()
         while True:
@@ -69,7 +71,7 @@ def run_hydra(
                 if node is None or option in missed:
                     raise
                 missed.add(option)
-                _store(node)
+                _store(option, node)
     finally:
         store.repo = host_options
 
@@ -105,8 +107,6 @@ class _FileNode(ConfigNode):
     """A file that is read once, when Hydra first loads it. So its faults and passwords count only if it is chosen."""
 
     def __init__(self, option: str, path: Path) -> None:
-        group, _, name = option.rpartition("/")
-        self.name, self.group = f"{name}.yaml", group or None
         self._option, self._path = option, path
 
     @cached_property
@@ -140,13 +140,13 @@ def _make_node(option: str, values: Config, package: str | None = None, provider
     return ConfigNode(f"{name}.yaml", OmegaConf.create(values), group or None, package, provider)
 
 
-def _store(node: ConfigNode | None) -> None:
+def _store(option: str, node: ConfigNode) -> None:
     """`ConfigStore.store` takes only content that has been read."""
-    if node is not None:
-        options = ConfigStore.instance().repo
-        for name in node.group.split("/") if node.group else ():
-            options = options.setdefault(name, {})
-        options[node.name] = node
+    *groups, name = option.split("/")
+    options = ConfigStore.instance().repo
+    for group in groups:
+        options = options.setdefault(group, {})
+    options[f"{name}.yaml"] = node
 
 
 def _copy_groups(group: dict[str, Any]) -> dict[str, Any]:
