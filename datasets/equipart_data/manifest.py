@@ -17,7 +17,7 @@ from equipart_data.images import FetchedImages, FileImages, Images
 from equipart_data.progress import progress
 from equipart_data.threads import in_threads
 
-# Files are quick to look at, so it has the sizes of many, and the checksums of some of those.
+# Files are quick to look at, so a sample has the sizes of many, and the checksums of some of those.
 _SAMPLE_SIZE = 64
 _MAX_FILE_SIZES = 100_000
 _MAX_CHECKSUMS = 10_000
