@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from equipart.distributed import get_rank, get_world_size
-from equipart.methods import DINO, DeepCluster, SwAV
+from equipart.methods import DINO, DeepCluster, Method, SwAV
 
 
 class Constant(nn.Module):
@@ -127,3 +127,29 @@ class Speckle:
 
     def __call__(self, views, draws):
         return views * draws.uniform(1, 1, 1) + self.strength * draws.normal(*views.shape[1:])
+
+
+class VICReg(Method):
+    """Its head is no `Head`, and its outputs are not unit vectors."""
+
+    def __init__(self, encoder, setup, hidden_dim, dim, **_):
+        layers = nn.Linear(encoder.dim, hidden_dim), nn.BatchNorm1d(hidden_dim), nn.Tanh(), nn.Linear(hidden_dim, dim)
+        super().__init__(encoder, nn.Sequential(*layers), setup)
+
+    def loss(self, batch):
+        first, second = batch.outputs["embeddings"][:2]
+        covariance = first.T.cov()
+        spread = (1 - (covariance.diagonal() + 1e-4).sqrt()).relu().mean()
+        return (first - second).square().mean() + spread + 0.04 * covariance.triu(1).square().sum()
+
+
+class Lonely(Method):
+    """One view, and nothing to compare it with."""
+
+    min_global_views = 1
+
+    def __init__(self, encoder, setup, **_):
+        super().__init__(encoder, nn.Linear(encoder.dim, 4), setup)
+
+    def loss(self, batch):
+        return (batch.outputs["embeddings"][0].T.cov() - torch.eye(4)).square().mean()

@@ -25,6 +25,11 @@ METHODS = {
     "dino": ["method.prototypes=7", "method.teacher_warmup_epochs=2"],
     "propos": ["method.scatter_start_epoch=1"],
 }
+# In place of the sizes of the usual head.
+OWN_HEADS = {
+    "capi": ["method.prototypes=7", "method.predictor_depth=1", "method.momentum=0.9", "views.small.count=0"],
+    "distill": [],
+}
 TINY_NET = "encoder.widths=[4,8]", "encoder.strides=[1,2]", "encoder.grid=2"
 TINY_VIT = "encoder=vit_mini", "encoder.img_size=8", "encoder.patch_size=2", "encoder.embed_dim=12", "encoder.depth=2"
 
@@ -44,11 +49,12 @@ def small_overrides(data, run_dir, *overrides, method="swav", kind="arrays"):
     """Batches of 13 divide evenly among neither 2 nor 3 ranks; an epoch of the patterns is 5 steps."""
     return [
         *(f"data={kind}", f"data.root={data}", f"run_dir={run_dir}", "preset=tiny", f"method={method}"),
-        *(TINY_VIT if method == "dinov2" else TINY_NET),
+        *(TINY_VIT if method in ("dinov2", "capi") else TINY_NET),
         *("views.large.size=8", "views.small.size=6"),
         # The patterns are white noise, of which the digits' blur and warps would leave nothing to learn.
         *("views.large.blur=0", "views.large.jitter=0", "views.large.elastic=0.05", "views.large.gamma=[0.6,1.6]"),
-        *("method.hidden_dim=16", "method.dim=8", *METHODS.get(method, [])),
+        *OWN_HEADS.get(method, ["method.hidden_dim=16", "method.dim=8"]),
+        *METHODS.get(method, []),
         *("train.batch_size=13", "train.epochs=4", "train.log_every=1", "train.device=cpu", "train.workers=0"),
         *(
             "optim.lr=0.05",

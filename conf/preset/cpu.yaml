@@ -65,3 +65,19 @@ by_method:
       scatter_start_epoch: 0
       kmeans_iters: 10
       kmeans_restarts: 1
+  simclr:
+    method: {hidden_dim: 512, dim: 64, temperature: 0.25}
+  byol:
+    method: {hidden_dim: 512, dim: 64, momentum: 0.95}
+  distill:
+    train: {epochs: 40}
+    views:
+      large: {count: 1, jitter: 0.0, grey: 0.0}
+      small: {count: 0}
+    method: {cache_targets: true}  # The teacher would cost a hundred times as much as the student.
+  capi:  # with encoder=vit_mini
+    views:
+      large: {count: 1, scale: [0.6, 1.0], jitter: 0.0, grey: 0.0}
+      small: {count: 0}
+    optim: {lr: 0.004, weight_decay: 0.05}
+    method: {prototypes: 256, momentum: 0.95, predicted_fraction: 0.25, predictor_depth: 2}

@@ -62,3 +62,16 @@ by_method:
       head_warmup_epochs: 1  # Published encoders come without their heads.
   propos:
     method: {hidden_dim: 512, dim: 64, prototypes: 100, momentum: 0.95, scatter_start_epoch: 1}
+  simclr:
+    method: {hidden_dim: 512, dim: 64, temperature: 0.2}
+  byol:
+    method: {hidden_dim: 512, dim: 64, momentum: 0.95}
+  distill:
+    views:
+      large: {count: 1}
+      small: {count: 0}
+  capi:
+    views:
+      large: {count: 1, scale: [0.6, 1.0], jitter: 0.0, grey: 0.0, blur: 0.0, solarize: 0.0}
+      small: {count: 0}
+    method: {prototypes: 256, momentum: 0.95, predicted_fraction: 0.25, predictor_depth: 2}

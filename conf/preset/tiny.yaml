@@ -46,3 +46,15 @@ by_method:
       scatter_start_epoch: 0
       kmeans_iters: 10
       kmeans_restarts: 1
+  simclr:
+    method: {hidden_dim: 256, dim: 32, temperature: 0.5}
+  byol:
+    method: {hidden_dim: 256, dim: 32, momentum: 0.97}
+  distill:
+    method: {cache_targets: true}
+  capi:
+    views:
+      large: {count: 1}
+      small: {count: 0}
+    optim: {lr: 0.002}
+    method: {prototypes: 100, momentum: 0.95, predicted_fraction: 0.25, predictor_depth: 2}

@@ -37,7 +37,7 @@ pytestmark = pytest.mark.slow
         ("views.large.flip=2", r"views\.large\.flip must be between 0 and 1"),
         ("views.large.size=big", r"views\.large\.size"),
         ("views.large.count=1 views.small.size=8", "views needs a count of at least 2"),
-        ("method=simclr", "method=simclr is not one of: deepcluster, dino, dinov2, propos, sela, swav"),
+        ("method=moco", "method=moco is not one of: byol, capi, deepcluster, dino, dinov2, distill, propos, sela, sim"),
         ("logger=null", "logger=null is not one of: mlflow, tensorboard, wandb"),
         ("views=5", "views=5 is not one of: "),
         ("views.large=3", r"views\.large is a group of settings, and cannot be 3"),

@@ -27,6 +27,7 @@ CASES = {
     "propos": ("propos", "optim.name=lars", "optim.trust_clip=true"),
     "dino": ("dino", "method.targets=centre", "optim.name=adamw", "optim.grad_clip=1"),
     "dinov2": ("dinov2", "method.separate_head=true", "train.precision=fp16", "train.micro_batch_size=7"),
+    "capi": ("capi", "train.precision=fp16"),
     "no batch norm": ("dino", *NO_BATCH_NORM, "optim.name=adamw", "train.precision=fp16"),
 }
 SMALL_VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -143,6 +143,23 @@ class MultiCrop:
             tensors.append(views.unflatten(0, (num_views, len(batch))))
             start += num_views
         return tensors
+
+    def global_views_for(self, preprocessing: "Preprocessing") -> "MultiCrop":
+        """The same crops and colours for another network.
+
+        Args:
+            preprocessing: that network's size and normalisation.
+
+        Returns:
+            A `MultiCrop` of the first group of views alone.
+        """
+        size = preprocessing.size
+        _, group = next(itertools.groupby(self.crops, key=lambda crop: (crop.size, crop.role)))
+        # Sigma is in pixels of the view.
+        crops = [
+            replace(crop, size=size, blur_sigma=[each * size / crop.size for each in crop.blur_sigma]) for crop in group
+        ]
+        return MultiCrop(crops, preprocessing.mean, preprocessing.std, self.augment, squash=self.squash)
 
     def _render_augmented(
         self, augment: Augmentation, batch: ImageBatch, params: ViewParameters, keys: np.ndarray, dtype: torch.dtype

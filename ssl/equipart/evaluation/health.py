@@ -1,13 +1,14 @@
 """Whether a run is learning, judged without labels from embeddings that training has already computed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from equipart.common.precision import upload
 from equipart.methods import FeatureBank
@@ -60,6 +61,14 @@ class Health:
     collapsed_epochs: int  # in a row, up to now
 
 
+def compared_views(outputs: Mapping[str, Tensor]) -> Tensor:
+    """Of a method's gathered outputs, the unit vectors [2, B, D] that should come to match, or a lone [1, B, D]."""
+    embeddings = outputs["embeddings"][:2]
+    if len(embeddings) == 1 and "teacher" in outputs and outputs["teacher"].shape == embeddings.shape:
+        embeddings = torch.cat([embeddings, outputs["teacher"]])
+    return F.normalize(embeddings.detach(), dim=-1)
+
+
 class Matching(nn.Module):
     """How well views were told from those of other images: before the first step, and in the latest steps.
 
@@ -78,12 +87,14 @@ class Matching(nn.Module):
 
     def observe_start(self, embeddings: Tensor) -> None:
         """Note a batch's gathered embeddings [V, B, D] from the untrained networks."""
-        _append_scores(self.start, embeddings)
+        if len(embeddings) > 1:
+            _append_scores(self.start, embeddings)
 
     def observe(self, embeddings: Tensor) -> None:
         """Note a step's gathered embeddings [V, B, D]."""
-        self.counts[0] += 1
-        self.counts[1] += _append_scores(self.latest, embeddings)
+        if len(embeddings) > 1:
+            self.counts[0] += 1
+            self.counts[1] += _append_scores(self.latest, embeddings)
 
     def judge(self, *, may_stall: bool) -> tuple[Verdict, float]:
         """The verdict, and the latest mean score. In a short run, that is of its last half."""
@@ -123,12 +134,14 @@ class HealthMonitor(nn.Module):
         self.register_buffer("previous", torch.full((size,), -1))
         self.register_buffer("collapsed_epochs", torch.tensor(0))
         self.matching = Matching()
+        self._has_pairs = True
 
     def observe(self, indices: np.ndarray, embeddings: Tensor) -> None:
-        """Note the gathered embeddings [V, B, D] of the images `indices` [B]."""
+        """Note the `compared_views` [V, B, D] of the images `indices` [B]."""
         rows = np.flatnonzero(indices % self.stride == 0)
         chosen, slots = upload(np.stack([rows, indices[rows] // self.stride]), embeddings.device)
-        self.sample.write(slots, embeddings[:2, chosen])
+        self.sample.write(slots, embeddings[:2, chosen].expand(2, -1, -1))
+        self._has_pairs = len(embeddings) > 1
         self.matching.observe(embeddings)
 
     @torch.no_grad()
@@ -138,7 +151,7 @@ class HealthMonitor(nn.Module):
         first, second = self.sample.embeddings[:, seen]
         if len(first) < 4:
             return None
-        figures = {"spread": spread(first), "rank": effective_rank(first), "agreement": view_agreement(first, second)}
+        figures = {"spread": spread(first), "rank": effective_rank(first)}
         usage = None
         nearest = None
         if codes := _summarize_codes(first, logits):
@@ -153,7 +166,10 @@ class HealthMonitor(nn.Module):
                 figures["churn"] = churn(previous[known], nearest[known])
 
         may_stall = epoch > max(warmup_epochs, _GRACE_EPOCHS)
-        verdict, figures["matching"] = self.matching.judge(may_stall=may_stall)
+        verdict: Verdict = "not measured"
+        if self._has_pairs:
+            figures["agreement"] = view_agreement(first, second)
+            verdict, figures["matching"] = self.matching.judge(may_stall=may_stall)
         has_uniform_codes = figures.get("sample_entropy", 0) > _UNIFORM_ENTROPY and figures["spread"] < _LOW_SPREAD
         # Prototype usage cannot show a collapse: Sinkhorn spreads identical embeddings evenly too.
         if figures["spread"] < _MIN_SPREAD or figures["rank"] < _MIN_RANK:

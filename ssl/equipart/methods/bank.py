@@ -3,11 +3,13 @@
 import warnings
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from equipart.common.console import warn
+from equipart.common.precision import upload
 from equipart.distributed import all_gather_cat, get_rank, get_world_size, share
 from equipart.errors import InputError
 
@@ -40,6 +42,17 @@ class FeatureBank(nn.Module):
         finite = embeddings.isfinite().all(dim=2).all(dim=0)
         self.embeddings[:, indices] = torch.where(finite[:, None], embeddings, self.embeddings[:, indices])
         self.written[indices] |= finite
+
+    def read(self, indices: np.ndarray) -> Tensor:
+        """Look up images' entries, which are zero if they were never written.
+
+        Args:
+            indices: dataset index of each image, `[B]`, on the host.
+
+        Returns:
+            Embeddings `[V, B, D]`.
+        """
+        return self.embeddings[:, upload(indices, self.embeddings.device)]
 
     def label(self, view: int, assign: Callable[[Tensor], Tensor], group: ProcessGroup | None = None) -> Tensor:
         """Label the stored embeddings, one shard per rank. Every rank of `group` must call it.

@@ -4,17 +4,26 @@ Shapes: V views, B images in the global batch, of which B_local are on this rank
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from equipart.errors import InputError
-from equipart.models import Encoder, Head, Network
+from equipart.models import Encoder, Network, build_encoder
+from equipart_data import Preprocessing
 from equipart_data.randomness import METHOD_STREAM, sample_keys, uniform
+
+
+class EncoderOpener(Protocol):
+    def __call__(self, name: str, size: int | None = None) -> Encoder: ...
+
+
+def _open_published(name: str, size: int | None = None) -> Encoder:
+    return build_encoder(name, size=size, pretrained=True)
 
 
 @dataclass(frozen=True)
@@ -26,9 +35,11 @@ class Setup:
         batch_size: global batch size.
         epochs: length of the run.
         clusters: number of clusters in the final result.
-        large_views: number of global views, at least two. They come first and have the same size.
+        large_views: number of global views, at least `Method.min_global_views`. They come first and have the same size.
         seed: the run's seed.
         group: the data-parallel ranks; None is the default group.
+        open_encoder: `(name, size=None)` gives the encoder that `equipart cluster --encoder NAME --size SIZE` would
+            use on the run's images. Every rank must call it.
     """
 
     num_images: int
@@ -38,6 +49,7 @@ class Setup:
     large_views: int
     seed: int = 0
     group: ProcessGroup | None = None
+    open_encoder: EncoderOpener = _open_published
 
 
 class Views(list[Tensor]):
@@ -50,6 +62,7 @@ class Views(list[Tensor]):
         step: zero-based optimiser step.
         epoch: fractional epoch.
         seed: for `uniform`; it differs from step to step, but not between ranks.
+        renderer: does the work of `render`.
     """
 
     def __init__(
@@ -61,6 +74,7 @@ class Views(list[Tensor]):
         step: int,
         epoch: float,
         seed: int,
+        renderer: Callable[[Preprocessing, bool], Tensor] | None = None,
     ) -> None:
         super().__init__(tensors)
         self.roles = tuple(roles)
@@ -68,6 +82,21 @@ class Views(list[Tensor]):
         self.step = step
         self.epoch = epoch
         self.seed = seed
+        self._renderer = renderer
+
+    def render(self, preprocessing: Preprocessing, *, whole: bool = False) -> Tensor:
+        """Make the global views again for another network: the same crops and colours, from the images themselves.
+
+        Args:
+            preprocessing: that network's size, S, and normalisation.
+            whole: make one view without augmentation instead, as in evaluation.
+
+        Returns:
+            `[V_global, B_local, C, S, S]`, or with `whole` `[1, B_local, C, S, S]`.
+        """
+        if self._renderer is None:
+            raise InputError("these views were made without their images, so they cannot be rendered again")
+        return self._renderer(preprocessing, whole)
 
     def uniform(self, *shape: int, stream: int = 0) -> np.ndarray:
         """Draw random numbers for each image, which depend on neither its rank nor its micro-batch.
@@ -131,23 +160,25 @@ class Method(nn.Module):
 
     Args:
         encoder: the student's encoder.
-        head: the student's projection head.
+        head: the student's projection head, which may be any module from features `[N, encoder.dim]` to `[N, D]`.
         setup: facts about the run.
 
     Attributes:
         student: the encoder and head that are trained.
         phases: setting name -> the epoch at which it takes effect. One outside the run causes a warning.
         local_outputs: the names of those results of `forward` that stay on their rank, in `Batch.local`.
+        min_global_views: the fewest that the method can learn from.
     """
 
     local_outputs: Sequence[str] = ()
+    min_global_views = 2
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if hasattr(cls, "rate_factors"):
             raise InputError(f"{cls.__name__}.rate_factors would never be called; rename it to lr_multipliers")
 
-    def __init__(self, encoder: Encoder, head: Head, setup: Setup) -> None:
+    def __init__(self, encoder: Encoder, head: nn.Module, setup: Setup) -> None:
         super().__init__()
         self.student = Network(encoder, head)
         self.setup = setup
@@ -166,7 +197,8 @@ class Method(nn.Module):
             views: one `[V_i, B_local, C, H, W]` per size and role, with the global views first.
 
         Returns:
-            Tensors `[V, B_local, D]` to gather into `Batch.outputs`. They must include L2-normalised "embeddings".
+            Tensors `[V, B_local, D]` to gather into `Batch.outputs`. They must include the head's "embeddings".
+            If there is one view, the health check compares it with "teacher", provided that has the same shape.
             Those named in `local_outputs` are `[N, ...]` instead, where N may differ between ranks.
         """
         _, embeddings = self.student(views)

@@ -13,7 +13,7 @@ from equipart.methods.base import Batch, Setup
 _MAX_CHUNK_SIMILARITIES = 2**24
 
 
-def contrastive_loss(batch: Batch, large_views: int, temperature: float) -> Tensor:
+def contrastive_loss(batch: Batch, large_views: int, temperature: float, *, decoupled: bool = True) -> Tensor:
     """Decoupled contrastive loss (Yeh et al. 2022, arXiv:2110.06848).
 
     This is InfoNCE without the positives in the denominator, which keeps the gradient strong in small batches. A view's
@@ -23,6 +23,7 @@ def contrastive_loss(batch: Batch, large_views: int, temperature: float) -> Tens
         batch: the global batch, whose "embeddings" are used.
         large_views: number of global views, which come first.
         temperature: divides the cosine similarities.
+        decoupled: with False the positive stays in the denominator, as in SimCLR.
 
     Returns:
         Per-sample losses `[B_local]`, averaged over the views.
@@ -41,7 +42,8 @@ def contrastive_loss(batch: Batch, large_views: int, temperature: float) -> Tens
     global_view_targets = (key_sum - local_keys) / (large_views - 1)
     small_view_targets = (key_sum / large_views).expand(len(queries) - large_views, -1, -1)
     positives = (queries * torch.cat([global_view_targets, small_view_targets])).sum(dim=2)
-    return (negatives - positives).mean(dim=0)
+    normalisers = negatives if decoupled else negatives.logaddexp(positives)
+    return (normalisers - positives).mean(dim=0)
 
 
 class Neighbours(nn.Module):

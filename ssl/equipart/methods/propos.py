@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from equipart.assign import spherical_kmeans
@@ -12,12 +12,12 @@ from equipart.common.precision import upload
 from equipart.common.seeding import derive_seed
 from equipart.common.validation import Count, Fraction, NonNegative, Positive, Several
 from equipart.methods.bank import FeatureBank, cap_prototypes, fillable_prototypes
-from equipart.methods.base import Batch, Method, Setup, Views
-from equipart.methods.teacher import Teacher
-from equipart.models import Encoder, Head, Network
+from equipart.methods.base import Batch, Setup
+from equipart.methods.byol import BYOL
+from equipart.models import Encoder, Network
 
 
-class ProPos(Method):
+class ProPos(BYOL):
     """Prototype scattering and positive sampling (Huang et al. 2022, arXiv:2111.11821).
 
     The loss is BYOL's, with noise on the student's embedding, plus a contrastive loss between cluster means. Before
@@ -41,6 +41,7 @@ class ProPos(Method):
 
     labels: Tensor  # [N]; -1 for an image that is not in the bank
     centroids: Tensor  # [K, D]
+    _has_unit_embeddings = True
 
     def __init__(
         self,
@@ -59,15 +60,19 @@ class ProPos(Method):
         kmeans_iters: Count = 30,
         kmeans_restarts: Count = 3,
     ) -> None:
-        super().__init__(encoder, Head([encoder.dim, hidden_dim, dim]), setup)
-        self.predictor = Head([dim, hidden_dim, dim])
-        self.teacher = Teacher(self.student, momentum)
+        super().__init__(
+            encoder,
+            setup,
+            hidden_dim=hidden_dim,
+            dim=dim,
+            momentum=momentum,
+            predictor_rate_factor=predictor_rate_factor,
+        )
         self.bank = FeatureBank(1, setup.num_images, dim)
         num_clusters = cap_prototypes(prototypes or setup.clusters, setup.num_images)
         self.register_buffer("labels", torch.full((setup.num_images,), -1))
         self.register_buffer("centroids", torch.zeros(num_clusters, dim))
         self.noise = noise
-        self.predictor_rate_factor = predictor_rate_factor
         self.scatter_weight = scatter_weight
         self.scatter_start_epoch = scatter_start_epoch
         self.temperature = temperature
@@ -79,10 +84,6 @@ class ProPos(Method):
     def result(self) -> Network:
         return self.teacher.network
 
-    def forward(self, views: Views) -> dict[str, Tensor]:
-        _, embeddings = self.student(views)
-        return {"embeddings": embeddings, "teacher": self.teacher(views[0])}
-
     def start_epoch(self, epoch: int, whole_data: Iterable[Batch]) -> None:
         if epoch == 0:
             for batch in whole_data:
@@ -91,15 +92,11 @@ class ProPos(Method):
 
     def loss(self, batch: Batch) -> Tensor:
         students = batch.outputs["embeddings"]  # [V, B, D]
-        teachers = batch.outputs["teacher"]  # [V_global, B, D]
-        num_global = len(teachers)
+        targets = self._targets(batch)
+        num_global = self.setup.large_views
         generator = torch.Generator().manual_seed(derive_seed(self.setup.seed, batch.step))
         noise = upload(torch.randn(students.shape, generator=generator), students.device)
-        noisy_students = students + self.noise * noise
-        predictions = self.predictor(noisy_students.flatten(0, 1)).view_as(students)
-        # A view's target is the teacher's embedding of a different, global view.
-        targets = torch.stack([teachers[(view + 1) % num_global] for view in range(len(students))])
-        alignment = (2 - 2 * (predictions * targets).sum(dim=-1)).mean()
+        alignment = self._alignment(students + self.noise * noise, targets)
         self.log("loss/alignment", alignment)
         if batch.epoch < self.scatter_start_epoch:
             return alignment
@@ -112,10 +109,7 @@ class ProPos(Method):
 
     def after_step(self, batch: Batch) -> None:
         self._update_bank(batch)
-        self.teacher.ema_update(self.student, batch.epoch / self.setup.epochs)
-
-    def lr_multipliers(self) -> dict[nn.Module, float]:
-        return {self.predictor: self.predictor_rate_factor}
+        super().after_step(batch)
 
     def logits(self, embeddings: Tensor) -> Tensor:
         return embeddings @ self.centroids.T / self.temperature

@@ -1,7 +1,8 @@
-"""The EMA teacher of DINO and ProPos."""
+"""Teachers: a moving average of the student, or another network that never changes."""
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -10,7 +11,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from equipart.distributed.shards import local_part
 from equipart.errors import InputError
-from equipart.models import Network
+from equipart.methods.base import Views
+from equipart.models import Encoder, Network
+from equipart.models.network import at_least_float32
+from equipart_data.identity import crc32
 
 
 class Teacher(nn.Module):
@@ -39,7 +43,7 @@ class Teacher(nn.Module):
             large_views: the global views, `[V, B, C, H, W]`.
 
         Returns:
-            L2-normalised embeddings, `[V, B, D]`.
+            The head's outputs, `[V, B, D]`.
         """
         _, embeddings = self.network([large_views])
         return embeddings
@@ -74,4 +78,48 @@ class Teacher(nn.Module):
         for layer in self.modules():
             if not isinstance(layer, _BatchNorm):
                 layer.training = False
+        return self
+
+
+class FrozenTeacher(nn.Module):
+    """An encoder that never learns, and sees the student's global views at its own size and normalisation.
+
+    It is no part of the state dict. A checkpoint keeps only its `checksum`, so a run cannot resume with another.
+
+    Args:
+        encoder: such as `setup.open_encoder("hf:facebook/dinov2-small")`.
+
+    Attributes:
+        dim: the feature size, D.
+    """
+
+    encoder: Encoder
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        # Not a submodule, so that nothing stores, shards or synchronises it, or sets it to training mode.
+        vars(self)["encoder"] = encoder.requires_grad_(False).eval()
+        self.dim = encoder.dim
+        weights = encoder.backbone.named_parameters()
+        used = [weight for name, weight in weights if name not in encoder.unused_parameters]  # Those may be random.
+        # A sum is the same in any order, and a library may reorder its tensors.
+        self.checksum = sum(crc32(weight.detach().cpu().float().contiguous().numpy()) for weight in used)
+
+    @torch.no_grad()
+    def forward(self, views: Views, *, whole: bool = False) -> Tensor:
+        """Compute features, without gradients.
+
+        Args:
+            views: as `Method.forward` got them.
+            whole: show the teacher each image once, as in evaluation, in place of its global views.
+
+        Returns:
+            Features `[V_global, B_local, D]`, or with `whole` `[1, B_local, D]`.
+        """
+        images = views.render(self.encoder.preprocessing, whole=whole)
+        return at_least_float32(self.encoder(images.flatten(0, 1))).unflatten(0, images.shape[:2])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` goes through here."""
+        self.encoder._apply(fn, recurse)
         return self

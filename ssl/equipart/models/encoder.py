@@ -1,5 +1,6 @@
 """An encoder is a backbone, a description that rebuilds it, and the preprocessing that it expects."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -14,6 +15,7 @@ from equipart.models.backbones import make_backbone
 from equipart.models.huggingface import Pooling, forward_keywords, mae_noise, pool
 from equipart.models.joined import Joined, is_joined, joined_name
 from equipart.models.layers import block_depths, find_idle_layers, find_unused
+from equipart.models.patches import PatchMasker
 from equipart.models.saved_names import loadable_state, own_settings, to_saved_names
 from equipart.storage.files import atomic
 from equipart.storage.records import ENCODER_FILE, MODEL_FILE, SUMMARY_FILE
@@ -22,6 +24,7 @@ from equipart.storage.trust import check_stored_encoder
 from equipart_data import Preprocessing
 
 _PATCH_EMBEDDINGS = ("patch_embed", "embeddings.patch_embeddings")  # timm's name, and that of transformers
+_RELATIVE_POSITIONS = re.compile(r"rope|rotary|rel_pos|relative_position")  # in the names of modules and parameters
 
 
 class Encoder(nn.Module):
@@ -56,7 +59,7 @@ class Encoder(nn.Module):
         model_type = options["config"]["model_type"] if name.startswith("hf:") else None
         self.pooling: Pooling = options.get("pooling", "tokens") if model_type else "tokens"
         self.keywords = forward_keywords(backbone, model_type, self.pooling)
-        self.masker: _PatchMasker | None = None
+        self.masker: PatchMasker | None = None
         self._is_mae = model_type == "vit_mae"
         # Noted before the dry run changes any mode. A whole backbone in evaluation mode is how transformers loads one.
         self._frozen_parts = [path for path, part in backbone.named_modules() if backbone.training and _is_frozen(part)]
@@ -88,8 +91,12 @@ class Encoder(nn.Module):
                 features = features + 0 * self.get_parameter(name).sum()
         return features
 
-    def enable_patches(self) -> None:
-        """Prepare a ViT for `forward_patches`, with a learned mask token. Call it before a `Teacher` copies it."""
+    def enable_patches(self, *, drop: bool = False) -> None:
+        """Prepare a ViT for `forward_patches`. Call it before a `Teacher` copies it.
+
+        Args:
+            drop: hidden patches will be left out, by `visible`, and not replaced with a learned token, by `mask`.
+        """
         if self.masker is not None:
             return
         modules = dict(self.backbone.named_modules())
@@ -97,7 +104,8 @@ class Encoder(nn.Module):
         if embedding is None:
             raise _not_a_vit(self.name)
         published_token = getattr(modules.get("embeddings"), "mask_token", None)
-        self.masker = _PatchMasker(embedding, torch.zeros(self.dim) if published_token is None else published_token)
+        token = torch.zeros(self.dim) if published_token is None else published_token
+        self.masker = PatchMasker(embedding, token, self._find_positioned(modules) if drop else None)
         size = self.preprocessing.size
         image = self.masker.token.new_zeros(1, len(self.preprocessing.mean), size, size)
         was_training = self.training
@@ -108,12 +116,26 @@ class Encoder(nn.Module):
             raise _not_a_vit(self.name) from error
         self.train(was_training)
 
-    def forward_patches(self, images: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def _find_positioned(self, modules: Mapping[str, nn.Module]) -> nn.Module:
+        """The module after which the tokens carry their positions, and their order no longer matters."""
+        positioned = modules.get("pos_drop", modules.get("embeddings"))  # timm's name, and that of transformers
+        names = [*modules, *dict(self.backbone.named_parameters())]
+        if positioned is None or self._is_mae or any(_RELATIVE_POSITIONS.search(name) for name in names):
+            raise InputError(
+                f"this method leaves out patches, which the encoder {self.name} needs in their grid; "
+                "choose a ViT without rotary or relative positions, such as encoder=vit_small or encoder=vit_mini"
+            )
+        return positioned
+
+    def forward_patches(
+        self, images: Tensor, mask: Tensor | None = None, *, visible: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Compute features and patch tokens, after `enable_patches`.
 
         Args:
             images: normalised images, `[B, C, H, W]`. B may be 0.
             mask: bool `[B, P]`, true for the patches to hide. The P patches are in row-major order.
+            visible: `[B, S]`, the numbers of the only patches to keep. The tokens are then those S.
 
         Returns:
             Features `[B, D]`, and the last layer's patch tokens `[B, P, D]`, without class and register tokens.
@@ -123,12 +145,12 @@ class Encoder(nn.Module):
         batch_size = len(images)
         if batch_size == 0:  # as in `forward`
             images = images.new_zeros(1, *images.shape[1:])
-            mask = None if mask is None else mask.new_zeros(1, mask.shape[1])
-        self.masker.mask = mask
+            mask, visible = (None if each is None else each.new_zeros(1, each.shape[1]) for each in (mask, visible))
+        self.masker.mask, self.masker.visible = mask, visible
         try:
             features, tokens = self._features_and_tokens(images)
         finally:
-            self.masker.mask = None
+            self.masker.mask = self.masker.visible = None
         num_patches = self.masker.num_patches
         if tokens.ndim != 3 or tokens.shape[1] < num_patches or tokens.shape[2] != self.dim:
             raise _not_a_vit(self.name)
@@ -261,31 +283,6 @@ class Encoder(nn.Module):
         for name in frozen:
             self.get_parameter(name).requires_grad_(False)
         self.unused_parameters = sorted(name.removeprefix("backbone.") for name in frozen)
-
-
-class _PatchMasker(nn.Module):
-    """While `mask [B, P]` is set, a learned token replaces those patches, before their positions are added.
-
-    The token is not part of the backbone, so a saved encoder stays loadable by its own library.
-    """
-
-    def __init__(self, embedding: nn.Module, token: Tensor) -> None:
-        super().__init__()
-        is_trained = any(weight.requires_grad for weight in embedding.parameters())
-        self.token = nn.Parameter(token.detach().flatten().clone(), requires_grad=is_trained)  # [D]
-        self.mask: Tensor | None = None
-        self.num_patches = 0  # P, in the latest forward pass
-        embedding.register_forward_hook(self._replace_masked)
-
-    def _replace_masked(self, embedding: nn.Module, _: Any, patches: Tensor) -> Tensor:
-        """`patches` is `[B, D, H, W]` from a bare convolution, and otherwise `[B, P, D]` or `[B, H, W, D]`."""
-        channel_dim = 1 if isinstance(embedding, nn.Conv2d) else -1
-        patches = patches.movedim(channel_dim, -1)
-        self.num_patches = patches.shape[1:-1].numel()
-        if self.mask is not None:
-            mask = self.mask.view(*patches.shape[:-1], 1)
-            patches = torch.where(mask, self.token.to(patches.dtype), patches)
-        return patches.movedim(-1, channel_dim)
 
 
 def _not_a_vit(name: str) -> InputError:

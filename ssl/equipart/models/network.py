@@ -1,5 +1,6 @@
 """The projection head, the network of an encoder and a head, and the prototypes."""
 
+import copy
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, Literal
@@ -18,10 +19,16 @@ class Head(nn.Sequential):
         dims: the input size, any hidden sizes, and the output size.
         batch_norm: whether the hidden layers have batch norm.
         activation: the hidden layers' nonlinearity.
+        normalize: with False, training gets the raw outputs. Clusters are still fitted to unit vectors.
     """
 
     def __init__(
-        self, dims: Sequence[int], *, batch_norm: bool = True, activation: Literal["relu", "gelu"] = "relu"
+        self,
+        dims: Sequence[int],
+        *,
+        batch_norm: bool = True,
+        activation: Literal["relu", "gelu"] = "relu",
+        normalize: bool = True,
     ) -> None:
         layers: list[nn.Module] = []
         for inputs, outputs in pairwise(dims[:-1]):
@@ -31,6 +38,7 @@ class Head(nn.Sequential):
             layers.append(nn.ReLU() if activation == "relu" else nn.GELU())
         super().__init__(*layers, nn.Linear(dims[-2], dims[-1]))
         self.dim = dims[-1]
+        self.normalize = normalize
         self.options: dict[str, Any] = {"dims": list(dims), "batch_norm": batch_norm, "activation": activation}
 
     def forward(self, features: Tensor) -> Tensor:
@@ -40,9 +48,10 @@ class Head(nn.Sequential):
             features: `[B, dims[0]]`.
 
         Returns:
-            L2-normalised embeddings `[B, dims[-1]]`, in at least float32 even under autocast.
+            Embeddings `[B, dims[-1]]`, in at least float32 even under autocast.
         """
-        return F.normalize(at_least_float32(super().forward(features)), dim=-1)
+        embeddings = at_least_float32(super().forward(features))
+        return F.normalize(embeddings, dim=-1) if self.normalize else embeddings
 
 
 class Network(nn.Module):
@@ -50,13 +59,21 @@ class Network(nn.Module):
 
     Args:
         encoder: maps images to features.
-        head: maps features to embeddings.
+        head: any module that maps features to embeddings.
     """
 
-    def __init__(self, encoder: Encoder, head: Head) -> None:
+    def __init__(self, encoder: Encoder, head: nn.Module) -> None:
         super().__init__()
         self.encoder = encoder
         self.head = head
+
+    def clustering_head(self) -> Head | None:
+        """The head after which images can be clustered, if a result can store it without its code: a plain `Head`."""
+        if not (isinstance(self.head, Head) and type(self.head).forward is Head.forward):
+            return None
+        head = copy.copy(self.head)  # It shares the layers.
+        head.normalize = True
+        return head
 
     def forward(self, views: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Embed multi-crop views. The encoder runs once per size, and the head once over all views.
@@ -65,22 +82,25 @@ class Network(nn.Module):
             views: one `[V_i, B, C, H, W]` per crop size.
 
         Returns:
-            Features `[V, B, encoder.dim]` and embeddings `[V, B, head.dim]`, where V is the sum of the V_i.
+            Features `[V, B, encoder.dim]` and embeddings `[V, B, D]`, where V is the sum of the V_i.
         """
         return self._project(views, [self.encoder(same_size.flatten(0, 1)) for same_size in views])
 
-    def forward_patches(self, views: Sequence[Tensor], mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    def forward_patches(
+        self, views: Sequence[Tensor], mask: Tensor | None = None, *, visible: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """`forward`, with the patch tokens of the global views. The encoder needs `enable_patches`.
 
         Args:
             views: one `[V_i, B, C, H, W]` per crop size, with the global views first.
             mask: bool `[V_0, B, P]`, true for the patches of the global views to hide.
+            visible: `[V_0, B, S]`, the numbers of the only patches to keep. The tokens are then those S.
 
         Returns:
             The features and embeddings of `forward`, and the patch tokens `[V_0, B, P, encoder.dim]`.
         """
-        flat_mask = None if mask is None else mask.flatten(0, 1)
-        global_features, tokens = self.encoder.forward_patches(views[0].flatten(0, 1), flat_mask)
+        mask, visible = (None if each is None else each.flatten(0, 1) for each in (mask, visible))
+        global_features, tokens = self.encoder.forward_patches(views[0].flatten(0, 1), mask, visible=visible)
         local_features = [self.encoder(same_size.flatten(0, 1)) for same_size in views[1:]]
         features, embeddings = self._project(views, [global_features, *local_features])
         return features, embeddings, tokens.unflatten(0, views[0].shape[:2])
@@ -89,7 +109,7 @@ class Network(nn.Module):
         num_views = sum(len(same_size) for same_size in views)
         shape = (num_views, views[0].shape[1])
         features = torch.cat(features_by_size)
-        return at_least_float32(features).unflatten(0, shape), self.head(features).unflatten(0, shape)
+        return at_least_float32(features).unflatten(0, shape), at_least_float32(self.head(features)).unflatten(0, shape)
 
 
 class Prototypes(nn.Module):

@@ -200,7 +200,9 @@ def _load_newest(run_dir: Path, settings: Settings, summary: Record, inputs: Inp
 
     # Only the method knows which of its networks is the result. Of its setup, only the networks' shapes matter.
     num_images = lookup(summary, "data.images", len(inputs.splits["train"]))
-    setup = make_setup(settings, num_images, settings.clusters or max(len(inputs.classes), 2), None)
+    setup = make_setup(
+        settings, inputs.images["train"], num_images, settings.clusters or max(len(inputs.classes), 2), None
+    )
     with warnings.catch_warnings(action="ignore"):  # They are about training.
         method = settings.method(encoder, setup)
     checkpoint.copy_networks(method)

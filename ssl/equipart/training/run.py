@@ -25,8 +25,8 @@ from equipart.distributed.batch_norm.layers import batch_norm_group
 from equipart.distributed.shards import split_like
 from equipart.errors import InputError, add_memory_advice, memory_advice
 from equipart.evaluation.health import HealthMonitor
-from equipart.methods import Method, Setup
-from equipart.models import Encoder, Network
+from equipart.methods import FrozenTeacher, Method, Setup
+from equipart.models import Encoder, Head, Network
 from equipart.models.drop_path import draw_per_image
 from equipart.models.layers import RGB_OR_GREY
 from equipart.spatial import convert_network, halo_exchanger, spatial_groups
@@ -75,7 +75,7 @@ class Run:
         if settings.parallel.spatial > 1:
             self._spatial_group, data_group = spatial_groups(settings.parallel.spatial)
         clusters, self.clusters_rule = count_clusters(settings.clusters, source)
-        self.setup = make_setup(settings, len(images), clusters, data_group)
+        self.setup = make_setup(settings, images, len(images), clusters, data_group)
         self.schedule = Schedule(len(images), self.setup.batch_size, options.epochs, options.drop_last)
 
         # The frozen encoder is needed only at the end, but a missing one must not cost the training before that.
@@ -83,19 +83,20 @@ class Run:
         self.has_baseline = is_pretrained(settings.config["encoder"]) and self.frozen is None
         with memory_advice(advice_for_method(settings.config)):
             self.method = self._make_method(checkpoint)
+            self.teachers = FrozenTeachers(self.method)
+            embedding_dim = _embedding_dim(self.method.student, device, self.precision.weights)
             self.has_dropping_layers = draw_per_image(self.method)
             is_sharded = settings.parallel.shard and get_world_size() > 1
             self.sharded = ShardedMethod(self.method, device) if is_sharded else None
             self.optimizer = ScheduledOptimizer(self.method, settings.optim, self.schedule, self.precision)
-        self.health = HealthMonitor(len(images), self.method.student.head.dim).to(device, self.precision.weights)
+        self.health = HealthMonitor(len(images), embedding_dim).to(device, self.precision.weights)
 
         preprocessing = self.method.student.encoder.preprocessing
         is_whole = preprocessing.crop_fraction is None
         augment = self._make_augmentation()
         self.views = MultiCrop(settings.views, preprocessing.mean, preprocessing.std, augment, squash=is_whole)
-        self.loader = open_loader(
-            images, device, settings.views[0].size, options.workers, shuffled_blocks(options, images)
-        )
+        sizes = [settings.views[0].size, *(teacher.encoder.preprocessing.size for teacher in self.teachers.values())]
+        self.loader = open_loader(images, device, max(sizes), options.workers, shuffled_blocks(options, images))
         self.batches = BatchIterator(
             self.loader, self.schedule, seed=settings.seed, micro_batch_size=options.micro_batch_size, group=data_group
         )
@@ -161,9 +162,10 @@ class Run:
         finally:
             _train_except(self.method, frozen)
 
-    def _stateful(self) -> dict[str, Method | ScheduledOptimizer | HealthMonitor | ReadFailures]:
+    def _stateful(self) -> dict[str, "FrozenTeachers | Method | ScheduledOptimizer | HealthMonitor | ReadFailures"]:
         """By the prefix of their keys in a checkpoint."""
         return {
+            "teachers.": self.teachers,
             "method.": self.method,
             "optimizer.": self.optimizer,
             "health.": self.health,
@@ -237,8 +239,31 @@ class Run:
                 self.warnings.append(f"{key}={epoch:g} is not below train.epochs={epochs}, so that phase never {verb}")
 
 
-def make_setup(settings: Settings, num_images: int, clusters: int, group: ProcessGroup | None) -> Setup:
-    """What a method is told of its run."""
+class FrozenTeachers(dict[str, FrozenTeacher]):
+    """A method's frozen teachers, by their names in it. Their state is their checksums."""
+
+    def __init__(self, method: Method) -> None:
+        super().__init__({name: part for name, part in method.named_modules() if isinstance(part, FrozenTeacher)})
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: torch.tensor(teacher.checksum) for name, teacher in self.items()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for name, teacher in self.items():
+            if name in state and int(state[name]) != teacher.checksum:
+                raise InputError(
+                    f"the teacher {teacher.encoder.name} ({teacher.encoder.origin}) has other weights than this run "
+                    "has learnt from. Give it the earlier ones, or start a new run from this one with init_from="
+                )
+
+
+def make_setup(settings: Settings, images: Images, num_images: int, clusters: int, group: ProcessGroup | None) -> Setup:
+    """What a method is told of its run. Its teachers are opened for the bands of `images`."""
+
+    def open_encoder(name: str, size: int | None = None) -> Encoder:
+        with torch.random.fork_rng(devices=[]):  # The ranks may draw differently, and the heads are made next.
+            return EncoderChoice.of(name, size).encoders[0].build(images)
+
     return Setup(
         num_images=num_images,
         batch_size=min(settings.train.batch_size, num_images),
@@ -247,6 +272,7 @@ def make_setup(settings: Settings, num_images: int, clusters: int, group: Proces
         large_views=sum(crop.count for crop in settings.views if crop.role == "global"),
         seed=settings.seed,
         group=group,
+        open_encoder=open_encoder,
     )
 
 
@@ -283,11 +309,22 @@ def build_frozen_encoder(settings: Settings, inputs: Inputs) -> Encoder | None:
     return EncoderChoice.of(spec, pooling=DEFAULT_POOLING).build(inputs, use_head=False).encoder
 
 
-def _in_eval_mode(method: Method) -> list[nn.Module]:
+@torch.no_grad()
+def _embedding_dim(network: Network, device: torch.device, dtype: torch.dtype) -> int:
+    """A head may be any module, so only its output tells."""
+    if isinstance(network.head, Head):
+        return network.head.dim
+    frozen = _in_eval_mode(network)
+    embeddings = network.head.eval()(torch.zeros(2, network.encoder.dim, device=device, dtype=dtype))
+    _train_except(network, frozen)
+    return int(embeddings.shape[-1])
+
+
+def _in_eval_mode(method: nn.Module) -> list[nn.Module]:
     return [module for module in method.modules() if not module.training]
 
 
-def _train_except(method: Method, frozen: list[nn.Module]) -> None:
+def _train_except(method: nn.Module, frozen: list[nn.Module]) -> None:
     """What a method has put in evaluation mode stays there, so that a frozen network keeps its statistics."""
     method.train()
     for module in frozen:

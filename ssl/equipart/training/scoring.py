@@ -138,7 +138,8 @@ def choose_networks(network: Network, options: EvalSettings, frozen: Encoder | N
         if encoder.preprocessing.crop_fraction is not None and frozen.preprocessing.crop_fraction is None:
             frozen.preprocessing = replace(frozen.preprocessing, crop_fraction=1.0)
         encoder = join_encoders([frozen, encoder])
-    return encoder, network.head if options.cluster_on == "head" and options.frozen_encoder is None else None
+    is_on_head = options.cluster_on == "head" and options.frozen_encoder is None
+    return encoder, network.clustering_head() if is_on_head else None
 
 
 def scoring_precision(training: Precision, options: EvalSettings) -> Precision:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -20,12 +21,14 @@ from equipart.common.seeding import derive_seed, seed_torch
 from equipart.distributed import all_gather_with_grad, all_reduce, get_rank, get_world_size, share
 from equipart.distributed.shards import is_sharded
 from equipart.distributed.stop import Interrupted, progress
-from equipart.evaluation.health import START_IMAGES
+from equipart.evaluation.health import START_IMAGES, compared_views
 from equipart.methods import Batch, Method, Views
 from equipart.models.drop_path import KEY_LIMIT, draws
 from equipart.training.batches import MicroBatch
 from equipart.training.memory import statistics_kept
 from equipart.training.run import Run
+from equipart_data import Preprocessing
+from equipart_data.loading.batch import ImageBatch
 from equipart_data.randomness import METHOD_STREAM, sample_keys
 
 Outputs = dict[str, Tensor]  # each [V, B, D], or [N, ...] if it stays on its rank
@@ -68,7 +71,7 @@ class Trainer:
         with statistics_kept(self.method):
             for step, micro_batches in enumerate(run.batches.preview(steps)):
                 if len(_indices(micro_batches)) >= 2:
-                    run.health.matching.observe_start(self._embed_aside(step, micro_batches).outputs["embeddings"])
+                    run.health.matching.observe_start(compared_views(self._embed_aside(step, micro_batches).outputs))
         run.batches.waiting.reset()
         run.first_step_began = time.perf_counter()
 
@@ -97,7 +100,7 @@ class Trainer:
             # A skipped step must leave no trace in batch norm either.
             self.statistics.restore_unless(is_finite, statistics)
             self.method.after_step(batch)
-            self.run.health.observe(indices, batch.outputs["embeddings"])
+            self.run.health.observe(indices, compared_views(batch.outputs))
         return loss.detach()
 
     def _forward_backward(self, step: int, micro_batches: list[MicroBatch]) -> tuple[Batch, Tensor]:
@@ -145,9 +148,19 @@ class Trainer:
             step=true_step,
             epoch=run.schedule.epoch(true_step),
             seed=derive_seed(seed, step),
+            renderer=partial(self._render, micro_batch.images, epoch),
         )
         with record_function("equipart: forward"), run.precision.autocast(), draws.using(self._keys(views)):
             return model(views)
+
+    def _render(self, images: ImageBatch, epoch: int, preprocessing: Preprocessing, whole: bool) -> Tensor:
+        """`Views.render`."""
+        run = self.run
+        with torch.autocast(run.device.type, enabled=False):
+            if whole:
+                return preprocessing(images, dtype=run.precision.compute)[None]
+            views = run.views.global_views_for(preprocessing)
+            return views(images, seed=run.settings.seed, epoch=epoch, dtype=run.precision.compute)[0]
 
     def _keys(self, views: Views) -> Tensor | None:
         """[B_local], for drop-path and dropout. They are independent of `Views.uniform`."""

@@ -78,6 +78,9 @@ class Settings:
         check_sections(config)
         values = config | {name: build(config[name]) for name, build in builders.items() if name in config}
         settings = cls(**check_arguments(cls, values, "", supplied=("request",)), request=request)
+        needed = getattr(values["method"].func, "min_global_views", Method.min_global_views)
+        if sum(crop.count for crop in settings.views if crop.role == "global") < needed:
+            raise InputError(f"views needs a count of at least {needed} with the role global")
         if settings.optim._target_ is not None:
             bind_optimizer(settings.optim)
         return settings
@@ -215,8 +218,6 @@ def build_crops(views: Config) -> list[Crop]:
     crops = [crop for crop in crops if crop.count]
     crops.sort(key=lambda crop: (crop.role != "global", -crop.size))
     global_crops = [crop for crop in crops if crop.role == "global"]
-    if sum(crop.count for crop in global_crops) < 2:
-        raise InputError("views needs a count of at least 2 with the role global")
     sizes = {crop.size for crop in global_crops}
     if len(sizes) > 1:
         raise InputError(f"the global views must have one size, not {sorted(sizes)}; give the smaller role=local")
