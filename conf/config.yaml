@@ -22,7 +22,7 @@ clusters: null  # null: one per class, or without labels the square root of half
 
 train:
   # These change the result.
-  epochs: 100
+  epochs: 100  # a larger number extends a finished run
   batch_size: 256  # global, over all ranks
   drop_last: true  # drop each epoch's incomplete last batch, which holds different images every time
   shuffle: auto  # all, or blocks for nearly sequential reading; auto is blocks for large Parquet or remote sets

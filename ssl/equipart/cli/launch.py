@@ -26,6 +26,9 @@ def sweep(
     at_once: Annotated[int | None, typer.Option(min=1, help="Concurrent runs on this machine.")] = None,
     ranks: Annotated[int | None, typer.Option(min=1, help="Ranks per run on this machine.")] = None,
     config_dir: Annotated[Path | None, typer.Option(help="More YAML files, laid out like conf/.")] = None,
+    extend: Annotated[
+        int | None, typer.Option(min=1, metavar="EPOCHS", help="Train all runs in DIR on, to this many epochs.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the runs, and start none.")] = False,
     cancel: Annotated[bool, typer.Option("--cancel", help="Stop all runs in DIR, each with a checkpoint.")] = False,
 ) -> None:
@@ -41,7 +44,14 @@ def sweep(
         from equipart.launch.sweep.start import sweep as run_sweep
 
     succeeded = run_sweep(
-        folder, overrides or [], samples=samples, at_once=at_once, ranks=ranks, config_dir=config_dir, dry_run=dry_run
+        folder,
+        overrides or [],
+        samples=samples,
+        at_once=at_once,
+        ranks=ranks,
+        config_dir=config_dir,
+        extend=extend,
+        dry_run=dry_run,
     )
     if not succeeded:
         raise typer.Exit(1)
@@ -54,7 +64,11 @@ def status(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the comparison as a Markdown table.")] = False,
     latex: Annotated[bool, typer.Option("--latex", help="Print the comparison as a LaTeX table.")] = False,
     sort: Annotated[
-        str | None, typer.Option(help="Best first by acc, nmi, ami, ari, knn, linear, rank or agreement.")
+        str | None,
+        typer.Option(help="Best first by acc, nmi, ami, ari, knn, linear, rank or agreement; or such as flowers/knn."),
+    ] = None,
+    scores: Annotated[
+        str | None, typer.Option(help="The columns to show, such as knn,linear or flowers or own/acc,flowers/knn.")
     ] = None,
 ) -> None:
     """Show each run's state, scores and first error, and compare settings over their seeds."""
@@ -63,19 +77,21 @@ def status(
 
     if sum([as_json, as_csv, markdown, latex]) > 1:
         raise InputError("choose one of --json, --csv, --markdown and --latex")
-    states = survey(find_runs(folder))
+    states = survey(find_runs(folder), with_scores=True)
+    if as_json and scores is not None:
+        raise InputError("--json prints all scores; leave out --scores")
     if as_json:
         status_tables.print_json(states, sort)
     elif not states:
         raise InputError(f"there are no runs under {folder}")
     elif as_csv:
-        status_tables.print_csv(states, sort)
+        status_tables.print_csv(states, sort, scores)
     elif markdown:
-        status_tables.print_markdown(states, sort)
+        status_tables.print_markdown(states, sort, scores)
     elif latex:
-        status_tables.print_latex(states, sort)
+        status_tables.print_latex(states, sort, scores)
     else:
-        status_tables.print_tables(folder, states, sort)
+        status_tables.print_tables(folder, states, sort, scores)
 
 
 def check(

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from equipart.common.allocator import keep_freed_memory, lasting_imports
-from equipart.errors import memory_advice, one_line_errors
+from equipart.errors import InputError, memory_advice, one_line_errors
 
 
 def train(context: typer.Context) -> None:
@@ -20,7 +20,8 @@ def evaluate(
     run_dir: Annotated[
         str,
         typer.Argument(
-            metavar="RUN_OR_ENCODER", help="A run, finished or not; or with --data, an encoder as for cluster."
+            metavar="RUN_OR_ENCODER",
+            help="A run, finished or not; a sweep, or any folder of runs; or with --data, an encoder as for cluster.",
         ),
     ],
     data_root: Annotated[str | None, typer.Option(help="Where the run's data is, if it has moved.")] = None,
@@ -30,14 +31,22 @@ def evaluate(
     out: Annotated[Path | None, typer.Option(help="The JSON file to write. By default, named for the data.")] = None,
     size: Annotated[int | None, typer.Option(min=1, max=8192, help="The image size for a published encoder.")] = None,
 ) -> None:
-    """Score a run or an encoder against labels: matched accuracy, NMI, AMI, ARI, kNN and a linear probe."""
+    """Score a run, a sweep or an encoder against labels: matched accuracy, NMI, AMI, ARI, kNN and a linear probe."""
     with lasting_imports():
         from equipart.distributed import destroy_process_group
+        from equipart.launch.sweep.evaluate import evaluate_sweep, holds_runs
         from equipart.training.evaluate import evaluate as evaluate_run
 
     # A stored run's settings cannot be changed here, so advice on them would not help.
     with memory_advice("use more ranks under torchrun, or leave a small GPU out with --device cpu", overrule=True):
-        evaluate_run(run_dir, data=data, split=split, out=out, size=size, data_root=data_root, device=device)
+        if not holds_runs(folder := Path(run_dir).expanduser()):
+            evaluate_run(run_dir, data=data, split=split, out=out, size=size, data_root=data_root, device=device)
+        elif out is not None or size is not None:
+            raise InputError(
+                f"--out and --size are not for a sweep; `equipart status {run_dir} --csv` prints its scores"
+            )
+        else:
+            evaluate_sweep(folder, data=data, split=split, data_root=data_root, device=device)
     destroy_process_group()
 
 

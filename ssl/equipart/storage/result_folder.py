@@ -10,7 +10,7 @@ first new one comes, so the two sets are never seen together. After a kill, the 
 import fcntl
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -112,6 +112,20 @@ class ResultFolder:
             if not (staging / _MARKER).exists():
                 shutil.rmtree(staging, ignore_errors=True)
 
+    def keep_copy(self, name: str, files: Iterable[Path]) -> None:
+        """Copy some of this folder's `files`, all or none, into the subfolder `name`, which is a result folder too."""
+        staging = self._staging("copy")
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            with writing_to(self.path / name):
+                for path in filter(Path.is_file, {*files, self._private / _MANIFEST_FILE}):
+                    _copy_file(path, staging / path.relative_to(self.path))
+            self._keep_unless_own(name)
+            staging.rename(self.path / name)
+            sync_folder(self.path)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
     def finish_move(self) -> None:
         """Call it before reading results. It waits for a move that is under way, or ends one that was cut short."""
         for staging in (self.path / migrate.FORMAT_1_STAGING, self._staging(_RESULTS)):
@@ -173,3 +187,15 @@ class ResultFolder:
             finally:
                 with suppress(OSError):  # Closing is not enough, since a worker may have been forked meanwhile.
                     fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _copy_file(path: Path, copy: Path) -> None:
+    """Tensor files are large, and only ever replaced whole, so a hard link serves where the file system has them."""
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".safetensors":
+        with suppress(OSError):
+            copy.hardlink_to(path.resolve())
+    if not copy.exists():
+        shutil.copyfile(path, copy)
+        sync_file(copy)
+    sync_folder(copy.parent)

@@ -1,12 +1,15 @@
 """`equipart eval`: score a run or an encoder against labels, and keep the scores in a file that names both."""
 
 import hashlib
+import json
+import os
 import re
 import warnings
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -23,16 +26,10 @@ from equipart.distributed.sources import load_source
 from equipart.distributed.watchdog import watched_job
 from equipart.errors import InputError
 from equipart.models import Encoder
-from equipart.storage.records import (
-    CONFIG_FILE,
-    FORMAT_VERSION,
-    MODEL_FILE,
-    UnusableRecord,
-    has_checkpoint,
-    read_record,
-)
+from equipart.storage.records import CONFIG_FILE, FORMAT_VERSION, MODEL_FILE, has_checkpoint
 from equipart.storage.result_folder import ResultFolder
-from equipart.storage.tensor_file import DamagedFile, under_prefix
+from equipart.storage.scores import RUN_SCORES_FILE, identify_weights, list_score_files, read_scores, stamp_source
+from equipart.storage.tensor_file import DamagedFile, read_header, under_prefix
 from equipart.training.checkpoints import ENCODER_KEYS, Checkpoints
 from equipart.training.config.compose import check_inputs_exist, stored_settings
 from equipart.training.config.fit_to_data import count_clusters
@@ -41,14 +38,35 @@ from equipart.training.config.stored import stored_summary
 from equipart.training.run import build_frozen_encoder, build_run_encoder, make_setup
 from equipart.training.run_images import check_images
 from equipart.training.scoring import Scorer, choose_networks, scoring_precision
-from equipart_data.decoding.decoder import decoder_options
-from equipart_data.manifest import scores_digest
+from equipart_data import DataError, Source
+from equipart_data.manifest import Manifest, scores_digest
 from equipart_data.sources.locations import locate
 
-_RUN_SCORES_FILE = "eval.json"
 _PROTOCOL = ("cluster_method", "kmeans_restarts", "knn_k", "knn_temperature")
 
 Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Data:
+    """Opened images, and the record's section on them."""
+
+    inputs: Inputs
+    record: Record
+
+    @classmethod
+    def describe(cls, inputs: Inputs, name: str, options: Record, stamp: str | None) -> Self:
+        """It reads every image. `options` are those that `name` was opened with, and `stamp` is from before that."""
+        record = {
+            "source": name,
+            "images": {split: len(rows) for split, rows in inputs.splits.items()},
+            "classes": len(inputs.classes),
+            "fingerprint": on_rank0(scores_digest, inputs.images.values(), inputs.labels),
+            "contents": on_rank0(_digest_contents, inputs) if any(map(inputs.has_labels, inputs.splits)) else None,
+            "options": _digest(options),
+            "stamp": stamp,
+        }
+        return cls(inputs, record)
 
 
 @dataclass(frozen=True)
@@ -56,11 +74,25 @@ class _Evaluation:
     """What is to be scored, and how."""
 
     name: str | Path  # a published encoder's name, or a stored one's path
-    networks: ClusterModel  # Only its encoder and head are used.
-    data_name: str
+    load: Callable[[], tuple[ClusterModel, int | None]]  # the networks and their step; only encoder and head are used
+    data: Record
     scorer: Scorer
-    step: int | None = None
-    is_runs_own: bool = False  # whether these are the run's images, and the split on which it is reported
+    weights: str | None = None  # of a run
+    is_own_data: bool = False
+    is_usual_split: bool = False  # whether it is the one on which a run is reported
+
+    def describe(self) -> Record:
+        """All of the record that is known without the networks."""
+        scorer = self.scorer
+        protocol = {key: getattr(scorer.options, key) for key in _PROTOCOL}
+        return {
+            "version": FORMAT_VERSION,
+            "model": str(self.name.resolve()) if isinstance(self.name, Path) else self.name,
+            "weights": self.weights,
+            "data": self.data | {"is_own": self.is_own_data},
+            "split": scorer.inputs.scored_split,
+            "protocol": protocol | {"clusters": scorer.clusters, "seed": scorer.seed},
+        }
 
 
 def evaluate(
@@ -76,34 +108,152 @@ def evaluate(
     """Score `model` on all ranks together, and write and return the result. The arguments are the command's."""
     folder = Path(model).expanduser()
     is_run = (folder / CONFIG_FILE).is_file() or has_checkpoint(folder)
-    if data is not None and data_root is not None:
-        raise InputError("--data-root says where a run's own data has moved; leave it out with --data")
     if size is not None and is_run:
         raise InputError(f"--size is for published encoders, and {model} is a run")
 
     with watched_job(device) as torch_device:
+        runs = RunEvaluator(torch_device, data=data, split=split, data_root=data_root)
         if is_run:
-            evaluation = _prepare_run(folder, data, data_root, split, torch_device)
+            evaluation = runs.prepare(folder)
         elif data is not None:
             evaluation = _prepare_encoder(str(model), size, data, split, torch_device)
         else:
             raise InputError(f"{model} is not a run: it has no {CONFIG_FILE}. To score an encoder, give --data SOURCE")
-        record = on_rank0(_describe, evaluation)
-        path = on_rank0(_choose_file, evaluation, record, out)  # Now, so that a refusal costs no scoring.
-
-        scorer = evaluation.scorer
-        networks = evaluation.networks.to(torch_device, scorer.precision.weights).eval()
-        assert networks.encoder is not None
-        features = scorer.embed(networks.encoder)
-        scores = scorer.score(features, scorer.cluster(features, networks.head), linear_probe=True)
-
-        step = "" if evaluation.step is None else f"step {evaluation.step}, "
-        say(f"{step}{record['split']} split:  {format_scores(scores)}")
+        record, path = _score(evaluation, out)
         if record["split"] == "train":
             say("On the train split, kNN is leave-one-out, and the probe is scored on a held-out fifth.")
-        on_rank0(ResultFolder(path.parent).write_json, path.name, record | scores)
     say(f"written to {path}")
-    return record | scores
+    return record
+
+
+class RunEvaluator:
+    """Scores runs on `data`, or each on its own. Runs that follow one another share the opened images. Collective."""
+
+    def __init__(
+        self, device: torch.device, *, data: str | Path | None, split: str | None, data_root: str | Path | None
+    ) -> None:
+        if data is not None and data_root is not None:
+            raise InputError("--data-root says where a run's own data has moved; leave it out with --data")
+        self._device = device
+        self._data = data
+        self._split = split
+        self._data_root = data_root
+        self._opened: dict[str, tuple[_Data, Source | None]] = {}
+        self._refused: dict[str, str] = {}
+
+    def score_unless_done(self, run_dir: Path, heading: str) -> bool:
+        """Return False if the run has the scores of these weights and this data already."""
+        evaluation = self.prepare(run_dir)
+        if on_rank0(_renew_stored_scores, evaluation, run_dir):
+            return False
+        _score(evaluation, None, heading)
+        return True
+
+    def prepare(self, run_dir: Path) -> _Evaluation:
+        """On its own images, a run is scored just as it scores itself. On others it gets one cluster for each class."""
+        settings = stored_settings(run_dir, self._device, self._data_root, opens_data=self._data is None)
+        summary = on_rank0(stored_summary, run_dir).content
+        # Before they are loaded: if the run saves others meanwhile, the scores count as those of earlier weights.
+        weights = on_rank0(identify_weights, run_dir, summary)
+        data, own_source = self._open(run_dir, settings, summary)
+
+        if own_source is None:
+            inputs = _with_labelled_split(data.inputs, self._split, data.record["source"])
+            clusters, precision, is_usual_split = len(inputs.classes), Precision(self._device, torch.float32), False
+        else:
+            # Under "auto" the run has scored its validation split, to choose a run by. This is to report on it.
+            wanted = None if settings.eval.split == "auto" else settings.eval.split
+            usual = choose_scored_split(data.inputs, wanted, "eval.split=")
+            inputs = choose_scored_split(usual, self._split, "--split ")
+            if not inputs.has_labels(inputs.scored_split):
+                raise InputError("the run's data has no labels to score against; give other data with --data SOURCE")
+            clusters, _ = count_clusters(settings.clusters, own_source)
+            precision = scoring_precision(Precision.choose(settings.train.precision, self._device), settings.eval)
+            is_usual_split = inputs.scored_split == usual.scored_split
+
+        def load() -> tuple[ClusterModel, int]:
+            finished = _load_model(run_dir) if "clusters" in summary else None
+            networks, step = (
+                (finished, summary["step"]) if finished else _load_newest(run_dir, settings, summary, inputs)
+            )
+            assert networks.encoder is not None
+            check_bands(networks.encoder, inputs.images["train"])
+            return networks, step
+
+        scorer = Scorer(inputs, clusters, settings.eval, settings.seed, precision, workers=settings.train.workers)
+        return _Evaluation(run_dir, load, data.record, scorer, weights, own_source is not None, is_usual_split)
+
+    def _open(self, run_dir: Path, settings: Settings, summary: Record) -> tuple[_Data, Source | None]:
+        """The images to score the run on, and their source if they are those that it was trained on."""
+        node = settings.config["data"]
+        if self._data is not None:
+            header = on_rank0(read_header, run_dir / MODEL_FILE) if "clusters" in summary else {}
+            reading = header.get("reading", {key: value for key, value in node.items() if key != "_target_"})
+            return self._reuse(reading, partial(_open_data, self._data, reading))
+
+        check_inputs_exist(settings.config)
+        options = {key: value for key, value in node.items() if key not in ("root", "cache", "download")}
+        name = node.get("root") or node["_target_"]
+
+        def open_own() -> tuple[_Data, Source]:
+            stamp = on_rank0(stamp_source, name)
+            source = load_source(settings.data)
+            return _Data.describe(Inputs.from_source(source), name, options, stamp), source
+
+        data, source = self._reuse(node, open_own)
+        assert source is not None
+        try:
+            aligned, _ = check_images(run_dir, summary, source)
+        except InputError:
+            warn(f"these are not the images that {run_dir} was trained on")
+            return data, None
+        return replace(data, inputs=Inputs.from_source(aligned)), aligned
+
+    def _reuse(self, options: Record, open_: Callable[[], tuple[_Data, Source | None]]) -> tuple[_Data, Source | None]:
+        key = _digest(options)
+        if key in self._refused:  # Finding that out again may take long.
+            raise InputError(self._refused[key])
+        if key not in self._opened:
+            self._opened.clear()  # Images may be held in memory.
+            try:
+                self._opened[key] = open_()
+            except (InputError, DataError) as error:
+                self._refused[key] = str(error)
+                raise
+        return self._opened[key]
+
+
+def _score(evaluation: _Evaluation, out: Path | None, heading: str = "") -> tuple[Record, Path]:
+    """Return the record, and the file that it was written to."""
+    scorer = evaluation.scorer
+    networks, step = evaluation.load()
+    assert networks.encoder is not None
+    record = evaluation.describe() | {"step": step, "size": networks.encoder.preprocessing.size}
+    path = on_rank0(_choose_file, evaluation, record, out)  # Now, so that a refusal costs no scoring.
+
+    networks.to(scorer.precision.device, scorer.precision.weights).eval()
+    features = scorer.embed(networks.encoder)
+    scores = scorer.score(features, scorer.cluster(features, networks.head), linear_probe=True)
+    say(f"{heading}{'' if step is None else f'step {step}, '}{record['split']} split:  {format_scores(scores)}")
+    on_rank0(ResultFolder(path.parent).write_json, path.name, record | scores)
+    return record | scores, path
+
+
+def _renew_stored_scores(evaluation: _Evaluation, run_dir: Path) -> bool:
+    """Whether the run has these very scores. They are written again, as the data may have moved or been touched."""
+
+    def identity(record: Record) -> list[Any]:
+        keys = ("weights", "split", "data.contents", "data.options", "data.is_own")
+        return [record.get("protocol"), *(lookup(record, key) for key in keys)]
+
+    folder = ResultFolder(run_dir)
+    wanted = evaluation.describe()
+    for path in list_score_files(run_dir):
+        stored = read_scores(path)
+        if evaluation.weights and identity(stored) == identity(wanted) and folder.is_own(path.name):
+            folder.write_json(_choose_file(evaluation, wanted, None).name, stored | wanted)
+            return True
+    return False
 
 
 def _prepare_encoder(
@@ -111,65 +261,35 @@ def _prepare_encoder(
 ) -> _Evaluation:
     """A bare encoder always gets the default protocol, so that runs of different recipes can be compared."""
     choice = EncoderChoice.of(spec, size)
-    inputs, data_name = _open_data(data, choice.reading)
-    inputs = _with_labelled_split(inputs, split, data_name)
+    opened, _ = _open_data(data, choice.reading)
+    inputs = _with_labelled_split(opened.inputs, split, opened.record["source"])
     path = Path(spec).expanduser()
     scorer = Scorer(inputs, len(inputs.classes), EvalSettings(), 0, Precision(device, torch.float32))
-    return _Evaluation(path if path.exists() else spec, choice.build(inputs, use_head=False), data_name, scorer)
+    name = path if path.exists() else spec
+    return _Evaluation(name, lambda: (choice.build(inputs, use_head=False), None), opened.record, scorer)
 
 
-def _prepare_run(
-    run_dir: Path, data: str | Path | None, data_root: str | Path | None, split: str | None, device: torch.device
-) -> _Evaluation:
-    """On its own images, a run is scored just as it scores itself. On others it gets one cluster for each class."""
-    settings = stored_settings(run_dir, device, data_root)
-    summary = stored_summary(run_dir).content
-    node = settings.config["data"]
-    finished = _load_model(run_dir) if "clusters" in summary else None
-
-    own_source = None
-    if data is not None:
-        reading = finished.reading if finished else decoder_options(node) | {"image_column": node.get("image_column")}
-        inputs, data_name = _open_data(data, reading)
-    else:
-        check_inputs_exist(settings.config)
-        source = load_source(settings.data)
-        try:
-            own_source, _ = check_images(run_dir, summary, source)
-        except InputError:
-            warn(f"these are not the images that {run_dir} was trained on")
-        inputs, data_name = Inputs.from_source(own_source or source), node.get("root") or node["_target_"]
-
-    if own_source is None:
-        inputs = _with_labelled_split(inputs, split, data_name)
-        clusters, precision, is_runs_own = len(inputs.classes), Precision(device, torch.float32), False
-    else:
-        # Under "auto" the run has scored its validation split, which is for choosing a run. This is to report on it.
-        usual = choose_scored_split(
-            inputs, None if settings.eval.split == "auto" else settings.eval.split, "eval.split="
-        )
-        inputs = choose_scored_split(usual, split, "--split ")
-        if not inputs.has_labels(inputs.scored_split):
-            raise InputError(f"the data of {run_dir} has no labels to score against; summary.json has its health")
-        clusters, _ = count_clusters(settings.clusters, own_source)
-        precision = scoring_precision(Precision.choose(settings.train.precision, device), settings.eval)
-        is_runs_own = inputs.scored_split == usual.scored_split
-
-    networks, step = (finished, summary["step"]) if finished else _load_newest(run_dir, settings, summary, inputs)
-    assert networks.encoder is not None
-    check_bands(networks.encoder, inputs.images["train"])
-    scorer = Scorer(inputs, clusters, settings.eval, settings.seed, precision, workers=settings.train.workers)
-    return _Evaluation(run_dir, networks, data_name, scorer, step, is_runs_own)
-
-
-def _open_data(data: str | Path, reading: dict[str, Any]) -> tuple[Inputs, str]:
-    """The images of --data, and their name in the record."""
+def _open_data(data: str | Path, reading: Record) -> tuple[_Data, None]:
+    """The images of --data, which are no run's own."""
     location = locate(data)
-    name = str(location.absolute()) if isinstance(location, Path) else location
+    name = os.path.normpath(location.absolute()) if isinstance(location, Path) else location
+    stamp = on_rank0(stamp_source, name)
     inputs = open_inputs(location, reading)
     if inputs.matrix is not None:
         raise InputError(f"--data must hold images, and {name} holds embeddings")
-    return inputs, name
+    return _Data.describe(inputs, name, reading, stamp), None
+
+
+def _digest_contents(inputs: Inputs) -> str:
+    """A hash of every image and label, and of the split that it is in."""
+    digest = hashlib.sha256(inputs.labels.astype("int64").tobytes())
+    for split, images in inputs.images.items():
+        digest.update(f"{split} {len(images)}".encode() + Manifest.of_all(images).contents.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _digest(options: Record) -> str:
+    return hashlib.sha256(json.dumps(options, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def _with_labelled_split(inputs: Inputs, split: str | None, data_name: str) -> Inputs:
@@ -208,53 +328,27 @@ def _load_newest(run_dir: Path, settings: Settings, summary: Record, inputs: Inp
     return unfitted_model(encoder, head), checkpoint.step
 
 
-def _describe(evaluation: _Evaluation) -> Record:
-    """All of the record but its scores."""
-    name, encoder, inputs = evaluation.name, evaluation.networks.encoder, evaluation.scorer.inputs
-    assert encoder is not None
-    return {
-        "version": FORMAT_VERSION,
-        "model": str(name.resolve()) if isinstance(name, Path) else name,
-        "step": evaluation.step,
-        "size": encoder.preprocessing.size,
-        "data": {
-            "source": evaluation.data_name,
-            "images": {split: len(rows) for split, rows in inputs.splits.items()},
-            "classes": len(inputs.classes),
-            "fingerprint": scores_digest(inputs.images.values(), inputs.labels),
-        },
-        "split": inputs.scored_split,
-        "protocol": {key: getattr(evaluation.scorer.options, key) for key in _PROTOCOL},
-    }
-
-
 def _choose_file(evaluation: _Evaluation, record: Record, out: Path | None) -> Path:
     """`out`, or a file in the model's folder, or one here. Scores replace only those of the same model and data."""
     if out is not None:
         if out.is_dir():
             raise InputError(f"--out {out} is a folder, and must be a file such as scores.json")
-        stored = _read_scores(out)
+        stored = read_scores(out)
         if out.exists() and (_data_key(stored), _model_key(stored)) != (_data_key(record), _model_key(record)):
             raise InputError(f"--out {out} holds something else than these scores; use another name")
         return out
 
     name = evaluation.name
     folder = name if isinstance(name, Path) and name.is_dir() else None
-    if folder and evaluation.is_runs_own:
-        stored = _read_scores(folder / _RUN_SCORES_FILE)
+    if folder and evaluation.is_usual_split:
+        stored = read_scores(folder / RUN_SCORES_FILE)
         if not stored.get("data") or _data_key(stored) == _data_key(record):
-            return folder / _RUN_SCORES_FILE
+            return folder / RUN_SCORES_FILE
     parts = [] if folder else [record["model"]]
     parts += [record["data"]["source"], record["split"]]
     stem = "_".join(re.sub(r"[^\w.-]+", "-", Path(part).name)[:40] for part in parts)
-    key = (_data_key(record), None if folder else _model_key(record))
+    key = (_data_key(record), (evaluation.is_own_data or None) if folder else _model_key(record))
     return (folder or Path()) / f"eval_{stem}_{hashlib.sha256(repr(key).encode()).hexdigest()[:8]}.json"
-
-
-def _read_scores(path: Path) -> Record:
-    with suppress(UnusableRecord):
-        return read_record(path)
-    return {}
 
 
 def _data_key(record: Record) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from equipart.distributed import initialize, on_rank0, watch_ranks
 from equipart.distributed.sources import load_source
 from equipart.distributed.stop import Interrupted, Stop
 from equipart.distributed.watchdog import WATCHDOG_LEAD_SECONDS
+from equipart.errors import InputError
 from equipart.training.checkpoints import Checkpoints
 from equipart.training.config.fit_to_data import fit_to_data
 from equipart.training.config.settings import Settings
@@ -78,6 +79,8 @@ def train_in_folder(settings: Settings) -> tuple[Path, dict[str, Any]]:
 
         with Run(settings, source, device, checkpoint) as run, closing(checkpoints):
             del checkpoint  # It is as large as the run.
+            if folder.extended_from:
+                _continue_extension(run, folder, start)
             stop.catch_signals(run.setup.group)
             data = {"images": manifest.count, "fingerprint": manifest.fingerprint}
             folder.begin(settings.config, step=start, steps=run.schedule.steps, data=data)
@@ -102,6 +105,13 @@ def train_in_folder(settings: Settings) -> tuple[Path, dict[str, Any]]:
 
         print_outcome(folder.summary, folder.path, time.monotonic() - began, named=bool(settings.run_dir))
         return folder.path, folder.summary
+
+
+def _continue_extension(run: Run, folder: RunFolder, start: int) -> None:
+    epochs = folder.extended_from[-1]
+    if start < (end := epochs * run.schedule.steps_per_epoch):  # The steps before it had another schedule.
+        raise InputError(f"{folder.path} has lost its checkpoint of step {end}, where it finished; restore it to go on")
+    run.optimizer.extend_from(epochs)
 
 
 def _train_steps(
@@ -134,6 +144,8 @@ def _train_steps(
             metrics_lines=logger.line_count,
         )
 
+    if folder.finished_epochs:
+        save()  # The checkpoint's copies of the config and the summary must be those of the longer run.
     with suppress(Interrupted), Monitor(run, folder, logger, stop, range(start, last)) as monitor:
         while step < last and not stop.reason:
             mark_phase(f"step {step + 1}")

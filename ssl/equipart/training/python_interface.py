@@ -14,7 +14,7 @@ import torch
 
 from equipart.clusters.model import reading_for_model
 from equipart.storage.records import has_progress
-from equipart.training.config.compose import compose_request, compose_settings, make_settings, plain_errors
+from equipart.training.config.compose import PASSED_DATA, compose_request, compose_settings, make_settings, plain_errors
 from equipart.training.config.overrides import as_typed, exact_path, names_data, quote, typed_runs
 from equipart.training.config.request import shipped_values
 from equipart.training.config.settings import Settings
@@ -26,7 +26,6 @@ from equipart_data.decoding.decoder import decoder_options
 from equipart_data.images import DecodedArray
 from equipart_data.sources.python import as_source
 
-_PASSED_DATA = "equipart_data.passed_from_python"
 _FOLDER_DATA = "equipart_data.load_folder"
 
 
@@ -69,13 +68,13 @@ def _compose_for_passed_data(arguments: list[str], data: Any) -> Settings:
         {key.removeprefix("data."): value for key, value in shipped_values("data", "folder").items()}
     )
     source = None
-    if _needs_data_choice(arguments, _PASSED_DATA):  # The choice brings the preset, and only `folder` takes options.
+    if _needs_data_choice(arguments, PASSED_DATA):  # The choice brings the preset, and only `folder` takes options.
         if not any(argument.lstrip("+").startswith("data.") for argument in arguments):
             source = as_source(data, **defaults)
         is_array = source is not None and isinstance(source.splits["train"].images, ArrayImages | DecodedArray)
         arguments = ["data=arrays" if is_array else "data=folder", *arguments]
     request = compose_request(arguments)
-    section = {"_target_": _PASSED_DATA} | defaults | decoder_options(request.config["data"])
+    section = {"_target_": PASSED_DATA} | defaults | decoder_options(request.config["data"])
     settings = make_settings(replace(request, config=request.config | {"data": section}))
 
     reading = decoder_options(settings.config["data"])

@@ -8,15 +8,17 @@ import time
 import zlib
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import yaml
 
 from equipart.clusters.folder.output import RESULT_FILES
 from equipart.common.console import say, warn
+from equipart.common.nested import lookup
+from equipart.common.schema import TrainSettings
 from equipart.distributed import get_rank, on_rank0
 from equipart.errors import InputError, RankFailure, describe_error
-from equipart.storage.files import write_text
+from equipart.storage.files import write_json, write_text
 from equipart.storage.records import (
     BASELINE_FILE,
     CONFIG_FILE,
@@ -27,10 +29,11 @@ from equipart.storage.records import (
     has_checkpoint,
 )
 from equipart.storage.result_folder import ResultFolder
+from equipart.storage.scores import list_score_files
 from equipart.storage.tensor_file import load_tensors
 from equipart.training.checkpoints import Checkpoints
 from equipart.training.code_version import code_hashes
-from equipart.training.config.merge import check_against_run, find_differences, list_changes
+from equipart.training.config.merge import check_against_run, find_differences, is_longer, list_changes
 from equipart.training.config.request import Differences, Request
 from equipart.training.config.settings import Settings
 from equipart.training.config.stored import (
@@ -46,7 +49,15 @@ from equipart_data.sources.locations import hide_credentials
 
 _PROJECTOR_FILE = f"{TENSORBOARD_FOLDER}/projector_config.pbtxt"
 _RUN_FILES = (CONFIG_FILE, METRICS_FILE, RECORD_FILE, *RESULT_FILES, ENCODER_FILE, BASELINE_FILE, _PROJECTOR_FILE)
-_KEPT_ON_RESUME = ("loss", "skipped_steps", "unreadable", "initial", "health", "choices", "changes")  # of the summary
+# The summary's fields that outlive an attempt.
+_KEPT_ON_RESUME = ("loss", "skipped_steps", "unreadable", "initial", "health", "choices", "changes", "extended_from")
+
+
+class _Opened(NamedTuple):
+    request: Request  # to go on with
+    changes: Differences  # from what the run had
+    is_finished: bool = False
+    finished_epochs: int | None = None
 
 
 class RunFolder:
@@ -58,6 +69,7 @@ class RunFolder:
         summary: The content of `summary.json`.
         is_resumed: Whether the folder holds a checkpoint or a finished run.
         is_finished: Whether the run is done, and none of its files has to be made again.
+        finished_epochs: If this attempt extends a finished run, the length that the run had.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -73,7 +85,7 @@ class RunFolder:
             self.summary, self.is_resumed = on_rank0(self._lock_and_read)
             self._code = on_rank0(code_hashes, self._settings)
             opening = self._open_stored_run if self.is_resumed else self._open_new_run
-            self.request, self._changes, self.is_finished = on_rank0(opening)
+            self.request, self._changes, self.is_finished, self.finished_epochs = on_rank0(opening)
         except BaseException:
             self._held.close()
             raise
@@ -91,17 +103,24 @@ class RunFolder:
         kept: dict[str, Any] = {"choices": self.request.choices} if self.request.choices else {}
         if self.is_resumed:
             kept = {key: self.summary[key] for key in _KEPT_ON_RESUME if key in self.summary}
+        if self.finished_epochs:
+            on_rank0(self._keep_finished_run, step)
+            kept["extended_from"] = self.extended_from
         for key, (was, now) in self._changes.items():
             say(f"from step {step}, {key} is {now}; it was {was}")
             kept.setdefault("changes", []).append({"step": step, "key": key, "was": was, "now": now})
 
         restarts = self.summary.get("restarts", -1) + 1
         self.summary = {"version": FORMAT_VERSION, "status": "running"}
-        self.update(step=step, steps=steps, data=data, code=self._code, restarts=restarts, **kept)
+        self.summary |= {"step": step, "steps": steps, "data": data, "code": self._code, "restarts": restarts, **kept}
         self.config_text = yaml.safe_dump(config | {"run_dir": str(self.path)}, sort_keys=False, allow_unicode=True)
-        on_rank0(self.files.write_text, CONFIG_FILE, self.config_text)
-        on_rank0((self.path / REQUEST_FILE).unlink, missing_ok=True)
+        on_rank0(self._write_beginning)
         self._has_begun = True
+
+    @property
+    def extended_from(self) -> list[int]:
+        """The numbers of epochs after which the run has finished before, in rising order."""
+        return sorted({*self.summary.get("extended_from", []), *filter(None, [self.finished_epochs])})
 
     def update(self, **fields: Any) -> None:
         """Change the summary, and write it."""
@@ -128,6 +147,25 @@ class RunFolder:
         if get_rank() == 0:
             self.files.write_json(SUMMARY_FILE, self.summary)
 
+    def _write_beginning(self) -> None:
+        if self.finished_epochs:  # Both or neither, or a kill would leave a finished run with another length.
+            with self.files.write_set() as staging:
+                write_json(staging / SUMMARY_FILE, self.summary)
+                write_text(staging / CONFIG_FILE, self.config_text)
+        else:
+            self._write_summary()
+            self.files.write_text(CONFIG_FILE, self.config_text)
+        (self.path / REQUEST_FILE).unlink(missing_ok=True)
+
+    def _keep_finished_run(self, step: int) -> None:
+        """Copy it whole into a subfolder, with the user's tables and its scores, before training replaces anything."""
+        name = f"epochs_{self.finished_epochs}"
+        patterns = [*_RUN_FILES, SUMMARY_FILE, "*.csv", f"checkpoints/step_{step:08d}.safetensors"]
+        patterns.remove(_PROJECTOR_FILE)
+        files = [path for pattern in patterns for path in self.path.glob(pattern)]
+        self.files.keep_copy(name, [*files, *list_score_files(self.path)])
+        say(f"the finished run is extended, and is kept as it was in {self.path / name}")
+
     def _lock_and_read(self) -> tuple[dict[str, Any], bool]:
         """The summary, and `is_resumed`."""
         self._held.enter_context(self.files.lock())
@@ -136,8 +174,8 @@ class RunFolder:
             warn(f"{damage}; it is made again from the checkpoint")
         return summary, has_checkpoint(self.path) or summary.get("status") == "done"
 
-    def _open_new_run(self) -> tuple[Request, Differences, bool]:
-        """As `_open_stored_run`, for a run that starts from step 0. It is refused where that would lose something."""
+    def _open_new_run(self) -> _Opened:
+        """A run that starts from step 0 is refused where that would lose something."""
         path = self.path
         found = [name for name in _RUN_FILES if (path / name).exists()]
         if found and not self.summary and not self.files.is_own(CONFIG_FILE):
@@ -151,10 +189,9 @@ class RunFolder:
 
         request, _ = check_against_run(self._settings.request, path)
         self._held.enter_context(request_kept(path, request))
-        return request, {}, False
+        return _Opened(request, {})
 
-    def _open_stored_run(self) -> tuple[Request, Differences, bool]:
-        """The request to go on with, how it differs from what the run had, and `is_finished`."""
+    def _open_stored_run(self) -> _Opened:
         stored, damage = stored_config(self.path)
         original = config_before_edits(self.path)
         edits = find_differences(original, stored) if original else {}
@@ -169,10 +206,17 @@ class RunFolder:
             if code[part] != self._code[part]:
                 changes[f"{part}.code"] = code[part], self._code[part]
 
-        is_finished = self.summary.get("status") == "done" and not damage and not self._must_remake_results()
+        is_done = self.summary.get("status") == "done"
+        epochs = lookup(original or stored, "train.epochs", TrainSettings.epochs)
+        if is_done and is_longer(epochs, lookup(request.config, "train.epochs")):
+            if not has_checkpoint(self.path):
+                raise InputError(f"{self.path} has no checkpoint to go on from; use it as encoder.weights of a new run")
+            return _Opened(request, edits | changes, finished_epochs=epochs)
+
+        is_finished = is_done and not damage and not self._must_remake_results()
         if is_finished and changes:
             warn(f"a finished run keeps its settings: {list_changes(changes, '{} is {}, not {}')}")
-        return request, edits | changes, is_finished
+        return _Opened(request, edits | changes, is_finished)
 
     def _must_remake_results(self) -> bool:
         """Whether a finished run has lost some of its results, and can make them again. It says what it finds."""

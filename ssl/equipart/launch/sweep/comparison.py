@@ -4,17 +4,19 @@ import itertools
 import json
 import statistics
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from equipart.common.nested import flatten
 from equipart.common.schema import defining_settings
 from equipart.errors import InputError
-from equipart.launch.sweep.status import SCORES, RunState
+from equipart.launch.sweep.status import RunState
 from equipart.storage.records import score
+from equipart.storage.scores import SCORES
 
-METRICS = (*SCORES, "rank", "agreement")  # The last two need no labels.
+LABEL_FREE = ("rank", "agreement")
+METRICS = (*SCORES, *LABEL_FREE)
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,40 @@ class Group:
     collapsed: int
     diverged: int
     metrics: dict[str, tuple[float, float | None]]  # mean and sample standard deviation over the scored runs
-    split: str  # that the scores are of; empty without labels
+    split: str  # that the runs' own scores are of; empty without labels
+    evaluated: dict[str, int]  # how many of the scored runs have scores on each data set of `equipart eval`
 
 
-def get_metrics(summary: dict[str, Any]) -> dict[str, float]:
-    """A run's scores, and the label-free health metrics that are comparable between runs."""
-    values = summary | summary.get("health", {})
-    return {name: values[name] for name in METRICS if values.get(name) is not None}
+def get_metrics(state: RunState) -> dict[str, float]:
+    """A run's scores, the comparable label-free health metrics, and scores of `eval`, named as `flowers/test/knn`."""
+    values = state.summary | state.summary.get("health", {})
+    metrics = {name: values[name] for name in METRICS if values.get(name) is not None}
+    for data, scores in state.evaluations.items():
+        metrics |= {f"{data}/{name}": value for name, value in scores.items()}
+    return metrics
+
+
+def data_of(metric: str) -> str:
+    """Such as `flowers/test`. Empty for a run's own metric."""
+    return metric.rpartition("/")[0]
+
+
+def list_metrics(metrics: Iterable[Iterable[str]]) -> list[str]:
+    """Each name once: the runs' own first, and then by data set."""
+    names = set(itertools.chain(*metrics))
+    return sorted(names, key=lambda name: (data_of(name), METRICS.index(name.rpartition("/")[2])))
+
+
+def match_metrics(typed: str, available: list[str], flag: str) -> list[str]:
+    """Those whose names have the `typed` parts in order: `flowers/test/knn` for `knn`, `flowers` or `flowers/knn`."""
+
+    def matches(name: str) -> bool:
+        remaining = iter(name.split("/"))
+        return all(part in remaining for part in typed.split("/"))
+
+    if found := list(filter(matches, available)):
+        return found
+    raise InputError(f"{flag} {typed}: these runs have {', '.join(available)}")
 
 
 def compare(states: list[RunState], sort: str | None = None) -> list[Group]:
@@ -49,7 +78,7 @@ def compare(states: list[RunState], sort: str | None = None) -> list[Group]:
     labels = _distinguishing_settings([max(runs, key=_images) for runs in members])
     others = _other_differences(members, shown=set(labels[0]))
     groups = [_aggregate(*each) for each in zip(labels, others, members, strict=True)]
-    metric = ranking_metric(groups, sort)
+    metric = ranking_metric(list_metrics(map(get_metrics, states)), sort)
 
     def sort_key(group: Group) -> tuple[bool, bool, float]:
         mean, _ = group.metrics.get(metric, (0.0, None))
@@ -58,14 +87,16 @@ def compare(states: list[RunState], sort: str | None = None) -> list[Group]:
     return sorted(groups, key=sort_key)
 
 
-def ranking_metric(groups: list[Group], sort: str | None) -> str:
-    """`sort` if it is given, and else accuracy, or without labels the effective rank."""
-    available = [name for name in METRICS if any(name in group.metrics for group in groups)]
+def ranking_metric(available: list[str], sort: str | None) -> str:
+    """`sort` if it is given, and else the first accuracy, or without any the effective rank."""
     if sort is None:
-        return "acc" if "acc" in available else "rank"
-    if sort not in (available or METRICS):
-        raise InputError(f"--sort {sort}: these runs have {', '.join(available or METRICS)}")
-    return sort
+        return next((name for name in available if name.rpartition("/")[2] == "acc"), "rank")
+    if sort in (available or METRICS):
+        return sort
+    metric, *others = match_metrics(sort, available or list(METRICS), "--sort")
+    if others:
+        raise InputError(f"--sort {sort} may mean {', '.join([metric, *others])}; type one of them")
+    return metric
 
 
 def _aggregate(settings: dict[str, str], other_settings: dict[str, str], runs: list[RunState]) -> Group:
@@ -73,19 +104,28 @@ def _aggregate(settings: dict[str, str], other_settings: dict[str, str], runs: l
     # A run stopped by train.max_steps has scores too. Do not average them with those of longer runs.
     last_step = max((run.summary.get("step", 0) for run in ended), default=0)
     ended = [run for run in ended if run.summary.get("step", 0) == last_step]
-    scored = [[get_metrics(run.summary) for run in repeats] for repeats in _group_by(_seed, ended)]
+    scored = [[get_metrics(run) for run in repeats] for repeats in _group_by(_seed, ended)]
     split = " and ".join(sorted({str(run.summary["split"]) for run in ended if "split" in run.summary}))
     metrics = {}
-    for name in METRICS:
+    for name in list_metrics(itertools.chain(*scored)):
         by_seed = [[run[name] for run in repeats if name in run] for repeats in scored]
         if values := [statistics.fmean(repeats) for repeats in by_seed if repeats]:
             std = statistics.stdev(values) if len(values) > 1 else None
             metrics[name] = (statistics.fmean(values), std)
+    evaluated = Counter(data for data, _ in {(data, _seed(run)) for run in ended for data in run.evaluations})
     by_seed_and_verdict = {(_seed(run), run.summary.get("health", {}).get("verdict")) for run in runs}
     verdicts = Counter(verdict for _, verdict in by_seed_and_verdict)
     seeds = len(set(map(_seed, runs)))
     return Group(
-        settings, other_settings, seeds, len(scored), verdicts["collapsed"], verdicts["diverged"], metrics, split
+        settings,
+        other_settings,
+        seeds,
+        len(scored),
+        verdicts["collapsed"],
+        verdicts["diverged"],
+        metrics,
+        split,
+        evaluated,
     )
 
 
@@ -110,6 +150,8 @@ def _settings_and_code(state: RunState) -> str:
 
 def _settings_without_seed(state: RunState) -> dict[str, Any]:
     settings = defining_settings(state.config, state.job.swept if state.job else [])
+    if earlier := state.summary.get("extended_from"):  # It had another schedule than a run of either length.
+        settings["train.epochs"] = " then ".join(map(str, [*earlier, state.epochs]))
     return {key: value for key, value in settings.items() if key != "seed"}
 
 
@@ -130,6 +172,8 @@ def _distinguishing_settings(states: list[RunState]) -> list[dict[str, str]]:
     def count_distinct(keys: list[str]) -> int:
         return len({tuple(map(row.get, keys)) for row in rows})
 
+    if any(state.summary.get("extended_from") for state in states):
+        swept.append("train.epochs")
     keys = list(dict.fromkeys(swept))
     choices_first = sorted(dict.fromkeys(candidates), key=lambda key: not key.endswith(("._target_", ".name")))
     for key in [*choices_first, "code", "images"]:

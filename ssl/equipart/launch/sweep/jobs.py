@@ -40,12 +40,14 @@ class Job:
     exit_status: int | None = None  # of a local job
     asked: list[str] = field(default_factory=list)  # the keys and groups that were typed, or set in the user's files
     choices: dict[str, str | None] = field(default_factory=dict)  # the option of every group
+    extend: int | None = None  # the epochs to extend the run to, once it is finished
 
     @classmethod
     def load(cls, run_dir: Path) -> Self | None:
         record = read_record(run_dir / JOB_FILE)
         if not record:
             return None
+        record.setdefault("extend", None)
         try:
             fields = {each.name: record[each.name] for each in dataclasses.fields(cls)}
             job = cls(**check_arguments(cls, fields, ""))

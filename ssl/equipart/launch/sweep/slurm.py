@@ -173,7 +173,7 @@ def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile)
         # If submitted from inside a job, do not inherit that job's resources.
         with submitit.helpers.clean_env(), _limit_submission_time():
             os.environ.update(kept)
-            submitted = executor.map_array(work, list(jobs), configs)
+            submitted = executor.map_array(work, list(jobs), configs, [job.extend for job in jobs.values()])
     except submitit.core.utils.FailedJobError as error:
         raise InputError(f"nothing was submitted: {' '.join(str(error).split())}") from error
     for (run_dir, job), handle in zip(jobs.items(), submitted, strict=True):

@@ -6,6 +6,8 @@ import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,7 @@ from equipart.training import compose_settings
 from equipart.training.config.merge import fill_missing_keys, inherit_settings, makes_same_choices
 from equipart.training.config.overrides import GROUPS
 from equipart.training.config.request import Request
+from equipart.training.config.stored import check_stored_names
 
 _MAX_LOCAL_PROCESSES = 1000
 
@@ -42,6 +45,7 @@ def sweep(
     at_once: int | None = None,
     ranks: int | None = None,
     config_dir: Path | None = None,
+    extend: int | None = None,
     dry_run: bool = False,
 ) -> bool:
     """Submit the runs, or run them locally and wait. Return False if one of them failed."""
@@ -58,19 +62,29 @@ def sweep(
         profile = slurm.fit_to_cluster(grid.profile)
         ranks = profile.nodes * profile.ranks_per_node
     resources = _describe_resources(profile, ranks)
-    jobs = _build_jobs(grid, ranks)
+    jobs = []
+    if extend is None:
+        jobs = _build_jobs(grid, ranks)
+        select = partial(_select_pending, sweep_dir, jobs)
+    elif grid.runs != [{}] or samples:
+        raise InputError("--extend applies to all runs in the folder, with their own settings; leave out the overrides")
+    elif not any(sweep_dir.glob(f"*/{JOB_FILE}")):
+        raise InputError(f"{folder} holds no sweep to extend; for other runs, repeat their command with more epochs")
+    else:
+        select = partial(_select_to_extend, sweep_dir, extend)
     if dry_run:
-        _select_pending(sweep_dir, jobs, verbose=True)
+        select(verbose=True)
         print(f"each run would have {resources}; nothing was written")
         return True
 
     sweep_dir.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         with lock_folder(sweep_dir):  # Otherwise two concurrent commands would start the same runs.
-            pending = _select_pending(sweep_dir, jobs, verbose=False)
+            pending = select(verbose=False)
             if not pending:
                 print(f"there is nothing to start; see equipart status {shlex.quote(str(folder))}")
                 return True
+            jobs = jobs or list(pending.values())
             gpus = [] if profile else _visible_gpus(jobs)
             code = freeze(sweep_dir, _list_targets(jobs))
             for job in pending.values():
@@ -88,7 +102,7 @@ def sweep(
         slots = allocate_slots(gpus, _count_cores(), ranks, at_once, len(pending))
         print(f"running {len(slots)} at once, each with {resources} and a log.txt in its folder", flush=True)
         runner.run(slots, on_end=_print_status)
-    states = survey(find_runs(sweep_dir))
+    states = survey(find_runs(sweep_dir), with_scores=True)
     print()
     print_tables(sweep_dir, states)
     return not any(state.status == "failed" for state in states if state.run_dir in pending)
@@ -168,6 +182,23 @@ def _select_pending(sweep_dir: Path, jobs: list[Job], *, verbose: bool) -> dict[
     print(f"{_pluralize(len(planned), 'run')} ({counts}), of which {len(pending)} to start")
     if others := earlier.keys() - planned.keys():
         print(f"left as they are: {len(others)} more in {sweep_dir}, with other settings")
+    return pending
+
+
+def _select_to_extend(sweep_dir: Path, epochs: int, *, verbose: bool) -> dict[Path, Job]:
+    """Return the jobs that take the sweep's runs to `epochs`, by folder. An unfinished run is finished first."""
+    jobs = _load_jobs(sweep_dir)
+    pending = {}
+    for state in survey(list(jobs), need_queue=True):
+        job = jobs[state.run_dir]
+        is_short = isinstance(state.epochs, int) and state.epochs < epochs
+        if (is_short and state.status == "done") or _needs_start(state, job):
+            check_stored_names(job.config, state.run_dir)  # Nobody has typed them, and the sweep may be someone else's.
+            unstarted = replace(job, slurm_job=None, slurm_name=None, runner=None, exit_status=None)
+            pending[state.run_dir] = replace(unstarted, extend=epochs if is_short else None)
+        if verbose:
+            print(f"{'start' if state.run_dir in pending else 'skip':5}  {state.status:9}  {state.run_dir.name}")
+    print(f"{_pluralize(len(jobs), 'run')}, of which {len(pending)} to start")
     return pending
 
 

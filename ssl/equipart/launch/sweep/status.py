@@ -11,16 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from equipart.common.console import warn
+from equipart.common.nested import lookup
 from equipart.common.signals import STOP_SIGNALS, stopped_by_signal
 from equipart.errors import InputError
 from equipart.launch.processes import describe_signal
 from equipart.launch.sweep import slurm
+from equipart.launch.sweep.evaluations import Scores, read_evaluations
 from equipart.launch.sweep.jobs import ATTEMPT_MARK, CANCEL_FILE, JOB_FILE, LOG_FILE, Job
 from equipart.storage.files import is_locked
 from equipart.storage.records import CONFIG_FILE, SUMMARY_FILE, read_config, read_summary
+from equipart.storage.scores import SCORES
 
 LIVE = ("queued", "running")
-SCORES = ("acc", "nmi", "ami", "ari", "knn", "linear")
 
 # The fields of a summary that are shown or compared. Any may be absent.
 _NUMBER = (int, float)
@@ -29,7 +31,7 @@ _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(["step", "steps", "restarts"], int),
     **dict.fromkeys([*SCORES, "rank", "agreement"], _NUMBER),
     **dict.fromkeys(["health", "code", "data"], dict),
-    "changes": list,
+    **dict.fromkeys(["changes", "extended_from"], list),
 }
 
 _CANCEL_SECONDS = 90  # By default SLURM kills a job 30 s after SIGTERM.
@@ -56,6 +58,24 @@ class RunState:
     config: dict[str, Any] = field(default_factory=dict)
     job: Job | None = None
     resolved: dict[str, Any] = field(default_factory=dict)  # a sweep run's config, after fitting to the data
+    evaluations: Scores = field(default_factory=dict)  # those of `equipart eval` that still hold
+
+    @property
+    def has_results(self) -> bool:
+        """Whether it is finished, or has written its results at `train.max_steps`."""
+        return self.status in ("done", "stopped") and "clusters" in self.summary
+
+    @property
+    def epochs(self) -> Any:
+        return lookup(self.resolved or self.config, "train.epochs")
+
+    @property
+    def awaits_extension(self) -> bool:
+        return self.job is not None and isinstance(self.epochs, int) and (self.job.extend or 0) > self.epochs
+
+    @property
+    def is_done(self) -> bool:
+        return self.summary.get("status") == "done" and not self.awaits_extension
 
     @property
     def code(self) -> str:
@@ -90,16 +110,19 @@ def find_runs(folder: Path) -> list[Path]:
     return found
 
 
-def survey(run_dirs: list[Path], *, need_queue: bool = False) -> list[RunState]:
+def survey(run_dirs: list[Path], *, need_queue: bool = False, with_scores: bool = False) -> list[RunState]:
     """Read each run's state. If squeue fails, warn and rely on the files, or with `need_queue` raise."""
     states = [RunState(run_dir) for run_dir in run_dirs]
     for state in states:
         try:
             state.job = Job.load(state.run_dir)
             state.summary = _read_checked_summary(state.run_dir)
+            state.config = state.job.config if state.job else read_config(state.run_dir)
+            if state.job and (state.run_dir / CONFIG_FILE).exists():
+                state.resolved = read_config(state.run_dir)
         except (InputError, OSError) as error:
             state.reason = str(error)
-    unfinished = [state.job for state in states if state.job and state.summary.get("status") != "done"]
+    unfinished = [state.job for state in states if state.job and not state.is_done]
     try:
         queue = slurm.query_queue(unfinished)
     except InputError as error:
@@ -113,6 +136,10 @@ def survey(run_dirs: list[Path], *, need_queue: bool = False) -> list[RunState]:
                 _update_status(state, queue)
             except (InputError, OSError) as error:
                 state.reason = str(error)
+    if with_scores:
+        evaluations = read_evaluations({state.run_dir: state.summary for state in states})
+        for state in states:
+            state.evaluations = evaluations[state.run_dir]
     return states
 
 
@@ -160,13 +187,10 @@ def _check_fields(fields: dict[str, Any], path: Path) -> dict[str, Any]:
 def _update_status(state: RunState, queue: dict[str, tuple[str, str]] | None) -> None:
     run_dir = state.run_dir
     job = state.job
-    state.config = job.config if job else read_config(run_dir)
-    if job and (run_dir / CONFIG_FILE).exists():
-        state.resolved = read_config(run_dir)
     live = _live_status(run_dir, job, queue or {})
     # Read the summary after the liveness check, or a run that has just finished would look killed.
     state.summary = _read_checked_summary(run_dir)
-    if state.summary.get("status") == "done":
+    if state.is_done:
         state.status = "done"
     elif live:
         state.status, state.reason = live

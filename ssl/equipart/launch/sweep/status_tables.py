@@ -1,6 +1,7 @@
 """`equipart status`: prints runs and their comparison as tables, JSON, CSV, Markdown or LaTeX. Text stays text."""
 
 import csv
+import itertools
 import json
 import math
 import re
@@ -10,9 +11,20 @@ from pathlib import Path
 
 from equipart.common.console import print_table
 from equipart.errors import InputError
-from equipart.launch.sweep.comparison import Group, compare, get_metrics, ranking_metric
-from equipart.launch.sweep.status import SCORES, RunState
+from equipart.launch.sweep.comparison import (
+    LABEL_FREE,
+    Group,
+    compare,
+    data_of,
+    get_metrics,
+    list_metrics,
+    match_metrics,
+    ranking_metric,
+)
+from equipart.launch.sweep.status import RunState
+from equipart.storage.scores import SCORES
 
+_USUAL_SCORES = ("acc", "knn", "linear")  # of each data set, so that several fit side by side
 _COLOURS = {
     "done": "green",
     "running": "cyan",
@@ -36,6 +48,7 @@ _LATEX_ESCAPES = str.maketrans(
         "*": "{*}",
         "±": r"$\pm$",
         "\n": " ",
+        "\r": " ",
     }
 )
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])")  # An underscore within a word is text.
@@ -51,8 +64,10 @@ def print_json(states: list[RunState], sort: str | None) -> None:
             "steps": state.summary.get("steps"),
             "restarts": state.summary.get("restarts", 0),
             "health": state.summary.get("health", {}).get("verdict"),
-            **get_metrics(state.summary),
+            **{name: value for name, value in get_metrics(state).items() if not data_of(name)},
             "split": state.summary.get("split"),
+            "evaluations": state.evaluations,
+            "extended_from": state.summary.get("extended_from", []),
             "code": state.code or None,
             "overrides": state.job.overrides if state.job else None,
             "slurm_job": state.job.slurm_job if state.job else None,
@@ -62,73 +77,91 @@ def print_json(states: list[RunState], sort: str | None) -> None:
     print(json.dumps(rows, indent=2))
 
 
-def print_csv(states: list[RunState], sort: str | None) -> None:
+def print_csv(states: list[RunState], sort: str | None, scores: str | None) -> None:
     groups = compare(states, sort)
     keys = groups[0].settings if groups else {}
     other_keys = groups[0].other_settings if groups else {}
-    names = _metric_names(groups)
-    header = [*map(_escape_formula, keys), "runs", "scored", "collapsed"]
+    names = _choose_metrics(states, scores) or list_metrics(group.metrics for group in groups)
+    data_sets = list(dict.fromkeys(filter(None, map(data_of, names))))
+    header = [*keys, "runs", "scored", "collapsed"]
     for name in names:
         header += [f"{name}_mean", f"{name}_std"]
-    header += ["split", *map(_escape_formula, other_keys)]
+    header += ["split", *(f"{data}/scored" for data in data_sets), *other_keys]
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(header)
+    writer.writerow(map(_escape_formula, header))
     for group in groups:
         row: list[object] = [*map(_escape_formula, group.settings.values()), group.runs, group.scored, group.collapsed]
         for name in names:
             row += group.metrics.get(name, (None, None))
-        row += map(_escape_formula, [group.split, *group.other_settings.values()])
+        row += [_escape_formula(group.split), *(group.evaluated.get(data, 0) for data in data_sets)]
+        row += map(_escape_formula, group.other_settings.values())
         writer.writerow(row)
 
 
-def print_markdown(states: list[RunState], sort: str | None) -> None:
+def print_markdown(states: list[RunState], sort: str | None, scores: str | None) -> None:
     def print_row(cells: list[str]) -> None:
-        escaped = [_MARKDOWN_SYNTAX.sub(r"\\\g<0>", cell.replace("\n", " ")) for cell in cells]
+        escaped = [_MARKDOWN_SYNTAX.sub(r"\\\g<0>", re.sub(r"[\r\n]", " ", cell)) for cell in cells]
         print(f"| {' | '.join(escaped)} |")
 
-    header, rows = _comparison_table(compare(states, sort), sort)
+    header, rows = _comparison_table(states, compare(states, sort), sort, scores)
     print_row(header)
     print("|---" * len(header) + "|")
     for row in rows:
         print_row(row)
 
 
-def print_latex(states: list[RunState], sort: str | None) -> None:
+def print_latex(states: list[RunState], sort: str | None, scores: str | None) -> None:
     """A `tabular` that needs no package."""
 
     def line(cells: list[str]) -> str:
         return " & ".join(cell.translate(_LATEX_ESCAPES) for cell in cells) + r" \\"
 
-    header, rows = _comparison_table(compare(states, sort), sort)
+    header, rows = _comparison_table(states, compare(states, sort), sort, scores)
     begin = r"\begin{tabular}{" + "l" * len(header) + "}"
     print(begin, r"\hline", line(header), r"\hline", *map(line, rows), r"\hline", r"\end{tabular}", sep="\n")
 
 
-def print_tables(folder: Path, states: list[RunState], sort: str | None = None) -> None:
-    _print_runs(folder, _sort_runs(states, sort), sort)
+def print_tables(folder: Path, states: list[RunState], sort: str | None = None, scores: str | None = None) -> None:
+    _print_runs(folder, _sort_runs(states, sort), sort, scores)
     _print_reasons(folder, states)
     snapshots = {state.job.code for state in states if state.job}
     if len(snapshots) > 1:
         print(f"\nThese runs used {len(snapshots)} versions of the code; each job.json names its own.")
     groups = compare(states, sort)
     if len(states) > 1 and any(group.scored for group in groups):
-        _print_comparison(groups, sort)
+        _print_comparison(states, groups, sort, scores)
 
 
 def _sort_runs(states: list[RunState], sort: str | None) -> list[RunState]:
     """Best first by `sort`, and without it in the order of their folders."""
     if sort is None:
         return states
-    metric = ranking_metric(compare(states), sort)
-    return sorted(states, key=lambda state: -get_metrics(state.summary).get(metric, -math.inf))
+    metric = ranking_metric(_available(states), sort)
+    return sorted(states, key=lambda state: -get_metrics(state).get(metric, -math.inf))
 
 
-def _print_runs(folder: Path, states: list[RunState], sort: str | None) -> None:
-    names = [name for name in SCORES if any(name in state.summary for state in states)]
-    has_scores = bool(names)
-    names = names or ["rank"]
-    if sort is not None and sort not in names:
-        names.append(sort)
+def _available(states: list[RunState]) -> list[str]:
+    return list_metrics(map(get_metrics, states))
+
+
+def _choose_metrics(states: list[RunState], scores: str | None) -> list[str]:
+    """Those that --scores names, if it was given."""
+    if scores is None:
+        return []
+    return list_metrics(match_metrics(each.strip(), _available(states), "--scores") for each in scores.split(","))
+
+
+def _usual_metrics(states: list[RunState], sort: str | None) -> list[str]:
+    """All scores from the runs' ends, the main ones from `eval`, and what the runs are ranked by."""
+    available = _available(states)
+    names = [name for name in available if name in SCORES or name.rpartition("/")[2] in _USUAL_SCORES]
+    return list_metrics([names, [ranking_metric(available, sort)] if sort or not names else []])
+
+
+def _print_runs(folder: Path, states: list[RunState], sort: str | None, scores: str | None) -> None:
+    names = _choose_metrics(states, scores) or _usual_metrics(states, sort)
+    own = [name for name in names if not data_of(name)]
+    titles = [*own, *["split"] * any(name in SCORES for name in own), *filter(data_of, names)]
     rows = []
     for state in states:
         summary = state.summary
@@ -138,13 +171,11 @@ def _print_runs(folder: Path, states: list[RunState], sort: str | None) -> None:
             step = f"{summary.get('step', 0)}/{summary['steps']}"
             restarts = str(summary.get("restarts", 0))
         health = summary.get("health", {}).get("verdict", "")
-        metrics = get_metrics(summary)
-        cells = [_format_metric(name, metrics[name]) if name in metrics else "" for name in names]
-        if has_scores:
-            cells.append(str(summary.get("split", "")))
-        rows.append([_display_name(folder, state), state.status, step, restarts, health, *cells])
-    score_titles = [*names, "split"] if has_scores else names
-    print_table(["run", "status", "step", "restarts", "health", *score_titles], rows, _COLOURS)
+        cells = {name: _format_metric(name, value) for name, value in get_metrics(state).items()}
+        cells["split"] = str(summary.get("split", ""))
+        figures = [cells.get(title, "") for title in titles]
+        rows.append([_display_name(folder, state), state.status, step, restarts, health, *figures])
+    print_table(["run", "status", "step", "restarts", "health", *_stack(titles)], rows, _COLOURS)
     counts = Counter(state.status for state in states)
     print(", ".join(f"{count} {status}" for status, count in counts.items()))
 
@@ -160,8 +191,8 @@ def _print_reasons(folder: Path, states: list[RunState]) -> None:
         print(f"\n{runs[0]}{more}\n  {reason}")
 
 
-def _print_comparison(groups: list[Group], sort: str | None) -> None:
-    metric = ranking_metric(groups, sort)
+def _print_comparison(states: list[RunState], groups: list[Group], sort: str | None, scores: str | None) -> None:
+    metric = ranking_metric(_available(states), sort)
     order = "accuracy" if metric == "acc" else metric
     if metric == "rank" and sort is None:
         order = "the embeddings' effective rank, since there are no labels"
@@ -169,30 +200,48 @@ def _print_comparison(groups: list[Group], sort: str | None) -> None:
     if metric in SCORES and splits:
         order += f" on the {' and '.join(sorted(splits))} split"
     print(f"\nMean ± deviation over seeds, best first by {order}:")
-    print_table(*_comparison_table(groups, sort))
+    header, rows = _comparison_table(states, groups, sort, scores)
+    first_metric = len(groups[0].settings)
+    print_table([*header[:first_metric], *_stack(header[first_metric:])], rows)
     if groups[0].other_settings:
         _print_other_settings(groups)
 
 
-def _comparison_table(groups: list[Group], sort: str | None) -> tuple[list[str], list[list[str]]]:
+def _stack(titles: list[str]) -> list[str]:
+    """For a terminal, where columns must be narrow: a data set's name goes on a line above its first column."""
+    stacked = []
+    for data, members in itertools.groupby(titles, data_of):
+        first, *others = (title.rpartition("/")[2] for title in members)
+        stacked += [f"{data}\n{first}" if data else first, *others]
+    return stacked
+
+
+def _comparison_table(
+    states: list[RunState], groups: list[Group], sort: str | None, scores: str | None
+) -> tuple[list[str], list[list[str]]]:
     """The header and the rows: the scores, or the label-free figures if the groups are ranked by one of those."""
     if not groups:
         raise InputError("none of these runs has its settings yet")
-    by_labels = ranking_metric(groups, sort) in SCORES
-    names = [name for name in _metric_names(groups) if (name in SCORES) == by_labels]
+    names = _choose_metrics(states, scores)
+    if not names:
+        is_label_free = ranking_metric(_available(states), sort) in LABEL_FREE
+        usual = LABEL_FREE if is_label_free else _usual_metrics(states, sort)
+        names = [name for name in usual if any(name in group.metrics for group in groups)]
+    titles = ["seeds"]
+    for data, members in itertools.groupby(names, data_of):
+        columns = list(members)
+        titles += [f"{data}/seeds", *columns] if data else [*columns, *["split"] * (columns[0] in SCORES)]
     rows = []
     for group in groups:
-        cells = [_format_metric(name, *group.metrics[name]) if name in group.metrics else "" for name in names]
-        seeds = f"{group.scored}/{group.runs}"
+        cells = {name: _format_metric(name, *values) for name, values in group.metrics.items()}
+        cells |= {f"{data}/seeds": f"{group.evaluated.get(data, 0)}/{group.runs}" for data in map(data_of, names)}
+        cells |= {"seeds": f"{group.scored}/{group.runs}", "split": group.split}
         if group.collapsed:
-            seeds += f" ({group.collapsed} collapsed)"
+            cells["seeds"] += f" ({group.collapsed} collapsed)"
         if group.diverged:
-            seeds += f" ({group.diverged} diverged)"
-        if by_labels:
-            cells.append(group.split)
-        rows.append([*group.settings.values(), seeds, *cells])
-    score_titles = [*names, "split"] if by_labels else names
-    return [*groups[0].settings, "seeds", *score_titles], rows
+            cells["seeds"] += f" ({group.diverged} diverged)"
+        rows.append([*group.settings.values(), *(cells.get(title, "") for title in titles)])
+    return [*groups[0].settings, *titles], rows
 
 
 def _print_other_settings(groups: list[Group]) -> None:
@@ -200,11 +249,6 @@ def _print_other_settings(groups: list[Group]) -> None:
     rows = [[key, *(group.other_settings[key] for group in groups)] for key in groups[0].other_settings]
     print("\nThese rows also differ in:")
     print_table(["setting", *titles], rows)
-
-
-def _metric_names(groups: list[Group]) -> list[str]:
-    """The metrics that any group has."""
-    return list(dict.fromkeys(name for group in groups for name in group.metrics))
 
 
 def _display_name(folder: Path, state: RunState) -> str:

@@ -5,6 +5,8 @@ import os
 import socket
 import sys
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +19,28 @@ from equipart.launch.sweep.jobs import JOB_FILE, LOG_FILE, Job, mark_attempt
 _GRACE_SECONDS = 30  # time for the surviving ranks to report which one failed
 
 
-def work(run_dir: Path, config: dict[str, Any]) -> None:
-    def start() -> dict[str, Any]:
+def work(run_dir: Path, config: dict[str, Any], extend: int | None = None) -> None:
+    """Finish the run, and then `extend` it to that many epochs."""
+
+    def start(at_least: int = 0) -> dict[str, Any]:
         # Imported inside `run_or_exit`, so that a signal is handled during the seconds that torch takes to load.
         with lasting_imports():
             from equipart.training import train
             from equipart.training.config.compose import to_settings
+            from equipart.training.config.stored import stored_config, stored_summary
 
-        return train(to_settings(config | {"run_dir": str(run_dir)}))
+        settings = to_settings(config | {"run_dir": str(run_dir)})
+        if at_least or stored_summary(run_dir).content.get("extended_from"):  # `config` has the run's first length.
+            epochs = max(at_least, stored_config(run_dir).content["train"]["epochs"])
+            settings = replace(settings, train=replace(settings.train, epochs=epochs))
+        return train(settings)
 
     keep_freed_memory()
     if is_submitit_job() and os.environ["SLURM_PROCID"] == "0":
         _redirect_output(run_dir)
     with one_line_errors(), suppress(Stopped):
-        run_or_exit(start)
+        if run_or_exit(start).get("status") == "done" and extend is not None:
+            run_or_exit(partial(start, extend))
     from equipart.distributed import destroy_process_group
 
     destroy_process_group()
@@ -53,7 +63,7 @@ def _main(run_dir: Path, ranks: int) -> None:
         job = Job.load(run_dir)
         if job is None:
             raise InputError(f"{run_dir / JOB_FILE} is gone; repeat the sweep's command")
-    work(run_dir, job.config)
+    work(run_dir, job.config, job.extend)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from equipart.common.console import warn
 from equipart.common.nested import flatten, lookup, map_texts, put
+from equipart.common.schema import OptimSettings, section_values
 from equipart.common.validation import unknown_key
 from equipart.errors import InputError
 from equipart.storage.records import has_progress
@@ -36,8 +37,10 @@ from equipart.training.config.recipe import apply_recipe, check_weights_to_keep
 from equipart.training.config.request import CONFIG_DIR, Config, Request, Sources
 from equipart.training.config.settings import Settings, check_sections, fill_view_roles
 from equipart.training.config.stored import check_stored_names, read_stored_run, stored_config
+from equipart_data.decoding.decoder import decoder_options
 from equipart_data.sources.locations import absolute, hide_credentials, is_pattern, is_url, without_credentials
 
+PASSED_DATA = "equipart_data.passed_from_python"
 _NO_PACKAGE_MESSAGE = "an experiment's file must begin with the line `# @package _global_`"
 
 
@@ -95,13 +98,26 @@ def to_settings(config: Config) -> Settings:
     return make_settings(Request.of_whole(_normalise(config)))
 
 
-def stored_settings(run_dir: Path, device: torch.device, data_root: str | Path | None = None) -> Settings:
-    """The settings of the run in `run_dir`, to evaluate it. `data_root` says where its data has moved to."""
+def stored_settings(
+    run_dir: Path, device: torch.device, data_root: str | Path | None = None, *, opens_data: bool = True
+) -> Settings:
+    """The settings of the run in `run_dir`, to evaluate it. `data_root` says where its data has moved to.
+
+    The parts that only training needs are left out, so that they need not be installed. So is the loader, unless the
+    caller `opens_data`; the section `data` then only says how images are read.
+    """
     stored, damage = stored_config(run_dir)
     if damage:
         warn(f"{damage}; the settings are taken from the checkpoint")
-    # Nothing is logged, so the run's logger need not be installed.
-    config = fill_missing_keys(stored) | {"run_dir": str(run_dir), "logger": {"_target_": None}}
+    config = fill_missing_keys(stored) | {"run_dir": str(run_dir)}
+    check_sections(config)
+    config |= {"logger": {"_target_": None}, "augment": {"_target_": None}}
+    if lookup(config, "optim._target_") is not None:
+        ours = section_values(OptimSettings()).keys() - {"_target_"}
+        config["optim"] = {key: value for key, value in config["optim"].items() if key in ours} | {"name": "adamw"}
+    if not opens_data:
+        column = config["data"].get("image_column")
+        config["data"] = {"_target_": PASSED_DATA, "image_column": column} | decoder_options(config["data"])
     check_stored_names(config, run_dir)
     if data_root is not None:
         put(config, "data.root", str(data_root))

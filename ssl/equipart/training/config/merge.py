@@ -3,7 +3,8 @@
 The rule: a setting keeps its stored value unless the user asks for another, or its mark in `common/schema.py` is not
 among those that the case keeps. Today's defaults never replace a stored value. `merge` applies the rule in all cases:
 
-- A run with a checkpoint resumes. `check_against_run` refuses a change to a fixed setting.
+- A run with a checkpoint resumes. `check_against_run` refuses a change to a fixed setting, except more epochs for a
+  finished run.
 - A run without one starts again, and any setting may change.
 - `init_from` starts a new run from the settings of another.
 - A sweep's job takes the settings of the run that it repeats, or adds a seed to.
@@ -11,7 +12,6 @@ among those that the case keeps. Today's defaults never replace a stored value. 
 
 import copy
 import inspect
-import shlex
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -34,9 +34,7 @@ from equipart.common.schema import (
 from equipart.common.targets import OWN_PACKAGES, resolve_target, top_level
 from equipart.errors import InputError
 from equipart.models.tiny import TinyNet
-from equipart.storage.records import (
-    has_checkpoint,
-)
+from equipart.storage.records import has_checkpoint
 from equipart.training.config.request import Choices, Config, Differences, Request
 from equipart.training.config.settings import fill_view_roles
 from equipart.training.config.stored import StoredRun, check_stored_names, read_stored_run
@@ -88,10 +86,14 @@ def check_against_run(request: Request, run_dir: Path) -> tuple[Request, Differe
         return request, {}
     merged = _continue_run(stored, request)
     changes = find_differences(stored.config, merged.config) if stored.has_progress else {}
-    if refused := {key: values for key, values in changes.items() if mark_of(key) == FIXED}:
-        longer = ""
-        if "train.epochs" in refused and has_checkpoint(run_dir):
-            longer = f". To train on from its networks, add {shlex.quote(f'init_from={run_dir}')} to that"
+    refused = {key: values for key, values in changes.items() if mark_of(key) == FIXED}
+    longer = ""
+    if "train.epochs" in request.keys and is_longer(*refused.get("train.epochs", (0, 0))):
+        if stored.is_done:
+            del refused["train.epochs"]
+        else:
+            longer = ". Once it is finished, a larger train.epochs extends it"
+    if refused:
         raise InputError(
             f"{run_dir} holds a run with other settings: {list_changes(refused, '{} was {} and is now {}')}. "
             f"Repeat its settings to resume it, or use a new run_dir{longer}"
@@ -100,6 +102,11 @@ def check_against_run(request: Request, run_dir: Path) -> tuple[Request, Differe
         retuned = list_changes(merged.retuned, "{} is {}, where a new run would get {}")
         say(f"the run keeps its stored settings: {retuned}")
     return merged, changes
+
+
+def is_longer(was: Any, now: Any) -> bool:
+    """For two values of `train.epochs`. A stored one may have been edited into anything."""
+    return isinstance(was, int) and isinstance(now, int) and now > was
 
 
 def _continue_run(stored: StoredRun, request: Request) -> Request:

@@ -53,6 +53,7 @@ class StoredRun:
     choices: Choices
     has_progress: bool = False  # It has a checkpoint, or is finished.
     has_failed: bool = False
+    is_done: bool = False
 
 
 class Stored(NamedTuple):
@@ -63,8 +64,9 @@ class Stored(NamedTuple):
 def read_stored_run(run_dir: Path) -> StoredRun | None:
     """None if no run was started or queued in `run_dir`."""
     if has_progress(run_dir):
-        choices = stored_summary(run_dir).content.get("choices", {})
-        return StoredRun(run_dir, stored_config(run_dir).content, choices, has_progress=True)
+        summary = stored_summary(run_dir).content
+        config, is_done = stored_config(run_dir).content, summary.get("status") == "done"
+        return StoredRun(run_dir, config, summary.get("choices", {}), has_progress=True, is_done=is_done)
     if stored := _read_request(run_dir / REQUEST_FILE):
         return stored
     summary = read_summary(run_dir)

@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 from equipart.common.console import format_scores, format_seconds, say, warn
 from equipart.distributed import get_world_size
+from equipart.storage.scores import SCORES
 from equipart.training.run import Run
 from equipart_data import Crop, Preprocessing
 
-_SCORES = ("acc", "nmi", "ami", "ari", "knn", "linear")
 _GEOMETRY = ("flip", "vflip", "rot90", "rotation", "shear", "shift", "elastic")
 _COLOUR = ("jitter", "grey", "blur", "solarize")
 _MIN_IMAGES_FROM_SCRATCH = 1000
@@ -66,7 +66,7 @@ def print_outcome(summary: dict[str, Any], run_dir: Path, seconds: float, *, nam
     reason = f" by {summary['stopped_by']}" if summary["status"] == "stopped" else ""
     health = f"; health: {summary['health']['verdict']}" if "health" in summary else ""
     say(f"{summary['status']}{reason} at step {summary['step']}, after {format_seconds(seconds)}{health}")
-    scores = {name: summary[name] for name in _SCORES if name in summary}
+    scores = {name: summary[name] for name in SCORES if name in summary}
     if scores:
         say(f"{summary['split']} split:  {format_scores(scores)}")
     if gain := summary.get("gain"):

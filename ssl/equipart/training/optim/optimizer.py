@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ class ScheduledOptimizer:
         self.scaler = scaler_class(precision.device.type, enabled=precision.compute == torch.float16)
         self.gradient_norm = torch.zeros((), device=precision.device)
         self.skipped = torch.zeros(2, dtype=torch.long, device=precision.device)  # in total, and in a row
+        self._finished: Schedule | None = None
 
     @property
     def peak_lr(self) -> float:
@@ -43,8 +45,26 @@ class ScheduledOptimizer:
 
     def lr(self, step: int) -> float:
         """Learning rate at zero-based `step`."""
+        lr = self._planned_lr(self.schedule, step)
+        if self._finished is None:
+            return lr
+        end, steps = self._finished.steps, self.schedule.steps
+        warmup = round(min(self.settings.warmup_epochs / self.schedule.epochs, 1) * (steps - end))
+        if step >= end + warmup or step < end:
+            return lr
+        last = self._planned_lr(self._finished, end - 1)
+        return last + (lr - last) * (step - end + 1) / warmup
+
+    def extend_from(self, epochs: int) -> None:
+        """The run had finished after `epochs`. From the rate that it ended with, warm up again to the longer run's.
+
+        That takes the same share of the added steps as the first warm-up has of all.
+        """
+        self._finished = replace(self.schedule, epochs=epochs)
+
+    def _planned_lr(self, schedule: Schedule, step: int) -> float:
         peak = self.peak_lr
-        return self.schedule.value(
+        return schedule.value(
             step,
             peak,
             peak * self.settings.final_lr_fraction,
