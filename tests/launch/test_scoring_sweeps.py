@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import yaml
 from markdown_it import MarkdownIt
+from PIL import Image
 from sweep_cases import column, printed, rows, sweep_overrides
 
 from commands import equipart
@@ -23,18 +24,18 @@ from equipart.launch.sweep.worker import work
 from equipart.storage.records import read_config, read_summary
 from equipart.training.evaluate import evaluate
 from equipart.training.scoring import Scorer
-from equipart_data import load_arrays
+from equipart_data import load_folder
 from small_runs import small_run, write_patterns
 
 RUNS = {"a0": ("seed=0",), "a1": ("seed=1",), "b0": ("seed=0", "optim.lr=0.001")}
 
 
 def write_kinds(folder, seed=5):
-    """Three classes that overlap, with more images than a fingerprint samples."""
+    """Three classes that overlap."""
     folder.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(seed)
     patterns = rng.integers(80, 176, (3, 8, 8))
-    for split, count in {"train": 150, "test": 45}.items():
+    for split, count in {"train": 60, "test": 45}.items():
         labels = np.arange(count) % 3
         images = (patterns[labels] + rng.normal(0, 40, (count, 8, 8))).clip(0, 255).astype(np.uint8)
         np.savez(folder / f"{split}.npz", images=images, labels=labels)
@@ -91,11 +92,17 @@ def test_each_run_gets_the_scores_that_it_would_alone_and_status_averages_them(s
     assert header.split("|")[2:-1] == [
         f" {name} " for name in ("seeds", *(f"kinds/test/{each}" for each in ("seeds", "nmi", "linear")))
     ] + [" own/test/seeds ", " own/test/linear "]
+    assert [float(group["kinds/test/linear_mean"]) for group in table(sweep, "--scores", "linear")] == means
     with pytest.raises(InputError, match="may mean kinds/test/linear, own/test/linear"):
         printed("status", sweep, "--sort", "linear")
 
 
-def test_done_goes_by_content_and_stale_scores_are_not_shown(data, sweep, kinds, capsys):
+def test_done_goes_by_content_and_stale_scores_are_not_shown(data, sweep, tmp_path, capsys):
+    kinds = tmp_path / "kinds"
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (100, 8, 8), np.uint8)):
+        folder = kinds / ("train" if number < 90 else "test") / str(number % 2)
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{number}.bmp")
     command = "eval", sweep, "--data", kinds
     printed(*command)
     assert "scored 0 of 3 runs; 3 had" in printed(*command)
@@ -106,14 +113,12 @@ def test_done_goes_by_content_and_stale_scores_are_not_shown(data, sweep, kinds,
     assert "scored 1 of 3 runs" in printed(*command)
     assert sorted(group["train.epochs"] for group in table(sweep)) == ["1", "1", "1 then 2"]
 
-    os.utime(kinds / "train.npz", (0, 0))
+    os.utime(kinds / "train/0/0.bmp", (0, 0))
     assert "scored 0 of 3 runs" in printed(*command) and evaluated(sweep) == [["kinds/test"]] * 3
 
     before = evaluate(sweep / "b0", data=kinds)["data"]["fingerprint"]
-    arrays = dict(np.load(kinds / "train.npz"))
-    sample = load_arrays(kinds).splits["train"].images.sample_indices(64)
-    arrays["images"][min(set(range(150)) - set(sample))] = 0
-    np.savez(kinds / "train.npz", **arrays)
+    images = load_folder(kinds).splits["train"].images
+    Image.new("L", (8, 8)).save(images.path(min(set(range(90)) - set(images.sample_indices(64)))))
     assert evaluated(sweep) == [[]] * 3
     assert evaluate(sweep / "b0", data=kinds)["data"]["fingerprint"] == before, "the image must be outside the sample"
     moved = kinds.rename(kinds.with_name("moved"))

@@ -77,9 +77,11 @@ def status(
 
     if sum([as_json, as_csv, markdown, latex]) > 1:
         raise InputError("choose one of --json, --csv, --markdown and --latex")
-    states = survey(find_runs(folder), with_scores=True)
     if as_json and scores is not None:
         raise InputError("--json prints all scores; leave out --scores")
+    states = survey(find_runs(folder), with_scores=True)
+    if states and scores is not None:
+        sort = sort or status_tables.choose_metrics(states, scores)[0]
     if as_json:
         status_tables.print_json(states, sort)
     elif not states:

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import re
+import shutil
 import sys
 from collections import Counter
 from pathlib import Path
@@ -81,7 +82,7 @@ def print_csv(states: list[RunState], sort: str | None, scores: str | None) -> N
     groups = compare(states, sort)
     keys = groups[0].settings if groups else {}
     other_keys = groups[0].other_settings if groups else {}
-    names = _choose_metrics(states, scores) or list_metrics(group.metrics for group in groups)
+    names = choose_metrics(states, scores) or list_metrics(group.metrics for group in groups)
     data_sets = list(dict.fromkeys(filter(None, map(data_of, names))))
     header = [*keys, "runs", "scored", "collapsed"]
     for name in names:
@@ -144,7 +145,7 @@ def _available(states: list[RunState]) -> list[str]:
     return list_metrics(map(get_metrics, states))
 
 
-def _choose_metrics(states: list[RunState], scores: str | None) -> list[str]:
+def choose_metrics(states: list[RunState], scores: str | None) -> list[str]:
     """Those that --scores names, if it was given."""
     if scores is None:
         return []
@@ -159,7 +160,7 @@ def _usual_metrics(states: list[RunState], sort: str | None) -> list[str]:
 
 
 def _print_runs(folder: Path, states: list[RunState], sort: str | None, scores: str | None) -> None:
-    names = _choose_metrics(states, scores) or _usual_metrics(states, sort)
+    names = choose_metrics(states, scores) or _usual_metrics(states, sort)
     own = [name for name in names if not data_of(name)]
     titles = [*own, *["split"] * any(name in SCORES for name in own), *filter(data_of, names)]
     rows = []
@@ -175,7 +176,7 @@ def _print_runs(folder: Path, states: list[RunState], sort: str | None, scores: 
         cells["split"] = str(summary.get("split", ""))
         figures = [cells.get(title, "") for title in titles]
         rows.append([_display_name(folder, state), state.status, step, restarts, health, *figures])
-    print_table(["run", "status", "step", "restarts", "health", *_stack(titles)], rows, _COLOURS)
+    _print_side_by_side(["run", "status", "step", "restarts", "health", *titles], rows, 1)
     counts = Counter(state.status for state in states)
     print(", ".join(f"{count} {status}" for status, count in counts.items()))
 
@@ -200,20 +201,27 @@ def _print_comparison(states: list[RunState], groups: list[Group], sort: str | N
     if metric in SCORES and splits:
         order += f" on the {' and '.join(sorted(splits))} split"
     print(f"\nMean ± deviation over seeds, best first by {order}:")
-    header, rows = _comparison_table(states, groups, sort, scores)
-    first_metric = len(groups[0].settings)
-    print_table([*header[:first_metric], *_stack(header[first_metric:])], rows)
+    _print_side_by_side(*_comparison_table(states, groups, sort, scores), len(groups[0].settings))
     if groups[0].other_settings:
         _print_other_settings(groups)
 
 
-def _stack(titles: list[str]) -> list[str]:
-    """For a terminal, where columns must be narrow: a data set's name goes on a line above its first column."""
-    stacked = []
-    for data, members in itertools.groupby(titles, data_of):
-        first, *others = (title.rpartition("/")[2] for title in members)
-        stacked += [f"{data}\n{first}" if data else first, *others]
-    return stacked
+def _print_side_by_side(header: list[str], rows: list[list[str]], naming_columns: int) -> None:
+    """Each data set's name goes above its columns. Those that do not fit the terminal go into a further table."""
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
+    columns = [list(column) for column in zip(header, *rows, strict=True)]
+    names = columns[:naming_columns]
+    tables: list[list[list[str]]] = []
+    for data, members in itertools.groupby(columns[naming_columns:], lambda column: data_of(column[0])):
+        block = [[title.rpartition("/")[2], *cells] for title, *cells in members]
+        block[0][0] = f"{data}\n{block[0][0]}".lstrip("\n")
+        if tables and sum(2 + max(map(len, "\n".join(each).split("\n"))) for each in tables[-1] + block) <= room:
+            tables[-1] += block
+        else:
+            tables.append(names + block)
+    for table in tables:
+        titles, *cells = map(list, zip(*table, strict=True))
+        print_table(titles, cells, _COLOURS)
 
 
 def _comparison_table(
@@ -222,7 +230,7 @@ def _comparison_table(
     """The header and the rows: the scores, or the label-free figures if the groups are ranked by one of those."""
     if not groups:
         raise InputError("none of these runs has its settings yet")
-    names = _choose_metrics(states, scores)
+    names = choose_metrics(states, scores)
     if not names:
         is_label_free = ranking_metric(_available(states), sort) in LABEL_FREE
         usual = LABEL_FREE if is_label_free else _usual_metrics(states, sort)
