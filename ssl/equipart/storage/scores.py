@@ -60,7 +60,7 @@ def stamp_source(source: str) -> str | None:
 
 def _list_files(folder: Path) -> Iterator[Path]:
     """In a fixed order, and without hidden files and our results, which may lie beside the data."""
-    seen = set()
+    seen: set[str] = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
         if real in seen or (PRIVATE_FOLDER in folders and seen):

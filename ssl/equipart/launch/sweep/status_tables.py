@@ -220,6 +220,8 @@ def _print_side_by_side(header: list[str], rows: list[list[str]], naming_columns
         else:
             tables.append(names + block)
     for table in tables:
+        if table is not tables[0]:
+            print()
         titles, *cells = map(list, zip(*table, strict=True))
         print_table(titles, cells, _COLOURS)
 

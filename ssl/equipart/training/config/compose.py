@@ -109,7 +109,7 @@ def stored_settings(
     stored, damage = stored_config(run_dir)
     if damage:
         warn(f"{damage}; the settings are taken from the checkpoint")
-    config = fill_missing_keys(stored) | {"run_dir": str(run_dir)}
+    config: Config = fill_missing_keys(stored) | {"run_dir": str(run_dir)}
     check_sections(config)
     config |= {"logger": {"_target_": None}, "augment": {"_target_": None}}
     if lookup(config, "optim._target_") is not None:
