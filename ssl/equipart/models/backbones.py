@@ -97,7 +97,7 @@ def _make_user_class(path: str, options: dict[str, Any]) -> Backbone:
 def _make_torchvision(name: str, options: dict[str, Any], pretrained: bool) -> Backbone:
     published = torchvision.models.get_model_weights(name).DEFAULT
     weights = published if pretrained else None
-    arguments = {key: value for key, value in options.items() if key not in ("small_stem", "in_chans")}
+    arguments = {key: value for key, value in options.items() if key not in ("small_stem", "stem_padding", "in_chans")}
     if name in INCEPTIONS and not pretrained:
         arguments.setdefault("init_weights", True)  # It is the default, but torchvision warns unless it is stated.
     model = torchvision.models.get_model(name, weights=weights, **arguments)
@@ -105,8 +105,10 @@ def _make_torchvision(name: str, options: dict[str, Any], pretrained: bool) -> B
     if options.get("small_stem"):
         if pretrained or not isinstance(model, torchvision.models.ResNet):
             raise ValueError("encoder.small_stem is for ResNets, and does not fit their published weights")
-        model.conv1 = nn.Conv2d(3, model.conv1.out_channels, 3, padding=1, bias=False)
+        model.conv1 = nn.Conv2d(3, model.conv1.out_channels, 3, padding=options.get("stem_padding", 1), bias=False)
         model.maxpool = nn.Identity()
+    elif "stem_padding" in options:
+        raise ValueError("encoder.stem_padding is for the small stem; add ++encoder.small_stem=true")
     if "in_chans" in options:
         set_input_channels(model, options["in_chans"], keep_filters=pretrained)
         if hasattr(model, "transform_input"):  # It is for RGB.

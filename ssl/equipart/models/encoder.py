@@ -15,6 +15,7 @@ from equipart.models.huggingface import Pooling, forward_keywords, mae_noise, po
 from equipart.models.joined import Joined, is_joined, joined_name
 from equipart.models.layers import block_depths, find_idle_layers, find_unused
 from equipart.models.saved_names import loadable_state, own_settings, to_saved_names
+from equipart.models.weight_file import WeightFile, describe_export
 from equipart.storage.files import atomic
 from equipart.storage.records import ENCODER_FILE, MODEL_FILE, SUMMARY_FILE
 from equipart.storage.tensor_file import is_others_file, load_tensors, save_tensors, under_prefix
@@ -225,7 +226,12 @@ class Encoder(nn.Module):
             return join_encoders([cls.restore(*part, folder=folder) for part in parts])
         check_stored_encoder(name, options, folder)
         backbone = make_backbone(name, options, pretrained=False).module
-        backbone.load_state_dict(loadable_state(backbone, weights))
+        try:
+            backbone.load_state_dict(loadable_state(backbone, weights))
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            raise InputError(f"the stored weights do not fit {name}: {' '.join(str(error).split())[:300]}") from error
         encoder = cls(backbone, name, options, Preprocessing(**description["preprocessing"]))
         encoder.origin = description.get("origin", encoder.origin)
         return encoder.eval()
@@ -326,12 +332,14 @@ def load_encoder(path: str | Path) -> Encoder:
     """Load a saved encoder.
 
     Args:
-        path: a file from `save_encoder`, or a run folder.
+        path: a file from `save_encoder`, or the folder of a run or an export.
 
     Returns:
         The encoder, in evaluation mode.
     """
     path = Path(path)
+    if is_export(path):
+        return _load_export(path if path.is_dir() else path.parent)
     file = path / ENCODER_FILE if path.is_dir() else path
     if is_others_file(file):
         raise not_an_encoder(file)
@@ -339,6 +347,21 @@ def load_encoder(path: str | Path) -> Encoder:
     # A lone file in the working folder, or above it, lies among the user's own modules.
     is_among_own_files = Path.cwd().is_relative_to(file.parent.resolve()) and not _is_in_run(file)
     return Encoder.restore(description, weights, folder=None if is_among_own_files else file.parent)
+
+
+def is_export(path: Path) -> bool:
+    """Whether it is the folder of an export, or the weights in one."""
+    return bool(describe_export(path.parent if path.name == MODEL_FILE else path))
+
+
+def _load_export(folder: Path) -> Encoder:
+    description = describe_export(folder)
+    name, options = description["architecture"]["name"], description["architecture"]["options"]
+    if is_joined(name):
+        return join_encoders([load_encoder(folder / str(number)) for number in range(len(options["widths"]))])
+    if (folder / "model.pt2").exists() and not options:  # A graph is code, and a class's options are not exported.
+        raise not_an_encoder(folder)
+    return Encoder.restore(description, WeightFile.read(folder).tensors, folder=folder)
 
 
 def not_an_encoder(path: Path) -> InputError:

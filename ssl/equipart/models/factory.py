@@ -1,18 +1,23 @@
 """Builds an encoder by name, with its weights and the preprocessing that they expect."""
 
+import importlib.util
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
+
+from equipart.common.console import say
 from equipart.common.validation import Positive
 from equipart.errors import InputError
-from equipart.models.backbones import INCEPTIONS, Backbone, make_backbone, upstream_options
+from equipart.models.backbones import Backbone, make_backbone, upstream_options
 from equipart.models.encoder import Encoder
 from equipart.models.joined import is_joined
 from equipart.models.layers import RGB_OR_GREY, reverse_colours
-from equipart.models.weights import WeightFile, describe_weights, find_network
+from equipart.models.weight_file import WeightFile, describe_weights, trace_origin
+from equipart.models.weights import FoundNetwork, find_network
 from equipart_data import Preprocessing
 
 _RESNETS = ("resnet", "resnext", "wide_resnet")
@@ -21,6 +26,22 @@ _IMAGENET_COLOURS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)
 _USUAL_PREPROCESSING = _IMAGENET_COLOURS | {"size": 224, "crop_fraction": 0.875}
 # DINO, MAE and MoCo train these with ImageNet's statistics. timm's default weights have 0.5.
 _SELF_SUPERVISED_VITS = re.compile(r"timm:vit_[a-z0-9]+_patch\d+_\d+")
+
+_SMALL_STEM_SIZE = 32
+# The architectures that their tensors' names and shapes give away.
+_KNOWN_RESNETS = (
+    *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
+    *("resnext50_32x4d", "resnext101_32x8d", "resnext101_64x4d", "wide_resnet50_2", "wide_resnet101_2"),
+)
+_RESNET_SHORTCUT = (512, 256, 1, 1)  # All of them have one of this shape.
+_KNOWN_VITS = {  # by width
+    192: ["vit_tiny_patch16_224"],
+    384: ["vit_small_patch16_224", "vit_small_patch14_reg4_dinov2"],
+    768: ["vit_base_patch16_224", "vit_base_patch14_reg4_dinov2"],
+    1024: ["vit_large_patch16_224", "vit_large_patch14_reg4_dinov2"],
+    1280: ["vit_huge_patch14_224"],
+    1536: ["vit_giant_patch14_dinov2", "vit_giant_patch14_reg4_dinov2"],
+}
 
 
 def build_encoder(
@@ -45,7 +66,8 @@ def build_encoder(
         channels: the images' number of bands. For any but 1 and 3, the first layer is made for them, and pretrained
             filters are spread over them.
         pretrained: download the published weights, unless `weights` is given.
-        weights: a file of weights, or the folder of a run or an export. Options that its shapes show are inferred.
+        weights: a file of weights, or the folder of a run or an export. Options that its shapes show are inferred,
+            and what was loaded and left over is printed.
         weights_prefix: of several networks in `weights`, the one whose keys start so, such as `student.backbone`.
             By default it is the teacher, or else the query encoder.
         small_stem: give a ResNet a 3 x 3 first layer without pooling. By default it gets one if it is untrained and
@@ -75,17 +97,17 @@ def build_encoder(
         expected |= _IMAGENET_COLOURS
     origin = f"published for {name}" if pretrained else "random"
     if file is not None:
-        network = find_network(file, backbone.module, weights_prefix)
-        inferred = {key: value for key, value in network.other_options().items() if key not in options}
-        if inferred:
-            backbone = _make_without_defaults(name, options | inferred, pretrained=False)
-            network = find_network(file, backbone.module, weights_prefix)
+        backbone, network, inferred = _fit_backbone(name, options, backbone, file, weights_prefix)
+        if network.problems:
+            raise _misfit(name, network)
         network.load()
         expected["size"] = inferred.get("img_size") or inferred.get("image_size") or expected["size"]
+        expected |= {"size": _SMALL_STEM_SIZE} if backbone.options.get("small_stem") else {}
         expected |= network.normalisation() | stored.get("preprocessing", {})
         if network.is_for_grey:  # Each channel goes through the same filters, so each must be normalised alike.
             expected |= {key: (round(fmean(expected[key]), 6),) * 3 for key in ("mean", "std")}
-        origin = f"{network.role} in {file.label}" + "".join(f", {key}={value}" for key, value in inferred.items())
+        origin = trace_origin(file.path, stored, network.role)
+        origin += "".join(f", {key}={value}" for key, value in inferred.items())
     if backbone.is_bgr and has_weights and not stored:
         reverse_colours(backbone.module)
     has_other_bands = channels not in RGB_OR_GREY and len(expected["mean"]) != channels
@@ -102,7 +124,74 @@ def build_encoder(
     is_given = pixel_mean is not None or pixel_std is not None
     encoder.has_own_normalisation = is_given or (has_weights and not has_other_bands)
     encoder.origin = origin
+    if file is not None:
+        say("\n".join(network.report() + ([] if stored else _list_choices(encoder, inferred))))
     return encoder
+
+
+def _fit_backbone(
+    name: str, options: dict[str, Any], backbone: Backbone, file: WeightFile, prefix: str | None
+) -> tuple[Backbone, FoundNetwork, dict[str, Any]]:
+    """`backbone`, made again if `file` shows other options; the file's tensors for it; and those options."""
+    network = find_network(file, backbone.module, prefix, convert=False)  # A converter would resample the evidence.
+    inferred = {key: value for key, value in network.other_options().items() if key not in options}
+    if inferred:
+        backbone = _make_without_defaults(name, options | inferred, pretrained=False)
+    if inferred or network.problems:
+        network = find_network(file, backbone.module, prefix, convert=True)
+    return backbone, network, inferred
+
+
+def identify_weights(file: WeightFile) -> str | None:
+    """The encoder's name for a bare state dict, if just one architecture fits, with a usual normalisation."""
+    networks = _find_known(file)
+    if len(networks) != 1:
+        return None
+    ((name, network),) = networks.items()
+    return None if network.has_classifier else name  # With labels, ViTs are trained on either of two normalisations.
+
+
+def _find_known(file: WeightFile) -> dict[str, FoundNetwork]:
+    shapes = {tuple(tensor.shape) for tensor in file.tensors.values()}
+    names = list(_KNOWN_RESNETS) if _RESNET_SHORTCUT in shapes else []
+    if importlib.util.find_spec("timm"):
+        names += [f"timm:{name}" for width, vits in _KNOWN_VITS.items() if (1, 1, width) in shapes for name in vits]
+    networks = {}
+    for name in names:
+        with torch.device("meta"):
+            backbone = make_backbone(name, {}, pretrained=False)
+            if options := find_network(file, backbone.module, convert=False).other_options():
+                backbone = make_backbone(name, options, pretrained=False)
+        networks[name] = find_network(file, backbone.module, convert=True)
+    return {name: network for name, network in networks.items() if not network.problems}
+
+
+def _misfit(name: str, network: FoundNetwork) -> InputError:
+    file = network.file
+    if any("flat_param" in each for each in file.tensors):
+        return InputError(f"{file.path} holds one rank's flattened shards; give the whole state dict that FSDP gathers")
+    advice = ""
+    if settings := " ".join(f"++encoder.{key}={value}" for key, value in network.other_options().items()):
+        advice = f"; it needs {settings}"
+    elif fitting := [file.description["architecture"]["name"]] if file.description else list(_find_known(file)):
+        advice = f"; it holds {' and '.join(fitting)}" if fitting != [name] else ""
+    return InputError(
+        f"{file.path} is for another architecture than {name}: {network.problems[0]} "
+        f"({len(network.problems)} tensors do not fit){advice}"
+    )
+
+
+def _list_choices(encoder: Encoder, inferred: dict[str, Any]) -> list[str]:
+    """Lines on what the file's shapes showed, and on what no state dict can show."""
+    chosen = {"pixel_mean": list(encoder.preprocessing.mean), "pixel_std": list(encoder.preprocessing.std)}
+    settings = [f"{key}={value}".replace(" ", "") for key, value in chosen.items()]
+    heads = next((layer.num_heads for layer in encoder.modules() if hasattr(layer, "num_heads")), None)
+    if encoder.name.startswith("timm:vit_") and "num_heads" not in inferred:
+        settings.append(f"num_heads={heads}" + " (MoCo v3's ViT-S has 12)" * (heads == 6))
+    if encoder.options.get("small_stem") and "stem_padding" not in encoder.options:
+        settings.append("stem_padding=1 (solo-learn's is 2)")
+    lines = [f"  inferred:  {' '.join(f'{key}={value}' for key, value in inferred.items())}"] if inferred else []
+    return [*lines, f"  as {encoder.name}, with what no tensor shows: {' '.join(settings)}"]
 
 
 def feature_options(name: str, description: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,7 +204,7 @@ def feature_options(name: str, description: Mapping[str, Any]) -> dict[str, Any]
         return {"pooling": options.get("pooling", "tokens")}
     if name.startswith("timm:"):
         return {key: options.get(key) for key in ("num_heads", "global_pool", "act_layer")}
-    return {key: options[key] for key in ("transform_input",) if name in INCEPTIONS and key in options}
+    return {key: options[key] for key in ("transform_input", "stem_padding") if key in options}
 
 
 def trained_size(weights: str | Path | None) -> int | None:

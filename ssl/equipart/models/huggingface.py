@@ -50,6 +50,8 @@ def make_transformers(
                 name, config=config, output_loading_info=True, **code
             )
         _check_loaded(model, sorted(report["missing_keys"]), name)
+        if not options:  # With options, the user may have left out layers on purpose.
+            _check_nothing_dropped(model, sorted(report["unexpected_keys"]))
     else:
         model = transformers.AutoModel.from_config(config, **code)
 
@@ -90,6 +92,14 @@ def _check_loaded(model: nn.Module, missing: list[str], name: str) -> None:
     for each in missing:
         if state[each].is_floating_point():
             state[each].zero_()  # Otherwise no two builds would be the same encoder.
+
+
+def _check_nothing_dropped(model: Any, unexpected: list[str]) -> None:
+    """It also drops the tensors that its config has no place for, such as further blocks. Heads lie outside."""
+    parts = tuple(f"{name}." for name, _ in model.named_children())
+    inner = [name for name in unexpected if name.removeprefix(f"{model.base_model_prefix}.").startswith(parts)]
+    if learned := [name for name in inner if name.endswith(("weight", "register_tokens"))]:
+        raise ValueError(f"its config.json has no place for {learned[0]}, so it describes another network")
 
 
 def _read_processor(processor: Any, channels: int) -> tuple[dict[str, Any], bool]:

@@ -156,15 +156,15 @@ def _convert_tensors_or_counts(like: State, state: State, convert: Callable[[Sta
 
 def _respell(state: State, saved: State) -> dict[str, Tensor]:
     """`state`, with the names of `saved` for those that are only spelt otherwise."""
-    wanted = {_unify_name(name): name for name in saved if name not in state}
-    respelt = {name if name in saved else wanted.get(_unify_name(name), name): each for name, each in state.items()}
+    wanted = {unify_name(name): name for name in saved if name not in state}
+    respelt = {name if name in saved else wanted.get(unify_name(name), name): each for name, each in state.items()}
     for name in [name for name in respelt if ".weights_in." in name]:  # DINOv2's SwiGLU, which version 5 splits
         if (half := respelt.pop(name.replace("weights_in", "up_proj"), None)) is not None and half.ndim:
             respelt[name] = torch.cat([respelt[name], half])
     return respelt
 
 
-def _unify_name(name: str) -> str:
+def unify_name(name: str) -> str:
     for pattern, replacement in _SPELLINGS.items():
         name = re.sub(pattern, replacement, name)
     return name

@@ -81,6 +81,10 @@ def stored_kind(path: Path) -> str | None:
     return (_read_metadata(path) or {}).get("kind")
 
 
+def is_safetensors(path: Path) -> bool:
+    return _read_metadata(path) is not None
+
+
 def is_others_file(path: Path) -> bool:
     """Whether it exists, and is neither from `save_tensors` nor what is left of such a file."""
     metadata = _read_metadata(path)

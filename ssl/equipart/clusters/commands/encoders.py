@@ -16,11 +16,13 @@ from equipart.common.console import say
 from equipart.distributed import on_rank0
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder
-from equipart.models.encoder import join_encoders
+from equipart.models.encoder import is_export, join_encoders, not_an_encoder
+from equipart.models.factory import identify_weights
 from equipart.models.joined import Joined, is_joined, joined_name
-from equipart.storage.records import MODEL_FILE, read_summary
+from equipart.models.weight_file import WeightFile, describe_export, find_file, hub_name, trace_origin
+from equipart.storage.records import CONFIG_FILE, MODEL_FILE, read_summary
 from equipart.storage.result_folder import ResultFolder
-from equipart.storage.tensor_file import load_tensors
+from equipart.storage.tensor_file import is_others_file, load_tensors
 from equipart_data import Images
 from equipart_data.decoding.decoder import Decoder
 from equipart_data.decoding.levels import mark_as_earlier
@@ -37,9 +39,22 @@ class NamedEncoder:
 
     spec: str
     size: int | None
-    stored: ClusterModel | None  # None for a published encoder, which is built only once it is needed
+    stored: ClusterModel | None  # None for published or others' weights, which are built only once they are needed
     pooling: str = "pooler"  # for a published one of transformers
     earlier: dict[str, Any] = field(default_factory=dict)  # its preprocessing in the output folder
+    weights: Path | None = None  # a state dict for the architecture `spec`, in place of its published weights
+
+    @classmethod
+    def of(cls, spec: str) -> "NamedEncoder":
+        stored = _load_stored_model(spec)
+        path = Path(spec).expanduser()
+        if stored is not None or spec.startswith(_HUB_PREFIXES) or not path.exists():
+            return cls(spec, None, stored)
+        if name := hub_name(path):
+            return cls(name, None, None)
+        if name := identify_weights(WeightFile.read(path)):
+            return cls(name, None, None, weights=path)
+        raise not_an_encoder(path)
 
     @property
     def name(self) -> str:
@@ -74,7 +89,7 @@ class NamedEncoder:
         return encoder
 
     def _build_published(self, images: Images, fresh: bool, measured: BandStatistics | None = None) -> Encoder:
-        encoder = _load_published(self.spec, self.size, images.channels, self.pooling)
+        encoder = _load_published(self.spec, self.size, images.channels, self.pooling, self.weights)
         if not fresh and self.earlier.get("size") == encoder.preprocessing.size:  # Its embeddings need their crop.
             encoder.preprocessing = replace(encoder.preprocessing, crop_fraction=self.earlier.get("crop_fraction"))
         normalise_from_data(encoder, images, earlier=None if fresh else self.earlier, measured=measured)
@@ -90,8 +105,8 @@ class EncoderChoice:
     @classmethod
     def of(cls, spec: str, size: int | None = None, pooling: str = "pooler") -> "EncoderChoice":
         """The choice where there is no output folder to take settings from."""
-        stored = _load_stored_model(spec)
-        return cls([NamedEncoder(spec, size, stored, pooling)], reading_for_model(stored.reading) if stored else {})
+        encoder = replace(NamedEncoder.of(spec), size=size, pooling=pooling)
+        return cls([encoder], reading_for_model(encoder.stored.reading) if encoder.stored else {})
 
     @classmethod
     def resolve(cls, options: ClusterOptions) -> "EncoderChoice":
@@ -157,9 +172,10 @@ def _choose_encoders(options: ClusterOptions, earlier: _EarlierSettings) -> list
         raise InputError(f"give --size once, or once for each of the {len(specs)} --encoder; not {len(sizes)} times")
     encoders = []
     for position, spec in enumerate(specs):
-        pooling, preprocessing = earlier.of_encoder(position, spec)
+        encoder = NamedEncoder.of(spec)
+        pooling, preprocessing = earlier.of_encoder(position, encoder.spec)
         size = sizes[position % len(sizes)] if sizes else preprocessing.get("size")
-        encoders.append(NamedEncoder(spec, size, _load_stored_model(spec), pooling, preprocessing))
+        encoders.append(replace(encoder, size=size, pooling=pooling, earlier=preprocessing))
     return encoders
 
 
@@ -186,15 +202,15 @@ def _choose_reading(options: ClusterOptions, earlier: _EarlierSettings, encoders
     return reading
 
 
-def _load_published(name: str, size: int | None, channels: int, pooling: str) -> Encoder:
+def _load_published(name: str, size: int | None, channels: int, pooling: str, weights: Path | None = None) -> Encoder:
     options: dict[str, Any] = {"pooling": pooling} if name.startswith("hf:") else {}
-    return build_encoder(name, size=size, channels=channels, pretrained=True, **options)
+    return build_encoder(name, size=size, channels=channels, pretrained=True, weights=weights, **options)
 
 
 def _has_published_weights(encoder: Encoder) -> bool:
     """The name does not tell, since a run may have trained a network of that name."""
     is_named = encoder.name.startswith(_HUB_PREFIXES) or encoder.name in torchvision.models.list_models()
-    if not is_named or encoder.origin == "random":
+    if not is_named or encoder.origin.endswith("random"):
         return False
     expected = encoder.preprocessing
     try:
@@ -208,17 +224,25 @@ def _has_published_weights(encoder: Encoder) -> bool:
 
 
 def _load_stored_model(spec: str) -> ClusterModel | None:
-    """The model in a folder or an encoder.safetensors, or None for the name of a published encoder."""
+    """The model that equipart stored or exported at `spec`. None for a published encoder, or for others' weights."""
     if spec.startswith(_HUB_PREFIXES):
         return None
     path = Path(spec).expanduser()
-    if path.is_file():
-        return unfitted_model(load_encoder(path), None)
     if not path.exists() and spec in torchvision.models.list_models():
         return None
     if not path.exists():
         raise InputError(f"the encoder {spec} is not a folder that exists, timm:NAME, hf:NAME or a torchvision model")
-    model = ClusterModel.load(path)
+    is_exported = is_export(path)
+    if not is_exported and is_others_file(find_file(path)):
+        return None
+    model = unfitted_model(load_encoder(path), None) if path.is_file() or is_exported else ClusterModel.load(path)
     if model.encoder is None:
         raise InputError(f"{path} was made from embeddings, and has no encoder")
+    if is_exported:
+        model.reading = describe_export(path if path.is_dir() else path.parent)["reading"]
+    if path.is_file() or is_exported or (path / CONFIG_FILE).exists():  # Its origin is from before it was trained.
+        parts = model.encoder.backbone.encoders if isinstance(model.encoder.backbone, Joined) else [model.encoder]
+        for part in parts:
+            part.origin = trace_origin(path if path.is_file() else path / MODEL_FILE, part.describe())
+        model.encoder = join_encoders(parts)
     return model

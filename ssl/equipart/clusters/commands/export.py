@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from equipart.clusters.commands.options import check_choice
+from equipart.clusters.export.card import describe_training
 from equipart.clusters.export.links import plan_links, write_links
 from equipart.clusters.export.networks import write_encoder, write_onnx
 from equipart.clusters.folder.tables import read_names
@@ -58,4 +59,4 @@ def _prepare(folder: Path, format: FormatName, out: Path, root: str | Path | Non
         raise InputError(f"{folder} was made from embeddings, and has no encoder to export")
     if format == "onnx":
         return partial(write_onnx, model, model.encoder, read_names(folder, len(model.centroids)))
-    return partial(write_encoder, model.encoder, model.reading)
+    return partial(write_encoder, model.encoder, model.reading, training=describe_training(folder))

@@ -4,11 +4,10 @@ import importlib.util
 import io
 import json
 import logging
-import re
 import shutil
 import warnings
 from dataclasses import asdict
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from PIL import Image
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from equipart.clusters.export.card import write_card
 from equipart.clusters.folder.tables import Names
 from equipart.clusters.model import ClusterModel
 from equipart.common.console import say
@@ -23,34 +23,39 @@ from equipart.errors import InputError
 from equipart.models import Encoder
 from equipart.models.backbones import TIMM_ANY_SIZE
 from equipart.models.joined import Joined, joined_name
+from equipart.models.weight_file import EXPORT_DESCRIPTION, public_name, public_origin
 from equipart.storage.files import share_like_folder, write_json
 
 FORMAT_VERSION = 1  # of encoder.json and of the ONNX metadata
-_HUB_NAME = re.compile(r"\w[\w.@-]*(/\w[\w.@-]*)?")
 _TIMM_LOCATIONS = ("checkpoint_path", "cache_dir", "file", "url")  # options that say where the first weights lay
 _TIMM_CREDITS = ("tag", "license", "origin_url", "paper_name", "paper_ids", "notes")
 
 
-def write_encoder(encoder: Encoder, reading: dict[str, Any], folder: Path) -> None:
-    """Each of several joined encoders is exported into a subfolder, named by its number."""
+def write_encoder(encoder: Encoder, reading: dict[str, Any], folder: Path, training: str | None = None) -> None:
+    """Each of several joined encoders is exported into a subfolder, named by its number.
+
+    `training` says what a run did to the encoder, or to the last of several.
+    """
     if isinstance(encoder.backbone, Joined):
         names = []
         for number, part in enumerate(encoder.backbone.parts):
             assert isinstance(part, Encoder)
             (folder / str(number)).mkdir()
-            write_encoder(part, reading, folder / str(number))
-            names.append(_public_name(part))
+            is_last = number == len(encoder.backbone.parts) - 1
+            write_encoder(part, reading, folder / str(number), training if is_last else None)
+            names.append(public_name(part.name))
         description = {"library": "joined", "name": joined_name(names), "options": {"widths": encoder.backbone.widths}}
     else:
         description = _write_network(encoder, folder)
     description |= {"preprocessing": asdict(encoder.preprocessing), "reading": reading}
-    write_json(folder / "encoder.json", {"version": FORMAT_VERSION, **description})
+    write_json(folder / EXPORT_DESCRIPTION, {"version": FORMAT_VERSION, **description})
     shutil.copyfile(Path(__file__).with_name("standalone.py"), folder / "load.py")
+    write_card(encoder, description, training, folder)
 
 
 def _write_network(encoder: Encoder, folder: Path) -> dict[str, Any]:
     """Return what `load.py` needs to know of it."""
-    prefix, _, name = _public_name(encoder).partition(":") if ":" in encoder.name else ("", "", encoder.name)
+    prefix, _, name = public_name(encoder.name).partition(":") if ":" in encoder.name else ("", "", encoder.name)
     if prefix == "hf":
         library = "transformers"
         options = _write_for_transformers(encoder, folder)
@@ -60,7 +65,7 @@ def _write_network(encoder: Encoder, folder: Path) -> dict[str, Any]:
         options = _write_for_timm(encoder, folder)
     elif prefix or name == "tiny":  # No library has these, so the graph travels with the weights.
         library = "torch"
-        options = {}
+        options = {} if prefix else encoder.options  # A user's own may hold anything.
         _write_graph(encoder, folder)
     else:
         library = "torchvision"
@@ -73,24 +78,15 @@ def _write_network(encoder: Encoder, folder: Path) -> dict[str, Any]:
         weights_file.write_bytes(save(weights))
     for path in folder.glob("*.safetensors"):
         share_like_folder(path)
-    return {"library": library, "name": name, "options": options, "initial_weights": _public_origin(encoder)}
-
-
-def _public_name(encoder: Encoder) -> str:
-    """An export is made to be handed on, so of a model's local folder it gives only the last part."""
-    library, colon, location = encoder.name.rpartition(":")
-    return library + colon + (location if _HUB_NAME.fullmatch(location) else PurePath(location).name)
-
-
-def _public_origin(encoder: Encoder) -> str:
-    return encoder.origin.replace(encoder.name, _public_name(encoder))
+    return {"library": library, "name": name, "options": options, "initial_weights": public_origin(encoder.describe())}
 
 
 def _announce_changed_layers(name: str, options: dict[str, Any]) -> None:
     """torchvision's constructors have no argument for these changes."""
     channels = options.get("in_chans", 3)
     if options.get("small_stem"):
-        change = f"set conv1 = nn.Conv2d({channels}, 64, 3, padding=1, bias=False) and maxpool = nn.Identity()"
+        padding = options.get("stem_padding", 1)
+        change = f"set conv1 = nn.Conv2d({channels}, 64, 3, padding={padding}, bias=False) and maxpool = nn.Identity()"
         say(f"this {name} has the small stem. To load its weights in torchvision, {change}, as load.py does")
     elif "in_chans" in options:
         change = f"give the first convolution {channels} input channels"
@@ -178,7 +174,7 @@ def _write_for_timm(encoder: Encoder, folder: Path) -> dict[str, Any]:
         if not key.startswith("test_") and (is_credited or key not in _TIMM_CREDITS)
     }
     backbone.pretrained_cfg = config | {
-        "description": f"Exported by equipart. Initial weights: {_public_origin(encoder)}.",
+        "description": f"Exported by equipart. Initial weights: {public_origin(encoder.describe())}.",
         "mean": preprocessing.mean,
         "std": preprocessing.std,
         "interpolation": preprocessing.interpolation,

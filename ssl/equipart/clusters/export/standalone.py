@@ -108,6 +108,7 @@ def _network(folder: Path, description: dict[str, Any]) -> nn.Module:
         model = timm.create_model(name, num_classes=0, **options)
     else:
         small_stem = options.pop("small_stem", False)
+        padding = options.pop("stem_padding", 1)
         channels = options.pop("in_chans", None)
         if name in ("googlenet", "inception_v3"):
             options |= {"aux_logits": False, "init_weights": False}
@@ -115,7 +116,7 @@ def _network(folder: Path, description: dict[str, Any]) -> nn.Module:
         classifier = [path for path, layer in model.named_modules() if isinstance(layer, nn.Linear)][-1]
         model.set_submodule(classifier, nn.Identity())
         if small_stem:
-            model.conv1 = nn.Conv2d(3, model.conv1.out_channels, 3, padding=1, bias=False)
+            model.conv1 = nn.Conv2d(3, model.conv1.out_channels, 3, padding=padding, bias=False)
             model.maxpool = nn.Identity()
         if channels:
             first = next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
