@@ -1,7 +1,9 @@
 """Others' weights give the network that they were trained as, or one line that says what to type."""
 
 import json
+import os
 import re
+import runpy
 import shutil
 from pathlib import Path
 
@@ -9,12 +11,15 @@ import numpy as np
 import pytest
 import timm
 import torch
+import torchvision
 import transformers
 from omegaconf import OmegaConf
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 from commands import equipart
+from equipart.clusters import cluster, export
+from equipart.clusters.commands.encoders import NamedEncoder
 from equipart.clusters.export.networks import write_encoder
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder, save_encoder
@@ -161,29 +166,209 @@ def test_any_plain_vit_without_its_classifier_takes_imagenets_statistics(tmp_pat
     assert encoder.preprocessing.mean == IMAGENET_MEAN
 
 
-class Touches:
-    def __init__(self, path):
-        self.path = path
+class Calls:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
 
     def __reduce__(self):
-        return Path.touch, (self.path,)
+        return self.call
+
+
+class Settings(dict):
+    """As Lightning keeps its hyper-parameters."""
 
 
 @pytest.mark.parametrize("is_zipped", [True, False])
-def test_numbers_beside_the_weights_load_and_other_objects_are_named(tmp_path, is_zipped):
+def test_objects_beside_the_weights_are_named_and_never_run(tmp_path, capsys, is_zipped):
     network = tiny()
 
     def load(**others):
-        content = {"model": network.state_dict(), **others}
+        content = Settings(model=network.state_dict(), **others)
         torch.save(content, tmp_path / "weights.pth", _use_new_zipfile_serialization=is_zipped)
         return build_encoder("tiny", size=32, weights=tmp_path / "weights.pth", **TINY)
 
     assert_same_features(load(lr=np.float64(0.1), best=np.float32(1), epoch=np.int64(2), losses=np.ones(3)), network)
-    with pytest.raises(InputError, match=r"holds a omegaconf\.\S*DictConfig.*weights_only=False"):
-        load(config=OmegaConf.create({"lr": 0.1}))
+    assert_same_features(load(config=OmegaConf.create({"lr": [0.1]}), folder=tmp_path), network)
+    assert re.search(r"not read.*omegaconf\.\S*DictConfig", capsys.readouterr().out)
+    ran = tmp_path / "ran"
+    assert_same_features(load(a=Calls(exec, f"open({str(ran)!r}, 'w')")), network)
+    assert "builtins.exec" in capsys.readouterr().out
+    with pytest.raises(InputError, match=r"holds \w+\.mkdir.*would run code.*weights_only=False"):
+        load(other=Calls(os.mkdir, str(ran)))
     with pytest.raises(InputError, match="would run code"):
-        load(other=Touches(tmp_path / "ran"))
-    assert not (tmp_path / "ran").exists()
+        load(other=Calls(Path.touch, ran))
+    assert not ran.exists()
+
+
+def test_a_module_that_was_pickled_whole_gives_its_state_dict(tmp_path):
+    network = tiny()
+    network.register_buffer("scratch", torch.ones(3), persistent=False)
+    assert_same_features(from_file(nn.ModuleDict({"trunk": network}), tmp_path, "tiny", **TINY), network)
+
+
+def test_a_file_without_usable_weights_is_told_for_what_it_is(tmp_path):
+    (tmp_path / "pointer.pth").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(InputError, match="Git LFS"):
+        build_encoder("tiny", weights=tmp_path / "pointer.pth")
+    with pytest.raises(InputError, match="flattened shards"):
+        from_file({"model": {"student.backbone._flat_param": torch.ones(9)}}, tmp_path, "tiny")
+    with pytest.raises(InputError, match=r"holds torch\.int8"):
+        from_file({name: each.to(torch.int8) for name, each in tiny().state_dict().items()}, tmp_path, "tiny", **TINY)
+
+
+def perturbed(network):
+    """No two tensors of a shape are alike, as new norms and biases are."""
+    for tensor in network.state_dict().values():
+        tensor += 0.2 * torch.rand_like(tensor) if tensor.is_floating_point() else 0
+    return network.eval()
+
+
+def respell(state, spellings):
+    for pattern, replacement in spellings.items():
+        state = {re.sub(pattern, replacement, name): tensor for name, tensor in state.items()}
+    return dict(sorted(state.items()))  # as in safetensors, where block 10 comes before block 2
+
+
+DEEP_VIT = {"depth": 11, "embed_dim": 8, "num_heads": 2, "mlp_ratio": 1, "img_size": 32}  # All matrices are square.
+HF_VIT = {"num_hidden_layers": 11, "hidden_size": 8, "num_attention_heads": 2, "image_size": 32, "layer_norm_eps": 1e-6}
+
+
+@pytest.mark.parametrize("library", ["torchvision", "transformers", "mmpretrain", "fsdp"])
+def test_a_vit_from_another_library_is_the_same_network_in_timm(tmp_path, library):
+    if library == "torchvision":
+        network = perturbed(torchvision.models.VisionTransformer(32, 16, 11, 2, 8, 8))
+        state = respell(network.state_dict(), {})
+        network.heads = nn.Identity()
+    elif library == "transformers":
+        config = HF_VIT | {"model_type": "vit", "intermediate_size": 8}
+        network = perturbed(build_encoder("hf:any", size=32, config=config))
+        state = respell(network.saved_weights(), {"^": "vit."})
+    else:
+        network = perturbed(vit(**DEEP_VIT))
+        mm = {"^blocks": "layers", "^norm": "ln1", "norm": "ln", "mlp.fc1": "ffn.layers.0.0", "mlp.fc2": "ffn.layers.1"}
+        fsdp = {r"blocks\.(\d+)": lambda match: f"blocks.{int(match[1]) // 4}._fsdp_wrapped_module.{match[1]}"}
+        spellings = mm | {"embed.proj": "embed.projection"} if library == "mmpretrain" else fsdp
+        state = respell(network.state_dict(), spellings | {"^": "backbone."})
+    assert_same_features(from_file(state, tmp_path, "timm:vit_small_patch16_224", **DEEP_VIT), network)
+    del state[next(name for name in state if re.search(r"[._]5\..*bias", name))]
+    with pytest.raises(InputError, match="is missing"):
+        from_file(state, tmp_path, "timm:vit_small_patch16_224", **DEEP_VIT)
+
+
+def test_a_teacher_from_dinov2s_code_loads_into_transformers_and_into_a_plain_vit(tmp_path, capsys):
+    network = perturbed(vit(init_values=1.0, patch_size=16, **DEEP_VIT))
+    state = respell(network.state_dict(), {r"blocks\.(\d+)": r"blocks.0.\1", "^": "backbone."})
+    state |= {"backbone.mask_token": torch.ones(1, 8), "dino_head.mlp.0.weight": torch.ones(4, 8)}
+    content = {"student": {name: each * 2 for name, each in state.items()}, "teacher": state}
+    config = HF_VIT | {"model_type": "dinov2", "mlp_ratio": 1, "patch_size": 16}
+    assert_same_features(from_file(content, tmp_path, "hf:any", config=config), network)
+    said = capsys.readouterr().out
+    assert f"the teacher in {tmp_path}/weights.pth: {len(state) - 1} tensors under teacher.backbone\n" in said
+    assert f"left over: student.* ({len(state)}), teacher.dino_head.* (1)\n" in said
+    assert_same_features(from_file(content, tmp_path, "timm:vit_small_patch16_224", **DEEP_VIT), network)
+    assert re.search(r"inferred: +init_values.*\n.*num_heads=2", capsys.readouterr().out)
+
+
+def test_a_vit_that_mae_fine_tuned_pools_its_patches(tmp_path):
+    network = perturbed(timm.create_model("vit_small_patch16_224", global_pool="avg", **SMALL_VIT, img_size=32))
+    encoder = from_file({"model": network.state_dict()}, tmp_path, "timm:vit_small_patch16_224", **SMALL_VIT)
+    network.reset_classifier(0)
+    assert_same_features(encoder, network)
+    assert encoder.preprocessing.mean == IMAGENET_MEAN
+
+
+@pytest.mark.parametrize("prefix", ["module.visual.", "image_tower."])
+def test_the_image_half_of_open_clip_loads_through_timms_converter(tmp_path, capsys, prefix):
+    network = perturbed(vit("vit_base_patch32_clip_224", img_size=32))
+    spellings = {"^blocks": "transformer.resblocks", "norm_pre": "ln_pre", "^norm": "ln_post", "norm": "ln_"}
+    spellings |= {"patch_embed.proj": "conv1", r"qkv\.": "in_proj_", "attn.proj": "attn.out_proj"}
+    state = respell(network.state_dict(), spellings | {"fc1": "c_fc", "fc2": "c_proj"})
+    state |= {"class_embedding": state.pop("cls_token")[0, 0], "positional_embedding": state.pop("pos_embed")[0]}
+    content = with_prefix(prefix, state | {"proj": torch.ones(12, 4)}) | {"logit_scale": torch.ones(())}
+    encoder = from_file(content, tmp_path, "timm:vit_base_patch32_clip_224", img_size=32, **SMALL_VIT)
+    assert_same_features(encoder, network)
+    assert f"left over: {prefix}proj, logit_scale\n" in capsys.readouterr().out
+
+
+def test_a_head_of_any_name_is_left_over_and_a_further_layer_is_refused(tmp_path, resnet):
+    head = with_prefix("expander.", nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).state_dict())
+    assert_same_features(from_file(resnet.state_dict() | head, tmp_path, "resnet18"), resnet)
+    layers = {"layer5.": nn.Conv2d(4, 4, 1), "layer4.1.": nn.Linear(4, 4), "last_norm.": nn.BatchNorm2d(4)}
+    for prefix, layer in layers.items():
+        with pytest.raises(InputError, match=f"{prefix}weight has no place"):
+            from_file(resnet.state_dict() | with_prefix(prefix, layer.state_dict()), tmp_path, "resnet18")
+
+
+def test_a_student_is_taken_if_its_teacher_is_another_network(tmp_path):
+    student, teacher = tiny(), build_encoder("tiny", **TINY | {"widths": [8, 8]}).backbone
+    encoder = from_file({"teacher": teacher.state_dict(), "student": student.state_dict()}, tmp_path, "tiny", **TINY)
+    assert_same_features(encoder, student)
+    assert encoder.origin == "the student in weights.pth"
+
+
+def test_the_padding_of_a_small_stem_is_said_and_stays_with_the_weights(tmp_path, resnet, capsys):
+    resnet.conv1, resnet.maxpool = nn.Conv2d(3, 4, 3, padding=2, bias=False), nn.Identity()
+    from_file(resnet.state_dict(), tmp_path, "resnet18")
+    assert "stem_padding=1" in capsys.readouterr().out
+    write_encoder(from_file(resnet.state_dict(), tmp_path, "resnet18", stem_padding=2), {}, tmp_path)
+    exported = runpy.run_path(tmp_path / "load.py")["load"]()[0]
+    for again in (exported, load_encoder(tmp_path), build_encoder("resnet18", weights=tmp_path)):
+        assert_same_features(again, resnet)
+
+
+@pytest.mark.slow
+def test_cluster_takes_a_state_dict_whose_architecture_is_sure_and_its_export_tells_the_origin(tmp_path):
+    network = torchvision.models.resnet18()
+    network.conv1, network.maxpool, network.fc = (
+        nn.Conv2d(3, 64, 3, padding=1, bias=False),
+        nn.Identity(),
+        nn.Identity(),
+    )
+    file = tmp_path / "<b>`my\n.ckpt"
+    torch.save({"state_dict": with_prefix("backbone.", nn.Sequential(*network.children()).state_dict())}, file)
+    cluster(write_patterns(tmp_path, 8) / "train.npz", 2, tmp_path / "out", encoder=file, size=16, precision="fp32")
+    exported = export(tmp_path / "out")
+    assert_same_features(NamedEncoder.of(str(exported)).stored.encoder, network, 16)
+    card = (exported / "README.md").read_text()
+    assert "- Initial weights: `the network in <b>?my?.ckpt, small_stem=True`\n" in card
+    assert "trained" not in card
+    with pytest.raises(InputError, match=r"another architecture than tiny.*it holds resnet18"):
+        build_encoder("tiny", weights=file)
+
+
+@pytest.mark.slow
+def test_a_runs_card_has_its_training_and_whatever_starts_from_it_its_first_weights(tmp_path):
+    name = publish_dinov2(tmp_path / "hub")
+    (tmp_path / "first").mkdir()
+    save_encoder(build_encoder(name, pretrained=True), tmp_path / "first/encoder.safetensors")
+    began = "the network in first/encoder.safetensors, which began as: published for hf:hub"
+    assert build_encoder(name, weights=tmp_path / "first").origin == began
+    assert NamedEncoder.of(str(tmp_path / "first/encoder.safetensors")).stored.encoder.origin == began
+
+    small_run(write_patterns(tmp_path, 16), tmp_path / "run", "train.max_steps=1")
+    exported = export(tmp_path / "run")
+    assert "- Initial weights: `random`\n- Then trained: 1 step(s) of `SwAV`" in (exported / "README.md").read_text()
+    run, again = (NamedEncoder.of(str(each)).stored.encoder for each in (tmp_path / "run", exported))
+    assert run.origin == "the network in run/model.safetensors, which began as: random"
+    torch.testing.assert_close(again.identity()[1], run.identity()[1])
+
+
+def test_a_hubs_folder_is_named_by_its_config_and_read_from_shards_with_its_normalisation(tmp_path):
+    name = publish_dinov2(tmp_path)
+    assert NamedEncoder.of(str(tmp_path)).spec == name
+    expected = build_encoder(name, pretrained=True)
+    expected.backbone.save_pretrained(tmp_path / "shards", max_shard_size="20KB")
+    shutil.copy(tmp_path / "preprocessor_config.json", tmp_path / "shards")
+    sizes = {"embed_dim": 16, "depth": 3, "num_heads": 2}
+    encoder = build_encoder("timm:vit_small_patch16_224", weights=tmp_path / "shards", **sizes)
+    assert_same_features(encoder, expected, 16)
+    assert encoder.preprocessing.mean == expected.preprocessing.mean != IMAGENET_MEAN
+
+    config = json.loads((tmp_path / "config.json").read_text())
+    shallower = {key: value for key, value in config.items() if not key.startswith(("out_", "stage_"))}
+    (tmp_path / "config.json").write_text(json.dumps(shallower | {"num_hidden_layers": 2}))
+    with pytest.raises(InputError, match="describes another network"):
+        build_encoder(name, pretrained=True)
 
 
 @pytest.mark.slow
@@ -236,6 +421,7 @@ def test_an_export_comes_back_as_weights_with_its_normalisation(tmp_path, resnet
         again = build_encoder(name, weights=weights, **options)
         assert_same_features(again, encoder)
         assert again.preprocessing == encoder.preprocessing
+        assert_same_features(load_encoder(weights), encoder)
 
 
 def test_one_of_joined_encoders_brings_its_own_normalisation(tmp_path, resnet):
@@ -244,6 +430,17 @@ def test_one_of_joined_encoders_brings_its_own_normalisation(tmp_path, resnet):
     again = build_encoder("tiny", weights=tmp_path, **TINY)
     assert_same_features(again, small)
     assert again.preprocessing == small.preprocessing
+
+
+def test_an_export_of_joined_encoders_opens_and_has_a_card_for_each(tmp_path, resnet):
+    parts = [build_encoder(publish_dinov2(tmp_path / "hub"), pretrained=True), build_encoder("resnet18", size=16)]
+    out = tmp_path / "export"
+    out.mkdir()
+    write_encoder(join_encoders(parts), {}, out, "9 steps")
+    assert_same_features(load_encoder(out), join_encoders(parts), 16)
+    cards = [(out / folder / "README.md").read_text() for folder in ("", "0", "1")]
+    assert ["9 steps" in card for card in cards] == [True, False, True]
+    assert "`published for hf:hub`" in cards[0] and str(tmp_path) not in "".join(cards)
 
 
 def test_an_encoder_from_a_timm_repository_is_restored_without_it(tmp_path):

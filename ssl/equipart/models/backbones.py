@@ -108,7 +108,7 @@ def _make_torchvision(name: str, options: dict[str, Any], pretrained: bool) -> B
         model.conv1 = nn.Conv2d(3, model.conv1.out_channels, 3, padding=options.get("stem_padding", 1), bias=False)
         model.maxpool = nn.Identity()
     elif "stem_padding" in options:
-        raise ValueError("encoder.stem_padding is for the small stem; add ++encoder.small_stem=true")
+        raise ValueError("encoder.stem_padding is for the small stem of a ResNet")
     if "in_chans" in options:
         set_input_channels(model, options["in_chans"], keep_filters=pretrained)
         if hasattr(model, "transform_input"):  # It is for RGB.

@@ -367,7 +367,7 @@ def _load_export(folder: Path) -> Encoder:
 def not_an_encoder(path: Path) -> InputError:
     build = f"build_encoder('NAME', weights={str(path)!r})"
     return InputError(
-        f"{path} is not an encoder that equipart saved, and a state dict does not say which network it is for. "
+        f"{path} is not an encoder that equipart saved, and this state dict does not say which network it is for. "
         f"Make one with python -c \"from equipart.models import *; save_encoder({build}, 'encoder.safetensors')\", "
         "where NAME is such as resnet50, timm:vit_small_patch16_224 or hf:facebook/dinov2-small"
     )

@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -76,6 +77,7 @@ def build_encoder(
         pixel_std: what each channel is then divided by.
         crop_fraction: embed a centre crop, this part of the shorter side, in place of the whole image.
         **options: passed to the network's constructor. For `hf:`, `pooling="tokens"` leaves out the model's pooler.
+            `stem_padding` is that of a ResNet's small stem.
 
     Returns:
         The encoder, in training mode.
@@ -103,11 +105,12 @@ def build_encoder(
         network.load()
         expected["size"] = inferred.get("img_size") or inferred.get("image_size") or expected["size"]
         expected |= {"size": _SMALL_STEM_SIZE} if backbone.options.get("small_stem") else {}
-        expected |= network.normalisation() | stored.get("preprocessing", {})
+        beside = {} if name.startswith("hf:") else file.published_colours()  # The name's own processor is measured.
+        expected |= network.normalisation() | beside | stored.get("preprocessing", {})
         if network.is_for_grey:  # Each channel goes through the same filters, so each must be normalised alike.
             expected |= {key: (round(fmean(expected[key]), 6),) * 3 for key in ("mean", "std")}
         origin = trace_origin(file.path, stored, network.role)
-        origin += "".join(f", {key}={value}" for key, value in inferred.items())
+        origin += "" if stored else "".join(f", {key}={value}" for key, value in inferred.items())
     if backbone.is_bgr and has_weights and not stored:
         reverse_colours(backbone.module)
     has_other_bands = channels not in RGB_OR_GREY and len(expected["mean"]) != channels
@@ -152,7 +155,7 @@ def identify_weights(file: WeightFile) -> str | None:
 
 
 def _find_known(file: WeightFile) -> dict[str, FoundNetwork]:
-    shapes = {tuple(tensor.shape) for tensor in file.tensors.values()}
+    shapes = Counter(tuple(tensor.shape) for tensor in file.tensors.values())
     names = list(_KNOWN_RESNETS) if _RESNET_SHORTCUT in shapes else []
     if importlib.util.find_spec("timm"):
         names += [f"timm:{name}" for width, vits in _KNOWN_VITS.items() if (1, 1, width) in shapes for name in vits]
@@ -160,6 +163,9 @@ def _find_known(file: WeightFile) -> dict[str, FoundNetwork]:
     for name in names:
         with torch.device("meta"):
             backbone = make_backbone(name, {}, pretrained=False)
+            filters = [tuple(each.shape) for each in backbone.module.parameters() if each.ndim == 4]
+            if not Counter(filters[1:]) <= shapes:  # quicker than pairing; the first layer may differ
+                continue
             if options := find_network(file, backbone.module, convert=False).other_options():
                 backbone = make_backbone(name, options, pretrained=False)
         networks[name] = find_network(file, backbone.module, convert=True)
@@ -188,6 +194,8 @@ def _list_choices(encoder: Encoder, inferred: dict[str, Any]) -> list[str]:
     heads = next((layer.num_heads for layer in encoder.modules() if hasattr(layer, "num_heads")), None)
     if encoder.name.startswith("timm:vit_") and "num_heads" not in inferred:
         settings.append(f"num_heads={heads}" + " (MoCo v3's ViT-S has 12)" * (heads == 6))
+    if "_clip_" in encoder.name and "quickgelu" not in encoder.name and "act_layer" not in encoder.options:
+        settings.append("act_layer=gelu (OpenAI's CLIP has quick_gelu)")
     if encoder.options.get("small_stem") and "stem_padding" not in encoder.options:
         settings.append("stem_padding=1 (solo-learn's is 2)")
     lines = [f"  inferred:  {' '.join(f'{key}={value}' for key, value in inferred.items())}"] if inferred else []
@@ -219,6 +227,8 @@ def _complete_options(name: str, asked: dict[str, Any], stored: dict[str, Any], 
     if stored and _family(stored["architecture"]["name"]) == _family(name):
         options |= feature_options(name, stored)
     options |= asked
+    if "stem_padding" in options:
+        options.setdefault("small_stem", True)
     if name == "tiny":
         return options | {"channels": channels}
     return options if channels in RGB_OR_GREY else options | {"in_chans": channels}

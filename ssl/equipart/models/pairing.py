@@ -7,6 +7,7 @@ so that blocks may come in chunks, or be counted from anywhere. Shapes alone nev
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -43,6 +44,7 @@ def unwrap(name: str) -> str:
     return _CHUNK.sub("", _WRAPPERS.sub("", name))
 
 
+@cache
 def spell(name: str) -> str:
     """`name` in words that do not depend on the library."""
     name = unify_name(_WRAPPERS.sub("", name))
@@ -59,41 +61,42 @@ def pair_tensors(stored: State, wanted: State, *, as_sequential: bool = False) -
     children = list(dict.fromkeys(name.partition(".")[0] for name in wanted))
     numbers = {child: str(number) for number, child in enumerate(children)} if as_sequential else {}
     offered = _group(stored, {})
-    found: dict[str, list[_Piece | None]] = defaultdict(list)
+    found: dict[str, dict[str, _Piece | None]] = defaultdict(dict)
     for words, places in _group(wanted, numbers).items():
         pieces = iter(offered.get(words, ()))
         for _, name, _ in places:
-            found[name].append(next(pieces, None))
+            found[name][words] = next(pieces, None)
 
     tensors, used = {}, set()
-    for name, parts in found.items():
-        whole = [part for part in parts if part]
-        sources = [source for _, source, _ in whole]
-        if len(whole) < len(parts):
+    for name, by_words in found.items():
+        parts = [part for words in sorted(by_words, key=_order_in_qkv) if (part := by_words[words])]
+        if len(parts) < len(by_words):
             continue
-        if len(whole) == 1:
-            tensors[name] = whole[0][2]
+        sources = {source for _, source, _ in parts}
+        if len(parts) == 1:
+            tensors[name] = parts[0][2]
         else:
-            tensors[name] = stored[sources[0]] if len(set(sources)) == 1 else torch.cat([part[2] for part in whole])
-        used.update(sources)
+            tensors[name] = stored[parts[0][1]] if len(sources) == 1 else torch.cat([part[2] for part in parts])
+        used |= sources
     return tensors, used
 
 
+def _order_in_qkv(words: str) -> tuple[bool, bool]:
+    return "v_proj" in words, "k_proj" in words
+
+
 def _group(state: State, renamed_children: Mapping[str, str]) -> dict[str, list[_Piece]]:
-    """The tensors by their words, each group in order. Queries, keys and values are apart, and in that order."""
-    pieces: list[tuple[int, str, _Piece]] = []
+    """The tensors by their words, each group in order. Queries, keys and values count as three, even if fused."""
+    groups = defaultdict(list)
     for name, tensor in state.items():
         child, dot, rest = name.partition(".")
         spelt = spell(renamed_children.get(child, child) + dot + rest)
         is_in_block = any(part.isdecimal() for part in spelt.split("."))
         words = ".".join(re.findall(r"[^\d.]+", spelt)) + "#" * is_in_block
         numbers = [int(number) for number in re.findall(r"\d+", spelt)]
-        if re.search(r"\bqkv\.(weight|bias)$", spelt) and tensor.ndim and len(tensor) % 3 == 0:
-            for order, (letter, third) in enumerate(zip("qkv", tensor.tensor_split(3), strict=True)):
-                pieces.append((order, words.replace("qkv", f"{letter}_proj"), (numbers, name, third)))
+        if spelt.endswith((".qkv.weight", ".qkv.bias")) and tensor.ndim:
+            for letter, third in zip("qkv", tensor.tensor_split(3), strict=True):
+                groups[words.replace("qkv", f"{letter}_proj")].append((numbers, name, third))
         else:
-            pieces.append((0, words, (numbers, name, tensor)))
-    groups = defaultdict(list)
-    for _, words, piece in sorted(pieces, key=lambda each: each[0]):
-        groups[words].append(piece)
+            groups[words].append((numbers, name, tensor))
     return {words: sorted(group, key=lambda piece: piece[:2]) for words, group in groups.items()}

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -135,20 +136,25 @@ def _read_tensors(path: Path, unread: list[str]) -> dict[str, Tensor]:
     except Exception as error:  # A file that is not what it seems can make an unpickler raise anything.
         if is_out_of_memory(error):
             raise
-        cause = str(error).partition(". ")[0]
-        advice = "Check that it is whole"
-        if re.search("weights_only|TorchScript", str(error)):
-            other = re.search(r"GLOBAL (\S+)", str(error))
-            held = ", ".join([other[1]] if other else unread[-3:]) or "more than torch can read safely"
-            cause = f"it holds {held}, and loading that would run code"
-            advice = (
-                f"If you trust the file, open it with torch.load({str(path)!r}, weights_only=False), "
-                "and torch.save its state dict alone"
-            )
-        raise InputError(f"cannot read {path} as plain tensors: {cause}. {advice}") from error
+        raise InputError(f"cannot read {path} as plain tensors: {_explain(error, path, unread)}") from error
     if not tensors:
         raise InputError(f"{path} holds no state dict")
     return tensors
+
+
+def _explain(error: Exception, path: Path, unread: list[str]) -> str:
+    if "weights_only" not in str(error) and not unread:
+        return f"{str(error).partition('. ')[0]}. Check that the file is whole"
+    with path.open("rb") as file:
+        if not file.read(2).startswith((b"PK", b"\x80", b"./")):  # torch's formats: zip, pickle and tar
+            return "neither torch nor safetensors wrote it. It may be a web page, or a pointer of Git LFS"
+    refused = re.search(r"(?<=GLOBAL )\S+|TorchScript", str(error))
+    held = refused[0] if refused else ", ".join(unread[-3:]) or "a pickle of another kind"
+    return (
+        f"it holds {held}, and loading that would run code. "
+        f"If you trust the file, open it with torch.load({str(path)!r}, weights_only=False), "
+        "and torch.save its state dict alone"
+    )
 
 
 class _NumPyValue:
@@ -173,7 +179,7 @@ def _unpickle(path: Path, unread: list[str]) -> Any:
     while True:
         stand_ins: list[Any] = [(_NumPyValue if name.startswith("numpy.") else _OtherObject, name) for name in unread]
         try:
-            with torch.serialization.safe_globals(stand_ins):
+            with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
                 return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except Exception as error:
             found = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))

@@ -2,6 +2,7 @@
 
 import math
 import re
+import string
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -80,17 +81,21 @@ class FoundNetwork:
         return problems + [f"{name} has no place" for name in self._strays()]
 
     def _strays(self) -> list[str]:
-        """The unplaced tensors that belong to no head. One of any name is a separate part, of linear layers."""
+        """The unplaced tensors, but for heads: known by name, or as a separate part of linear layers or scalars."""
         stored = under_prefix(self.prefix, self.file.tensors)
-        in_use = {name.partition(".")[0] for name in stored.keys() - self.unplaced.keys() | self.paired.keys()}
+        in_use = {name.partition(".")[0] for name in (stored.keys() - self.unplaced.keys()) | self.paired.keys()}
+        strays = []
         parts: dict[str, State] = defaultdict(dict)
         for name, tensor in self.unplaced.items():
-            if tensor.is_floating_point() and not _TRAINING_PARTS.fullmatch(name):
-                child = name.partition(".")[0]
-                is_inner = child in in_use or re.search("embed|token", name)
-                parts["." if is_inner else child.strip("0123456789")][name] = tensor
-        heads = [part for child, part in parts.items() if child != "." and max(t.ndim for t in part.values()) in (0, 2)]
-        return [name for part in parts.values() if not any(part is head for head in heads) for name in part]
+            child = name.partition(".")[0]
+            if not tensor.is_floating_point() or _TRAINING_PARTS.fullmatch(name):
+                continue
+            if child in in_use or re.search("embed|token", name):
+                strays.append(name)
+            else:  # The numbered layers of a Sequential make one part.
+                parts[child.rstrip(string.digits)][name] = tensor
+        others = (part for part in parts.values() if max(each.ndim for each in part.values()) not in (0, 2))
+        return strays + [name for part in others for name in part]
 
     @property
     def role(self) -> str:
@@ -146,12 +151,12 @@ class FoundNetwork:
         return options
 
     def normalisation(self) -> dict[str, Any]:
-        """The mean and std that the layout implies, or that the files beside it state."""
+        """The mean and std that the layout implies, if any."""
         implied: dict[str, Any] = {"std": _SWAV_STD} if "projection_head.0.weight" in self.unplaced else {}
         published = getattr(self.module, "pretrained_cfg", {})
-        if self.has_classifier and not ("fc_norm.weight" in self.paired and "_patch" in published["architecture"]):
+        if self.has_classifier and "fc_norm.weight" not in self.paired:  # MAE's code keeps ImageNet's statistics.
             implied = {"mean": published["mean"], "std": published["std"]}
-        return implied | self.file.published_colours()
+        return implied
 
     def load(self) -> None:
         assert not self.problems
@@ -205,8 +210,8 @@ def find_network(file: WeightFile, module: nn.Module, prefix: str | None = None,
         converted = ((each, renamed) for each, state in stored.items() for renamed in _convert(state, module))
         networks += [network for each, state in converted for network in read(each, state, is_converted=True)]
 
-    def rank(network: FoundNetwork) -> tuple[int, int, int]:
-        return len(network.missing), list(_ROLES).index(network.role), len(network.problems)
+    def rank(network: FoundNetwork) -> tuple[int, ...]:
+        return len(network.missing), bool(network.problems), list(_ROLES).index(network.role), len(network.problems)
 
     best = min(networks, key=rank)
     for rival in networks:
