@@ -1,4 +1,5 @@
 import argparse
+import collections
 from collections import OrderedDict
 
 import pytest
@@ -109,7 +110,8 @@ def test_weights_in_any_usual_layout_give_the_same_features(resnet, tmp_path, la
         (lambda state: {}, "conv1.weight is missing"),
         (lambda state: state | {"conv1.weight": torch.ones(4, 3, 5, 5)}, r"conv1.weight has shape \[4, 3, 5, 5\]"),
         (lambda state: state | {"layer1.2.conv1.weight": torch.ones(1)}, "layer1.2.conv1.weight has no place"),
-        (lambda state: torch.nn.Linear(1, 1), "cannot read .* as plain tensors"),
+        (lambda state: torch.nn.Linear(1, 1), "another architecture"),
+        (lambda state: collections.deque([state]), "cannot read .* as plain tensors.*deque"),
     ],
 )
 def test_other_weights_are_refused(resnet, tmp_path, change, message):

@@ -132,14 +132,11 @@ def _read_tensors(path: Path, unread: list[str]) -> dict[str, Tensor]:
             return {name: tensor for shard in shards for name, tensor in load_file(path.with_name(shard)).items()}
         if path.suffix == ".safetensors" or is_safetensors(path):
             return load_file(path)
-        tensors = dict(_walk(_unpickle(path, unread), ""))
+        return dict(_walk(_unpickle(path, unread), ""))
     except Exception as error:  # A file that is not what it seems can make an unpickler raise anything.
         if is_out_of_memory(error):
             raise
         raise InputError(f"cannot read {path} as plain tensors: {_explain(error, path, unread)}") from error
-    if not tensors:
-        raise InputError(f"{path} holds no state dict")
-    return tensors
 
 
 def _explain(error: Exception, path: Path, unread: list[str]) -> str:
