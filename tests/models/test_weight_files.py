@@ -290,6 +290,17 @@ def test_the_image_half_of_open_clip_loads_through_timms_converter(tmp_path, cap
     assert f"left over: {prefix}proj, logit_scale\n" in capsys.readouterr().out
 
 
+def test_a_bias_that_timms_converter_would_drop_must_be_zero(tmp_path):
+    name, sizes = "vit_small_patch16_dinov3", SMALL_VIT | {"embed_dim": 16}
+    network = perturbed(vit(name, global_pool="token", **sizes))
+    state = respell(network.state_dict(), {r"gamma_(\d)": r"ls\1.gamma", "reg_token": "storage_tokens"})
+    bias = state["blocks.1.attn.qkv.bias"] = torch.zeros(48)
+    assert_same_features(from_file(state, tmp_path, f"timm:{name}", **sizes), network)
+    bias += 1
+    with pytest.raises(InputError, match="another architecture"):
+        from_file(state, tmp_path, f"timm:{name}", **sizes)
+
+
 def test_a_head_of_any_name_is_left_over_and_a_further_layer_is_refused(tmp_path, resnet):
     head = with_prefix("expander.", nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).state_dict())
     assert_same_features(from_file(resnet.state_dict() | head, tmp_path, "resnet18"), resnet)

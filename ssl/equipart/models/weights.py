@@ -1,12 +1,13 @@
 """Finding, among the tensors of a file, the network that fits an encoder."""
 
+import io
 import math
 import re
 import string
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -232,13 +233,22 @@ def _convert(stored: State, module: nn.Module) -> Iterator[State]:
     plain = {unwrap(name): tensor for name, tensor in stored.items()}
     for state in (plain, with_prefix("visual.", plain)):  # It knows the image half of CLIP only under that name.
         with suppress(AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-            renamed = rename(dict(state), module)
+            with redirect_stdout(io.StringIO()):
+                renamed = rename(dict(state), module)
             # It also resamples what does not fit, which for all but the positions makes another network.
             resampled = {name for name in renamed.keys() & plain.keys() if renamed[name].shape != plain[name].shape}
             patches = renamed.get(_TIMM_PATCHES)
             has_own_patches = patches is None or any(patches.shape == tensor.shape for tensor in plain.values())
             if has_own_patches and resampled <= {"pos_embed"}:
-                yield renamed
+                yield renamed | _dropped_biases(plain, renamed)
+
+
+def _dropped_biases(stored: State, renamed: State) -> State:
+    """For DINOv3, timm drops the biases that its model lacks, which is right only if they are zero."""
+    addresses = {tensor.data_ptr() for tensor in renamed.values()}
+    biases = (name.removesuffix("weight") + "bias" for name in renamed if name.endswith(".weight"))
+    dropped = [name for name in biases if name in stored and name not in renamed]
+    return {name: stored[name] for name in dropped if stored[name].data_ptr() not in addresses and stored[name].any()}
 
 
 def _summarise(left: Iterable[str], used: set[str]) -> str:
