@@ -44,7 +44,8 @@ class WeightFile:
         if self.description or self.path.name not in _HUB_FILES:
             return {}
         processor = read_json(self.path.with_name("preprocessor_config.json"))
-        stated = {key: processor.get(f"image_{key}") for key in ("mean", "std") if processor.get("do_normalize")}
+        keys = ("mean", "std") if processor.get("do_normalize") else ()
+        stated: dict[str, Any] = {key: processor.get(f"image_{key}") for key in keys}
         stated = stated or read_json(self.path.with_name("config.json")).get("pretrained_cfg", {})
         stated = stated or read_json(self.path.with_name("open_clip_config.json")).get("preprocess_cfg", {})
         return {key: tuple(stated[key]) for key in ("mean", "std") if isinstance(stated.get(key), list)}
