@@ -223,7 +223,7 @@ def trained_size(weights: str | Path | None) -> int | None:
 
 def _complete_options(name: str, asked: dict[str, Any], stored: dict[str, Any], channels: int) -> dict[str, Any]:
     """The `asked` options, over those of the `stored` encoder whose weights it gets, over our defaults."""
-    options = {"pooling": "pooler"} if name.startswith("hf:") else upstream_options(name)
+    options: dict[str, Any] = {"pooling": "pooler"} if name.startswith("hf:") else upstream_options(name)
     if stored and _family(stored["architecture"]["name"]) == _family(name):
         options |= feature_options(name, stored)
     options |= asked
