@@ -111,7 +111,7 @@ def test_a_repeat_may_resize_published_weights_but_not_others_of_their_name(publ
     tuned.backbone.conv1.weight.data += 0.01
     save_encoder(tuned, tmp_path / "tuned.safetensors")
     cluster(PIXELS, 2, tmp_path / "tuned", encoder=tmp_path / "tuned.safetensors")
-    with pytest.raises(ValueError, match="--size is for published encoders"):
+    with pytest.raises(ValueError, match="only a published encoder takes another size"):
         cluster(PIXELS, 2, tmp_path / "tuned", size=40)
 
 

@@ -94,10 +94,9 @@ def test_a_sweeps_run_that_never_started_has_its_settings(home):
     assert (again.seed, again.train, again.config["data"]["root"]) == (4, settings.train, str(home))
 
 
-def test_more_epochs_for_a_finished_run_point_to_init_from(home):
+def test_more_epochs_extend_a_finished_run(home):
     small_run(home, "run", "train.epochs=1")
-    with pytest.raises(InputError, match=f"init_from={home / 'run'}"):
-        train(compose_settings(["run_dir=run", "train.epochs=2"]))
+    assert train(compose_settings(["run_dir=run", "train.epochs=2"]))["extended_from"] == [1]
 
 
 METHOD = """

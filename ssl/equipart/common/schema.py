@@ -167,6 +167,7 @@ def _collect_marks() -> dict[str, Mark]:
         "data.download": PER_LAUNCH,
         "data.cache": INCIDENTAL,
         "encoder.weights": ADJUSTABLE,
+        "method.teacher": ADJUSTABLE,  # It may move. A checkpoint has the checksum of its weights.
     }
     for name, section in SECTIONS.items():
         for setting in fields(section):

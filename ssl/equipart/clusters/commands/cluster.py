@@ -90,7 +90,7 @@ def cluster(
             Also an array of images or of embeddings itself, or a list of paths. With `within`, None for its source.
         k: The number of clusters, several to compare, or "auto".
         out: The folder for the results. Embeddings in it are reused.
-        encoder: "hf:NAME", "timm:NAME", a torchvision model, a run or its encoder.safetensors. By default DINOv2-small.
+        encoder: "hf:NAME", "timm:NAME", a torchvision model, a run, an export or a checkpoint. By default DINOv2-small.
             Of several, the later ones are used as far as they improve on the first.
         head: For a run, whether to cluster the output of its head rather than of its encoder.
         size: Pixels a side, for a published encoder. With several encoders, one size for all or one for each.

@@ -85,7 +85,7 @@ class NamedEncoder:
                 rebuilt.append(published._build_published(images, fresh, measured if size == own.size else None))
             return join_encoders(rebuilt)
         if is_resized:
-            raise InputError(f"--size is for published encoders; {self.spec} works at {own.size} pixels")
+            raise InputError(f"only a published encoder takes another size; {self.spec} works at {own.size} pixels")
         return encoder
 
     def _build_published(self, images: Images, fresh: bool, measured: BandStatistics | None = None) -> Encoder:

@@ -21,9 +21,8 @@ class _ScoresFile:
     source: str
     is_own: bool
     split: str
-    opened_as: tuple[
-        str, ...
-    ]  # Files that agree in this and differ in `contents` saw the data before and after a change.
+    # Files that agree in this and differ in `contents` saw the data before and after a change.
+    opened_as: tuple[str, ...]
     contents: str
     stamp: str | None
     weights: str

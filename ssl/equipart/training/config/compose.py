@@ -32,7 +32,7 @@ from equipart.storage.records import has_progress
 from equipart.training.config.fit_to_data import resolve_precision
 from equipart.training.config.hydra_options import run_hydra
 from equipart.training.config.merge import fill_missing_keys, merge_with_init_from, merge_with_run
-from equipart.training.config.overrides import GROUPS, PATH_KEYS, as_typed, names_data, typed_runs
+from equipart.training.config.overrides import ENCODER_KEYS, GROUPS, PATH_KEYS, as_typed, names_data, typed_runs
 from equipart.training.config.recipe import apply_recipe, check_weights_to_keep
 from equipart.training.config.request import CONFIG_DIR, Config, Request, Sources
 from equipart.training.config.settings import Settings, check_sections, fill_view_roles
@@ -149,11 +149,13 @@ def _normalise(config: Config) -> Config:
         path = lookup(config, key)
         if path in (None, "???") or (key == "data.cache" and isinstance(path, bool)):
             continue
+        if key == "method.teacher" and not isinstance(path, str):  # A user's method may mean something else by it.
+            continue
         if path == "":
             raise InputError(f"{key} is empty: give a path")
         if not isinstance(path, str):  # YAML has read 1.10 as 1.1, and 010 as 8.
             raise InputError(f"{key} must be a path, and was read as {path!r}: quote it, as in '...'")
-        if key != "eval.frozen_encoder" or Path(path).expanduser().exists():  # Otherwise it is a published one.
+        if key not in ENCODER_KEYS or Path(path).expanduser().exists():
             put(config, key, absolute(path))
     return config
 

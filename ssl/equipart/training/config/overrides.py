@@ -17,10 +17,8 @@ from equipart.errors import refuse_password
 from equipart_data.sources.locations import hide_credentials, without_credentials
 
 GROUPS = ("data", "views", "augment", "encoder", "method", "optim", "preset", "experiment", "logger")
-PATH_KEYS = (
-    *("run_dir", "init_from", "data.root", "data.image_root", "data.cache", "encoder.weights"),
-    "eval.frozen_encoder",
-)
+ENCODER_KEYS = ("eval.frozen_encoder", "method.teacher")  # a path if it exists, and else the name of a published one
+PATH_KEYS = ("run_dir", "init_from", "data.root", "data.image_root", "data.cache", "encoder.weights", *ENCODER_KEYS)
 
 _HYDRA_PATH_KEYS = ("hydra.sweep.dir", "hydra.run.dir")
 _TOP_LEVEL = ("run_dir", "init_from", "seed", "clusters", "data", "views", "encoder", "method", "augment", "logger")
@@ -40,13 +38,19 @@ def as_typed(arguments: Sequence[str], *, is_sweep: bool = False) -> list[str]:
         key, has_value, value = argument.partition("=")
         name = key.lstrip("+")
         value = without_typed_password(name, value)
-        is_switch = name == "data.cache" and value.lower() in ("true", "false")  # of a user's own function
-        if has_value and name in PATH_KEYS + _HYDRA_PATH_KEYS and not is_switch:
+        if has_value and name in PATH_KEYS + _HYDRA_PATH_KEYS and _is_path(name, value):
             value = _swept_paths(value) if is_sweep else _typed_path(value)
         elif name in GROUPS:  # An option's name is text, even if it is `2024` or `null`.
             value = ",".join(_as_text(each) if _WORD.fullmatch(each) else each for each in value.split(","))
         rewritten.append(hide_credentials(key) + has_value + value)
     return rewritten
+
+
+def _is_path(key: str, value: str) -> bool:
+    """A user's own function or method may give one of the `PATH_KEYS` another meaning."""
+    if key == "method.teacher":
+        return any(Path(each).expanduser().exists() for each in [value, *value.split(",")])
+    return not (key == "data.cache" and value.lower() in ("true", "false"))
 
 
 def without_typed_password(key: str, text: str) -> str:

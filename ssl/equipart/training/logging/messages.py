@@ -31,6 +31,9 @@ def print_setup(run: Run, run_dir: Path, start: int) -> None:
     say(f"  weights:   {encoder.origin}" + (f", trained for {start:,} step(s) so far" if start else ""))
     if encoder.unused_parameters:
         say(f"  frozen:    {_list_layers(encoder.unused_parameters)}, on which the features do not depend")
+    for teacher in run.teachers.values():
+        frozen = teacher.encoder
+        say(f"  teacher:   {frozen.name} at {frozen.preprocessing.size} px; weights: {frozen.origin}")
     say(f"  splits:    {', '.join(splits)} images; {classes}")
     for number, crop in enumerate(run.settings.views):
         heading = "views:" if number == 0 else ""
@@ -96,7 +99,7 @@ def run_dir_override(path: str) -> str:
 
 def _better_command(run: Run) -> str | None:
     """For a run from random weights that has too few images, or too little hardware."""
-    if run.has_baseline or run.frozen is not None or run.settings.init_from:
+    if run.has_baseline or run.frozen is not None or run.teachers or run.settings.init_from:
         return None
     if run.setup.num_images < _MIN_IMAGES_FROM_SCRATCH:
         return (
