@@ -16,6 +16,7 @@ from equipart_data.images import ArrayImages, DecodedArray, Images
 from equipart_data.labels import split_name
 from equipart_data.sources.reading import prepare_reading
 from equipart_data.sources.source import Source, build_source
+from equipart_data.sources.subset import read_subset
 from equipart_data.sources.unpacking import check_zipped_arrays
 
 IMAGE_KEYS = ("images", "x", "data", "arr_0")
@@ -44,7 +45,8 @@ def load_arrays(root: str | Path, *, bands: Bands = None, value_range: ValueRang
     An .npz holds `images`, and optionally `labels` and `classes`. An .npy holds only images, and is memory-mapped.
 
     Args:
-        root: one .npz or .npy file, or a folder with train.npz and optionally test.npz and val.npz.
+        root: one .npz or .npy file, or a folder with train.npz and optionally test.npz and val.npz; or a subset of
+            those from `equipart select`.
         bands: the numbers of the bands to read, from 0. By default, all.
         value_range: as in `load_folder`, for any type but uint8. Ordinary pictures in 0..1 or 0..255 stay as they are.
 
@@ -54,6 +56,11 @@ def load_arrays(root: str | Path, *, bands: Bands = None, value_range: ValueRang
     root = Path(root).expanduser()
     if not root.exists():
         raise DataError(f"{root} does not exist")
+    if subset := read_subset(root):
+        whole = Path(subset.origin.subset_of)
+        if not holds_arrays(whole):
+            raise DataError(f"{root} is a subset of {whole}, where there are no arrays; give it as data.root alone")
+        return subset.take(load_arrays(whole, bands=bands, value_range=value_range))
     files = find_array_files(root) if root.is_dir() else {"train": root}
     if "train" not in files:
         raise DataError(f"{root} holds no train.npz")
@@ -94,6 +101,10 @@ def source_of_arrays(splits: Mapping[str, ArraySplit], bands: Bands, value_range
     class_order = [name for classes in class_lists for name in classes.astype(str).ravel().tolist()]
     source = replace(build_source(opened, class_order=class_order), notes=notes)
     return prepare_reading(source) if is_decoded else source
+
+
+def holds_arrays(path: Path) -> bool:
+    return "train" in find_array_files(path) if path.is_dir() else path.suffix.lower() in (".npz", ".npy")
 
 
 def find_array_files(folder: Path) -> dict[str, Path]:

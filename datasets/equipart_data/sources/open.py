@@ -1,6 +1,6 @@
 """Opens whatever a user names: a folder of any layout, a list of paths, shards, arrays or one image."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,8 +9,10 @@ from typing import Any
 from equipart_data.decoding.decoder import MAX_PIXELS, Bands, Decoder
 from equipart_data.decoding.levels import ValueRange
 from equipart_data.errors import DataError
-from equipart_data.images import FileImages
-from equipart_data.sources.arrays import find_array_files, load_arrays
+from equipart_data.images import DecodedImages, FileImages
+from equipart_data.sources import standard
+from equipart_data.sources.arrays import holds_arrays, load_arrays
+from equipart_data.sources.embeddings import find_pictures
 from equipart_data.sources.folder import has_image_suffix, holds_image, parse_suffixes, scan
 from equipart_data.sources.idx import find_idx_files, load_idx
 from equipart_data.sources.layout import infer_layout
@@ -21,7 +23,8 @@ from equipart_data.sources.shards.formats import is_parquet, is_shard
 from equipart_data.sources.shards.listing import Wanted
 from equipart_data.sources.shards.parquet import is_plain_table
 from equipart_data.sources.shards.source import load_shards, load_shards_in_folder
-from equipart_data.sources.source import FoundFiles, Source, build_source, no_images
+from equipart_data.sources.source import FoundFiles, Source, Split, build_source, no_images
+from equipart_data.sources.subset import STANDARD_SET, Origin, Subset, read_subset
 from equipart_data.sources.tables.metadata import with_metadata
 from equipart_data.sources.tables.path_list import read_path_list
 
@@ -39,15 +42,20 @@ def open_source(path: str | Path, **options: Any) -> Source:
     if is_url(path):
         return load_folder(path, **options)
     path = Path(path).expanduser()
-    array_options = {key: options[key] for key in ("bands", "value_range") if key in options}
-    if path.is_dir():
-        if "train" in find_array_files(path):
-            return load_arrays(path, **array_options)
-        if "train" in find_idx_files(path):
-            return load_idx(path)
-    elif path.suffix.lower() in (".npz", ".npy"):
-        return load_arrays(path, **array_options)
+    if holds_arrays(path):
+        return load_arrays(path, **{key: options[key] for key in ("bands", "value_range") if key in options})
+    if path.is_dir() and "train" in find_idx_files(path):
+        return load_idx(path)
     return load_folder(path, **options)
+
+
+def open_origin(origin: Origin, **options: Any) -> Source:
+    """Opens the source that a subset is drawn from, with the other `options` of `open_source`."""
+    if match := STANDARD_SET.fullmatch(origin.subset_of):
+        load: Callable[..., Source] = getattr(standard, f"load_{match[1]}")
+        return load() if match[1] == "digits" else load(match[2])
+    column = options.pop("image_column", None) or origin.image_column or None
+    return open_source(origin.subset_of, **options, image_root=origin.root or None, image_column=column)
 
 
 def load_folder(
@@ -70,8 +78,10 @@ def load_folder(
 
     Args:
         root: a folder, one image file, or a table of paths or ids; or zip, tar or Parquet shards: one, a folder, a
-            pattern such as `train-{000..099}.tar`, or a URL such as `s3://bucket/folder`.
-        image_root: the folder in which to look for a table's files. By default, the table's own.
+            pattern such as `train-{000..099}.tar`, or a URL such as `s3://bucket/folder`; or a subset of any source
+            from `equipart select`.
+        image_root: the folder in which to look for a table's files. By default, the table's own. For a subset,
+            the place to which its images have moved.
         image_column: of several columns or WebDataset fields of images, the one to use. By default, `image`.
         labels: whether the top folders are classes. By default they are if the images lie directly in them.
             True also takes a table's only other column as its labels, and False ignores all labels.
@@ -101,6 +111,13 @@ def load_folder(
         raise DataError(f"--root or data.image_root is for a table of images, and {location} is not one")
 
     image_column = None if image_column is None else str(image_column)  # YAML reads a title such as 0 as a number.
+    if is_table and (subset := read_subset(path)):
+        subset = replace(subset, origin=subset.origin.moved_to(image_root))
+        _check_cache_folder(cache, Path(subset.origin.subset_of))
+        source = _open_subset(subset, decoder, image_column=image_column, labels=labels, suffixes=suffixes, fresh=fresh)
+        if cache is not None and isinstance(images := source.splits["train"].images, DecodedImages):
+            images.set_cache(cache, cache_side, subset.origin.subset_of)
+        return source
     wanted = Wanted(parse_suffixes(suffixes), image_column)
     read_shards = partial(load_shards, decoder=decoder, labels=labels, wanted=wanted, fresh=fresh)
     if not is_local or (is_shard(path.name) and path.is_file() and not is_table):
@@ -122,6 +139,28 @@ def load_folder(
     if not found.labels.get("train"):
         raise no_images(path, found.skipped)
     return prepare_reading(_file_source(found, decoder, labels), str(found.folder.resolve()), cache, cache_side)
+
+
+def _open_subset(subset: Subset, decoder: Decoder, **options: Any) -> Source:
+    origin = subset.origin
+    whole = Path(origin.subset_of)
+    remedy = "if the images have moved, say where with --root or data.image_root"
+    if not origin.subset_of or whole.suffix.lower() in (".pt", ".pth") or (origin.root and holds_arrays(whole)):
+        # Embeddings, or a program's list: only the ids can lead to images.
+        if not origin.root:
+            raise DataError(f"{subset.path} is a subset of {origin.subset_of or 'an array'}, which names no files")
+        if (pictures := find_pictures(subset.path, subset.ids, Path(origin.root), decoder)) is None:
+            raise DataError(f"none of the files in {subset.path} is in {origin.root}; {remedy}")
+        return Source({"train": Split(pictures)})
+    if read_subset(whole):
+        raise DataError(f"{subset.path} must name a source under subset_of, and {whole} is a subset itself")
+    try:
+        source = open_origin(origin, **decoder.options(), **options)
+    except DataError as error:
+        is_gone = whole.is_absolute() and not whole.exists()
+        advice = "correct its column subset_of" if origin.root else remedy
+        raise type(error)(f"the source of {subset.path}: {error}" + (f"; {advice}" if is_gone else "")) from None
+    return subset.take(source)
 
 
 def _check_cache_folder(cache: str | Path | None, root: Path) -> Path | None:

@@ -2,7 +2,7 @@
 
 import typer
 
-from equipart.cli.clusters import cluster, export, predict
+from equipart.cli.clusters import cluster, export, predict, select
 from equipart.cli.launch import check, status, sweep
 from equipart.cli.training import evaluate, train, train_main
 from equipart.common.allocator import keep_freed_memory
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(cluster)
 app.command()(predict)
+app.command()(select)
 app.command()(export)
 app.command()(check)
 app.command(context_settings=_PASS_TO_HYDRA)(train)

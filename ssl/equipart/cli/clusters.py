@@ -1,4 +1,4 @@
-"""The commands `cluster`, `predict` and `export`."""
+"""The commands `cluster`, `predict`, `select` and `export`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +11,7 @@ from equipart.errors import InputError, memory_advice
 _MEMORY_ADVICE = {
     "cluster": "lower --size or --k, or choose a smaller --encoder",
     "predict": "lower --batch-size, or give fewer images at a time",
+    "select": "lower --batch-size",
     "export": "choose --format encoder or --format folders, which do not run the network",
 }
 # A source is taken as text, since a Path would mangle a URL.
@@ -119,6 +120,20 @@ def predict(
 ) -> None:
     """Give new images the cluster numbers of an earlier result."""
     _call("predict", locals(), value_range=_parse_range(value_range), return_rows=False)
+
+
+def select(
+    folder: Folder,
+    n: Annotated[int, Option(help="The number of images to draw.")],
+    out: Annotated[Path, Option(help="The CSV file to write. It serves as a source, also in data.root.")],
+    seed: Annotated[int, Option(help="For k-means and the draw.")] = 0,
+    source: Annotated[str | None, _reading("The source of DIR, if it has moved.", "as stored")] = None,
+    root: Annotated[Path | None, _reading("Where the files are that a table names.", "as stored")] = None,
+    batch_size: BatchSize = None,
+    device: Device = "auto",
+) -> None:
+    """Draw a subset of the training images that is even over concepts, without near-duplicates."""
+    _call("select", locals())
 
 
 def export(

@@ -3,6 +3,7 @@
 from equipart.clusters.commands.cluster import cluster
 from equipart.clusters.commands.export import export
 from equipart.clusters.commands.predict import predict
+from equipart.clusters.commands.select import select
 from equipart.clusters.model import ClusterModel
 
-__all__ = ["ClusterModel", "cluster", "export", "predict"]
+__all__ = ["ClusterModel", "cluster", "export", "predict", "select"]

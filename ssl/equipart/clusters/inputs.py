@@ -22,6 +22,7 @@ from equipart_data.labels import number_labels, split_name
 from equipart_data.sources.embeddings import TABLE_SUFFIXES, Embeddings, find_pictures, names_images, read_embeddings
 from equipart_data.sources.locations import locate
 from equipart_data.sources.python import as_source, files_source, images_and_labels, is_array, is_frame, to_numpy
+from equipart_data.sources.subset import Subset, read_subset, take_images
 
 Failures = list[tuple[int, str]]  # (row, reason)
 BAD_EMBEDDING = "its embedding"  # begins the reason of a row that was read, but whose features are of no use
@@ -161,9 +162,14 @@ def open_inputs(
         return Inputs.from_source(load_source(lambda: open_images(origin.content, **{**origin.defaults, **options})))
     if isinstance(origin, Path):
         try:
-            embeddings = read_embeddings(origin)
-            if embeddings is not None and not (can_embed and _lists_images(origin, embeddings, options, table_dim)):
-                return _from_embeddings(origin, embeddings, options)
+            path, reading = origin, options
+            if subset := read_subset(origin):
+                whole = subset.origin.moved_to(options.get("image_root"))
+                path, reading = Path(whole.subset_of), {**options, "image_root": whole.root}
+            embeddings = read_embeddings(path)
+            if embeddings is not None and not (can_embed and _lists_images(origin, embeddings, reading, table_dim)):
+                inputs = _from_embeddings(path, embeddings, reading)
+                return _take_embeddings(inputs, subset) if subset else inputs
         except DataError as error:
             raise InputError(str(error)) from None
     return Inputs.from_source(load_source(lambda: open_source(origin, **options)))
@@ -275,3 +281,13 @@ def _from_embeddings(path: Path, embeddings: Embeddings, options: Mapping[str, A
         raise InputError(f"{path} has no file names, so there is nothing to look for in --root")
     images: dict[str, Images] = {} if pictures is None else {"train": pictures}
     return Inputs(ids, {"train": range(count)}, labels, classes, embeddings.skipped, images, embeddings.matrix)
+
+
+def _take_embeddings(inputs: Inputs, subset: Subset) -> Inputs:
+    assert inputs.matrix is not None
+    rows, skipped = subset.find(inputs.ids)
+    ids = [inputs.ids[row] for row in rows.tolist()]
+    images = {split: take_images(pictures, rows) for split, pictures in inputs.images.items()}
+    return Inputs(
+        ids, {"train": range(len(rows))}, inputs.labels[rows], inputs.classes, skipped, images, inputs.matrix[rows]
+    )

@@ -1,5 +1,6 @@
 """The images of one split of a set of shards."""
 
+import copy
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -33,6 +34,7 @@ class ShardImages(FetchedImages):
         super().__init__(decoder)
         self._request = request
         self._split = split
+        self._rows: np.ndarray | None = None  # of the split, if these are only some of its images
         self._storage = request.found.storage
         self.is_remote = self._storage.is_remote
         if self.is_remote:
@@ -62,7 +64,15 @@ class ShardImages(FetchedImages):
         index = self._request.load(IndexStore(self._storage.folder))
         if self._split not in index.splits:
             raise no_images(self._request.found.location, index.skipped)
-        self._use(index.splits[self._split])
+        whole = index.splits[self._split]
+        self._use(whole if self._rows is None else whole.take(self._rows))
+
+    def take(self, rows: np.ndarray) -> Self:
+        """Returns the images at the ascending `rows` [N]. They must have no cache yet."""
+        images = copy.copy(self)
+        images._rows = rows if self._rows is None else self._rows[rows]
+        images._use(self._index.take(rows))
+        return images
 
     def content(self, index: int) -> bytes | Path:
         """Returns the file of image `index`."""

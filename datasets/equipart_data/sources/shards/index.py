@@ -40,6 +40,33 @@ class SplitIndex:
     num_bytes: np.ndarray  # [1]
     id_hash: np.ndarray  # [32]
 
+    def take(self, rows: np.ndarray) -> "SplitIndex":
+        """The index of the images at the ascending `rows` [R]."""
+        lengths = np.diff(self.id_starts)
+        is_member = np.zeros(len(lengths), bool)
+        is_member[rows] = True
+        text = self.id_text[is_member.repeat(lengths)]
+        id_starts = np.append(0, lengths[rows].cumsum())
+        shard_of = self.shard_starts.searchsorted(rows, side="right") - 1
+        shards, shard_starts = np.unique(shard_of, return_index=True)
+        # Other images from the same shards must not pass for these when a run resumes.
+        id_checksums = [zlib.crc32(part.data) for part in np.split(text, id_starts[shard_starts[1:]])]
+        packed_blocks = self.block_starts.searchsorted(rows, side="right")
+        blocks = np.where(self.shard_is_packed[shard_of], packed_blocks, -(np.arange(len(rows)) // BLOCK_IMAGES))
+        return SplitIndex(
+            id_text=text,
+            id_starts=id_starts,
+            locations=self.locations[rows],
+            labels=self.labels[rows] if len(self.labels) else self.labels,
+            shard_starts=np.append(shard_starts, len(rows)),
+            shard_numbers=self.shard_numbers[shards],
+            shard_is_packed=self.shard_is_packed[shards],
+            shard_checksums=self.shard_checksums[shards] ^ np.array(id_checksums),
+            block_starts=np.concatenate([[0], np.flatnonzero(np.diff(blocks)) + 1, [len(rows)]]),
+            num_bytes=np.array([int(self.num_bytes[0]) * len(rows) // len(lengths)]),
+            id_hash=np.frombuffer(hashlib.sha256(text[:-1].data).digest(), np.uint8),
+        )
+
 
 @dataclass(frozen=True)
 class SourceIndex:

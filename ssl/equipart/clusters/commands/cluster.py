@@ -18,7 +18,7 @@ from equipart.clusters.commands.refit import (
     refit,
     takes_features,
 )
-from equipart.clusters.commands.within import ParentCluster
+from equipart.clusters.commands.within import ParentCluster, check_unchanged
 from equipart.clusters.embed import StoredFeatures
 from equipart.clusters.fit.choose_k import Choice
 from equipart.clusters.fit.fitter import FitOptions, MethodName, MetricName, compare_k, is_euclidean
@@ -180,7 +180,7 @@ def _embed(job: _Job) -> _Embedded:
     networks = job.encoders.build(inputs, use_head=options.head).to(job.device)
     if parent is not None:  # Compare its images by the parent's own manifests, even with --fresh.
         identities = on_rank0(identify, inputs, parent.folder, out, fresh=False)
-        on_rank0(parent.check_unchanged, inputs, identities.keys)
+        on_rank0(check_unchanged, parent.folder, inputs, identities.keys)
     if parent is None or options.fresh:
         identities = on_rank0(identify, inputs, out, out, fresh=options.fresh)
 

@@ -58,8 +58,7 @@ class ClusterOptions:
             check_positive("--size", size)
             check_limit("--size", size, _MAX_SIZE)
         check_positive("--batch-size", self.batch_size)
-        if self.seed < 0:
-            raise InputError(f"--seed must be 0 or more, not {self.seed}")
+        check_seed(self.seed)
         if self.duplicate_threshold is not None and not 0.5 <= self.duplicate_threshold <= 1:
             raise InputError(f"--duplicate-threshold must be from 0.5 to 1, not {self.duplicate_threshold}")
 
@@ -106,3 +105,8 @@ def check_choice(flag: str, value: object, choices: Sequence[str]) -> None:
 def check_positive(flag: str, value: int | None) -> None:
     if value is not None and value < 1:
         raise InputError(f"{flag} must be at least 1, not {value}")
+
+
+def check_seed(seed: int) -> None:
+    if seed < 0:
+        raise InputError(f"--seed must be 0 or more, not {seed}")

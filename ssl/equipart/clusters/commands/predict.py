@@ -72,7 +72,7 @@ def predict(
     destination = None if out is None else Path(out).expanduser()
     check_positive("--batch-size", batch_size)
     if destination is not None:
-        _check_destination(destination, Path(str(origin)))
+        check_destination(destination, Path(str(origin)))
 
     with watched_job(device) as torch_device:
         predictor = Predictor.load(Path(folder).expanduser(), torch_device)
@@ -164,9 +164,9 @@ def name_first_skipped(skipped: Sequence[tuple[str, str]], noun: str) -> None:
         warn(f"{len(skipped):,} {noun} could not be used; the first is {name}: {reason}")
 
 
-def _check_destination(out: Path, source: Path) -> None:
+def check_destination(out: Path, source: Path) -> None:
     if out.is_dir():
-        raise InputError(f"--out {out} is a folder, and must be a file such as predictions.csv")
+        raise InputError(f"--out {out} is a folder, and must be a file such as table.csv")
     target = out.resolve()
     is_table = target.name in (*TABLES, NAMES_FILE)
     is_in_result = (target.parent / MODEL_FILE).exists() or (target.parent / SUMMARY_FILE).exists()

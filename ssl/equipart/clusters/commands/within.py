@@ -66,17 +66,19 @@ class ParentCluster:
         gone = [(name, reasons.get(name, "it is no longer in the source")) for name in sorted(self.ids - found)]
         return replace(inputs, selected=selected, skipped=gone)
 
-    def check_unchanged(self, inputs: Inputs, keys: np.ndarray) -> None:
-        """Refuse if the selected ids now stand for other images, by the `keys` [N] of all inputs."""
-        remedy = f"repeat the command that made {self.folder}, and then this one"
-        if (history := History.load(self.folder)) is not None:
-            changed = np.flatnonzero(inputs.is_wanted & ~np.isin(keys, history.keys))
-            if len(changed):
-                raise InputError(f"{inputs.ids[int(changed[0])]} has changed since it was clustered; {remedy}")
-            return
-        num_clustered = self.summary.get("images", 0) + self.summary.get("skipped", 0)
-        if inputs.matrix is not None and num_clustered != len(inputs):
-            raise InputError(f"the source has {len(inputs):,} rows, unlike the one that was clustered; {remedy}")
+
+def check_unchanged(folder: Path, inputs: Inputs, keys: np.ndarray) -> None:
+    """Refuse if the selected ids now stand for other images than in `folder`, by the `keys` [N] of all inputs."""
+    remedy = f"repeat the command that made {folder}, and then this one"
+    if (history := History.load(folder)) is not None:
+        changed = np.flatnonzero(inputs.is_wanted & ~np.isin(keys, history.keys))
+        if len(changed):
+            raise InputError(f"{inputs.ids[int(changed[0])]} has changed since it was clustered; {remedy}")
+        return
+    summary = read_summary(folder, strict=False)
+    num_clustered = summary.get("images", 0) + summary.get("skipped", 0)
+    if inputs.matrix is not None and num_clustered != len(inputs):
+        raise InputError(f"the source has {len(inputs):,} rows, unlike the one that was clustered; {remedy}")
 
 
 def _split(within: str) -> tuple[Path, str]:

@@ -16,15 +16,13 @@ from equipart.errors import InputError
 from equipart.storage.records import read_summary
 from equipart.storage.result_folder import ResultFolder
 from equipart_data import DataError
+from equipart_data.sources.tables.escapes import escape, unescape
 from equipart_data.sources.tables.read import read_columns
 
 CLUSTERS_FILE = "clusters.csv"
 NAMES_FILE = "names.csv"
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_FORMULA = r"""(?=['"]*[=+\-@])"""
-# A spreadsheet may also start a cell after a semicolon or a tab, whatever is quoted.
-_CELL_START = r"(?:^|(?<=[;\t\r\n]))"
 _OTHER_SEPARATOR = re.compile("[;\t]")
 _WHOLE_NUMBER = re.compile(r"'?(\d{1,9})(?:[.,]0{1,2})?")  # Spreadsheets and pandas may write 3 as 3.0.
 
@@ -34,20 +32,14 @@ def safe_id(name: str) -> str:
     return f"./{name}" if name.startswith(_FORMULA_STARTS) else name
 
 
-def _escape(text: str) -> str:
-    """An apostrophe keeps a spreadsheet from running any of it as a formula. The report's script does the same."""
-    return re.sub(_CELL_START + _FORMULA, "'", text)
-
-
-def _unescape(cell: str) -> str:
-    return re.sub(f"{_CELL_START}'{_FORMULA}", "", cell)
-
-
 _CELL_FORMATS: dict[str, Callable[[Any], object]] = {  # by the column's title
     "id": safe_id,
-    "other_id": lambda name: _escape(safe_id(name)),
-    "name": _escape,
-    "reason": _escape,
+    "other_id": lambda name: escape(safe_id(name)),
+    "name": escape,
+    "reason": escape,
+    "subset_of": escape,
+    "root": escape,
+    "image_column": escape,
     "cluster": int,
     "group": int,
     "is_outlier": int,
@@ -107,7 +99,7 @@ def read_names(folder: Path, k: int | None = None) -> Names:
 
     names = Names()
     for number, text in rows:
-        name = _unescape(_tidy(text))
+        name = unescape(_tidy(text))
         match = _WHOLE_NUMBER.fullmatch(number.strip())
         if match is None and (name or number.strip()):
             raise InputError(f"{path} gives the name {name!r} to {number!r}, which is not a cluster's number")
