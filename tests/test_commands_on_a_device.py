@@ -1,6 +1,7 @@
 """Every method and command on the simulated device, on one and two ranks, against the CPU."""
 
 import json
+import shutil
 import sys
 from unittest import mock
 
@@ -11,7 +12,7 @@ import torch
 from clusters.cluster_cases import assert_same_table, assigned, write_images, write_tiny_encoder
 from commands import equipart
 from equipart import cli
-from equipart.clusters import cluster, predict
+from equipart.clusters import cluster, predict, select
 from equipart.clusters.fit import fitter
 from equipart.launch.sweep.jobs import Job
 from equipart.launch.sweep.local import Runner
@@ -165,6 +166,15 @@ def test_cluster_and_predict_give_the_clusters_of_the_cpu(ranks, photos, encoder
         np.testing.assert_allclose(*embeddings, atol=1e-4)
         assert assigned(tmp_path / name / "clusters.csv") == assigned(tmp_path / "cpu/clusters.csv")
         assert_same_table(tmp_path / f"{name}.csv", tmp_path / "cpu/clusters.csv")
+
+
+def test_select_draws_the_subset_of_the_cpu(ranks, photos, encoder, tmp_path):
+    cluster(photos, 3, tmp_path, encoder=encoder, method="kmeans", precision="fp32", device="cpu")
+    ids = select(tmp_path, 9, tmp_path / "cpu.csv", device="cpu")
+    shutil.rmtree(tmp_path / "embedding_store")
+    on_device(command, "select", tmp_path, "--n", 9, "--out", tmp_path / "one.csv", "--device", "cuda")
+    assert (tmp_path / "one.csv").read_bytes() == (tmp_path / "cpu.csv").read_bytes()
+    assert ranks(2).run(on_device, select, tmp_path, 9, device="cuda") == [ids, ids]
 
 
 def test_a_result_made_on_the_device_is_exported(photos, encoder, tmp_path):

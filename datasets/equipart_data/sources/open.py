@@ -12,7 +12,7 @@ from equipart_data.errors import DataError
 from equipart_data.images import DecodedImages, FileImages
 from equipart_data.sources import standard
 from equipart_data.sources.arrays import holds_arrays, load_arrays
-from equipart_data.sources.embeddings import find_pictures
+from equipart_data.sources.embeddings import find_pictures, read_embeddings
 from equipart_data.sources.folder import has_image_suffix, holds_image, parse_suffixes, scan
 from equipart_data.sources.idx import find_idx_files, load_idx
 from equipart_data.sources.layout import infer_layout
@@ -145,22 +145,17 @@ def _open_subset(subset: Subset, decoder: Decoder, **options: Any) -> Source:
     origin = subset.origin
     whole = Path(origin.subset_of)
     remedy = "if the images have moved, say where with --root or data.image_root"
-    if not origin.subset_of or whole.suffix.lower() in (".pt", ".pth") or (origin.root and holds_arrays(whole)):
-        # Embeddings, or a program's list: only the ids can lead to images.
+    is_gone = whole.is_absolute() and not whole.exists() and not is_pattern(origin.subset_of)
+    if not origin.subset_of or is_gone or read_embeddings(whole) is not None:  # Only the ids can lead to images.
         if not origin.root:
-            raise DataError(f"{subset.path} is a subset of {origin.subset_of or 'an array'}, which names no files")
+            reason = f"does not exist; {remedy}" if is_gone else "names no image files"
+            raise DataError(f"{subset.path} is a subset of {origin.subset_of or 'data in memory'}, which {reason}")
         if (pictures := find_pictures(subset.path, subset.ids, Path(origin.root), decoder)) is None:
             raise DataError(f"none of the files in {subset.path} is in {origin.root}; {remedy}")
         return Source({"train": Split(pictures)})
     if read_subset(whole):
         raise DataError(f"{subset.path} must name a source under subset_of, and {whole} is a subset itself")
-    try:
-        source = open_origin(origin, **decoder.options(), **options)
-    except DataError as error:
-        is_gone = whole.is_absolute() and not whole.exists()
-        advice = "correct its column subset_of" if origin.root else remedy
-        raise type(error)(f"the source of {subset.path}: {error}" + (f"; {advice}" if is_gone else "")) from None
-    return subset.take(source)
+    return subset.take(open_origin(origin, **decoder.options(), **options))
 
 
 def _check_cache_folder(cache: str | Path | None, root: Path) -> Path | None:

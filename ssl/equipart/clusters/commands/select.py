@@ -85,10 +85,11 @@ def select(
         inputs, origins = _open(folder, model, source, root)
         if destination is not None:
             on_rank0(_prepare_destination, destination, origins)
-        features = _read_candidates(predictor, inputs, n, batch_size, destination)
         # Not the head or the projection: they spread a large kind out, or hide a rare one.
         space = model.points.lift if model.points is not None else model.blend or unit_rows
-        ids = [inputs.ids[row] for row in draw_balanced(features, space, n, seed, torch_device).tolist()]
+        with _lock_store(folder, destination, embeds=inputs.matrix is None) as store_folder:
+            features = _read_candidates(predictor, inputs, n, store_folder, batch_size)
+            ids = [inputs.ids[row] for row in draw_balanced(features, space, n, seed, torch_device).tolist()]
         if destination is not None:
             on_rank0(_write, destination, ids, origins[-1])
             say(f"{n:,} of {len(features.rows):,} {inputs.noun}: {destination}")
@@ -150,26 +151,25 @@ def _prepare_destination(out: Path, origins: list[Origin]) -> None:
 
 
 def _read_candidates(
-    predictor: Predictor, inputs: Inputs, n: int, batch_size: int | None, out: Path | None
+    predictor: Predictor, inputs: Inputs, n: int, store_folder: Path, batch_size: int | None
 ) -> StoredFeatures:
     """The features of the images that may be drawn, which are at least `n`. Collective."""
     folder, model = predictor.folder, predictor.model
     is_listed, groups = on_rank0(_read_tables, folder, inputs)
-    with _lock_store(folder, out, embeds=inputs.matrix is None) as work:
-        contents, keys = on_rank0(identify, inputs, folder, work, fresh=False)
-        on_rank0(check_unchanged, folder, replace(inputs, selected=is_listed), keys)
-        inputs = replace(inputs, selected=_leave_out_copies(inputs, is_listed, groups, contents))
-        count = int(inputs.is_wanted.sum())
-        _check_enough(n, count, inputs)
-        if inputs.matrix is not None:
-            features = StoredFeatures.from_matrix(inputs.matrix, allow_zero=model.points is not None)
-            features = features.select(inputs.is_wanted)
-        else:
-            assert model.encoder is not None
-            precisions: list[PrecisionName] = [predictor.precision.name, "fp32", "bf16", "fp16"]
-            lender = None if work == folder else folder
-            store = on_rank0(open_store, work, lender, model, inputs, keys, precisions, fresh=False)
-            features = embed_missing(store, model.encoder, inputs, keys, predictor.precision.device, batch_size)
+    contents, keys = on_rank0(identify, inputs, folder, store_folder, fresh=False)
+    on_rank0(check_unchanged, folder, replace(inputs, selected=is_listed), keys)
+    inputs = replace(inputs, selected=_leave_out_copies(inputs, is_listed, groups, contents))
+    count = int(inputs.is_wanted.sum())
+    _check_enough(n, count, inputs)
+    if inputs.matrix is not None:
+        features = StoredFeatures.from_matrix(inputs.matrix, allow_zero=model.points is not None)
+        features = features.select(inputs.is_wanted)
+    else:
+        assert model.encoder is not None
+        precisions: list[PrecisionName] = [predictor.precision.name, "fp32", "bf16", "fp16"]
+        lender = None if store_folder == folder else folder
+        store = on_rank0(open_store, store_folder, lender, model, inputs, keys, precisions, fresh=False)
+        features = embed_missing(store, model.encoder, inputs, keys, predictor.precision.device, batch_size)
     check_mostly_readable(inputs.ids, features.failures, count)
     name_first_skipped([(inputs.ids[row], reason) for row, reason in features.failures], inputs.noun)
     _check_enough(n, len(features.rows), inputs)
