@@ -114,10 +114,10 @@ def load_folder(
     if is_table and (subset := read_subset(path)):
         subset = replace(subset, origin=subset.origin.moved_to(image_root))
         _check_cache_folder(cache, Path(subset.origin.subset_of))
-        source = _open_subset(subset, decoder, image_column=image_column, labels=labels, suffixes=suffixes, fresh=fresh)
-        if cache is not None and isinstance(images := source.splits["train"].images, DecodedImages):
+        taken = _open_subset(subset, decoder, image_column=image_column, labels=labels, suffixes=suffixes, fresh=fresh)
+        if cache is not None and isinstance(images := taken.splits["train"].images, DecodedImages):
             images.set_cache(cache, cache_side, subset.origin.subset_of)
-        return source
+        return taken
     wanted = Wanted(parse_suffixes(suffixes), image_column)
     read_shards = partial(load_shards, decoder=decoder, labels=labels, wanted=wanted, fresh=fresh)
     if not is_local or (is_shard(path.name) and path.is_file() and not is_table):

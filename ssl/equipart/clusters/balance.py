@@ -114,7 +114,7 @@ def _build_tree(points: Tensor, generator: np.random.Generator) -> list[np.ndarr
             centroids, _, _ = spherical_kmeans(sample, min(k, len(sample)), _ITERS, seed=int(generator.integers(2**32)))
             parents, cosines = (each.numpy() for each in nearest_centroid(points, centroids))
             # Resampling: the next fit sees equally many points of each cluster, the most central ones.
-            sample = points[_places(parents, -cosines.astype(np.float32)) < _RESAMPLED_PER_CLUSTER]
+            sample = points[torch.from_numpy(_places(parents, -cosines.astype(np.float32)) < _RESAMPLED_PER_CLUSTER)]
         occupied, parents = np.unique(parents, return_inverse=True)
         points = centroids[occupied]
         tree.append(parents)

@@ -166,7 +166,8 @@ def _read_candidates(
         features = features.select(inputs.is_wanted)
     else:
         assert model.encoder is not None
-        precisions: list[PrecisionName] = [predictor.precision.name, "fp32", "bf16", "fp16"]
+        precisions: list[PrecisionName] = ["fp32", "bf16", "fp16"]
+        precisions.sort(key=lambda name: name != predictor.precision.name)  # The first is for a run's new ones.
         lender = None if store_folder == folder else folder
         store = on_rank0(open_store, store_folder, lender, model, inputs, keys, precisions, fresh=False)
         features = embed_missing(store, model.encoder, inputs, keys, predictor.precision.device, batch_size)
