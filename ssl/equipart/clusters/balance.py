@@ -34,6 +34,8 @@ _RESAMPLED_PER_CLUSTER = 2
 _TREES = 4
 _REACH = 0.2  # of the mean distance between clusters: how far apart two can be, and still be alike
 _SHARING_ROUNDS = 10
+_CORRECTED_LEVEL = 2  # Below it, the noise in a wide kind would pass for several kinds.
+_CORRECTIONS = 2
 _MIN_DISTANCE = 1e-12
 
 Space = Callable[[Tensor], Tensor]  # features [B, D] -> unit vectors [B, E], each by itself
@@ -92,13 +94,20 @@ def _draw(cells: np.ndarray, sums: Tensor, n: int, seed: int) -> np.ndarray:
     by_level = [_weigh_cells(sums, tree[:depth]) for tree in trees for depth in range(1, len(tree) + 1)]
     by_level += [_weigh_cells(sums, [])] * _TREES
     sizes = np.bincount(cells)
-    quotas = _fill(n, np.exp(np.log(by_level).mean(0)), sizes)
+    weights = np.exp(np.log(by_level).mean(0))
+    quotas = _fill(n, weights, sizes)
+
+    # A kind loses where the levels disagree about its cells, or where cells run out. Measure that, and give it back.
+    groups = [_trace(len(sizes), tree[:_CORRECTED_LEVEL])[-1] for tree in trees]
+    distances = [_measure_distances(sums, each) for each in groups]
+    for _ in range(_CORRECTIONS):
+        pairs = zip(distances, groups, strict=True)
+        densities = [_measure_density(between, np.bincount(each, quotas))[each] for between, each in pairs]
+        weights /= np.exp(np.log(densities).mean(0))
+        quotas = _fill(n, weights, sizes)
 
     # Fractions are rounded along a tree, so that a kind's many small ones add up to what it is due.
-    paths = [np.arange(len(sizes))]
-    for parents in trees[0]:
-        paths.append(parents[paths[-1]])
-    order = np.lexsort(paths)
+    order = np.lexsort(_trace(len(sizes), trees[0]))
     counts = quotas.astype(np.int64)
     ends = (quotas - counts)[order].cumsum()
     counts[order[ends[:-1].searchsorted(np.arange(n - counts.sum()) + generator.random(), side="right")]] += 1
@@ -121,25 +130,38 @@ def _build_tree(points: Tensor, generator: np.random.Generator) -> list[np.ndarr
     return tree
 
 
-def _weigh_cells(sums: Tensor, tree: list[np.ndarray]) -> np.ndarray:
-    """Weights [C] for the cells with these `sums` [C, E]. Each cluster passes its own on in equal parts."""
+def _trace(count: int, tree: list[np.ndarray]) -> list[np.ndarray]:
+    """Each of `count` cells' own number [C], and then its cluster [C] at each level."""
+    path = [np.arange(count)]
     for parents in tree:
-        sums = sums.new_zeros(parents.max() + 1, sums.shape[1]).index_add_(0, torch.from_numpy(parents), sums)
-    weights = _share_among_alike(unit_rows(sums))
+        path.append(parents[path[-1]])
+    return path
+
+
+def _weigh_cells(sums: Tensor, tree: list[np.ndarray]) -> np.ndarray:
+    """Weights [C] for the cells with these `sums` [C, E], under which the top level is about equally dense all over."""
+    distances = _measure_distances(sums, _trace(len(sums), tree)[-1])
+    weights = np.ones(len(distances))
+    for _ in range(_SHARING_ROUNDS):
+        weights /= _measure_density(distances, weights)
     for parents in reversed(tree):
         weights = (weights / np.bincount(parents))[parents]
     return weights
 
 
-def _share_among_alike(centres: Tensor) -> np.ndarray:
-    """Weights [K] under which the unit `centres` [K, E] have about the same density everywhere."""
-    distances = (centres @ centres.T).neg_().add_(1).clamp_(min=_MIN_DISTANCE).fill_diagonal_(_MIN_DISTANCE)
-    weights = centres.new_ones(len(centres))
-    for _ in range(_SHARING_ROUNDS):
-        # The mean is weighted too, or it would be that within the largest kind.
-        reach = _REACH * (weights @ distances @ weights) / weights.sum() ** 2
-        weights = weights / ((distances / -reach).exp_() @ weights)
-    return weights.numpy()
+def _measure_distances(sums: Tensor, clusters: np.ndarray) -> Tensor:
+    """Between the means of K `clusters` [C] of the cells with these `sums` [C, E]: [K, K]."""
+    totals = sums.new_zeros(clusters.max() + 1, sums.shape[1]).index_add_(0, torch.from_numpy(clusters), sums)
+    centres = unit_rows(totals)
+    return (centres @ centres.T).neg_().add_(1).clamp_(min=_MIN_DISTANCE).fill_diagonal_(_MIN_DISTANCE)
+
+
+def _measure_density(distances: Tensor, weights: np.ndarray) -> np.ndarray:
+    """How much [K] of the `weights` [K] lies in each cluster and in those like it, by their `distances` [K, K]."""
+    masses = torch.from_numpy(weights)
+    # The mean is weighted too, or it would be that within the largest kind.
+    reach = _REACH * (masses @ distances @ masses) / masses.sum() ** 2
+    return ((distances / -reach).exp_() @ masses).numpy()
 
 
 def _fill(n: int, weights: np.ndarray, sizes: np.ndarray) -> np.ndarray:
