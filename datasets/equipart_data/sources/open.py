@@ -24,7 +24,7 @@ from equipart_data.sources.shards.listing import Wanted
 from equipart_data.sources.shards.parquet import is_plain_table
 from equipart_data.sources.shards.source import load_shards, load_shards_in_folder
 from equipart_data.sources.source import FoundFiles, Source, Split, build_source, no_images
-from equipart_data.sources.subset import STANDARD_SET, Origin, Subset, read_subset
+from equipart_data.sources.subset import STANDARD_SET, Origin, SubsetTable, read_subset
 from equipart_data.sources.tables.metadata import with_metadata
 from equipart_data.sources.tables.path_list import read_path_list
 
@@ -141,7 +141,7 @@ def load_folder(
     return prepare_reading(_file_source(found, decoder, labels), str(found.folder.resolve()), cache, cache_side)
 
 
-def _open_subset(subset: Subset, decoder: Decoder, **options: Any) -> Source:
+def _open_subset(subset: SubsetTable, decoder: Decoder, **options: Any) -> Source:
     origin = subset.origin
     whole = Path(origin.subset_of)
     remedy = "if the images have moved, say where with --root or data.image_root"

@@ -41,7 +41,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Subset:
+class SubsetTable:
     path: Path
     origin: Origin
     ids: list[str]
@@ -63,7 +63,7 @@ class Subset:
         return Source({"train": Split(take_images(train.images, rows), labels)}, source.classes, skipped, source.notes)
 
 
-def read_subset(path: Path) -> Subset | None:
+def read_subset(path: Path) -> SubsetTable | None:
     """None unless `path` is a CSV file whose first line has the title `subset_of`."""
     if path.suffix.lower() != ".csv" or not path.is_file():
         return None
@@ -87,7 +87,7 @@ def read_subset(path: Path) -> Subset | None:
     for title in ("subset_of", "root"):
         if (cell := cells.get(title)) and not is_url(cell) and not STANDARD_SET.fullmatch(cell):
             cells[title] = absolute(path.parent / Path(cell).expanduser())
-    return Subset(path, Origin(**cells), [row[0] for row in rows])
+    return SubsetTable(path, Origin(**cells), [row[0] for row in rows])
 
 
 def take_images(images: Images, rows: np.ndarray) -> Images:

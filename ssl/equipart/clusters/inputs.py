@@ -22,7 +22,7 @@ from equipart_data.labels import number_labels, split_name
 from equipart_data.sources.embeddings import TABLE_SUFFIXES, Embeddings, find_pictures, names_images, read_embeddings
 from equipart_data.sources.locations import locate
 from equipart_data.sources.python import as_source, files_source, images_and_labels, is_array, is_frame, to_numpy
-from equipart_data.sources.subset import Subset, read_subset, take_images
+from equipart_data.sources.subset import SubsetTable, read_subset, take_images
 
 Failures = list[tuple[int, str]]  # (row, reason)
 BAD_EMBEDDING = "its embedding"  # begins the reason of a row that was read, but whose features are of no use
@@ -283,7 +283,7 @@ def _from_embeddings(path: Path, embeddings: Embeddings, options: Mapping[str, A
     return Inputs(ids, {"train": range(count)}, labels, classes, embeddings.skipped, images, embeddings.matrix)
 
 
-def _take_embeddings(inputs: Inputs, subset: Subset) -> Inputs:
+def _take_embeddings(inputs: Inputs, subset: SubsetTable) -> Inputs:
     assert inputs.matrix is not None
     rows, skipped = subset.find(inputs.ids)
     ids = [inputs.ids[row] for row in rows.tolist()]
