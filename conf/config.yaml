@@ -27,7 +27,7 @@ train:
   drop_last: true  # drop each epoch's incomplete last batch, which holds different images every time
   shuffle: auto  # all, or blocks for nearly sequential reading; auto is blocks for large Parquet or remote sets
   shuffle_window: null  # with blocks: how many are mixed at a time; null is 128, or as many as fit in 1 GiB
-  cache_images: false  # train on copies of four times a global view's side, of which run_dir holds up to 4 GiB meanwhile
+  cache_images: false  # train on copies of four times a global view's side, or a teacher's; up to 4 GiB in run_dir
 
   # These change speed and memory. The first two also change the result a little.
   micro_batch_size: null  # gradient caching with this many images at a time; batch norm is then per micro-batch

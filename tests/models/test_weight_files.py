@@ -489,3 +489,32 @@ def test_dinov3_and_clip_compute_what_upstream_does_and_stored_ones_what_they_di
         assert_same_features(stored, earlier, 64)
     with pytest.raises(AssertionError):
         assert_same_features(earlier, network, 64)
+
+
+@pytest.mark.parametrize("table", ["rel_pos_bias.relative_position_bias_table", "registers"])
+def test_a_table_beside_the_network_is_not_taken_for_a_head(tmp_path, table):
+    with pytest.raises(InputError, match=f"{table} has no place"):
+        from_file(tiny().state_dict() | {table: torch.randn(4, 8)}, tmp_path, "tiny", **TINY)
+
+
+def test_a_typed_prefix_is_found_at_any_depth_and_without_wrappers(tmp_path):
+    student = tiny()
+    networks = {"student": with_prefix("module.backbone.", student.state_dict()), "teacher": tiny().state_dict()}
+    for prefix in ("student", "student.backbone"):
+        loaded = from_file({"state_dict": networks}, tmp_path, "tiny", weights_prefix=prefix, **TINY)
+        assert_same_features(loaded, student)
+    with pytest.raises(InputError, match=r"has no pupil, but .*state_dict\.student"):
+        from_file({"state_dict": networks}, tmp_path, "tiny", weights_prefix="pupil", **TINY)
+
+
+def test_a_hub_folder_states_its_heads_and_colours(tmp_path):
+    for heads in (3, 6):
+        sizes = {"hidden_size": 12, "intermediate_size": 48, "num_hidden_layers": 1, "image_size": 32}
+        config = transformers.ViTConfig(num_attention_heads=heads, **sizes)
+        transformers.ViTModel(config).save_pretrained(tmp_path / str(heads))
+        processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32}, image_mean=[heads / 10] * 3)
+        processor.save_pretrained(tmp_path / str(heads))
+    with pytest.raises(InputError, match=r"is for 6 attention heads, and hf:.* has 3"):
+        build_encoder(f"hf:{tmp_path / '3'}", weights=tmp_path / "6")
+    shutil.copy(tmp_path / "3/config.json", tmp_path / "6")
+    assert build_encoder(f"hf:{tmp_path / '3'}", weights=tmp_path / "6").preprocessing.mean == (0.6, 0.6, 0.6)

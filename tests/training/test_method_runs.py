@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from equipart.clusters import predict
+from equipart.clusters import export, predict
 from equipart.errors import InputError
 from equipart.methods import Distill
 from equipart.models import build_encoder, save_encoder
@@ -161,6 +161,21 @@ def test_the_teacher_gets_the_students_crops_in_the_detail_of_the_files(tmp_path
     torch.testing.assert_close(teacher.mean((2, 3)), student.mean((2, 3)), atol=0.01, rtol=0)
     assert student.mean((2, 3)).std() > 0.03  # The crops differ by far more than that.
     assert teacher.diff(dim=3).abs().mean() > 2 * student.diff(dim=3).abs().mean()
+
+
+def test_a_cache_of_images_keeps_the_detail_that_the_teacher_needs(tmp_path):
+    (tmp_path / "images").mkdir()
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (13, 64, 64, 3), np.uint8)):
+        Image.fromarray(pixels).save(tmp_path / f"images/{number}.png")
+    save_encoder(build_encoder("tiny", size=64, widths=[4], strides=[2]), tmp_path / "teacher.safetensors")
+    targets = []
+    for cached in ("true", "false"):
+        options = f"method.teacher={tmp_path}/teacher.safetensors", f"train.cache_images={cached}", "train.epochs=1"
+        small_run(tmp_path / "images", tmp_path / cached, *options, method="distill", kind="folder")
+        targets.append(last_state(tmp_path / cached)["method.bank.embeddings"])
+    torch.testing.assert_close(*targets)
+    card = (export(tmp_path / "true") / "README.md").read_text()
+    assert "from the teacher `teacher.safetensors`" in card
 
 
 def test_a_student_learns_its_teachers_features(data, tmp_path):

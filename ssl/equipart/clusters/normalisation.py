@@ -75,7 +75,7 @@ def check_bands(encoder: Encoder, images: Images) -> None:
     if channels != images.channels and not {channels, images.channels} <= set(RGB_OR_GREY):
         raise InputError(
             f"the stored encoder takes {channels} bands, and {images.channels} are read; "
-            f"pick {channels} with --bands, or use another encoder"
+            f"pick {channels} with --bands or data.bands, or use another encoder"
         )
 
 

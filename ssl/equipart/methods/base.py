@@ -38,8 +38,8 @@ class Setup:
         large_views: number of global views, at least `Method.min_global_views`. They come first and have the same size.
         seed: the run's seed.
         group: the data-parallel ranks; None is the default group.
-        open_encoder: `(name, size=None)` gives the encoder that `equipart cluster --encoder NAME --size SIZE` would
-            use on the run's images. Every rank must call it.
+        open_encoder: `(name, size=None)` opens any encoder that `equipart cluster --encoder` takes, for the run's
+            images. One of transformers gives only its pooled output. Every rank must call it.
     """
 
     num_images: int

@@ -100,10 +100,11 @@ class FrozenTeacher(nn.Module):
         # Not a submodule, so that nothing stores, shards or synchronises it, or sets it to training mode.
         vars(self)["encoder"] = encoder.requires_grad_(False).eval()
         self.dim = encoder.dim
-        weights = encoder.backbone.named_parameters()
-        used = [weight for name, weight in weights if name not in encoder.unused_parameters]  # Those may be random.
+        weights = encoder.backbone.state_dict().items()
+        unused = encoder.unused_parameters  # They may be random.
+        used = [weight for name, weight in weights if weight.is_floating_point() and name not in unused]
         # A sum is the same in any order, and a library may reorder its tensors.
-        self.checksum = sum(crc32(weight.detach().cpu().float().contiguous().numpy()) for weight in used)
+        self.checksum = sum(crc32(weight.cpu().float().numpy()) for weight in used)
 
     @torch.no_grad()
     def forward(self, views: Views, *, whole: bool = False) -> Tensor:

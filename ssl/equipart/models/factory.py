@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from torch import nn
 
 from equipart.common.console import say
 from equipart.common.validation import Positive
@@ -69,7 +70,7 @@ def build_encoder(
         pretrained: download the published weights, unless `weights` is given.
         weights: a file of weights, or the folder of a run or an export. Options that its shapes show are inferred,
             and what was loaded and left over is printed.
-        weights_prefix: of several networks in `weights`, the one whose keys start so, such as `student.backbone`.
+        weights_prefix: of several networks in `weights`, the one with this in its keys, such as `student.backbone`.
             By default it is the teacher, or else the query encoder.
         small_stem: give a ResNet a 3 x 3 first layer without pooling. By default it gets one if it is untrained and
             `size` is at most 64, or if `weights` have one.
@@ -90,7 +91,7 @@ def build_encoder(
         small_stem = size is not None and size <= _MAX_SMALL_STEM_SIZE
     if small_stem is not None:
         options["small_stem"] = small_stem
-    options = _complete_options(name, options, stored, channels)
+    asked_options, options = options, _complete_options(name, options, stored, channels)
     backbone = _make_without_defaults(name, options, pretrained=pretrained and file is None)
 
     # What the weights expect of images. Each source of knowledge overrides those before it.
@@ -102,11 +103,12 @@ def build_encoder(
         backbone, network, inferred = _fit_backbone(name, options, backbone, file, weights_prefix)
         if network.problems:
             raise _misfit(name, network)
+        if "num_heads" not in asked_options:
+            _check_heads(name, backbone, file, stored)
         network.load()
         expected["size"] = inferred.get("img_size") or inferred.get("image_size") or expected["size"]
         expected |= {"size": _SMALL_STEM_SIZE} if backbone.options.get("small_stem") else {}
-        beside = {} if name.startswith("hf:") else file.published_colours()  # The name's own processor is measured.
-        expected |= network.normalisation() | beside | stored.get("preprocessing", {})
+        expected |= network.normalisation() | file.published_colours() | stored.get("preprocessing", {})
         if network.is_for_grey:  # Each channel goes through the same filters, so each must be normalised alike.
             expected |= {key: (round(fmean(expected[key]), 6),) * 3 for key in ("mean", "std")}
         origin = trace_origin(file.path, stored, network.role)
@@ -128,7 +130,8 @@ def build_encoder(
     encoder.has_own_normalisation = is_given or (has_weights and not has_other_bands)
     encoder.origin = origin
     if file is not None:
-        say("\n".join(network.report() + ([] if stored else _list_choices(encoder, inferred))))
+        is_described = stored and stored["architecture"]["name"] == name
+        say("\n".join(network.report() + ([] if is_described else _list_choices(encoder, inferred))))
     return encoder
 
 
@@ -143,6 +146,24 @@ def _fit_backbone(
     if inferred or network.problems:
         network = find_network(file, backbone.module, prefix, convert=True)
     return backbone, network, inferred
+
+
+def _count_heads(module: nn.Module) -> int | None:
+    """Those of a transformer's first attention layer."""
+    heads = (getattr(layer, key, None) for layer in module.modules() for key in ("num_heads", "num_attention_heads"))
+    return next((each for each in heads if isinstance(each, int)), None)
+
+
+def _check_heads(name: str, backbone: Backbone, file: WeightFile, stored: dict[str, Any]) -> None:
+    """No shape shows the heads, but a stored encoder's options or a hub model's config may."""
+    options = stored["architecture"]["options"] if stored else {"config": file.hub_config()}
+    stated = options.get("num_heads") or options.get("config", {}).get("num_attention_heads")
+    built = _count_heads(backbone.module)
+    if isinstance(stated, int) and built not in (None, stated):
+        remedy = (
+            f"add +encoder.num_heads={stated}" if name.startswith("timm:") else "choose an encoder that has as many"
+        )
+        raise InputError(f"{file.path} is for {stated} attention heads, and {name} has {built}; {remedy}")
 
 
 def identify_weights(file: WeightFile) -> str | None:
@@ -191,8 +212,8 @@ def _list_choices(encoder: Encoder, inferred: dict[str, Any]) -> list[str]:
     """Lines on what the file's shapes showed, and on what no state dict can show."""
     chosen = {"pixel_mean": list(encoder.preprocessing.mean), "pixel_std": list(encoder.preprocessing.std)}
     settings = [f"{key}={value}".replace(" ", "") for key, value in chosen.items()]
-    heads = next((layer.num_heads for layer in encoder.modules() if hasattr(layer, "num_heads")), None)
-    if encoder.name.startswith("timm:vit_") and "num_heads" not in inferred:
+    heads = _count_heads(encoder)
+    if heads and "num_heads" not in inferred:
         settings.append(f"num_heads={heads}" + " (MoCo v3's ViT-S has 12)" * (heads == 6))
     if "_clip_" in encoder.name and "quickgelu" not in encoder.name and "act_layer" not in encoder.options:
         settings.append("act_layer=gelu (OpenAI's CLIP has quick_gelu)")

@@ -39,14 +39,19 @@ class WeightFile:
         tensors = load_tensors(path, kind)[0] if (kind := stored_kind(path)) else _read_tensors(path, unread)
         return cls(path, tensors, describe_weights(path), [name for name in unread if not name.startswith("numpy.")])
 
+    def hub_config(self) -> dict[str, Any]:
+        """The config beside a hub model's weights. Empty for any other file."""
+        return read_json(self.path.with_name("config.json")) if self.path.name in _HUB_FILES else {}
+
     def published_colours(self) -> dict[str, Any]:
         """The mean and std that a hub's model states beside its weights."""
         if self.description or self.path.name not in _HUB_FILES:
             return {}
         processor = read_json(self.path.with_name("preprocessor_config.json"))
-        keys = ("mean", "std") if processor.get("do_normalize") else ()
+        is_plain = not processor.get("include_top") and abs(processor.get("rescale_factor", 1 / 255) * 255 - 1) < 1e-6
+        keys = ("mean", "std") if processor.get("do_normalize") and is_plain else ()  # Others scale twice.
         stated: dict[str, Any] = {key: processor.get(f"image_{key}") for key in keys}
-        stated = stated or read_json(self.path.with_name("config.json")).get("pretrained_cfg", {})
+        stated = stated or self.hub_config().get("pretrained_cfg", {})
         stated = stated or read_json(self.path.with_name("open_clip_config.json")).get("preprocess_cfg", {})
         return {key: tuple(stated[key]) for key in ("mean", "std") if isinstance(stated.get(key), list)}
 

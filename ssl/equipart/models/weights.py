@@ -39,6 +39,7 @@ _ROLES = {
     "the student": r"student",
     "the key encoder": r"encoder_k|momentum|target|(\b|_)key(\b|_)",
 }
+_LAYER_TENSOR = re.compile(r"\.(weight|bias|running_(mean|var))(_[gv]|\.original\d)?$")
 _MOCO_SMALL_WIDTH = 384
 _SWAV_STD = (0.228, 0.224, 0.225)
 _TIMM_PATCHES = "patch_embed.proj.weight"
@@ -95,8 +96,7 @@ class FoundNetwork:
                 strays.append(name)
             else:  # The numbered layers of a Sequential make one part.
                 parts[child.rstrip(string.digits)][name] = tensor
-        others = (part for part in parts.values() if max(each.ndim for each in part.values()) not in (0, 2))
-        return strays + [name for part in others for name in part]
+        return strays + [name for part in parts.values() if not _is_head(part) for name in part]
 
     @property
     def role(self) -> str:
@@ -182,19 +182,32 @@ class FoundNetwork:
         return [line if line.isprintable() else repr(line)[1:-1] for line in lines]
 
 
+def _is_head(part: State) -> bool:
+    """Whether it holds only scalars, or linear layers with their norms. A bare table, as of positions, is neither."""
+    shaped = {name: tensor.ndim for name, tensor in part.items() if tensor.ndim}
+    return max(shaped.values(), default=2) == 2 and all(map(_LAYER_TENSOR.search, shaped))
+
+
 def find_network(file: WeightFile, module: nn.Module, prefix: str | None = None, *, convert: bool) -> FoundNetwork:
-    """The tensors that fit `module` best, under any prefix or the given one.
+    """The tensors that fit `module` best, under any prefix, or under one that has the given `prefix` in it.
 
     If none fit, `convert` lets the module's library try to rename them.
     """
     wanted = module.state_dict()
-    if prefix is None:
-        counts = Counter(name[: dot.end()] for name in file.tensors for dot in re.finditer(r"\.", name))
-        needed = sum(is_needed(name, tensor) for name, tensor in wanted.items())
-        prefixes = ["", *(each for each, count in counts.items() if 2 * count >= needed)]
-        prefixes = [each for each in prefixes if not re.search(r"(^|\.)optimizer", each)]
-    else:
-        prefixes = [f"{prefix.rstrip('.')}." if prefix else ""]
+    counts = Counter(name[: dot.end()] for name in file.tensors for dot in re.finditer(r"\.", name))
+    needed = sum(is_needed(name, tensor) for name, tensor in wanted.items())
+    prefixes = ["", *(each for each, count in counts.items() if 2 * count >= needed)]
+    prefixes = [each for each in prefixes if not re.search(r"(^|\.)optimizer", each)]
+    typed = prefix and f"{prefix.rstrip('.')}."
+    if typed is not None:
+        around = [
+            each for each in prefixes if typed and (f".{typed}" in f".{each}" or f".{typed}" in f".{unwrap(each)}")
+        ]
+        if typed and not around and typed not in counts:
+            raise InputError(
+                f"encoder.weights_prefix: {file.path} has no {prefix}, but {_shorten(prefixes[1:]) or 'no prefix'}"
+            )
+        prefixes = [typed, *around]
     stored = {each: under_prefix(each, file.tensors) for each in sorted(prefixes, key=lambda each: (-len(each), each))}
 
     def read(prefix: str, state: State, *, is_converted: bool = False) -> Iterator[FoundNetwork]:
@@ -212,7 +225,8 @@ def find_network(file: WeightFile, module: nn.Module, prefix: str | None = None,
         networks += [network for each, state in converted for network in read(each, state, is_converted=True)]
 
     def rank(network: FoundNetwork) -> tuple[int, ...]:
-        return len(network.missing), bool(network.problems), list(_ROLES).index(network.role), len(network.problems)
+        preference = -1 if network.prefix == typed else list(_ROLES).index(network.role)
+        return len(network.missing), bool(network.problems), preference, len(network.problems)
 
     best = min(networks, key=rank)
     for rival in networks:

@@ -24,6 +24,7 @@ from equipart.methods import FeatureBank, Method, Queue
 from equipart.models import Encoder
 from equipart.models.factory import feature_options
 from equipart.models.saved_names import from_saved_names, loadable_state, to_saved_names
+from equipart.models.weight_file import public_origin
 from equipart.storage import migrate
 from equipart.storage.files import atomic
 from equipart.storage.tensor_file import DamagedFile, load_tensors, read_header, save_tensors, under_prefix, with_prefix
@@ -131,8 +132,10 @@ class Checkpoints:
             if checkpoint is None:
                 raise InputError(f"init_from: {self.run_dir} has no checkpoint")
             state = {name: tensor for name, tensor in checkpoint.state.items() if name.startswith("method.")}
-            origin = {"origin": f"the run {self.run_dir.absolute().name}"}
-            return replace(checkpoint, state=state, encoder=checkpoint.encoder and checkpoint.encoder | origin)
+            if checkpoint.encoder is None:
+                return replace(checkpoint, state=state)
+            origin = f"the run {self.run_dir.absolute().name}, which began as: {public_origin(checkpoint.encoder)}"
+            return replace(checkpoint, state=state, encoder=checkpoint.encoder | {"origin": origin})
 
         return on_rank0(load)
 

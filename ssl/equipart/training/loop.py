@@ -26,7 +26,6 @@ from equipart.training.run_images import (
     check_finished,
     check_images,
     delete_run_cache,
-    with_run_cache,
     write_image_record,
 )
 from equipart.training.step import Trainer
@@ -74,10 +73,8 @@ def train_in_folder(settings: Settings) -> tuple[Path, dict[str, Any]]:
         checkpoint = on_rank0(checkpoints.load_newest)
         start, logged_lines = (checkpoint.step, checkpoint.metrics_lines) if checkpoint else (0, 0)
         settings = fit_to_data(settings, source, device, is_resumed=checkpoint is not None)
-        if settings.train.cache_images:
-            source = with_run_cache(source, folder.path, settings.views[0].size)
 
-        with Run(settings, source, device, checkpoint) as run, closing(checkpoints):
+        with Run(settings, source, device, checkpoint, folder.path) as run, closing(checkpoints):
             del checkpoint  # It is as large as the run.
             if folder.extended_from:
                 _continue_extension(run, folder, start)

@@ -45,6 +45,7 @@ from equipart.training.config.settings import Settings
 from equipart.training.memory import ShardedMethod, recompute_blocks
 from equipart.training.optim.optimizer import ScheduledOptimizer
 from equipart.training.optim.schedules import Schedule
+from equipart.training.run_images import with_run_cache
 from equipart.training.scoring import Scorer, choose_networks, scoring_precision
 from equipart_data import Images, MultiCrop, Source
 from equipart_data.augment.views import Augmentation
@@ -54,11 +55,16 @@ from equipart_data.loading.loader import open_loader
 class Run:
     """The networks, optimiser, batches and scorer of one attempt. A context, which stops the loader's workers.
 
-    Building one is collective. With a `checkpoint`, it has that state.
+    Building one is collective. With a `checkpoint`, it has that state. Only with a `run_dir` can it cache images.
     """
 
     def __init__(
-        self, settings: Settings, source: Source, device: torch.device, checkpoint: Checkpoint | None = None
+        self,
+        settings: Settings,
+        source: Source,
+        device: torch.device,
+        checkpoint: Checkpoint | None = None,
+        run_dir: Path | None = None,
     ) -> None:
         self.settings = settings
         self.source = source
@@ -95,8 +101,13 @@ class Run:
         is_whole = preprocessing.crop_fraction is None
         augment = self._make_augmentation()
         self.views = MultiCrop(settings.views, preprocessing.mean, preprocessing.std, augment, squash=is_whole)
-        sizes = [settings.views[0].size, *(teacher.encoder.preprocessing.size for teacher in self.teachers.values())]
-        self.loader = open_loader(images, device, max(sizes), options.workers, shuffled_blocks(options, images))
+        view_size = settings.views[0].size
+        size = max([view_size, *(teacher.encoder.preprocessing.size for teacher in self.teachers.values())])
+        if options.cache_images and run_dir is not None:
+            self.source = with_run_cache(source, run_dir, view_size, size)
+            images = self.source.splits["train"].images
+            self.inputs = replace(self.inputs, images=self.inputs.images | {"train": images})
+        self.loader = open_loader(images, device, size, options.workers, shuffled_blocks(options, images))
         self.batches = BatchIterator(
             self.loader, self.schedule, seed=settings.seed, micro_batch_size=options.micro_batch_size, group=data_group
         )
@@ -262,7 +273,10 @@ def make_setup(settings: Settings, images: Images, num_images: int, clusters: in
 
     def open_encoder(name: str, size: int | None = None) -> Encoder:
         with torch.random.fork_rng(devices=[]):  # The ranks may draw differently, and the heads are made next.
-            return EncoderChoice.of(name, size).encoders[0].build(images)
+            try:
+                return EncoderChoice.of(name, size).encoders[0].build(images)
+            except InputError as error:
+                raise InputError(f"the method cannot open its teacher (method.teacher): {error}") from error
 
     return Setup(
         num_images=num_images,

@@ -87,14 +87,15 @@ def _read_image_record(run_dir: Path) -> Manifest | None:
         return None
 
 
-def with_run_cache(source: Source, run_dir: Path, view_size: int) -> Source:
+def with_run_cache(source: Source, run_dir: Path, view_size: int, min_side: int) -> Source:
     """`train.cache_images`: a small network would otherwise spend most of its time decoding large photographs.
 
-    The training images get a cache in `run_dir`, unless they have one, need none, or are too many.
+    The training images get a cache in `run_dir`, unless they have one, need none, or are too many. A teacher may
+    need a `min_side`.
     """
     train = source.splits["train"]
     images = train.images
-    side = _CACHE_SIDE_IN_VIEWS * view_size
+    side = max(_CACHE_SIDE_IN_VIEWS * view_size, min_side)
     is_too_large = len(images) * side**2 * images.channels > _MAX_CACHE_BYTES
     if not isinstance(images, DecodedImages) or images.cache or images.size or is_too_large:
         return source

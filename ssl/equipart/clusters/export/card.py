@@ -19,7 +19,7 @@ tags:
 
 {facts}
 
-Weights that began as someone else's remain under their licence.
+Weights that began as someone else's, or learnt from them, may fall under their licence.
 
 ```python
 from load import load  # in this folder; it needs no equipart
@@ -36,8 +36,11 @@ def describe_training(folder: Path) -> str | None:
     step = read_summary(folder, strict=False).get("step")
     if not isinstance(step, int) or not (folder / CONFIG_FILE).is_file():
         return None
-    method = str(read_config(folder).get("method", {}).get("_target_")).rpartition(".")[2]
-    return f"{step:,} step(s) of {_as_text(method)}, with equipart"
+    settings = read_config(folder).get("method", {})
+    method = _as_text(str(settings.get("_target_")).rpartition(".")[2])
+    if isinstance(teacher := settings.get("teacher"), str):
+        method += f" from the teacher {_as_text(public_name(teacher))}"
+    return f"{step:,} step(s) of {method}, with equipart"
 
 
 def write_card(encoder: Encoder, description: dict[str, Any], training: str | None, folder: Path) -> None:
