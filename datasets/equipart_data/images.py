@@ -148,7 +148,7 @@ class ArrayImages(Images):
 
     def fingerprint(self) -> str:
         """Returns a hash of the shape and the pixels."""
-        return _hash_array(self.pixels)
+        return hash_array(self.pixels)
 
 
 class DecodedImages(Images):
@@ -245,7 +245,7 @@ class DecodedArray(DecodedImages):
         return np.asarray(self.values[index])
 
     def fingerprint(self) -> str:
-        return _hash_array(self.values)
+        return hash_array(self.values)
 
 
 class FileImages(DecodedImages):
@@ -349,7 +349,7 @@ def _check_batch(values: np.ndarray, has_right_type: bool, right_type: str) -> n
     return values
 
 
-def _hash_array(values: np.ndarray) -> str:
+def hash_array(values: np.ndarray) -> str:
     digest = hashlib.sha256(str(values.shape).encode())
     for start in range(0, len(values), _HASH_CHUNK_IMAGES):
         digest.update(np.ascontiguousarray(values[start : start + _HASH_CHUNK_IMAGES]).data)

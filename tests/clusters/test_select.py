@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from cluster_cases import assigned, contents, pattern, planted, table
+from cluster_cases import assigned, contents, pattern, planted, table, write_images
 from PIL import Image
 
 from equipart import cli
@@ -120,9 +120,10 @@ def test_the_table_is_a_source_for_cluster_select_and_train(result, encoder, tmp
 
 def test_no_file_of_the_users_is_lost(result, tmp_path):
     (tmp_path / "subset.csv").write_text("mine")
-    for n in (3, 4):
+    for n in (3, 4, 4):
         select(result, n, tmp_path / "subset.csv")
-    assert [path.read_text() for path in tmp_path.glob("subset.kept*")] == ["mine"]
+    mine, earlier = sorted(tmp_path.glob("subset.kept*"))
+    assert (mine.read_text(), len(table(earlier))) == ("mine", 3)
     assert len(table(tmp_path / "subset.csv")) == 4
     for out, message in [(result / "clusters.csv", "would overwrite"), (result, "a folder"), ("a.json", "end in .csv")]:
         with pytest.raises(InputError, match=message):
@@ -202,3 +203,25 @@ def test_folders_of_earlier_releases(version, tmp_path):
         ids = select(tmp_path / folder, 12, tmp_path / "subset.csv", source=source)
         assert open_source(tmp_path / "subset.csv").splits["train"].images.ids == ids
         assert {int(name.removeprefix("train/")) % 4 for name in ids} == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 3), (16,)], ids=["images", "embeddings"])
+def test_a_subset_of_rows_notices_that_they_have_moved(encoder, tmp_path, shape):
+    rows = np.random.default_rng(0).integers(0, 256, (30, *shape)).astype(np.uint8 if len(shape) > 1 else np.float32)
+    options = {"method": "kmeans"} | ({"encoder": encoder} if len(shape) > 1 else {})
+    np.save(tmp_path / "rows.npy", rows)
+    cluster(tmp_path / "rows.npy", 2, tmp_path / "all", **options)
+    select(tmp_path / "all", 8, tmp_path / "subset.csv")
+    assert cluster(tmp_path / "subset.csv", 2, tmp_path / "some", **options)["images"] == 8
+    np.save(tmp_path / "rows.npy", rows[1:])
+    with pytest.raises(ValueError, match="its row numbers may mean other images"):
+        cluster(tmp_path / "subset.csv", 2, tmp_path / "other", **options)
+
+
+def test_a_subset_keeps_the_suffixes_of_its_run(tmp_path):
+    images = write_images(tmp_path / "images", [6, 6])
+    for path in list(images.rglob("*.png")):
+        path.rename(path.with_suffix(".scan"))
+    small_run(images, tmp_path / "run", "data.suffixes=[.scan]", "train.max_steps=1", kind="folder")
+    ids = select(tmp_path / "run", 2, tmp_path / "subset.csv")
+    assert open_source(tmp_path / "subset.csv").splits["train"].images.ids == ids

@@ -121,3 +121,8 @@ def test_a_faulty_table_is_refused(text, message, tmp_path):
     (tmp_path / "subset.csv").write_text(text)
     with pytest.raises(DataError, match=message):
         open_source(tmp_path / "subset.csv")
+
+
+def test_excels_first_line_and_a_row_added_by_its_id_alone(tmp_path):
+    (tmp_path / "subset.csv").write_text("sep=;\r\nid;subset_of\r\ntrain/3;digits:\r\ntrain/15;\r\n")
+    assert contents(open_source(tmp_path / "subset.csv")) == {"train": {"train/3": "3", "train/15": "5"}}

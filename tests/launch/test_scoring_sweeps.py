@@ -6,6 +6,7 @@ import os
 import shutil
 import statistics
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -248,6 +249,11 @@ def test_a_sweep_is_extended_and_its_first_command_still_resumes_it(data, tmp_pa
     assert "nothing to start" in printed(*first) and "nothing to start" in printed("sweep", folder, "--extend", 2)
     with pytest.raises(InputError, match="leave out the overrides"):
         printed(*first, "--extend", 3)
+
+    limits = []  # Neither extension begins, and the finished runs still count.
+    printed("sweep", folder, "--extend", 3)
+    replace(Job.load(stopped), exit_status=1).save(stopped)
+    assert column(folder, "status") == ["done", "failed"] and [group["scored"] for group in table(folder)] == ["2"]
 
     job = Job.load(stopped)
     job.config["data"] = {"_target_": "os.makedirs"}

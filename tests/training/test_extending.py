@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from commands import assert_same_run
+from commands import assert_same_run, equipart
 from equipart.errors import InputError
 from equipart.storage.records import read_config, read_summary
 from equipart.training import train
@@ -131,3 +131,18 @@ def test_what_is_no_extension_is_refused_and_changes_nothing(run):
         with pytest.raises(InputError, match=words):
             resume(run, LONG)
     assert files(run) == before and not list(run.glob("epochs_*"))
+
+
+def test_the_copy_has_its_own_length_if_an_edit_extends_the_run(run):
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("  epochs: 2\n", "  epochs: 3\n"))
+    assert resume(run)["extended_from"] == [2]
+    assert read_config(run / "epochs_2")["train"]["epochs"] == 2
+    assert "extended_from" not in resume(run / "epochs_2")
+
+
+@pytest.mark.slow
+def test_a_multirun_does_not_extend_the_run_that_has_its_jobs_number(finished, tmp_path):
+    shutil.copytree(finished, tmp_path / "many/0")
+    (ending,) = equipart("train", "-m", f"run_dir={tmp_path / 'many'}", "train.epochs=3,4")
+    assert ending.status == 1 and "is a run of 2 epochs, not 3" in ending.output
+    assert not (tmp_path / "many/0/epochs_2").exists()

@@ -55,6 +55,7 @@ def open_origin(origin: Origin, **options: Any) -> Source:
         load: Callable[..., Source] = getattr(standard, f"load_{match[1]}")
         return load() if match[1] == "digits" else load(match[2])
     column = options.pop("image_column", None) or origin.image_column or None
+    options["suffixes"] = options.get("suffixes") or origin.suffixes.split() or None
     return open_source(origin.subset_of, **options, image_root=origin.root or None, image_column=column)
 
 
@@ -152,7 +153,8 @@ def _open_subset(subset: SubsetTable, decoder: Decoder, **options: Any) -> Sourc
             raise DataError(f"{subset.path} is a subset of {origin.subset_of or 'data in memory'}, which {reason}")
         if (pictures := find_pictures(subset.path, subset.ids, Path(origin.root), decoder)) is None:
             raise DataError(f"none of the files in {subset.path} is in {origin.root}; {remedy}")
-        return Source({"train": Split(pictures)})
+        lost = f"{whole} is gone, and any labels with it; if it has moved, edit subset_of in {subset.path}"
+        return Source({"train": Split(pictures)}, notes=[lost] * is_gone)
     if read_subset(whole):
         raise DataError(f"{subset.path} must name a source under subset_of, and {whole} is a subset itself")
     return subset.take(open_origin(origin, **decoder.options(), **options))

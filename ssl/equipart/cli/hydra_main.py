@@ -17,12 +17,13 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from equipart.common.nested import lookup
 from equipart.common.signals import Stopped, run_or_exit
 from equipart.common.targets import add_working_folder
 from equipart.distributed import destroy_process_group, on_rank0
 from equipart.errors import InputError, one_line_errors
 from equipart.launch.sagemaker import copy_results, sagemaker_model_dir
-from equipart.storage.records import score
+from equipart.storage.records import has_checkpoint, score
 from equipart.training.config.compose import (
     complete_overrides,
     compose_request,
@@ -31,6 +32,7 @@ from equipart.training.config.compose import (
     to_request,
 )
 from equipart.training.config.hydra_options import run_hydra
+from equipart.training.config.merge import is_longer
 from equipart.training.config.overrides import (
     GROUPS,
     as_typed,
@@ -42,6 +44,7 @@ from equipart.training.config.overrides import (
 )
 from equipart.training.config.request import CONFIG_DIR, Sources, search_path_override
 from equipart.training.config.settings import COMPONENTS
+from equipart.training.config.stored import stored_config
 from equipart.training.logging.messages import run_dir_override
 from equipart.training.loop import train
 from equipart_data.sources.locations import hide_credentials
@@ -114,14 +117,25 @@ def run_job(config: DictConfig) -> float:
 def _train(config: DictConfig, model_dir: Path | None) -> float:
     def start() -> dict[str, Any]:
         settings = make_settings(to_request(config, Sources.of(HydraConfig.get())))
-        summary = train(settings)
         run_dir = Path(str(settings.run_dir))
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            _refuse_to_extend(run_dir, settings.train.epochs)
+        summary = train(settings)
         if model_dir and not run_dir.resolve().is_relative_to(model_dir.resolve()):
             on_rank0(copy_results, run_dir, model_dir)
         return summary
 
     summary = run_or_exit(start)
     return score(summary) or 0.0
+
+
+def _refuse_to_extend(run_dir: Path, epochs: int) -> None:
+    """A multirun's folders are numbered, so a job with more epochs may have met another job's run."""
+    if has_checkpoint(run_dir) and is_longer(was := lookup(stored_config(run_dir).content, "train.epochs"), epochs):
+        raise InputError(
+            f"{run_dir} is a run of {was} epochs, not {epochs}; give the multirun another folder. "
+            f"To extend that run, type {run_dir_override(str(run_dir))} train.epochs={epochs} without -m"
+        )
 
 
 def _is_near_working_folder(run_dir: Path) -> bool:

@@ -285,7 +285,7 @@ def _from_embeddings(path: Path, embeddings: Embeddings, options: Mapping[str, A
 
 def _take_embeddings(inputs: Inputs, subset: SubsetTable) -> Inputs:
     assert inputs.matrix is not None
-    rows, skipped = subset.find(inputs.ids)
+    rows, skipped = subset.find(inputs.ids, inputs.matrix)
     ids = [inputs.ids[row] for row in rows.tolist()]
     images = {split: take_images(pictures, rows) for split, pictures in inputs.images.items()}
     return Inputs(

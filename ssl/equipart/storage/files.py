@@ -71,12 +71,12 @@ def append_whole(path: Path, content: bytes) -> None:
         raise
 
 
-def keep_aside(path: Path) -> None:
+def keep_aside(path: Path, reason: str = "is not known to be as equipart wrote it") -> None:
     """Rename `NAME.EXT` to the first free `NAME.kept-N.EXT`, with a warning."""
     candidates = (path.with_name(f"{path.stem}.kept-{number}{path.suffix}") for number in itertools.count(1))
     kept = next(candidate for candidate in candidates if not candidate.exists() and not candidate.is_symlink())
     path.rename(kept)
-    warn(f"{path} is not known to be as equipart wrote it, so it is kept as {kept.name}")
+    warn(f"{path} {reason}, so it is kept as {kept.name}")
 
 
 def checksum(path: Path) -> str:

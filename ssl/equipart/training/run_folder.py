@@ -113,7 +113,7 @@ class RunFolder:
         restarts = self.summary.get("restarts", -1) + 1
         self.summary = {"version": FORMAT_VERSION, "status": "running"}
         self.summary |= {"step": step, "steps": steps, "data": data, "code": self._code, "restarts": restarts, **kept}
-        self.config_text = yaml.safe_dump(config | {"run_dir": str(self.path)}, sort_keys=False, allow_unicode=True)
+        self.config_text = _as_yaml(config | {"run_dir": str(self.path)})
         on_rank0(self._write_beginning)
         self._has_begun = True
 
@@ -164,6 +164,8 @@ class RunFolder:
         patterns.remove(_PROJECTOR_FILE)
         files = [path for pattern in patterns for path in self.path.glob(pattern)]
         self.files.keep_copy(name, [*files, *list_score_files(self.path)])
+        if original := config_before_edits(self.path):  # The edit may be what extends it.
+            ResultFolder(self.path / name).write_text(CONFIG_FILE, _as_yaml(original))
         say(f"the finished run is extended, and is kept as it was in {self.path / name}")
 
     def _lock_and_read(self) -> tuple[dict[str, Any], bool]:
@@ -269,3 +271,7 @@ def _launch_ids() -> dict[str, bool]:
     if job := os.environ.get("SLURM_JOB_ID"):
         launches[f"slurm {job}"] = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
     return launches
+
+
+def _as_yaml(config: dict[str, Any]) -> str:
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)

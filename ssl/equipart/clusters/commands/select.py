@@ -36,12 +36,12 @@ from equipart.distributed import on_rank0
 from equipart.distributed.sources import load_source
 from equipart.distributed.watchdog import watched_job
 from equipart.errors import InputError
-from equipart.storage.files import writing_to
+from equipart.storage.files import keep_aside, writing_to
 from equipart.storage.records import read_config, read_summary
 from equipart.storage.result_folder import ResultFolder
 from equipart_data.sources.locations import absolute, is_pattern, locate
 from equipart_data.sources.open import open_origin
-from equipart_data.sources.subset import STANDARD_SET, Origin, read_subset
+from equipart_data.sources.subset import FIRST_ROW, STANDARD_SET, Origin, fingerprint_rows, read_subset
 from equipart_data.sources.tables.read import read_columns
 
 _PATH_LOADERS = ("equipart_data.load_folder", "equipart_data.load_arrays", "equipart_data.open_source")
@@ -107,6 +107,8 @@ def _open(
         root = read_summary(folder, strict=False).get("root")
 
     options = reading_for_model(model.reading)
+    if not holds_clusters(folder) and (suffixes := lookup(read_config(folder), "data.suffixes")):
+        options["suffixes"] = suffixes  # A run's model leaves them out, as it is for any images.
     if STANDARD_SET.fullmatch(origin.subset_of):
         inputs = Inputs.from_source(load_source(lambda: open_origin(origin)))
     else:
@@ -121,7 +123,10 @@ def _open(
     if subset := read_subset(Path(origin.subset_of)):
         return inputs, [origin, subset.origin.moved_to(root)]
     files = inputs.root if is_file or isinstance(place, InMemory) else None
-    return inputs, [replace(origin, root=files or "", image_column=options.get("image_column", ""))]
+    cells = {"image_column": options.get("image_column", ""), "suffixes": " ".join(options.get("suffixes", ()))}
+    if origin.subset_of and inputs.ids[0] == FIRST_ROW:
+        cells["fingerprint"] = fingerprint_rows(inputs.images["train"] if inputs.matrix is None else inputs.matrix)
+    return inputs, [replace(origin, root=files or "", **cells)]
 
 
 def _find_source(folder: Path) -> str | Path:
@@ -236,3 +241,5 @@ def _write(out: Path, ids: list[str], origin: Origin) -> None:
     cells = {title: cell for title, cell in asdict(origin).items() if cell or title == "subset_of"}
     with ResultFolder(out.parent).write(out.name) as partial:
         write_table(partial, ["id", *cells], ((name, *cells.values()) for name in ids))
+        if out.is_file() and out.read_bytes() != partial.read_bytes():  # Even if it is ours: a run may need it.
+            keep_aside(out, "holds something else")

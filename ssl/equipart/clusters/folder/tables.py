@@ -40,6 +40,8 @@ _CELL_FORMATS: dict[str, Callable[[Any], object]] = {  # by the column's title
     "subset_of": escape,
     "root": escape,
     "image_column": escape,
+    "suffixes": escape,
+    "fingerprint": str,
     "cluster": int,
     "group": int,
     "is_outlier": int,

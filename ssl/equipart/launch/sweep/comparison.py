@@ -100,7 +100,7 @@ def ranking_metric(available: list[str], sort: str | None) -> str:
 
 
 def _aggregate(settings: dict[str, str], other_settings: dict[str, str], runs: list[RunState]) -> Group:
-    ended = [run for run in runs if run.status in ("done", "stopped") and score(run.summary) is not None]
+    ended = [run for run in runs if run.has_ended and score(run.summary) is not None]
     # A run stopped by train.max_steps has scores too. Do not average them with those of longer runs.
     last_step = max((run.summary.get("step", 0) for run in ended), default=0)
     ended = [run for run in ended if run.summary.get("step", 0) == last_step]

@@ -62,8 +62,12 @@ class RunState:
 
     @property
     def has_results(self) -> bool:
-        """Whether it is finished, or has written its results at `train.max_steps`."""
-        return self.status in ("done", "stopped") and "clusters" in self.summary
+        """Whether it is finished, even if its extension has not begun, or has stopped with results."""
+        return self.has_ended and "clusters" in self.summary
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ("done", "stopped") or self.summary.get("status") == "done"
 
     @property
     def epochs(self) -> Any:
