@@ -13,7 +13,7 @@ def test_lists_ranges_and_globs_give_every_combination():
     assert grid.swept == ["method", "seed", "+tag"]
     assert {run["encoder.widths"] for run in grid.runs} == {"[4,8]"}
     assert [(run["method"], run["seed"], run["+tag"]) for run in grid.runs] == [
-        (method, seed, tag) for method in ("sela", "swav") for seed in "012" for tag in ("'a,b'", "c")
+        (method, seed, tag) for method in ("sela", "simclr", "swav") for seed in "012" for tag in ("'a,b'", "c")
     ]
 
 

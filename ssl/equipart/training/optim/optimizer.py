@@ -26,6 +26,8 @@ _REFERENCE_BATCH = 256  # the batch size that `optim.lr` is stated for
 class ScheduledOptimizer:
     """The built-in optimisers never wait for the device: they take the decision to skip as a tensor."""
 
+    _finished: Schedule | None = None  # that of the run before it was extended
+
     def __init__(self, method: Method, settings: OptimSettings, schedule: Schedule, precision: Precision) -> None:
         self.settings = settings
         self.schedule = schedule
@@ -37,7 +39,6 @@ class ScheduledOptimizer:
         self.scaler = scaler_class(precision.device.type, enabled=precision.compute == torch.float16)
         self.gradient_norm = torch.zeros((), device=precision.device)
         self.skipped = torch.zeros(2, dtype=torch.long, device=precision.device)  # in total, and in a row
-        self._finished: Schedule | None = None
 
     @property
     def peak_lr(self) -> float:
