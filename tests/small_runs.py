@@ -45,6 +45,18 @@ def write_patterns(folder, count=70, test=0):
     return folder
 
 
+def write_kinds(folder, seed=5):
+    """Three classes that overlap."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(seed)
+    patterns = rng.integers(80, 176, (3, 8, 8))
+    for split, count in {"train": 60, "test": 45}.items():
+        labels = np.arange(count) % 3
+        images = (patterns[labels] + rng.normal(0, 40, (count, 8, 8))).clip(0, 255).astype(np.uint8)
+        np.savez(folder / f"{split}.npz", images=images, labels=labels)
+    return folder
+
+
 def small_overrides(data, run_dir, *overrides, method="swav", kind="arrays"):
     """Batches of 13 divide evenly among neither 2 nor 3 ranks; an epoch of the patterns is 5 steps."""
     return [

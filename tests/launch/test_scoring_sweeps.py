@@ -26,21 +26,9 @@ from equipart.storage.records import read_config, read_summary
 from equipart.training.evaluate import evaluate
 from equipart.training.scoring import Scorer
 from equipart_data import load_folder
-from small_runs import small_run, write_patterns
+from small_runs import small_run, write_kinds, write_patterns
 
 RUNS = {"a0": ("seed=0",), "a1": ("seed=1",), "b0": ("seed=0", "optim.lr=0.001")}
-
-
-def write_kinds(folder, seed=5):
-    """Three classes that overlap."""
-    folder.mkdir(parents=True, exist_ok=True)
-    rng = np.random.default_rng(seed)
-    patterns = rng.integers(80, 176, (3, 8, 8))
-    for split, count in {"train": 60, "test": 45}.items():
-        labels = np.arange(count) % 3
-        images = (patterns[labels] + rng.normal(0, 40, (count, 8, 8))).clip(0, 255).astype(np.uint8)
-        np.savez(folder / f"{split}.npz", images=images, labels=labels)
-    return folder
 
 
 @pytest.fixture(scope="module")

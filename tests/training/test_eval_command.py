@@ -13,7 +13,7 @@ from equipart.cli import app
 from equipart.errors import InputError
 from equipart.storage.records import read_summary
 from equipart.training.evaluate import evaluate
-from small_runs import small_overrides, small_run, write_patterns
+from small_runs import small_overrides, small_run, write_kinds, write_patterns
 
 SCORES = "acc", "nmi", "ami", "ari", "knn", "linear"
 
@@ -29,15 +29,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def other(tmp_path_factory):
-    """Three classes that overlap."""
-    folder = tmp_path_factory.mktemp("other")
-    rng = np.random.default_rng(5)
-    patterns = rng.integers(80, 176, (3, 8, 8))
-    for split, count in {"train": 60, "test": 45}.items():
-        labels = np.arange(count) % 3
-        images = (patterns[labels] + rng.normal(0, 40, (count, 8, 8))).clip(0, 255).astype(np.uint8)
-        np.savez(folder / f"{split}.npz", images=images, labels=labels)
-    return folder
+    return write_kinds(tmp_path_factory.mktemp("other"))
 
 
 @pytest.fixture(scope="module")

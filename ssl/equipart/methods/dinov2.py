@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -87,7 +88,7 @@ class DINOv2(DINO):
             freeze_epochs=freeze_epochs,
         )
         if separate_head:  # Inside the networks, so that the EMA and sharding cover it.
-            patch_head = self._make_head([encoder.dim, hidden_dim, hidden_dim, dim], batch_norm=False)
+            patch_head = self._make_head(cast(Head, self.student.head).options["dims"], batch_norm=False)
             self.student.patch_head = patch_head
             self.teacher.network.patch_head = copy.deepcopy(patch_head).requires_grad_(False)
             self.patch_prototypes = Prototypes(prototypes, dim)

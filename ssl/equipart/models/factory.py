@@ -18,7 +18,7 @@ from equipart.models.backbones import Backbone, make_backbone, upstream_options
 from equipart.models.encoder import Encoder
 from equipart.models.joined import is_joined
 from equipart.models.layers import RGB_OR_GREY, reverse_colours
-from equipart.models.weight_file import WeightFile, describe_weights, trace_origin
+from equipart.models.weight_file import WeightFile, describe_weights, hub_config, trace_origin
 from equipart.models.weights import FoundNetwork, find_network
 from equipart_data import Preprocessing
 
@@ -156,7 +156,7 @@ def _count_heads(module: nn.Module) -> int | None:
 
 def _check_heads(name: str, backbone: Backbone, file: WeightFile, stored: dict[str, Any]) -> None:
     """No shape shows the heads, but a stored encoder's options or a hub model's config may."""
-    options = stored["architecture"]["options"] if stored else {"config": file.hub_config()}
+    options = stored["architecture"]["options"] if stored else {"config": hub_config(file.path)}
     stated = options.get("num_heads") or options.get("config", {}).get("num_attention_heads")
     built = _count_heads(backbone.module)
     if isinstance(stated, int) and built not in (None, stated):

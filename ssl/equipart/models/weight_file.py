@@ -39,10 +39,6 @@ class WeightFile:
         tensors = load_tensors(path, kind)[0] if (kind := stored_kind(path)) else _read_tensors(path, unread)
         return cls(path, tensors, describe_weights(path), [name for name in unread if not name.startswith("numpy.")])
 
-    def hub_config(self) -> dict[str, Any]:
-        """The config beside a hub model's weights. Empty for any other file."""
-        return read_json(self.path.with_name("config.json")) if self.path.name in _HUB_FILES else {}
-
     def published_colours(self) -> dict[str, Any]:
         """The mean and std that a hub's model states beside its weights."""
         if self.description or self.path.name not in _HUB_FILES:
@@ -51,7 +47,7 @@ class WeightFile:
         is_plain = not processor.get("include_top") and abs(processor.get("rescale_factor", 1 / 255) * 255 - 1) < 1e-6
         keys = ("mean", "std") if processor.get("do_normalize") and is_plain else ()  # Others scale twice.
         stated: dict[str, Any] = {key: processor.get(f"image_{key}") for key in keys}
-        stated = stated or self.hub_config().get("pretrained_cfg", {})
+        stated = stated or hub_config(self.path).get("pretrained_cfg", {})
         stated = stated or read_json(self.path.with_name("open_clip_config.json")).get("preprocess_cfg", {})
         return {key: tuple(stated[key]) for key in ("mean", "std") if isinstance(stated.get(key), list)}
 
@@ -93,10 +89,15 @@ def describe_export(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder / EXPORT_DESCRIPTION} is damaged; export the encoder again") from error
 
 
+def hub_config(path: Path) -> dict[str, Any]:
+    """The config beside a hub model's weights at `path`. Empty for any other file."""
+    return read_json(path.with_name("config.json")) if path.name in _HUB_FILES else {}
+
+
 def hub_name(weights: str | Path) -> str | None:
     """The name under which its own library opens a hub's model that lies in a folder."""
     path = find_file(weights).absolute()
-    config = read_json(path.with_name("config.json")) if path.name in _HUB_FILES else {}
+    config = hub_config(path)
     if "architecture" in config:
         return f"timm:local-dir:{path.parent}"
     return f"hf:{path.parent}" if "model_type" in config else None

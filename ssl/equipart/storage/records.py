@@ -49,6 +49,10 @@ def has_progress(run_dir: Path) -> bool:
     return has_checkpoint(run_dir) or read_summary(run_dir).get("status") == "done"
 
 
+def is_run_folder(folder: Path) -> bool:
+    return (folder / CONFIG_FILE).is_file() or has_checkpoint(folder)
+
+
 def has_checkpoint(run_dir: Path) -> bool:
     return any(run_dir.glob("checkpoints/step_*.safetensors"))
 

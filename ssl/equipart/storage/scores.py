@@ -33,7 +33,7 @@ def read_scores(path: Path) -> dict[str, Any]:
     return {}
 
 
-def identify_weights(run_dir: Path, summary: dict[str, Any]) -> str | None:
+def read_weights_checksum(run_dir: Path, summary: dict[str, Any]) -> str | None:
     """The checksum that the run's present networks were stored with: those of its results, or of its checkpoint."""
     paths = sorted(run_dir.glob("checkpoints/step_*.safetensors"), reverse=True)
     if "clusters" in summary:

@@ -26,9 +26,9 @@ from equipart.distributed.sources import load_source
 from equipart.distributed.watchdog import watched_job
 from equipart.errors import InputError
 from equipart.models import Encoder
-from equipart.storage.records import CONFIG_FILE, FORMAT_VERSION, MODEL_FILE, has_checkpoint
+from equipart.storage.records import CONFIG_FILE, FORMAT_VERSION, MODEL_FILE, is_run_folder
 from equipart.storage.result_folder import ResultFolder
-from equipart.storage.scores import RUN_SCORES_FILE, identify_weights, list_score_files, read_scores, stamp_source
+from equipart.storage.scores import RUN_SCORES_FILE, list_score_files, read_scores, read_weights_checksum, stamp_source
 from equipart.storage.tensor_file import DamagedFile, read_header, under_prefix
 from equipart.training.checkpoints import ENCODER_KEYS, Checkpoints
 from equipart.training.config.compose import check_inputs_exist, stored_settings
@@ -107,7 +107,7 @@ def evaluate(
 ) -> Record:
     """Score `model` on all ranks together, and write and return the result. The arguments are the command's."""
     folder = Path(model).expanduser()
-    is_run = (folder / CONFIG_FILE).is_file() or has_checkpoint(folder)
+    is_run = is_run_folder(folder)
     if size is not None and is_run:
         raise InputError(f"--size is for published encoders, and {model} is a run")
 
@@ -154,7 +154,7 @@ class RunEvaluator:
         settings = stored_settings(run_dir, self._device, self._data_root, opens_data=self._data is None)
         summary = on_rank0(stored_summary, run_dir).content
         # Before they are loaded: if the run saves others meanwhile, the scores count as those of earlier weights.
-        weights = on_rank0(identify_weights, run_dir, summary)
+        weights = on_rank0(read_weights_checksum, run_dir, summary)
         data, own_source = self._open(run_dir, settings, summary)
 
         if own_source is None:

@@ -12,7 +12,7 @@ from equipart.distributed.watchdog import watched_job
 from equipart.errors import InputError, describe_error
 from equipart.launch.sweep.status import RunState, find_runs, survey
 from equipart.launch.sweep.status_tables import print_tables
-from equipart.storage.records import CONFIG_FILE, has_checkpoint
+from equipart.storage.records import is_run_folder
 from equipart.training.evaluate import RunEvaluator
 from equipart_data import DataError
 from equipart_data.sources.locations import hide_credentials
@@ -22,7 +22,7 @@ _AGREEMENT_SECONDS = 120
 
 def holds_runs(folder: Path) -> bool:
     """Whether there are runs under `folder`, which is not one itself."""
-    if not folder.is_dir() or (folder / CONFIG_FILE).is_file() or has_checkpoint(folder):
+    if not folder.is_dir() or is_run_folder(folder):
         return False
     return any(run_dir != folder.absolute() for run_dir in find_runs(folder))
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any, Self
 
 from equipart.common.console import warn
-from equipart.storage.scores import SCORES, identify_weights, list_score_files, read_scores, stamp_source
+from equipart.storage.scores import SCORES, list_score_files, read_scores, read_weights_checksum, stamp_source
 
 OWN_DATA = "own"  # names each run's own data
 
@@ -60,7 +60,7 @@ def read_evaluations(summaries: dict[Path, dict[str, Any]]) -> dict[Path, Scores
     for (name, run_dir), file in sorted(newest.items()):
         is_same_data = file.contents == latest_contents[file.opened_as]
         is_untouched = stamp(file.source) in (None, latest_stamps[file.opened_as, file.contents])
-        if is_same_data and is_untouched and file.weights == identify_weights(run_dir, summaries[run_dir]):
+        if is_same_data and is_untouched and file.weights == read_weights_checksum(run_dir, summaries[run_dir]):
             evaluations[run_dir][name] = file.scores
         else:
             stale.setdefault(name, []).append(file)
