@@ -71,12 +71,16 @@ class PointCentres(nn.Module):
         # A matrix product would lose the small distances between points that are far from the origin.
         return torch.cdist(points.double(), self.centres.double(), compute_mode="donot_use_mm_for_euclid_dist")
 
-    def assign(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """Each of `points`' [N, D] nearest centre [N], and a score [N]: 1 at the centre, and 0.5 at `spread`."""
-        nearest = [self.distances(chunk).min(1) for chunk in points.split(chunk_rows(len(self.centres)))]
-        distances, clusters = (torch.cat(column) for column in zip(*nearest, strict=True))
+    def nearest(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Each of `points`' [N, D] nearest centre [N], and its score [N]."""
+        clusters = torch.cat([self.distances(chunk).argmin(1) for chunk in points.split(chunk_rows(len(self.centres)))])
+        return clusters, self.score(points, clusters)
+
+    def score(self, points: Tensor, clusters: Tensor) -> Tensor:
+        """[N] for `points` [N, D] in `clusters` [N]: 1 at the centre, and 0.5 at `spread`."""
+        distances = (points.double() - self.centres.double()[clusters]).norm(dim=1)
         ratios = distances / self.spread.clamp(min=torch.finfo(torch.float32).tiny)
-        return clusters, (1 / (1 + ratios.square())).float()
+        return (1 / (1 + ratios.square())).float()
 
     def lift(self, points: Tensor) -> Tensor:
         """`points` [N, D] as unit vectors [N, D + 1] on a nearly flat cap, where angles stand for distances.
@@ -88,6 +92,28 @@ class PointCentres(nn.Module):
         radius = (centres - middle).norm(dim=1).median() + self.spread
         offsets = (points - middle) * _CAP_ANGLE / torch.where(radius > 0, radius, 1)
         return unit_rows(F.pad(offsets, (0, 1), value=1)).float()
+
+
+class Pins(nn.Module):
+    """The user's labels, where the centroids would overrule them. Each holds its image, and copies of it, in place.
+
+    An embedding takes the `clusters` [P] of the nearest of `embeddings` [P, E], if its cosine is above `limits` [P].
+    """
+
+    embeddings: Tensor
+    clusters: Tensor
+    limits: Tensor
+
+    def __init__(self, embeddings: Tensor, clusters: Tensor, limits: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("embeddings", embeddings)
+        self.register_buffer("clusters", clusters)
+        self.register_buffer("limits", limits)
+
+    def forward(self, embeddings: Tensor, clusters: Tensor) -> Tensor:
+        """The clusters [N] of unit `embeddings` [N, E] that would otherwise be in `clusters` [N]."""
+        cosines, nearest = (embeddings @ self.embeddings.T).max(1)
+        return torch.where(cosines > self.limits[nearest], self.clusters[nearest], clusters)
 
 
 class ClusterModel(nn.Module):
@@ -123,6 +149,7 @@ class ClusterModel(nn.Module):
         self.projection = projection
         self.reading = reading or {}
         self.points = points
+        self.pins: Pins | None = None
         self.outliers: OutlierModel | None = None  # fitted last, when the results are written
         self.fitted: dict[str, Any] = {}  # by `cluster`: its settings, and the features' `checksum`
         self.register_buffer("centroids", centroids)
@@ -145,11 +172,20 @@ class ClusterModel(nn.Module):
         return self.projection(embeddings) if self.projection else embeddings
 
     @torch.no_grad()
-    def assign(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the cluster [N] of each of the encoder's `features` [N, D], and its score [N], which is at most 1."""
-        if self.points is not None:
-            return self.points.assign(features)
-        return nearest_centroid(self.embed(features), self.centroids)
+    def assign(self, features: Tensor, embeddings: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the cluster [N] of each of the encoder's `features` [N, D], and its score [N], which is at most 1.
+
+        Pass their `embeddings` [N, E] if they are at hand.
+        """
+        embeddings = self.embed(features) if embeddings is None else embeddings
+        points = self.points
+        clusters, scores = points.nearest(features) if points else nearest_centroid(embeddings, self.centroids)
+        if self.pins is None:
+            return clusters, scores
+        embeddings, size = unit_rows(embeddings), chunk_rows(len(self.pins.limits))
+        held = torch.cat(list(map(self.pins, embeddings.split(size), clusters.split(size))))
+        held_scores = points.score(features, held) if points else (embeddings * self.centroids[held]).sum(1)
+        return held, scores.where(held == clusters, held_scores)
 
     @torch.no_grad()
     def distances(self, features: Tensor) -> Tensor:
@@ -164,13 +200,15 @@ class ClusterModel(nn.Module):
         self.centroids = self.centroids[order]
         if self.points is not None:
             self.points.centres = self.points.centres[order]
+        if self.pins is not None:
+            self.pins.clusters = order.argsort()[self.pins.clusters]
 
     def save(self, folder: str | Path) -> None:
         """Write `model.safetensors` into the existing `folder`."""
         tensors = {"centroids": self.centroids}
         header: dict[str, Any] = {"architecture": None, "reading": self.reading, "fitted": self.fitted}
-        if self.points is not None:
-            tensors |= with_prefix("points.", self.points.state_dict())
+        for name, buffers in (("points", self.points), ("pins", self.pins)):
+            tensors |= with_prefix(f"{name}.", buffers.state_dict() if buffers else {})
         if self.outliers is not None:
             own_tensors, own_header = self.outliers.stored()
             tensors |= own_tensors
@@ -204,7 +242,7 @@ class ClusterModel(nn.Module):
 
     @classmethod
     def _restore(cls, encoder: Encoder | None, tensors: dict[str, Tensor], header: dict[str, Any]) -> "ClusterModel":
-        points = under_prefix("points.", tensors)
+        points, pins = under_prefix("points.", tensors), under_prefix("pins.", tensors)
         classes = {"head": Head, "blend": Blend, "projection": Head}
         parts = {name: make(**header[name]) for name, make in classes.items() if header[name]}
         for name, part in parts.items():
@@ -218,6 +256,7 @@ class ClusterModel(nn.Module):
             points=PointCentres(**points) if points else None,
             blend=parts.get("blend"),
         )
+        model.pins = Pins(**pins) if pins else None
         model.fitted = header["fitted"]
         model.outliers = OutlierModel.restore(tensors, header)
         return model.eval()

@@ -1,7 +1,7 @@
 """The one result of `train`, `eval`, `cluster` and `predict`: each image's cluster under a model."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from equipart.assign import nearest_centroid
 from equipart.assign.kmeans.unit_rows import unit_rows
 from equipart.clusters.duplicates.finder import Duplicates, find_duplicates
 from equipart.clusters.embed import Features, chunk_rows, gather_to_first
+from equipart.clusters.folder.tables import safe_id
 from equipart.clusters.inputs import Failures, Inputs
 from equipart.clusters.model import ClusterModel
 from equipart.clusters.outliers import OutlierModel, fit_outlier_model
@@ -48,6 +48,7 @@ class Result:
     rows: np.ndarray  # [N], ascending: the inputs' rows that have a cluster
     assignments: Assignments  # of those rows
     failures: Failures  # the other rows
+    labels: Mapping[str, str] = field(default_factory=dict)  # all of labels.csv, as `read_labels` gives it
     _duplicates: Duplicates | None = None
 
     @property
@@ -69,10 +70,23 @@ class Result:
         return np.bincount(self.assignments.clusters.numpy(), minlength=self.k)
 
     @cached_property
+    def is_labelled(self) -> np.ndarray:
+        """[N]: named in labels.csv."""
+        if not self.labels:
+            return np.zeros(len(self.rows), bool)
+        return np.fromiter((safe_id(name) in self.labels for name in self.ids), bool, len(self.rows))
+
+    @cached_property
+    def scored(self) -> np.ndarray:
+        """The indices of the scored split, but for those that the user has named, which are right by construction."""
+        indices = np.arange(len(self.rows))[self.inputs.split_slice(self.rows, self.inputs.scored_split)]
+        return indices[~self.is_labelled[indices]]
+
+    @cached_property
     def scores(self) -> dict[str, float]:
-        """Agreement with the labels of the scored split. Empty without labels."""
-        scored = self.inputs.split_slice(self.rows, self.inputs.scored_split)
-        return cluster_scores(self.assignments.clusters[scored].numpy(), self.inputs.labels[self.rows[scored]])
+        """Agreement with the source's own labels. Empty without any."""
+        clusters = self.assignments.clusters.numpy()
+        return cluster_scores(clusters[self.scored], self.inputs.labels[self.rows[self.scored]])
 
     def with_duplicates(self, threshold: float | None = None) -> "Result":
         """This result, with its near-duplicates searched for. Collective."""
@@ -140,8 +154,7 @@ def assign(
 def _assign_batch(model: ClusterModel, features: Tensor, for_report: bool) -> Assignments:
     """`features` is [B, D]."""
     embeddings = model.embed(features)
-    is_points = model.points is not None
-    clusters, scores = model.assign(features) if is_points else nearest_centroid(embeddings, model.centroids)
+    clusters, scores = model.assign(features, embeddings)
     nothing = scores.new_empty(len(scores), 0)
     if not for_report:
         outlier_scores = nothing

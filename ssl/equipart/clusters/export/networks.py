@@ -132,8 +132,12 @@ class _Predictor(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Normalised images [B, C, H, W] -> features [B, D], cluster [B] and score [B]."""
         features = self.encoder(images)
-        scores, clusters = (self.model.embed(features) @ self.model.centroids.T).max(1)
-        return features, self.merged[clusters], scores
+        embeddings = self.model.embed(features)
+        cosines = embeddings @ self.model.centroids.T
+        clusters = cosines.argmax(1)
+        if self.model.pins is not None:
+            clusters = self.model.pins(embeddings, clusters)
+        return features, self.merged[clusters], cosines.gather(1, clusters[:, None])[:, 0]
 
 
 def _write_for_transformers(encoder: Encoder, folder: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""A result's CSV files: writing them so that no cell is a formula, and reading back the two that users edit.
+"""A result's CSV files: writing them so that no cell is a formula, and reading back the three that users edit.
 
 `names.csv` holds the user's names for the clusters. Clusters that share a name are merged.
+`labels.csv` holds their names for single images.
 """
 
 import csv
@@ -21,6 +22,7 @@ from equipart_data.sources.tables.read import read_columns
 
 CLUSTERS_FILE = "clusters.csv"
 NAMES_FILE = "names.csv"
+LABELS_FILE = "labels.csv"
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _OTHER_SEPARATOR = re.compile("[;\t]")
@@ -91,17 +93,8 @@ class Names(dict[int, str]):
 def read_names(folder: Path, k: int | None = None) -> Names:
     """The names in a result's `folder`, if any. With `k`, a number that the result lacks is refused."""
     path = folder / NAMES_FILE
-    is_source = read_summary(folder, strict=False).get("source") == str(path.absolute())
-    if not path.exists() or is_source:
-        return Names()
-    try:
-        rows = read_columns(path, ["cluster", "name"])
-    except DataError as error:
-        raise InputError(f"{error}; mend the file, or move it away") from None
-
     names = Names()
-    for number, text in rows:
-        name = unescape(_tidy(text))
+    for number, name in _read_named(path, "cluster"):
         match = _WHOLE_NUMBER.fullmatch(number.strip())
         if match is None and (name or number.strip()):
             raise InputError(f"{path} gives the name {name!r} to {number!r}, which is not a cluster's number")
@@ -113,6 +106,28 @@ def read_names(folder: Path, k: int | None = None) -> Names:
         if names.setdefault(cluster, name) != name:
             raise InputError(f"{path} names cluster {cluster} twice: {names[cluster]!r} and {name!r}")
     return names
+
+
+def read_labels(folder: Path) -> dict[str, str]:
+    """The user's name for each id in a result's `folder`, if any. The ids are spelt as in clusters.csv."""
+    path = folder / LABELS_FILE
+    labels: dict[str, str] = {}
+    for typed, name in _read_named(path, "id"):
+        if name and not typed.strip():
+            raise InputError(f"{path} gives the name {name!r} to no id")
+        if name and labels.setdefault(image_id := safe_id(typed.removeprefix("./")), name) != name:
+            raise InputError(f"{path} names {image_id} twice: {labels[image_id]!r} and {name!r}")
+    return labels
+
+
+def _read_named(path: Path, title: str) -> list[tuple[str, str]]:
+    """The columns `title` and `name`. Nothing if the file is missing, or is the result's source."""
+    if not path.exists() or read_summary(path.parent, strict=False).get("source") == str(path.absolute()):
+        return []
+    try:
+        return [(cell, unescape(_tidy(text))) for cell, text in read_columns(path, [title, "name"])]
+    except DataError as error:
+        raise InputError(f"{error}; mend the file, or move it away") from None
 
 
 def read_named_table(folder: Path) -> tuple[list[tuple[str, int]], Names, int]:
