@@ -1,7 +1,7 @@
 """`equipart cluster`, in five phases: all ranks open, embed, fit and assign, and rank 0 writes the results."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from equipart.clusters.embed import StoredFeatures
 from equipart.clusters.fit.choose_k import Choice
 from equipart.clusters.fit.fitter import FitOptions, MethodName, MetricName, compare_k, is_euclidean
 from equipart.clusters.folder.history import History, carry_names, recall_history
+from equipart.clusters.folder.labels import Labels, check_edits, gather_labels, is_labels_file
 from equipart.clusters.folder.output import (
     KIND,
     REPORT_FILE,
@@ -32,7 +33,7 @@ from equipart.clusters.folder.output import (
     write_results,
 )
 from equipart.clusters.folder.store import Identities, embed_missing, identify, open_store, write_embeddings
-from equipart.clusters.folder.tables import CLUSTERS_FILE, read_names
+from equipart.clusters.folder.tables import CLUSTERS_FILE, LABELS_FILE
 from equipart.clusters.inputs import (
     InMemory,
     Inputs,
@@ -120,11 +121,11 @@ def cluster(
     with watched_job(device) as torch_device, torch.no_grad():
         job = _open(options, torch_device)
         with lock_output_folder(options.out, embeds=job.inputs.matrix is None) as folder:
-            on_rank0(read_names, options.out)  # Refuse a broken names.csv now, while its numbers still hold.
+            on_rank0(check_edits, options.out, job.source)
             embedded = _embed(job)
-            model, choice, history = _fit(job, embedded)
-            result = _assign(job, embedded, model)
-            return on_rank0(_write, job, folder, embedded, result, choice, history)
+            fitted = _fit(job, embedded)
+            result = _assign(job, embedded, fitted.model)
+            return on_rank0(_write, job, folder, embedded, fitted, result)
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,15 @@ class _Embedded:
     settings: dict[str, Any]  # that decide the result, as the summary holds them
     changes: list[Change]  # from those of the earlier results
     earlier: ClusterModel | None  # their model, if it takes these features
+    earlier_labels: dict[str, str]  # that it was fitted to
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    model: ClusterModel
+    choice: Choice | None  # how K was chosen, if there was a choice
+    history: History
+    labels: Labels
 
 
 def _open(options: ClusterOptions, device: torch.device) -> _Job:
@@ -199,7 +209,8 @@ def _embed(job: _Job) -> _Embedded:
     # Changes are announced before the long work, so that a slip can be interrupted.
     earlier = on_rank0(load_earlier_model, out)
     summary = on_rank0(read_summary, out, strict=False)
-    changes = announce_changes((earlier.fitted if earlier else {}) | summary, settings)
+    was = earlier.fitted if earlier else {}
+    changes = announce_changes(was | summary, settings)
 
     if inputs.matrix is not None:
         features = StoredFeatures.from_matrix(inputs.matrix, allow_zero=job.is_euclidean).select(inputs.is_wanted)
@@ -209,12 +220,12 @@ def _embed(job: _Job) -> _Embedded:
     check_mostly_readable(inputs.ids, features.failures, len(inputs))
     if earlier is not None and not takes_features(earlier, settings, features.matrix.shape[1]):
         earlier = None
-    return _Embedded(networks, features, identities, settings, changes, earlier)
+    return _Embedded(networks, features, identities, settings, changes, earlier, was.get("labels", {}))
 
 
 @memory_advice("lower --k, or use --method kmeans")
-def _fit(job: _Job, embedded: _Embedded) -> tuple[ClusterModel, Choice | None, History]:
-    """Phase 3: the model, how K was chosen if there was a choice, and what the earlier results knew of the images."""
+def _fit(job: _Job, embedded: _Embedded) -> _Fitted:
+    """Phase 3: the model, from the features and from what the earlier results and the user know of the images."""
     options, inputs, features = job.options, job.inputs, embedded.features
     part = inputs.split_slice(features.rows, "train")
     train = StoredFeatures(features.matrix, features.positions[part], features.rows[part])
@@ -223,21 +234,31 @@ def _fit(job: _Job, embedded: _Embedded) -> tuple[ClusterModel, Choice | None, H
     earlier = embedded.earlier
     # With other features, the earlier model cannot tell whether an id still stands for the same picture.
     is_embedded_alike = all(change["key"] in ("source", "seed", "suffixes") for change in embedded.changes)
-    contents = embedded.identities.contents
-    history = on_rank0(recall_history, options.out, inputs, features, contents, earlier if is_embedded_alike else None)
+    out, identities = options.out, embedded.identities
+    history = on_rank0(recall_history, out, inputs, features, identities, earlier if is_embedded_alike else None)
+    labels = Labels()
+    if not is_labels_file(job.source, out):
+        labels = on_rank0(
+            gather_labels, out, inputs, features.rows, identities.contents, history, embedded.earlier_labels
+        )
 
     fit_options = FitOptions(options.method, options.seed, job.device, job.is_euclidean)
     head = embedded.networks.head
     k, choice = options.k, None
     if not isinstance(k, int):
-        choice = on_rank0(compare_k, train, k, fit_options, head)
+        choice = on_rank0(compare_k, train, k, fit_options, head, fewest=len(labels.names))
         k = choice.k
-    say(f"fitting {k:,} clusters to {len(train.rows):,} {_train_noun(inputs)}")
-    is_known = history.clusters_of(contents[train.rows]) >= 0
-    model = refit(train, k, fit_options, head, None if options.fresh else earlier, is_known, embedded.settings)
+    labels.check_enough_clusters(k)
+    following = f", following {len(labels.rows):,} labels with {len(labels.names):,} names" if labels.rows else ""
+    say(f"fitting {k:,} clusters to {len(train.rows):,} {_train_noun(inputs)}{following}")
+    is_known = history.clusters_of(identities.contents[train.rows]) >= 0
+    earlier, seeds = None if options.fresh else earlier, labels.seeds(features, k)
+    model = refit(
+        train, k, fit_options, head, earlier, is_known, embedded.settings, seeds, has_new_labels=labels.are_new
+    )
     model.encoder = embedded.networks.encoder
     model.reading = embedded.networks.reading
-    return model, choice, history
+    return _Fitted(model, choice, history, labels)
 
 
 def _assign(job: _Job, embedded: _Embedded, model: ClusterModel) -> Result:
@@ -246,19 +267,21 @@ def _assign(job: _Job, embedded: _Embedded, model: ClusterModel) -> Result:
     return result.with_duplicates(job.options.duplicate_threshold)
 
 
-def _write(
-    job: _Job, folder: ResultFolder, embedded: _Embedded, result: Result, choice: Choice | None, history: History
-) -> dict[str, Any]:
+def _write(job: _Job, folder: ResultFolder, embedded: _Embedded, fitted: _Fitted, result: Result) -> dict[str, Any]:
     """Phase 5, on rank 0: replace the folder's results, all at once. Returns the summary."""
-    out = folder.path
-    summary = _summarize(result, choice, embedded.settings)
-    outcome = {key: summary[key] for key in ("method", "metric", "duplicate_threshold")}
-    summary["changes"] = embedded.changes + announce_changes(read_summary(out, strict=False), outcome)
+    out, choice = folder.path, fitted.choice
     title = Path(str(job.source)).absolute().name
     with folder.write_set() as staging:
         if job.inputs.matrix is None:
             write_embeddings(embedded.features, out, staging)
-        names = carry_names(result, history, embedded.identities, out, staging)
+        names = carry_names(
+            result, fitted.labels.name_clusters(result), fitted.history, embedded.identities, out, staging
+        )
+        result = replace(result, labels=fitted.labels.renew(result, names, out, staging))
+        result.model.fitted["labels"] = result.labels
+        summary = _summarize(result, choice, embedded.settings)
+        outcome = {key: summary[key] for key in ("method", "metric", "duplicate_threshold")}
+        summary["changes"] = embedded.changes + announce_changes(read_summary(out, strict=False), outcome)
         facts = _list_facts(result.model)
         write_results(result, staging, title=title, facts=facts, scores=result.scores, choice=choice, names=names)
         write_json(staging / SUMMARY_FILE, summary)
@@ -300,6 +323,8 @@ def _summarize(result: Result, choice: Choice | None, settings: dict[str, Any]) 
         "clusters": result.k,
         "duplicate_threshold": result.duplicates.threshold,
     }
+    if result.labels:
+        summary["labelled"] = int(result.is_labelled.sum())
     if model.blend is not None:
         summary["spaces"] = model.blend.options["spans"]
     if result.scores:
@@ -323,7 +348,8 @@ def _print_outcome(result: Result, choice: Choice | None, out: Path) -> None:
         warn(f"only {occupied} of {result.k} clusters are occupied: too many {result.inputs.noun} are equal")
     warn_of_skipped(result, out / SKIPPED_FILE)
     if result.scores:
-        say(f"against the labels of the {result.inputs.scored_split} split:  {format_scores(result.scores)}")
+        others = f", but for those in {LABELS_FILE}" if result.labels else ""
+        say(f"against the labels of the {result.inputs.scored_split} split{others}:  {format_scores(result.scores)}")
     say(f"clusters: {out / CLUSTERS_FILE}")
     say(f"report: {out / REPORT_FILE}")
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from equipart.clusters.embed import StoredFeatures, concatenate
 from equipart.clusters.fit.fitter import FitOptions, first_sample_size, fit_clusters, sample_features
+from equipart.clusters.fit.seeded import Seeds, follow_seeds
 from equipart.clusters.folder.tables import CLUSTERS_FILE
 from equipart.clusters.model import ClusterModel, load_without_encoder
 from equipart.clusters.outliers import count_strangers
@@ -86,24 +87,32 @@ def refit(
     earlier: ClusterModel | None,
     is_known: np.ndarray,
     settings: dict[str, Any],
+    seeds: Seeds | None,
+    *,
+    has_new_labels: bool,
 ) -> ClusterModel:
-    """Fit `k` clusters that keep the numbers of the `earlier` ones. Collective.
+    """Fit `k` clusters that follow the `seeds`, and keep the numbers of the `earlier` ones. Collective.
 
     `is_known` [N] tells the training images that were in the earlier results.
     """
     fitted = {key: settings.get(key) for key in _FEATURE_SETTINGS}
     fitted |= {"method": options.method, "seed": options.seed, "checksum": on_rank0(_checksum, train)}
-    if earlier is None:
-        model = fit_clusters(train, k, options, head=head)
-    elif obstacle := on_rank0(_find_obstacle, earlier.to(options.device), train, k, options, is_known):
+    obstacle = earlier and on_rank0(_find_obstacle, earlier.to(options.device), train, k, options, is_known)
+    if earlier and earlier.fitted.get("labels") and has_new_labels:  # A label that was taken back must leave no trace.
+        obstacle = obstacle or "the labels have changed"
+    if obstacle:
         say(f"fitting anew, as {obstacle}; each cluster takes the number of the stored one that it overlaps most")
-        model = fit_clusters(train, k, options, head=head)
-        model.renumber(torch.tensor(on_rank0(_match_numbers, earlier, model, train, options)).argsort())
-    else:
+    elif earlier:
         say("starting from the stored clusters, which keep their numbers; --fresh starts anew")
-        # k-means may have stopped short of convergence, and the same command must give the same result.
-        is_repeat = fitted.items() <= earlier.fitted.items()
-        model = earlier if is_repeat else fit_clusters(train, k, options, head=head, start=earlier)
+
+    start = None if obstacle else earlier
+    # k-means may have stopped short of convergence, and the same command must give the same result.
+    is_repeat = start is not None and fitted.items() <= start.fitted.items()
+    model = start if start and is_repeat else fit_clusters(train, k, options, head=head, start=start)
+    if seeds is not None and (has_new_labels or not is_repeat):
+        follow_seeds(model, train, seeds, options)
+    if earlier and obstacle:
+        model.renumber(torch.tensor(on_rank0(_match_numbers, earlier, model, train, options)).argsort())
     model.fitted = fitted
     return model
 

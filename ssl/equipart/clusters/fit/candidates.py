@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
-from torch.nn import functional as F
 
 from equipart.assign import spherical_kmeans
 from equipart.clusters.fit.graph import (
     Diffusion,
+    link_cells,
     link_matrix,
     links_between,
     merge,
@@ -71,11 +71,7 @@ def improve_clusters(points: Tensor, clusters: Tensor, k: int, *, restarts: int,
 def _merge_cells(points: Tensor, links: sparse.csr_array, cells: np.ndarray, k: int) -> Iterator[np.ndarray]:
     """Clusterings [N] of `points` [N, E] from their `cells` [N], with ever less even sizes."""
     cells = smooth(links, cells, 2, _CELL_DISCOUNT)
-    between = links_between(links, cells)
-    # Faint links by the cells' means, which decide where the graph is in more than K pieces.
-    means = F.normalize(F.one_hot(torch.from_numpy(cells)).T.to(points) @ points).numpy()
-    totals = between.sum(1)
-    between += 1e-3 * np.outer(totals, totals) / totals.sum() * np.exp(3 * means @ means.T)
+    between = link_cells(links, cells, points)
     for exponent in _EXPONENTS:
         yield merge(between, k, exponent)[cells]
 

@@ -51,7 +51,7 @@ _MAX_RESTARTS = 20
 _MAX_DIFFUSION_RESTARTS = 60  # With fewer, some seeds miss the optimum of a map.
 _RESTART_BUDGET = 1000  # restarts x K: with many clusters, the luck of a start averages out
 
-_MAX_DIFFUSION_K = 200  # Its cost is quadratic in K.
+MAX_GRAPH_K = 200  # The cost of diffusion is quadratic in K.
 _MIN_DIFFUSION_CLUSTER_SIZE = 25  # Smaller clusters lose accuracy, since so many neighbours lie outside them.
 _MIN_TWO_LEVEL_K = 2000
 # Under `auto`, there is no projection if there are too few features to learn from, or if k-means separates them
@@ -125,9 +125,14 @@ def fit_shards(
 
 
 @acting_alone()
-def compare_k(train: StoredFeatures, values: list[int] | None, options: FitOptions, head: Head | None = None) -> Choice:
-    """Compare `values` of K, or search for the best. It works in this process alone."""
+def compare_k(
+    train: StoredFeatures, values: list[int] | None, options: FitOptions, head: Head | None = None, fewest: int = 0
+) -> Choice:
+    """Compare `values` of K, or search for the best from `fewest` up. It works in this process alone."""
     candidates = values or initial_values(len(train.rows))
+    if values is None:
+        candidates = sorted({max(k, min(fewest, len(train.rows) // 2)) for k in candidates})
+    candidates = [k for k in candidates if k >= fewest] or candidates[-1:]
     size = max(_COMPARISON_SAMPLE_SIZE, 2 * _SAMPLES_PER_CLUSTER * max(candidates))
     with _allow_empty_clusters():
         if options.is_euclidean:
@@ -161,7 +166,7 @@ def sample_features(
     train: StoredFeatures, size: int, options: FitOptions, embed: Callable[[Tensor], Tensor] = lambda values: values
 ) -> Tensor:
     """A seeded sample [at most `size`, D], which `embed` maps chunk by chunk."""
-    return _read_embedded(train, _sample_indices(len(train.rows), size, options.seed), options, embed)
+    return _read_embedded(train, sample_indices(len(train.rows), size, options.seed), options, embed)
 
 
 @acting_alone()
@@ -173,7 +178,7 @@ def _fit_sample(train: StoredFeatures, k: int, options: FitOptions, head: Head |
         sample = sample_features(train, first_sample_size(k), options, model.embed)
         restarts = _count_restarts(k, _MAX_RESTARTS)
         model.centroids, clusters, _ = spherical_kmeans(sample, k, _ITERS, seed=options.seed, restarts=restarts)
-        if projection is not None and 1 < k <= min(_MAX_DIFFUSION_K, len(sample) // _MIN_DIFFUSION_CLUSTER_SIZE):
+        if projection is not None and 1 < k <= min(MAX_GRAPH_K, len(sample) // _MIN_DIFFUSION_CLUSTER_SIZE):
             restarts = _count_restarts(k, _MAX_DIFFUSION_RESTARTS)
             clusters = improve_clusters(sample, clusters, k, restarts=restarts, seed=options.seed)
             model.projection = None
@@ -206,7 +211,7 @@ def _fit_space(train: StoredFeatures, ks: list[int], options: FitOptions, head: 
 def _is_cleanly_separated(sample: Tensor, ks: list[int], seed: int) -> bool:
     """Whether k-means parts the unit vectors `sample` [N, E] well, for any of these numbers of clusters."""
     size = max(_COMPARISON_SAMPLE_SIZE, _SAMPLES_PER_CLUSTER * max(ks))
-    sample = sample[torch.from_numpy(_sample_indices(len(sample), size, seed))]
+    sample = sample[torch.from_numpy(sample_indices(len(sample), size, seed))]
     fits = (spherical_kmeans(sample, k, seed=seed)[0] for k in ks if k < _MIN_TWO_LEVEL_K)
     return any(separation(sample, centroids) >= _CLEAN_SEPARATION for centroids in fits)
 
@@ -216,7 +221,7 @@ def _refine(
 ) -> tuple[Tensor, Tensor]:
     """k-means on all ranks in `model`'s space, from `centroids` [K, E] unless empty. Gives those and the sizes [K]."""
     dim = sample_features(train, 1, options, model.embed).shape[1]
-    indices = _sample_indices(len(train.rows), max(first_sample_size(k), _FINAL_SAMPLE_VALUES // dim), options.seed)
+    indices = sample_indices(len(train.rows), max(first_sample_size(k), _FINAL_SAMPLE_VALUES // dim), options.seed)
     points = _read_embedded(train, indices[share(len(indices), get_rank(), get_world_size())], options, model.embed)
     if not len(centroids):
         centroids = two_level_kmeans(points, k, options.seed)
@@ -294,7 +299,7 @@ def _read_embedded(
     return concatenate((embed(chunk.values) for chunk in train.chunks(options.device, indices)), len(indices))
 
 
-def _sample_indices(total: int, size: int, seed: int) -> np.ndarray:
+def sample_indices(total: int, size: int, seed: int) -> np.ndarray:
     return np.sort(np.random.default_rng(seed).choice(total, min(size, total), replace=False))
 
 

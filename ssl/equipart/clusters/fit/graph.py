@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
+from torch.nn import functional as F
 
 from equipart.distributed.stop import progress
 
@@ -16,6 +17,8 @@ _CHUNK_SIMILARITIES = 2**24
 _TIE_BREAK = 1e-3  # of a link
 _ROUNDS = 20
 _STEPS_PER_ROUND = 10
+_FADING = 4
+_WALK_STEPS = 150
 _MIN_DECAY = 1e-3  # A graph in more than K pieces has no decay to measure time by.
 
 
@@ -34,13 +37,32 @@ def nearest_neighbours(points: Tensor, count: int) -> Tensor:
     return torch.cat(indices)
 
 
-def link_matrix(neighbours: Tensor) -> sparse.csr_array:
-    """The symmetric links [N, N] of `neighbours` [N, count]. Mutual neighbours have two."""
+def link_matrix(neighbours: Tensor, weights: np.ndarray | None = None) -> sparse.csr_array:
+    """The symmetric links [N, N] of `neighbours` [N, count] with `weights` [N, count]. Mutual neighbours have two."""
     num_points, count = neighbours.shape
     sources = np.repeat(np.arange(num_points), count)
     targets = neighbours.flatten().cpu().numpy()
-    links = sparse.csr_array((np.ones(len(sources)), (sources, targets)), shape=(num_points, num_points))
+    values = np.ones(len(sources)) if weights is None else weights.ravel()
+    links = sparse.csr_array((values, (sources, targets)), shape=(num_points, num_points))
     return links + links.T
+
+
+def weighted_links(points: Tensor) -> sparse.csr_array:
+    """Links [N, N] to twice the usual neighbours of the unit `points` [N, E], which fade towards the farthest."""
+    neighbours = nearest_neighbours(points, min(2 * neighbour_count(len(points)), len(points) - 1))
+    squares = torch.stack([(points - points[column]).square().sum(1) for column in neighbours.T], dim=1).cpu()
+    return link_matrix(neighbours, (-_FADING * squares / squares[:, -1:].clamp(min=1e-12)).exp().numpy())
+
+
+def count_visits(links: sparse.csr_array, starts: Tensor) -> Tensor:
+    """How often [N, G] each of G random walks comes to each point, where 1 is chance. They begin at `starts` [N, G]."""
+    degrees = links.sum(1)[:, None]
+    walk = sparse.csr_array(links / degrees, dtype=np.float32)
+    density = (starts.numpy() / starts.numpy().sum(0).clip(min=1) * degrees.sum() / degrees).astype(np.float32)
+    visits = density
+    for _ in progress(range(_WALK_STEPS - 1), "following labels: step"):
+        visits = walk @ visits + density
+    return torch.from_numpy(visits / _WALK_STEPS)
 
 
 def links_between(links: sparse.csr_array, clusters: np.ndarray) -> np.ndarray:
@@ -62,11 +84,21 @@ def smooth(links: sparse.csr_array, clusters: np.ndarray, rounds: int, discount:
     return np.unique(clusters, return_inverse=True)[1]
 
 
-def merge(between: np.ndarray, k: int, exponent: float) -> np.ndarray:
+def link_cells(links: sparse.csr_array, cells: np.ndarray, points: Tensor) -> np.ndarray:
+    """As `links_between`, with faint ones by the means of `points` [N, E], which decide where the graph is in pieces."""
+    between = links_between(links, cells)
+    means = F.normalize(F.one_hot(torch.from_numpy(cells)).T.to(points) @ points).numpy()
+    totals = between.sum(1)
+    between += 1e-3 * np.outer(totals, totals) / totals.sum() * np.exp(3 * means @ means.T)
+    return between
+
+
+def merge(between: np.ndarray, k: int, exponent: float, apart: int = 0) -> np.ndarray:
     """The cluster [M] of each of M cells, after merging the most closely linked two until `k` are left.
 
     The links `between` [M, M] two cells are divided by the product of all their links, to the power `exponent`. At 1,
     that is the average linkage of Bonald et al. 2018, which evens out sizes. At 0.5, large groups stay whole.
+    The first `apart` cells are not merged with each other, and keep their numbers.
     """
     between = between.copy()
     clusters = np.arange(len(between))
@@ -74,7 +106,7 @@ def merge(between: np.ndarray, k: int, exponent: float) -> np.ndarray:
         left = np.unique(clusters)
         weights = between[left].sum(1) ** -exponent
         closeness = between[np.ix_(left, left)] * np.outer(weights, weights)
-        np.fill_diagonal(closeness, -np.inf)
+        closeness[np.tril_indices(len(left))] = closeness[:apart, :apart] = -np.inf
         kept, merged = left[list(np.unravel_index(closeness.argmax(), closeness.shape))]
         between[kept] += between[merged]
         between[:, kept] += between[:, merged]

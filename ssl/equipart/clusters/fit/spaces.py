@@ -154,6 +154,14 @@ def add_memberships(projection: Head, sample: Tensor, clusters: Tensor, k: int) 
     return _linear_head(weight.to(sample), bias.to(sample))
 
 
+def drop_memberships(projection: Head) -> Head:
+    """The inverse of `add_memberships`, for a projection that may have none."""
+    layer = projection[0]
+    assert isinstance(layer, nn.Linear)
+    own = slice(-min(_OUTPUT_DIM, layer.in_features), None)
+    return _linear_head(layer.weight[own].T, layer.bias[own])
+
+
 def _linear_head(weight: Tensor, bias: Tensor) -> Head:
     """For `weight` [D, E] and `bias` [E]."""
     head = Head(list(weight.shape), batch_norm=False).to(weight.device)

@@ -4,6 +4,7 @@
 image had. A name that no cluster fits is kept there, and returns once one does.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,17 +14,17 @@ import torch
 
 from equipart.clusters.embed import StoredFeatures
 from equipart.clusters.folder.store import Identities
-from equipart.clusters.folder.tables import CLUSTERS_FILE, NAMES_FILE, Names, read_names, safe_id, write_table
+from equipart.clusters.folder.tables import CLUSTERS_FILE, NAMES_FILE, Names, plain_id, read_names, safe_id, write_table
 from equipart.clusters.inputs import Inputs
 from equipart.clusters.model import ClusterModel
 from equipart.clusters.outliers import count_strangers
-from equipart.clusters.result import Result, assign
+from equipart.clusters.result import Assignments, Result, assign
 from equipart.common.console import say, warn
 from equipart.distributed.groups import acting_alone
 from equipart.errors import InputError
 from equipart.storage.tensor_file import load_tensors, save_tensors
 from equipart_data import DataError
-from equipart_data.identity import look_up
+from equipart_data.identity import hash64, look_up
 from equipart_data.sources.tables.read import read_columns
 
 HISTORY_FILE = "name_history.safetensors"
@@ -47,13 +48,15 @@ class History:
     names: np.ndarray  # [M]: indices into `texts`, or -1
     is_typed: np.ndarray  # [M]: true if the user gave that name, and false if it was passed on to an added image
     keys: np.ndarray  # [N]: the `Identities.keys` of the latest result
+    scores: np.ndarray  # [N] in the latest result, whose images come first among the M
     texts: list[str] = field(default_factory=list)
     given: dict[int, str] = field(default_factory=dict)  # the latest result's names, before the user changed any
+    by_labels: list[int] = field(default_factory=list)  # the clusters that only their labelled images gave a name
 
     @classmethod
     def empty(cls) -> "History":
         nothing = np.empty(0, np.int64)
-        return cls(nothing, nothing, nothing, np.empty(0, bool), nothing)
+        return cls(nothing, nothing, nothing, np.empty(0, bool), nothing, np.empty(0, np.float32))
 
     @classmethod
     def load(cls, folder: Path) -> "History | None":
@@ -62,11 +65,25 @@ class History:
         except InputError:
             return None
         arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-        return cls(**arrays, texts=header["texts"], given=dict(header["given"]))
+        return cls(**arrays, texts=header["texts"], given=dict(header["given"]), by_labels=header["by_labels"])
 
     def save(self, folder: Path) -> None:
         tensors = {name: torch.from_numpy(value) for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-        save_tensors(folder / HISTORY_FILE, _KIND, tensors, {"texts": self.texts, "given": list(self.given.items())})
+        header = {"texts": self.texts, "given": list(self.given.items()), "by_labels": self.by_labels}
+        save_tensors(folder / HISTORY_FILE, _KIND, tensors, header)
+
+    def find_ids(self, ids: Sequence[str]) -> np.ndarray:
+        """The positions [I] in the latest result of `ids` as its tables spell them, or -1."""
+        hashes = np.fromiter((hash64(plain_id(name)) for name in ids), np.int64, len(ids))
+        return look_up(self.keys ^ self.contents[: len(self.keys)], np.arange(len(self.keys)), hashes, _NONE)
+
+    def find_contents(self, contents: np.ndarray) -> np.ndarray:
+        """Their positions [I] in the latest result, or -1."""
+        return look_up(self.contents[: len(self.keys)], np.arange(len(self.keys)), contents, _NONE)
+
+    def without_label_names(self, names: Names) -> Names:
+        """Those of the `names` that speak for a whole cluster. One that came from labels goes when they do."""
+        return Names(names.items() - {(cluster, self.given[cluster]) for cluster in self.by_labels})
 
     def clusters_of(self, contents: np.ndarray) -> np.ndarray:
         """[N] in the latest result, or -1."""
@@ -97,36 +114,38 @@ class History:
         numbers = {text: number for number, text in enumerate(texts)}
         clusters = range(self.clusters.max(initial=_NONE) + 1)
         # The last entry is for the images without a cluster.
-        now = np.array([*(numbers.get(names.get(cluster, ""), _NONE) for cluster in clusters), _NONE])
+        whole = self.without_label_names(names)
+        now = np.array([*(numbers.get(whole.get(cluster, ""), _NONE) for cluster in clusters), _NONE])
         is_typed = np.array([*(names.get(each) != self.given.get(each) for each in clusters), False])
         is_replaced = is_typed[self.clusters] | (self.names == _NONE)
         had = np.where(is_replaced, now[self.clusters], self.names)
         return replace(self, names=had, is_typed=self.is_typed | is_typed[self.clusters], texts=texts)
 
-    def add_result(self, contents: np.ndarray, keys: np.ndarray, clusters: np.ndarray, names: Names) -> "History":
-        """Record a new result: the images `contents` [N] lie in `clusters` [N]. Absent ones stay if they had a name."""
+    def add_result(self, contents: np.ndarray, keys: np.ndarray, found: Assignments) -> "History":
+        """Record where a new result has `found` the images `contents` [N]. Absent ones stay if they had a name."""
         is_kept = (self.names != _NONE) & ~np.isin(self.contents, contents)
         had, is_typed = self.names_of(contents)
         return History(
             np.append(contents, self.contents[is_kept]),
-            np.append(clusters, np.full(is_kept.sum(), _NONE)),
+            np.append(found.clusters.numpy(), np.full(is_kept.sum(), _NONE)),
             np.append(had, self.names[is_kept]),
             np.append(is_typed, self.is_typed[is_kept]),
             keys,
+            found.scores.numpy(),
             self.texts,
-            names,
         )
 
 
 @acting_alone()
 def recall_history(
-    folder: Path, inputs: Inputs, features: StoredFeatures, contents: np.ndarray, model: ClusterModel | None
+    folder: Path, inputs: Inputs, features: StoredFeatures, identities: Identities, model: ClusterModel | None
 ) -> History:
-    """What `folder` knows of the images that have `features`, given the `contents` [N] of all inputs.
+    """What `folder` knows of the images that have `features`, given the `identities` of all inputs.
 
     An image whose content is unknown may have been saved again, so its id counts if the earlier `model` bears that out.
     Without a stored history, the ids are all there is.
     """
+    contents, keys = identities
     stored = History.load(folder)
     history = stored or History.empty()
     unknown = np.flatnonzero(~np.isin(contents[features.rows], history.contents))
@@ -136,17 +155,29 @@ def recall_history(
     if model is not None:
         again = assign(model, inputs, features.chunks(torch.device("cpu"), unknown), for_report=False)
     rows = features.rows[unknown]
-    return history.add_images(contents[rows], _look_up_ids(folder, [inputs.ids[row] for row in rows], again))
+    clusters = _look_up_ids(folder, [inputs.ids[row] for row in rows], again)
+    history = history.add_images(contents[rows], clusters)
+    if stored or again is None:
+        return history
+    is_known = clusters != _NONE
+    return replace(history, keys=keys[rows[is_known]], scores=again.assignments.scores.numpy()[is_known])
 
 
-def carry_names(result: Result, history: History, identities: Identities, folder: Path, staging: Path) -> Names:
-    """The names for `result`, which replaces those in `folder`. The files that change are written to `staging`."""
+def carry_names(
+    result: Result, labelled: Names, history: History, identities: Identities, folder: Path, staging: Path
+) -> Names:
+    """The names for `result`, which replaces that in `folder`. The files that change are written to `staging`.
+
+    The clusters that hold labelled images have the names `labelled`, whatever their other images had.
+    """
     contents, keys = (array[result.rows] for array in identities)
     names = read_names(folder)
     history = history.apply_names(names)
     followed = _name_clusters(result, history, contents)
-    history.add_result(contents, keys, result.assignments.clusters.numpy(), followed).save(staging)
-    return _renew_names_file(names, followed, folder, staging)
+    given = Names(followed | labelled)
+    by_labels = [cluster for cluster, name in labelled.items() if followed.get(cluster) != name]
+    replace(history.add_result(contents, keys, result.assignments), given=given, by_labels=by_labels).save(staging)
+    return _renew_names_file(names, given, folder, staging)
 
 
 def carry_names_by_id(result: Result, folder: Path, staging: Path) -> Names:
@@ -179,6 +210,8 @@ def _look_up_ids(folder: Path, ids: list[str], again: Result | None = None) -> n
             is_same = stays[members] & (moved[members] <= _SCORE_TOLERANCE * scores[members].std() + _ROUNDING)
             if is_same.mean() <= 0.5:
                 clusters[members] = _NONE
+        # A row with the very same score is the same image, even if the user has corrected its number.
+        clusters = np.where((listed != _NONE) & (moved <= _ROUNDING), again.assignments.clusters.numpy(), clusters)
     return clusters
 
 
@@ -217,7 +250,9 @@ def _renew_names_file(names: Names, followed: Names, folder: Path, staging: Path
     """The user's file is left alone as long as its `names` are still right."""
     if followed != names:
         write_table(staging / NAMES_FILE, ("cluster", "name"), sorted(followed.items()))
-        say(f"{folder / NAMES_FILE} is written anew: a cluster has a name only where most of its images had that name")
+        say(
+            f"{folder / NAMES_FILE} is written anew: a cluster has the name of its labels, or that which most of its images had"
+        )
     if lost := sorted(set(names.values()) - set(followed.values())):
         warn(f"no cluster is now mostly {', '.join(map(repr, lost))}; a name returns when one is, as with a larger K")
     return followed

@@ -34,6 +34,11 @@ def safe_id(name: str) -> str:
     return f"./{name}" if name.startswith(_FORMULA_STARTS) else name
 
 
+def plain_id(cell: str) -> str:
+    """The inverse of `safe_id`."""
+    return cell[2:] if safe_id(cell[2:]) == cell else cell
+
+
 _CELL_FORMATS: dict[str, Callable[[Any], object]] = {  # by the column's title
     "id": safe_id,
     "other_id": lambda name: escape(safe_id(name)),
@@ -75,6 +80,11 @@ def read_clusters(path: Path) -> list[tuple[str, int]]:
         raise InputError(f"{path} must have a column id, and a column cluster of whole numbers") from None
 
 
+def parse_cluster(cell: str) -> int | None:
+    match = _WHOLE_NUMBER.fullmatch(cell.strip())
+    return int(match[1]) if match else None
+
+
 class Names(dict[int, str]):
     """By cluster. Those without a name are left out."""
 
@@ -95,12 +105,11 @@ def read_names(folder: Path, k: int | None = None) -> Names:
     path = folder / NAMES_FILE
     names = Names()
     for number, name in _read_named(path, "cluster"):
-        match = _WHOLE_NUMBER.fullmatch(number.strip())
-        if match is None and (name or number.strip()):
+        cluster = parse_cluster(number)
+        if cluster is None and (name or number.strip()):
             raise InputError(f"{path} gives the name {name!r} to {number!r}, which is not a cluster's number")
-        if match is None or not name:
+        if cluster is None or not name:
             continue
-        cluster = int(match[1])
         if k is not None and cluster >= k:
             raise InputError(f"{path} names cluster {cluster}, and the clusters are 0 to {k - 1}")
         if names.setdefault(cluster, name) != name:
@@ -108,14 +117,14 @@ def read_names(folder: Path, k: int | None = None) -> Names:
     return names
 
 
-def read_labels(folder: Path) -> dict[str, str]:
-    """The user's name for each id in a result's `folder`, if any. The ids are spelt as in clusters.csv."""
-    path = folder / LABELS_FILE
+def read_labels(folder: Path, file: str = LABELS_FILE) -> dict[str, str]:
+    """The user's name for each id in a result's `folder`, if any."""
+    path = folder / file
     labels: dict[str, str] = {}
     for typed, name in _read_named(path, "id"):
         if name and not typed.strip():
             raise InputError(f"{path} gives the name {name!r} to no id")
-        if name and labels.setdefault(image_id := safe_id(typed.removeprefix("./")), name) != name:
+        if name and labels.setdefault(image_id := safe_id(typed), name) != name:
             raise InputError(f"{path} names {image_id} twice: {labels[image_id]!r} and {name!r}")
     return labels
 
