@@ -2,7 +2,7 @@
 
 import typer
 
-from equipart.cli.clusters import cluster, export, predict, select
+from equipart.cli.clusters import cluster, compare, export, predict, select, similar
 from equipart.cli.launch import check, status, sweep
 from equipart.cli.training import evaluate, train, train_main
 from equipart.common.allocator import keep_freed_memory
@@ -20,6 +20,8 @@ app = typer.Typer(
 )
 app.command()(cluster)
 app.command()(predict)
+app.command()(similar)
+app.command()(compare)
 app.command()(select)
 app.command()(export)
 app.command()(check)

@@ -1,5 +1,7 @@
-"""The commands `cluster`, `predict`, `select` and `export`."""
+"""The commands `cluster`, `predict`, `similar`, `compare`, `select` and `export`."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +13,8 @@ from equipart.errors import InputError, memory_advice
 _MEMORY_ADVICE = {
     "cluster": "lower --size or --k, or choose a smaller --encoder",
     "predict": "lower --batch-size, or give fewer images at a time",
+    "similar": "lower --batch-size",
+    "compare": "compare results with fewer clusters",
     "select": "lower --batch-size",
     "export": "choose --format encoder or --format folders, which do not run the network",
 }
@@ -42,6 +46,8 @@ Bands = Annotated[
         "The bands to read: all, or their numbers from 0, such as 3,2,1.", "as stored, or else what a viewer shows"
     ),
 ]
+MovedSource = Annotated[str | None, _reading("The source of DIR, if it has moved.", "as stored")]
+MovedRoot = Annotated[Path | None, _reading("Where the files are that a table names.", "as stored")]
 BatchSize = Annotated[int | None, _speed("Images at a time on each rank.")]
 Device = Annotated[str, _speed("auto, cpu or cuda.")]
 
@@ -127,13 +133,46 @@ def select(
     n: Annotated[int, Option(help="The number of images to draw.")],
     out: Annotated[Path, Option(help="The CSV file to write. It serves as a source, also in data.root.")],
     seed: Annotated[int, Option(help="For k-means and the draw.")] = 0,
-    source: Annotated[str | None, _reading("The source of DIR, if it has moved.", "as stored")] = None,
-    root: Annotated[Path | None, _reading("Where the files are that a table names.", "as stored")] = None,
+    source: MovedSource = None,
+    root: MovedRoot = None,
     batch_size: BatchSize = None,
     device: Device = "auto",
 ) -> None:
     """Draw a subset of the training images that is even over concepts, without near-duplicates."""
     _call("select", locals())
+
+
+def similar(
+    folder: Folder,
+    image: Annotated[str, Argument(help="A file, or an id in DIR's clusters.csv.")],
+    n: Annotated[int, Option(help="The number of images to list.")] = 10,
+    source: MovedSource = None,
+    root: MovedRoot = None,
+    batch_size: BatchSize = None,
+    device: Device = "auto",
+) -> None:
+    """Print the images of a result that are most like one image, as CSV with the nearest first."""
+    with redirect_stdout(sys.stderr):
+        found = _call("similar", locals())
+    if found is not None:
+        from equipart.clusters.folder.tables import write_rows
+
+        write_rows(sys.stdout, ("id", "similarity"), (row.values() for row in found))
+        sys.stdout.flush()  # Here, where Typer ends quietly if the pipe is closed.
+
+
+def compare(
+    first: Folder,
+    second: Annotated[Path, Argument(metavar="DIR", help="Another, with some of the same images.")],
+    out: Annotated[Path | None, Option(help="A CSV file for the images that moved.")] = None,
+    labels: Annotated[
+        Path | None, Option(help="A table of id,name to score against.", show_default="labels.csv of both")
+    ] = None,
+    source: MovedSource = None,
+    root: MovedRoot = None,
+) -> None:
+    """Say how far two results agree, which images moved, and which result is better where labels can tell."""
+    _call("compare", locals())
 
 
 def export(
@@ -146,15 +185,17 @@ def export(
     _call("export", locals())
 
 
-def _call(name: str, flags: dict[str, Any], **parsed: Any) -> None:
-    """Call the function `name` of `equipart.clusters`, whose keywords are the `flags`. Importing it loads torch."""
-    with lasting_imports():
+def _call(name: str, flags: dict[str, Any], **parsed: Any) -> Any:
+    """Call the function `name` of `equipart.clusters`, whose keywords are the `flags`. Only rank 0 gets its result."""
+    with lasting_imports():  # They load torch.
         from equipart import clusters
-        from equipart.distributed import destroy_process_group
+        from equipart.distributed import destroy_process_group, get_rank
 
     with memory_advice(_MEMORY_ADVICE[name]):
-        getattr(clusters, name)(**flags | parsed)
+        result = getattr(clusters, name)(**flags | parsed)
+    is_first = get_rank() == 0
     destroy_process_group()
+    return result if is_first else None
 
 
 def _parse_range(text: str | None) -> list[float] | str | None:

@@ -2,7 +2,7 @@
 
 There is one file for each encoder, way of reading and precision. It is only ever appended to, batch by batch, so a
 killed job resumes where it was, and going back to earlier images or settings costs nothing. Each record has a checksum,
-and a damaged one is computed again. `embeddings.npy` is only an output, and is never read back for its features.
+and a damaged one is computed again. `embeddings.npy` is an output, which only `similar` reads back.
 """
 
 import hashlib
@@ -51,7 +51,7 @@ class Identities(NamedTuple):
 def identify(inputs: Inputs, folder: Path, out: Path, *, fresh: bool) -> Identities:
     """Read the images' content, and keep its manifest in `out`. Unless `fresh`, that of `folder` spares most reads."""
     if inputs.matrix is not None:
-        contents = np.fromiter((hash64(row.tobytes()) for row in inputs.matrix), np.int64, len(inputs))
+        contents = hash_rows(inputs.matrix)
     else:
         by_split = []
         for position, images in enumerate(inputs.images.values()):
@@ -68,6 +68,11 @@ def identify(inputs: Inputs, folder: Path, out: Path, *, fresh: bool) -> Identit
             by_split.append(manifest.contents)
         contents = np.concatenate(by_split)
     return Identities(contents, np.fromiter(map(hash64, inputs.ids), np.int64, len(inputs)) ^ contents)
+
+
+def hash_rows(matrix: np.ndarray) -> np.ndarray:
+    """The contents [N] of embeddings [N, D]."""
+    return np.fromiter((hash64(row.tobytes()) for row in matrix), np.int64, len(matrix))
 
 
 @dataclass(frozen=True)
@@ -134,6 +139,18 @@ def _checksum_records(records: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return np.fromiter((zlib.crc32(contents[position].data) for position in positions), "<u4", len(positions))
 
 
+def list_stores(
+    folder: Path, model: ClusterModel, precisions: Sequence[PrecisionName] = ("fp32", "bf16", "fp16")
+) -> list[EmbeddingStore]:
+    """For `model`'s encoder and way of reading, one in each of `precisions`. Their files need not exist."""
+    assert model.encoder is not None
+    description, weights = model.encoder.identity()
+    digest = hashlib.sha256(json.dumps([description, decoder_options(model.reading)], sort_keys=True).encode())
+    for tensor in weights:
+        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return [EmbeddingStore(folder, digest.hexdigest()[:16], name, model.encoder.dim) for name in precisions]
+
+
 def open_store(
     out: Path,
     lender: Path | None,
@@ -151,14 +168,7 @@ def open_store(
     encoder = model.encoder
     assert encoder is not None
     reading = decoder_options(model.reading)
-    description, weights = encoder.identity()
-    digest = hashlib.sha256(json.dumps([description, reading], sort_keys=True).encode())
-    for tensor in weights:
-        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
-    fingerprint = digest.hexdigest()[:16]
-    stores: dict[str, EmbeddingStore] = {
-        name: EmbeddingStore(out, fingerprint, name, encoder.dim) for name in precisions
-    }
+    stores: dict[str, EmbeddingStore] = {store.precision: store for store in list_stores(out, model, precisions)}
 
     wanted = inputs.is_wanted
     images = [] if fresh else list(inputs.images.values())  # Format 1 did not know them by their content.

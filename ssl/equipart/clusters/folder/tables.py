@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -38,6 +38,8 @@ _CELL_FORMATS: dict[str, Callable[[Any], object]] = {  # by the column's title
     "id": safe_id,
     "other_id": lambda name: escape(safe_id(name)),
     "name": escape,
+    "from_name": escape,
+    "to_name": escape,
     "reason": escape,
     "subset_of": escape,
     "root": escape,
@@ -45,26 +47,32 @@ _CELL_FORMATS: dict[str, Callable[[Any], object]] = {  # by the column's title
     "suffixes": escape,
     "fingerprint": str,
     "cluster": int,
+    "from_cluster": int,
+    "to_cluster": int,
     "group": int,
     "is_outlier": int,
     "score": "{:.6f}".format,
     "outlier_score": "{:.6f}".format,
-    "similarity": "{:.3f}".format,
+    "similarity": "{:.6f}".format,
 }
 
 
 def write_table(path: Path, titles: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Each cell is formatted and escaped as its column's title calls for."""
-    formats = [_CELL_FORMATS[title] for title in titles]
     # File names need not be valid UTF-8; surrogateescape writes their bytes back.
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(titles)
-        # Quotes keep an id in one cell where spreadsheets split at ; or a tab. They work only in the first column.
-        quoting = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        for row in rows:
-            cells = [format_cell(value) for format_cell, value in zip(formats, row, strict=True)]
-            (quoting if _OTHER_SEPARATOR.search(str(cells[0])) else writer).writerow(cells)
+        write_rows(file, titles, rows, line_end="\r\n")
+
+
+def write_rows(file: TextIO, titles: Sequence[str], rows: Iterable[Sequence[Any]], line_end: str = "\n") -> None:
+    """Each cell is formatted and escaped as its column's title calls for."""
+    formats = [_CELL_FORMATS[title] for title in titles]
+    writer = csv.writer(file, lineterminator=line_end)
+    writer.writerow(titles)
+    # Quotes keep an id in one cell where spreadsheets split at ; or a tab. They work only in the first column.
+    quoting = csv.writer(file, lineterminator=line_end, quoting=csv.QUOTE_NONNUMERIC)
+    for row in rows:
+        cells = [format_cell(value) for format_cell, value in zip(formats, row, strict=True)]
+        (quoting if _OTHER_SEPARATOR.search(str(cells[0])) else writer).writerow(cells)
 
 
 def read_clusters(path: Path) -> list[tuple[str, int]]:
