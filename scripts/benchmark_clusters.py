@@ -4,11 +4,13 @@ import argparse
 import contextlib
 import io
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -21,9 +23,16 @@ from sklearn.preprocessing import normalize
 
 import equipart
 from equipart.clusters import cluster
+from equipart.clusters.fit.graph import nearest_neighbours
+from equipart.clusters.folder.history import History
+from equipart.clusters.folder.tables import Names, write_table
+from equipart.clusters.model import load_without_encoder
 from equipart.evaluation import cluster_scores, knn_accuracy
 from equipart.models import build_encoder, save_encoder
+from equipart.storage.records import read_summary
+from equipart.storage.result_folder import ResultFolder
 from equipart_data import Images, open_source
+from equipart_data.identity import hash64
 
 FILES_PER_FOLDER = 1000
 KINDS = 50
@@ -139,6 +148,59 @@ def embeddings(folder: Path, count: int, dim: int, ks: list[int]) -> None:
         print(f"| {count:,} x {dim} | {k:,} | {wall:.0f} | {cpu:.0f} | {peak / 2**30:.2f} |", flush=True)
 
 
+def neighbours(results: list[Path]) -> None:
+    """For outputs of `cluster` on labelled images: the share of an image's ten nearest that are of its class."""
+    print("| Result | First space | The blend | All columns | Projected |\n|---|---|---|---|---|")
+    for result in results:
+        model, features = load_without_encoder(result), torch.from_numpy(np.load(result / "embeddings.npy"))
+        labels = torch.tensor(open_source(read_summary(result)["source"]).splits["train"].labels)
+        shares = []
+        for rows in (features[:, model.blend.spans[0]], model.blend(features), features, model.embed(features)):
+            nearest = nearest_neighbours(torch.nn.functional.normalize(rows.detach()), 10)
+            shares.append(f"{(labels[nearest] == labels[:, None]).float().mean():.3f}")
+        print(f"| {result.name} | {' | '.join(shares)} |", flush=True)
+
+
+def search(result: Path, image: Path, count: int, k: int) -> None:
+    """Time `similar` and `compare` on two results with the model of `result`, and made-up rows."""
+    print(measure.describe(torch.device("cpu")))
+    print("| Images | Command | Wall, s | CPU, s | Peak memory, GiB |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory(dir=result.parent) as scratch:
+        first, second, labels = (Path(scratch, name) for name in ("first", "second", "labels.csv"))
+        # In another process, since the commands' peak memory would otherwise count this one's.
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(make_up_results, result, first, second, labels, count, k).result()
+        jobs = {
+            "similar, on the real result": ("similar", result, image, "--device=cpu"),
+            "similar": ("similar", first, image, "--device=cpu"),
+            f"compare, K = {k:,}": ("compare", first, second, "--labels", labels, "--out", Path(scratch, "moved.csv")),
+        }
+        for job, arguments in jobs.items():
+            wall, cpu, peak = run(*arguments)
+            images = read_summary(result)["images"] if result in arguments else count
+            print(f"| {images:,} | {job} | {wall:.1f} | {cpu:.1f} | {peak / 2**30:.2f} |", flush=True)
+
+
+def make_up_results(model: Path, first: Path, second: Path, labels: Path, count: int, k: int) -> None:
+    """A fifth of the images lie in a random cluster, in each result. A hundredth have a label."""
+    rng = np.random.default_rng(0)
+    ids = [f"all/{number // FILES_PER_FOLDER}/{number}.jpg" for number in range(count)]
+    contents, kinds = rng.integers(1, 2**62, count), rng.integers(k, size=count)
+    keys = np.fromiter(map(hash64, ids), np.int64) ^ contents
+    write_table(labels, ["id", "name"], zip(ids[::100], map(str, kinds[::100]), strict=True))
+    for folder in (first, second):
+        clusters = np.where(rng.random(count) < 0.2, rng.integers(k, size=count), kinds)
+        with ResultFolder(folder).write_set() as staging:
+            shutil.copy(model / "model.safetensors", staging)
+            History.empty().add_result(contents, keys, clusters, Names()).save(staging)
+            write_table(
+                staging / "clusters.csv", ["id", "cluster", "score"], zip(ids, clusters, rng.random(count), strict=True)
+            )
+            if folder == first:
+                dim = load_without_encoder(model).feature_dim
+                np.save(staging / "embeddings.npy", rng.standard_normal((count, dim), np.float32))
+
+
 def write_files(folder: Path, count: int) -> Path:
     """Noisy copies of a few patterns, as JPEGs of 32 x 32 pixels. Files that are there already are kept."""
     rng = np.random.default_rng(0)
@@ -180,8 +242,16 @@ def main() -> None:
     large.add_argument("--count", type=int, default=2_000_000)
     large.add_argument("--dim", type=int, default=128)
     large.add_argument("--ks", type=int, nargs="+", default=[100, 10_000])
+    spaces = commands.add_parser("neighbours", help="score the spaces that `similar` could search")
+    spaces.add_argument("results", type=Path, nargs="+", help="outputs of `quality`")
+    searched = commands.add_parser("search", help="time `similar` and `compare` on made-up results")
+    searched.add_argument("result", type=Path, help="an output of `cluster`, beside which gigabytes are written")
+    searched.add_argument("image", type=Path, help="the file to search for")
+    searched.add_argument("--count", type=int, default=1_000_000)
+    searched.add_argument("--k", type=int, default=5000)
     arguments = vars(parser.parse_args())
-    {"quality": quality, "scale": scale, "embeddings": embeddings}[arguments.pop("command")](**arguments)
+    jobs = {job.__name__: job for job in (quality, scale, embeddings, neighbours, search)}
+    jobs[arguments.pop("command")](**arguments)
 
 
 if __name__ == "__main__":

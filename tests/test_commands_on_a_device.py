@@ -12,7 +12,7 @@ import torch
 from clusters.cluster_cases import assert_same_table, assigned, write_images, write_tiny_encoder
 from commands import equipart
 from equipart import cli
-from equipart.clusters import cluster, predict, select
+from equipart.clusters import cluster, predict, select, similar
 from equipart.clusters.fit import fitter
 from equipart.launch.sweep.jobs import Job
 from equipart.launch.sweep.local import Runner
@@ -175,6 +175,16 @@ def test_select_draws_the_subset_of_the_cpu(ranks, photos, encoder, tmp_path):
     on_device(command, "select", tmp_path, "--n", 9, "--out", tmp_path / "one.csv", "--device", "cuda")
     assert (tmp_path / "one.csv").read_bytes() == (tmp_path / "cpu.csv").read_bytes()
     assert ranks(2).run(on_device, select, tmp_path, 9, device="cuda") == [ids, ids]
+
+
+def test_similar_finds_the_images_of_the_cpu(ranks, photos, encoder, tmp_path):
+    cluster(photos, 3, tmp_path, encoder=encoder, method="kmeans", precision="fp32", device="cpu")
+    ids = [row["id"] for row in similar(tmp_path, "kind1/3.png", device="cpu")]
+    found = [on_device(similar, tmp_path, photos / "kind1/3.png", device="cuda")]
+    shutil.rmtree(tmp_path / "embedding_store")
+    (tmp_path / "embeddings.npy").unlink()
+    found += ranks(2).run(on_device, similar, tmp_path, photos / "kind1/3.png", device="cuda")
+    assert [[row["id"] for row in rows] for rows in found] == [ids] * 3
 
 
 def test_a_result_made_on_the_device_is_exported(photos, encoder, tmp_path):

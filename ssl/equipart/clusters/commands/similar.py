@@ -26,7 +26,7 @@ from equipart.clusters.commands.reopen import (
     reopen_source,
 )
 from equipart.clusters.commands.within import check_unchanged
-from equipart.clusters.embed import StoredFeatures, collect, concatenate
+from equipart.clusters.embed import StoredFeatures, collect
 from equipart.clusters.folder.history import History
 from equipart.clusters.folder.store import EMBEDDINGS_FILE, Identities, identify, list_stores
 from equipart.clusters.folder.tables import CLUSTERS_FILE, safe_id
@@ -200,7 +200,9 @@ def _find_nearest(
             return 1 - (space(values) - target).norm(dim=1).square() / 2
         return 1 / (1 + (values - target).norm(dim=1) / points.spread.clamp(min=torch.finfo(torch.float32).tiny))
 
-    similarities = concatenate((measure(chunk.values) for chunk in features.chunks(device)), len(names)).cpu().numpy()
+    similarities = np.empty(len(names), np.float32)
+    for chunk in replace(features, rows=np.arange(len(names))).chunks(device):
+        similarities[chunk.rows] = measure(chunk.values).cpu().numpy()
     nearest = np.argsort(-similarities, kind="stable")[:n]
     return list(zip(nearest.tolist(), similarities[nearest].tolist(), strict=True))
 
