@@ -136,10 +136,21 @@ def test_an_id_is_one_image_only_with_the_same_picture(out, photos, tmp_path):
     cluster(photos, 3, shutil.copytree(out, tmp_path / "later"))
     found = compare(out, tmp_path / "later")
     assert (found["common"], found["only_first"], found["only_second"], found["stayed"]) == (29, 1, 1, 1)
-    with pytest.raises(InputError, match=r"no image in common: their ids begin kind0/0\.png and train/0"):
+    with pytest.raises(InputError, match=r"no image in common: their first ids are kind0/0\.png and train/0"):
         compare(out, "k2")
     cluster(ROWS[:, ::-1], 4, "other_encoder", method="kmeans")
     assert compare("k4", "other_encoder")["common"] == 100
+
+
+def test_a_copy_of_a_labelled_image_is_not_scored(out, photos):
+    shutil.copy(photos / "kind0/0.png", photos / "kind0/copy.png")
+    listed = [(path.relative_to(photos), path.parent.name) for path in sorted(photos.glob("*/*"))]
+    (photos / "list.csv").write_text("path,label\n" + "".join(f"{path},{label}\n" for path, label in listed))
+    cluster(photos / "list.csv", 3, out)
+    model = ClusterModel.load(out)
+    model.fitted["labels"] = {"kind0/0.png": "first"}
+    model.save(out)
+    assert compare(out, out)["scores"]["source"]["images"] == 29
 
 
 def test_the_matching_and_the_jackknife_are_exact():
@@ -158,4 +169,4 @@ def test_chance_hardly_ever_wins_at_any_k(count):
     for _ in range(100):
         gain, margin = compare_ari(*(rng.integers(k, size=count) for k in (2, 50, 5)))
         wins += gain > max(margin, 0.01)
-    assert wins <= 3
+    assert wins <= 5

@@ -6,7 +6,7 @@ from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 from sklearn import metrics
 
 MIN_LABELS = 20
-_CONFIDENCE = 0.99
+_CONFIDENCE = 0.95
 
 
 def match_clusters(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:

@@ -100,8 +100,8 @@ def compare(
     Returns:
         `common`, `only_first` and `only_second`, which count images; `ari`, `nmi` and the share that `stayed`; `flows`,
         the largest first, each with `from`, `to` and `images`; `scores`, by "user" and "source" where those have
-        labels, each with `images`, the scores of `first` and `second`, the `gain` in ARI, its `margin`, and `better`;
-        and `better`, which is "first", "second" or None, with the `verdict` in words.
+        labels, each with its `images` and `classes`, the scores of `first` and `second`, the `gain` in ARI, its
+        `margin`, and `better`; and `better`, which is "first", "second" or None, with the `verdict` in words.
     """
     one, other = sides = [_Side.read(Path(folder).expanduser()) for folder in (first, second)]
     ids, ours, theirs = _find_common(one, other)
@@ -156,7 +156,9 @@ def _find_common(one: _Side, other: _Side) -> tuple[list[str], np.ndarray, np.nd
     is_same = (contents[0] == contents[1]) | (contents[0] == 0) | (contents[1] == 0)
     if not is_same.any():
         examples = " and ".join(next(iter(side.index), "none") for side in (one, other))
-        reason = f"equal ids, such as {ids[0]}, stand for different pictures" if ids else f"their ids begin {examples}"
+        reason = (
+            f"equal ids, such as {ids[0]}, stand for different pictures" if ids else f"their first ids are {examples}"
+        )
         raise InputError(f"{one.folder} and {other.folder} have no image in common: {reason}")
     if not is_same.all():
         warn(f"{(~is_same).sum():,} ids stand for different pictures in the two, such as {ids[is_same.argmin()]}")
@@ -209,6 +211,7 @@ def _score(first: np.ndarray, second: np.ndarray, classes: np.ndarray) -> dict[s
     is_clear = margin is not None and abs(gain) > max(margin, _MIN_GAIN)
     return {
         "images": len(classes),
+        "classes": len(np.unique(classes)),
         "first": cluster_scores(first, classes),
         "second": cluster_scores(second, classes),
         "gain": gain,
@@ -226,10 +229,13 @@ def _judge(scores: dict[str, Any], one: _Side, other: _Side) -> tuple[str | None
                 edited = winner.folder / CLUSTERS_FILE
                 return None, f"cannot tell: {winner.folder} is ahead, but {edited} was edited, which may be why"
             return each["better"], f"{winner.folder} is better, on {_OWNERS[kind]} labels"
-    if any(each["margin"] is not None for each in scores.values()):
-        return None, f"cannot tell which is better: the difference in ARI is within chance, or under {_MIN_GAIN}"
-    remedy = f"name at least {MIN_LABELS} random images that neither fit has used, of several kinds"
-    return None, f"nothing can tell which is better: {remedy}, in a table of id,name, and give it as --labels"
+    gains = [abs(each["gain"]) for each in scores.values() if each["margin"] is not None]
+    if gains and max(gains) <= _MIN_GAIN:
+        return None, "cannot tell which is better: they score alike"
+    if gains:
+        return None, "cannot tell which is better: the difference may be chance, and more labels would show"
+    remedy = "name about 100 random images that neither fit has used, in a table of id,name, and give it as --labels"
+    return None, f"nothing can tell which is better: {remedy}"
 
 
 def _print_agreement(found: dict[str, Any], one: _Side, other: _Side) -> None:
@@ -249,7 +255,7 @@ def _print_agreement(found: dict[str, Any], one: _Side, other: _Side) -> None:
 
 def _print_scores(scores: dict[str, Any], kind: str, sides: list[_Side], *, used: int) -> None:
     left_out = f", without the {used:,} that went into a fit" if used else ""
-    say(f"\nagainst {scores['images']:,} of {_OWNERS[kind]} labels{left_out}:")
+    say(f"\nagainst {scores['images']:,} of {_OWNERS[kind]} labels, in {scores['classes']:,} classes{left_out}:")
     if scores["margin"] is None:
         say(f"  too few to tell; it takes {MIN_LABELS}, with two or more names that repeat")
         return

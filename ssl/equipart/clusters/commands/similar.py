@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,8 @@ def similar(
 
     with watched_job(device) as torch_device, torch.no_grad():
         predictor = Predictor.load(folder, torch_device)
-        ids = read_ids(folder)
+        if not (ids := read_ids(folder)):
+            raise InputError(f"{folder / CLUSTERS_FILE} lists no images")
         query = on_rank0(_read_query, predictor, image, ids)  # First, as embedding a run's images may take long.
         found = on_rank0(_search_stored, predictor, ids, query, n)
         if found is None:
@@ -92,8 +94,8 @@ def _read_query(predictor: Predictor, image: Any, ids: list[str]) -> _Query:
     if isinstance(image, str | os.PathLike):
         if not os.path.isfile(os.path.expanduser(image)):  # noqa: PTH111, PTH113 (An id may be too long for a Path.)
             if (name := safe_id(os.fspath(image))) not in ids:
-                example = f", such as {ids[0]}" if ids else ""
-                raise InputError(f"{image} is neither a file nor an id in {predictor.folder / CLUSTERS_FILE}{example}")
+                table = predictor.folder / CLUSTERS_FILE
+                raise InputError(f"{image} is neither a file nor an id in {table}, such as {ids[0]}")
             return name
     elif isinstance(image, Image.Image) or np.ndim(image) not in (2, 4) or (np.ndim(image) == 2 and len(image) > 1):
         image = [image]  # It is not a batch of one yet.
@@ -111,13 +113,13 @@ def _search_stored(predictor: Predictor, ids: list[str], query: _Query, n: int) 
     folder, model = predictor.folder, predictor.model
     if model.encoder is None:
         return None
+    keys = hashes = np.empty(0, np.int64)
     if (history := History.load(folder)) is not None:
         keys, hashes = history.keys, history.keys ^ history.contents[: len(history.keys)]
-    elif (folder / _KEYS_FILE).exists():
-        tensors, _ = load_tensors(folder / _KEYS_FILE, _KIND)
-        keys, hashes = tensors["keys"].numpy(), tensors["hashes"].numpy()
     else:
-        return None
+        with suppress(InputError):
+            tensors, _ = load_tensors(folder / _KEYS_FILE, _KIND)
+            keys, hashes = tensors["keys"].numpy(), tensors["hashes"].numpy()
     places = find_ids(ids, hashes)
     known = np.flatnonzero(places >= 0)
     rows, first = np.unique(places[known], return_index=True)
@@ -189,6 +191,7 @@ def _find_nearest(
         if query not in names:
             raise InputError(f"{predictor.folder} has no embedding of {query}")
         query = features.matrix[features.positions[[names.index(query)]]]
+    # Not the head or the projection: they draw a kind together, and lose the original of a cropped copy.
     points, space = model.points, model.blend or unit_rows
     target = torch.from_numpy(query.astype(np.float32)).to(device)
     target = target if points else space(target)
