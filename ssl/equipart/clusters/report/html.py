@@ -5,8 +5,9 @@ An *item* is an image with a thumbnail, and an index into the lists under "items
 
 import hashlib
 import json
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
@@ -17,10 +18,11 @@ from PIL import Image
 from torch import Tensor
 
 from equipart.clusters.fit.choose_k import Choice
-from equipart.clusters.folder.tables import Names
+from equipart.clusters.folder.tables import Names, safe_id
 from equipart.clusters.inputs import Inputs
+from equipart.clusters.report.findings import Findings
 from equipart.clusters.report.map_layout import lay_out
-from equipart.clusters.report.pictures import Selection, draw_sprite_sheets, select_images
+from equipart.clusters.report.pictures import Selection, draw_sprite_sheets, find_neighbours, select_images
 from equipart.clusters.result import Result
 from equipart_data import DataError, Images
 from equipart_data.decoding.decoder import Picture
@@ -47,30 +49,51 @@ def write_report(
     scores: Mapping[str, float],
     choice: Choice | None,
 ) -> None:
-    selection = select_images(result)
+    """The page in a result's folder, in which clusters can be named and images labelled."""
+    findings = Findings.of_fit(result)
+    _write_page(
+        path, result, findings, names, is_prediction=False, title=title, facts=facts, scores=scores, choice=choice
+    )
+
+
+def write_prediction_report(
+    path: Path,
+    result: Result,
+    names: Names,
+    *,
+    title: str,
+    facts: Mapping[str, str],
+    is_outlier: np.ndarray,
+    defects: Mapping[int, str],
+    new_kinds: Sequence[np.ndarray],
+) -> None:
+    """New images in the clusters of a stored model. `is_outlier` is [N], and `new_kinds` hold indices into the rows."""
+    findings = Findings.of_prediction(result, is_outlier, defects, new_kinds)
+    _write_page(path, result, findings, names, is_prediction=True, title=title, facts=facts, scores={}, choice=None)
+
+
+def _write_page(
+    path: Path, result: Result, findings: Findings, names: Names, *, is_prediction: bool, **head: Any
+) -> None:
+    selection = select_images(result, findings)
     page = _TEMPLATES.get_template("report.html").render(
+        **head,
         result=result,
-        title=title,
-        facts=facts,
-        scores=scores,
-        choice=choice,
-        data=_build_page_data(result, selection, names),
-        index=_build_search_index(result, selection),
+        findings=findings,
+        data=_build_page_data(result, findings, selection, names) | {"isPrediction": is_prediction},
+        index=_build_search_index(result, findings, selection),
         noun=result.inputs.noun,
-        num_outliers=int(result.is_outlier.sum()),
-        copies=sum(len(group) - 1 for group in result.duplicates.groups),
+        copies=sum(len(group) - 1 for group in findings.duplicate_groups),
         skipped=result.skipped[:_SKIPPED_ROWS],
     )
     path.write_text(page, encoding="utf-8", errors="replace")  # A file's name need not be valid UTF-8.
 
 
-def _build_page_data(result: Result, selection: Selection, names: Names) -> dict[str, Any]:
+def _build_page_data(result: Result, findings: Findings, selection: Selection, names: Names) -> dict[str, Any]:
     inputs = result.inputs
     shown = selection.shown
-    outlier_model, _ = result.outliers
-    defects = result.defects
 
-    def items(indices: np.ndarray | int) -> Any:
+    def items(indices: np.ndarray | Sequence[int] | int) -> Any:
         return np.searchsorted(shown, indices).tolist()
 
     clusters = [
@@ -80,7 +103,11 @@ def _build_page_data(result: Result, selection: Selection, names: Names) -> dict
             "typical": items(selection.typical[cluster]),
             "borderline": items(selection.borderline[cluster]),
         }
-        for cluster, size in enumerate(result.sizes.tolist())
+        for cluster, size in enumerate(findings.count_members(result.k).tolist())
+    ]
+    new_kinds = [
+        {"size": len(members), "items": items(examples)}
+        for members, examples in zip(findings.new_kinds, selection.new_kinds, strict=True)
     ]
     duplicates = [
         {
@@ -91,63 +118,70 @@ def _build_page_data(result: Result, selection: Selection, names: Names) -> dict
         }
         for number, members in enumerate(selection.duplicates)
     ]
-    scored = inputs.split_slice(result.rows, inputs.scored_split)
+    defects, threshold = findings.defects, findings.threshold
+    place_of = {safe_id(result.ids[index]): int(findings.places[index]) for index in np.flatnonzero(result.is_labelled)}
     return {
         "noun": inputs.noun,
+        "total": len(result.rows),
         "root": inputs.root and {"path": printable(inputs.root), "url": Path(inputs.root).as_uri()},
         "fingerprint": _fingerprint(result, names),
-        "items": _describe_items(result, shown),
+        "items": _describe_items(result, findings, shown),
         "clusters": clusters,
+        "newKinds": new_kinds,
         "outliers": items(selection.outliers),
-        "outlierThreshold": outlier_model.threshold,
-        "defects": {items(index): defects[index] for index in selection.outliers.tolist() if index in defects},
+        "outlierThreshold": threshold if threshold is not None and math.isfinite(threshold) else None,
+        "defects": {item: defects[index] for item, index in enumerate(shown.tolist()) if index in defects},
         "duplicates": duplicates,
+        "labels": [(image_id, name, place_of.get(image_id)) for image_id, name in result.labels.items()],
+        "suggestions": items(findings.suggestions),
         "classes": inputs.classes,
-        "confusion": _count_labels(result, scored),
-        "labelCounts": _count_labels(result, slice(None)) if len(inputs.splits) > 1 else None,
+        "confusion": _count_classes(result, findings, result.scored),
+        "classCounts": _count_classes(result, findings, slice(None)) if len(result.scored) < len(result.rows) else None,
         "pictures": draw_sprite_sheets(inputs, result.rows[shown]) if inputs.images else None,
     }
 
 
-def _build_search_index(result: Result, selection: Selection) -> dict[str, Any]:
+def _build_search_index(result: Result, findings: Findings, selection: Selection) -> dict[str, Any]:
     """What the search box looks through."""
     indices = np.union1d(np.arange(min(len(result.rows), _SEARCHABLE)), selection.shown)
     return {
         "ids": [result.ids[index] for index in indices],
-        "numbers": result.assignments.clusters[indices].tolist(),
+        "numbers": findings.places[indices].tolist(),
         "skipped": result.skipped[:_SEARCHABLE],
     }
 
 
-def _describe_items(result: Result, shown: np.ndarray) -> dict[str, Any]:
+def _describe_items(result: Result, findings: Findings, shown: np.ndarray) -> dict[str, Any]:
     assignments = result.assignments
-    _, outlier_scores = result.outliers
+    places = findings.places[shown]
     x, y = _round(lay_out(assignments.embedding_sketch[shown].float()).T, 4)
     return {
         "id": [result.ids[index] for index in shown],
-        "cluster": assignments.clusters[shown].tolist(),
-        "rival": assignments.rivals[shown].tolist(),
+        "cluster": places.tolist(),
+        "rival": np.where(places < 0, assignments.clusters[shown].numpy(), assignments.rivals[shown].numpy()).tolist(),
         "score": _round(assignments.scores[shown], 3),
-        "outlier": _round(outlier_scores[shown], 3),
-        "label": result.inputs.labels[result.rows[shown]].tolist(),
+        "outlier": None if findings.outlier_scores is None else _round(findings.outlier_scores[shown], 3),
+        "isOutlier": findings.is_outlier[shown].astype(int).tolist(),
+        "class": result.inputs.labels[result.rows[shown]].tolist(),
+        "neighbours": find_neighbours(assignments.feature_sketch[shown]).tolist(),
         "x": x,
         "y": y,
     }
 
 
-def _count_labels(result: Result, part: slice) -> Any:
+def _count_classes(result: Result, findings: Findings, part: np.ndarray | slice) -> Any:
     """[class, cluster, count] for each pair that occurs in a `part` of the result's rows."""
-    labels = result.inputs.labels[result.rows[part]].astype(np.int64)
-    clusters = result.assignments.clusters[part].numpy()
-    cells, counts = np.unique((labels * result.k + clusters)[labels >= 0], return_counts=True)
+    classes = result.inputs.labels[result.rows[part]].astype(np.int64)
+    clusters = findings.places[part]
+    cells, counts = np.unique((classes * result.k + clusters)[(classes >= 0) & (clusters >= 0)], return_counts=True)
     return np.stack([*np.divmod(cells, result.k), counts], axis=1).tolist()
 
 
 def _fingerprint(result: Result, names: Names) -> str:
-    """Names that are typed and not yet saved stay in the browser under this, so no other report shows them."""
+    """The browser keeps what is typed under this, since a cluster's number means something else in another report."""
     digest = hashlib.sha256(result.assignments.scores.numpy().tobytes())
     digest.update(result.assignments.clusters.numpy().tobytes())
-    digest.update(json.dumps(names).encode())
+    digest.update(json.dumps([names, dict(result.labels)]).encode())
     return digest.hexdigest()[:16]
 
 

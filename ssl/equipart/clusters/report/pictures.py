@@ -7,9 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 
+from equipart.clusters.embed import chunk_rows
 from equipart.clusters.inputs import Inputs
+from equipart.clusters.report.findings import Findings
 from equipart.clusters.result import Result
 from equipart_data.loading.loader import previews
 
@@ -18,9 +22,12 @@ _CLUSTER_PICTURES = 6000  # over all clusters
 _MIN_PER_CLUSTER = 3
 _MAX_PER_CLUSTER = 54  # two thirds typical, one third borderline
 _RANDOM_PICTURES = 1500
-_OUTLIERS = 48
+_OUTLIERS = 300
+_LABELLED = 500
+_NEW_KIND_PICTURES = 600  # over all kinds
 _DUPLICATE_PICTURES = 1000  # over all groups
 _PICTURES_PER_GROUP = 100
+_NEIGHBOURS = 8
 
 _COLUMNS = 16
 _TILES_PER_SHEET = _COLUMNS**2
@@ -33,34 +40,39 @@ class Selection:
     typical: list[np.ndarray]  # by cluster
     borderline: list[np.ndarray]  # by cluster
     outliers: np.ndarray
+    new_kinds: list[np.ndarray]
     duplicates: list[np.ndarray]  # of the largest groups
-    shown: np.ndarray  # all of the above and a random sample for the map, ascending
+    shown: np.ndarray  # all of the above, labelled and suggested ones, and a random sample for the map; ascending
 
 
-def select_images(result: Result) -> Selection:
+def select_images(result: Result, findings: Findings) -> Selection:
     count = len(result.rows)
-    typical, borderline = _select_examples(result)
-    outliers = _select_outliers(result)
-    duplicates = _select_duplicates(result)
+    typical, borderline = _select_examples(result, findings)
+    outliers = _select_outliers(findings)
+    per_kind = max(_MIN_PER_CLUSTER, _NEW_KIND_PICTURES // max(1, len(findings.new_kinds)))
+    new_kinds = [members[:per_kind] for members in findings.new_kinds]
+    duplicates = _select_duplicates(findings)
+    labelled = np.flatnonzero(result.is_labelled)[:_LABELLED]
+    suggested = np.array(findings.suggestions, int)
     random = np.random.default_rng(0).choice(count, min(count, _RANDOM_PICTURES), replace=False)
-    shown = np.unique(np.concatenate([*typical, *borderline, outliers, random, *duplicates]))
-    return Selection(typical, borderline, outliers, duplicates, shown)
+    parts = [*typical, *borderline, outliers, *new_kinds, *duplicates, labelled, suggested, random]
+    return Selection(typical, borderline, outliers, new_kinds, duplicates, np.unique(np.concatenate(parts)))
 
 
-def _select_examples(result: Result) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def _select_examples(result: Result, findings: Findings) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """For each cluster, the images nearest to its centroid, and those nearest to another's."""
-    clusters = result.assignments.clusters.numpy()
+    clusters = findings.places
     scores = result.assignments.scores.numpy()
     margins = result.assignments.margins.numpy()
     is_copy = np.zeros(len(clusters), bool)  # One of each group of duplicates is enough to look at.
-    for group in result.duplicates.groups:
+    for group in findings.duplicate_groups:
         is_copy[group[1:]] = True
 
     budget = max(_MIN_PER_CLUSTER, min(_MAX_PER_CLUSTER, _CLUSTER_PICTURES // result.k))
     order = np.lexsort((-scores, is_copy, clusters))  # by cluster, with copies last, and then by falling score
     typical = []
     borderline = []
-    for members in np.split(order, result.sizes.cumsum()[:-1]):
+    for members in np.split(order[clusters[order] >= 0], findings.count_members(result.k).cumsum()[:-1]):
         num_shown = min(budget, len(members))
         num_borderline = num_shown // 3 if result.k > 1 else 0
         num_typical = num_shown - num_borderline
@@ -71,24 +83,37 @@ def _select_examples(result: Result) -> tuple[list[np.ndarray], list[np.ndarray]
     return typical, borderline
 
 
-def _select_outliers(result: Result) -> np.ndarray:
+def _select_outliers(findings: Findings) -> np.ndarray:
     """Blank pictures and noise, which may lie in the middle of a cluster, and then the highest scores."""
-    _, scores = result.outliers
-    defective = list(result.defects)[:_OUTLIERS]
-    highest = scores.topk(min(_OUTLIERS, len(scores) // 10)).indices.tolist()
-    return np.array(list(dict.fromkeys(defective + highest)), int)
+    marked = np.flatnonzero(findings.is_outlier)
+    if findings.outlier_scores is not None:
+        is_sound = ~np.isin(marked, list(findings.defects))
+        marked = marked[np.lexsort((-findings.outlier_scores.numpy()[marked], is_sound))]
+    return marked[:_OUTLIERS]
 
 
-def _select_duplicates(result: Result) -> list[np.ndarray]:
+def _select_duplicates(findings: Findings) -> list[np.ndarray]:
     groups = []
     budget = _DUPLICATE_PICTURES
-    for group in result.duplicates.groups:
+    for group in findings.duplicate_groups:
         shown = group[:_PICTURES_PER_GROUP]
         budget -= len(shown)
         if budget < 0:
             break
         groups.append(shown)
     return groups
+
+
+def find_neighbours(points: Tensor) -> Tensor:
+    """For `points` [N, S], the indices [N, at most 8] of the nearest others, the nearest first."""
+    points = points - points.mean(0)  # Points far from the origin would lose their precision.
+    size = chunk_rows(len(points))
+    nearest = []
+    for start in range(0, len(points), size):
+        distances = torch.cdist(points[start : start + size], points)
+        distances.diagonal(start).fill_(torch.inf)
+        nearest.append(distances.topk(min(_NEIGHBOURS, len(points) - 1), largest=False).indices)
+    return torch.cat(nearest)
 
 
 def draw_sprite_sheets(inputs: Inputs, rows: np.ndarray) -> dict[str, Any]:

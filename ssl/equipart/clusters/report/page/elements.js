@@ -79,6 +79,7 @@ let groups = []; // the largest first
 let groupOf = []; // by cluster
 
 function colour(number) {
+  if (number < 0) return "#b4b6bd";
   const first = groupOf[number].number;
   return PALETTE[first] ?? `hsl(${(first * 137.508) % 360} 66% ${58 + 7 * (first % 3)}%)`;
 }
@@ -97,7 +98,7 @@ function regroup() {
     return group;
   });
   groups = [...byKey.values()].sort((a, b) => b.size - a.size);
-  for (const [label, number, images] of data.labelCounts ?? data.confusion) {
+  for (const [label, number, images] of data.classCounts ?? data.confusion) {
     const group = groupOf[number];
     const sum = (group.labels.get(label) ?? 0) + images;
     group.labels.set(label, sum);
@@ -227,7 +228,7 @@ function openPicture(id, number, item, list = []) {
     facts.push(["Score", `${items.score[item].toFixed(3)}: how like the cluster's centre it is, up to 1`]);
     facts.push(["Outlier score", `${items.outlier[item].toFixed(3)}: above ${data.outlierThreshold.toFixed(3)}, it fits no cluster`]);
     if (clusters.length > 1) facts.push(["Next nearest", clusterText(items.rival[item])]);
-    if (items.label[item] >= 0) facts.push(["Label", data.classes[items.label[item]]]);
+    if (items.class[item] >= 0) facts.push(["Label", data.classes[items.class[item]]]);
   }
   const rows = facts.flatMap(([name, ...value]) => [make("dt", "", name), make("dd", "", ...value)]);
 

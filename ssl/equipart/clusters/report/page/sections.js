@@ -96,7 +96,7 @@ function showDuplicates() {
   $("more-groups").hidden = data.duplicates.length <= groupsShown;
 }
 
-$("more-groups").onclick = () => {
+if ($("duplicates")) $("more-groups").onclick = () => {
   const firstNew = groupsShown;
   groupsShown *= 2;
   showDuplicates();
@@ -127,4 +127,4 @@ function afterRenaming() {
 
 showCards(0);
 showNamed();
-showDuplicates();
+if ($("duplicates")) showDuplicates();
