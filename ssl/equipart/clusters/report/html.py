@@ -129,6 +129,7 @@ def _build_page_data(result: Result, findings: Findings, selection: Selection, n
         "clusters": clusters,
         "newKinds": new_kinds,
         "outliers": items(selection.outliers),
+        "unusual": items(selection.unusual),
         "outlierThreshold": threshold if threshold is not None and math.isfinite(threshold) else None,
         "defects": {item: defects[index] for item, index in enumerate(shown.tolist()) if index in defects},
         "duplicates": duplicates,

@@ -23,6 +23,7 @@ _MIN_PER_CLUSTER = 3
 _MAX_PER_CLUSTER = 54  # two thirds typical, one third borderline
 _RANDOM_PICTURES = 1500
 _OUTLIERS = 300
+_UNUSUAL = 12
 _LABELLED = 500
 _NEW_KIND_PICTURES = 600  # over all kinds
 _DUPLICATE_PICTURES = 1000  # over all groups
@@ -40,6 +41,7 @@ class Selection:
     typical: list[np.ndarray]  # by cluster
     borderline: list[np.ndarray]  # by cluster
     outliers: np.ndarray
+    unusual: np.ndarray  # the highest scores that are no outliers
     new_kinds: list[np.ndarray]
     duplicates: list[np.ndarray]  # of the largest groups
     shown: np.ndarray  # all of the above, labelled and suggested ones, and a random sample for the map; ascending
@@ -49,14 +51,15 @@ def select_images(result: Result, findings: Findings) -> Selection:
     count = len(result.rows)
     typical, borderline = _select_examples(result, findings)
     outliers = _select_outliers(findings)
+    unusual = _select_unusual(findings)
     per_kind = max(_MIN_PER_CLUSTER, _NEW_KIND_PICTURES // max(1, len(findings.new_kinds)))
     new_kinds = [members[:per_kind] for members in findings.new_kinds]
     duplicates = _select_duplicates(findings)
     labelled = np.flatnonzero(result.is_labelled)[:_LABELLED]
     suggested = np.array(findings.suggestions, int)
     random = np.random.default_rng(0).choice(count, min(count, _RANDOM_PICTURES), replace=False)
-    parts = [*typical, *borderline, outliers, *new_kinds, *duplicates, labelled, suggested, random]
-    return Selection(typical, borderline, outliers, new_kinds, duplicates, np.unique(np.concatenate(parts)))
+    parts = [*typical, *borderline, outliers, unusual, *new_kinds, *duplicates, labelled, suggested, random]
+    return Selection(typical, borderline, outliers, unusual, new_kinds, duplicates, np.unique(np.concatenate(parts)))
 
 
 def _select_examples(result: Result, findings: Findings) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -90,6 +93,14 @@ def _select_outliers(findings: Findings) -> np.ndarray:
         is_sound = ~np.isin(marked, list(findings.defects))
         marked = marked[np.lexsort((-findings.outlier_scores.numpy()[marked], is_sound))]
     return marked[:_OUTLIERS]
+
+
+def _select_unusual(findings: Findings) -> np.ndarray:
+    """Worth a look, since in a small set even an odd image may stay under the threshold."""
+    if findings.outlier_scores is None:
+        return np.empty(0, int)
+    fitting = np.flatnonzero(~findings.is_outlier & (findings.places >= 0))
+    return fitting[findings.outlier_scores[fitting].topk(min(_UNUSUAL, len(fitting) // 10)).indices.numpy()]
 
 
 def _select_duplicates(findings: Findings) -> list[np.ndarray]:

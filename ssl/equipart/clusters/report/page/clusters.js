@@ -1,7 +1,8 @@
 // Sizes, cards and a cluster's dialog.
 const CARDS_PER_PAGE = 48;
 const MOST_CHIPS = 4;
-const columns = pictures ? Math.max(4, Math.min(6, clusters[groups[0].number].typical.length)) : 2;
+const columns = pictures ? Math.max(4, Math.min(6, Math.max(...clusters.map(({ typical }) => typical.length)))) : 2;
+let pages = []; // The clusters on each. They stay put when clusters merge, so that paging passes over none.
 let page = 0;
 
 // The clusters of a group take turns. What is borderline between two of them no longer is.
@@ -15,29 +16,34 @@ function title(group) {
   const chips = group.members.slice(0, MOST_CHIPS).map(chip);
   if (group.members.length > MOST_CHIPS) chips.push(make("span", "soft", `+${group.members.length - MOST_CHIPS}`));
   const size = make("span", "", make("strong", "", count(group.size)), ` ${group.size === 1 ? data.noun.slice(0, -1) : data.noun}`);
-  return make("div", "title", ...chips, size, make("span", "soft", `${percent(group.size / total)} of all`));
+  return make("div", "title", ...chips, size, make("span", "soft", `${percent(group.size / data.total)} of all`));
 }
 
-function labelLine(group) {
+function classLine(group) {
   if (!group.most) return [];
   const share = Math.floor((100 * group.most) / group.size);
-  return [make("p", "label", `${share}% are labelled “${data.classes[group.label]}”`)];
+  return [make("p", "class", `${share}% are labelled “${data.classes[group.mainClass]}” in the source`)];
 }
 
+const nameLine = (group) => (names[group.number] ? [make("p", "named", names[group.number])] : []);
+
 function openCluster(number) {
+  $("picture").close();
+  showCluster(number);
+}
+
+function showCluster(number) {
   const group = groupOf[number];
   const gallery = (heading, entries) => (entries.length ? [make("h3", "", heading), figures(entries)] : []);
   const locateOnMap = () => {
     $("detail").close();
-    select(number);
-    $("map").scrollIntoView({ block: "center" });
-    $("map").focus();
+    showOnMap(number);
   };
-  const fields = group.members.map((member) => make("label", "", `Cluster ${member} `, nameField([member])));
-  $("picture").close();
+  const fields = canEdit ? group.members.map((member) => make("label", "", `Cluster ${member} `, nameField([member]))) : nameLine(group);
+  $("detail").number = number;
   showDialog($("detail"), title(group),
-    ...labelLine(group),
-    make("div", "actions", ...fields, button("", locateOnMap, "Show on the map")),
+    ...classLine(group),
+    make("div", "actions", ...fields, keyed(button("", locateOnMap, "Show on the map"), "map")),
     ...gallery("Typical: the score says how like the centre each is, up to 1", examples(group, "typical").map((item) => [item, `score ${items.score[item].toFixed(3)}`])),
     ...gallery("Borderline", examples(group, "borderline").map((item) => [item, `near ${clusterText(items.rival[item])}`])),
   );
@@ -52,8 +58,8 @@ function card(group) {
   };
   const element = make("article", "panel card",
     title(group),
-    nameField(group.members),
-    ...labelLine(group),
+    ...(canEdit ? [nameField(group.members)] : nameLine(group)),
+    ...classLine(group),
     ...strip("Typical", typical.slice(0, pictures ? rows * columns : 6)),
     ...strip("Borderline", examples(group, "borderline").slice(0, columns)),
   );
@@ -66,148 +72,88 @@ function card(group) {
     event.preventDefault();
     openCluster(group.number);
   };
-  return element;
+  return keyed(element, ...group.members.map((number) => `cluster${number}`));
 }
 
-// With `isRenamed`, cards that still show the same clusters stay in place, so that the focus does.
-function showCards(wanted, isRenamed = false) {
+// Deals the clusters into pages, and shows the first.
+function dealCards() {
   const byNumber = [...groups].sort((a, b) => a.number - b.number);
   const ordered = { largest: groups, smallest: [...groups].reverse(), number: byNumber }[$("order").value];
-  const found = ordered.filter((group) => !foundClusters || group.members.some((number) => foundClusters.has(number)));
-  page = Math.max(0, Math.min(wanted, Math.ceil(found.length / CARDS_PER_PAGE) - 1));
-  const first = page * CARDS_PER_PAGE;
-  const shown = found.slice(first, first + CARDS_PER_PAGE);
-  if (isRenamed) mendCards();
-  else $("cards").replaceChildren(...(shown.length ? shown.map(card) : [make("p", "soft", "No cluster matches.")]));
-  $("pager").hidden = found.length <= CARDS_PER_PAGE;
-  $("page").textContent = `${count(first + 1)} to ${count(first + shown.length)} of ${count(found.length)}`;
-  $("previous").disabled = !page;
-  $("next").disabled = first + shown.length >= found.length;
+  const found = ordered.filter((group) => (canEdit || group.size) && (!foundClusters || group.members.some((number) => foundClusters.has(number))));
+  pages = [];
+  for (let first = 0; first < found.length; first += CARDS_PER_PAGE) {
+    pages.push(found.slice(first, first + CARDS_PER_PAGE).flatMap((group) => group.members));
+  }
+  showCards(0);
 }
 
+// The groups of each page. One that spans several is on the first of them.
+function groupsByPage() {
+  const seen = new Set();
+  return pages.map((numbers) => numbers.map((number) => groupOf[number]).filter((group) => !seen.has(group) && seen.add(group)));
+}
+
+function showCards(wanted) {
+  page = wanted;
+  const none = make("p", "soft", foundClusters ? "No cluster matches." : `None of these ${data.noun} fits a cluster.`);
+  $("cards").replaceChildren(...(groupsByPage()[page]?.map(card) ?? [none]));
+  showPager();
+}
+
+function showPager() {
+  const byPage = groupsByPage();
+  const [before, through, all] = [page, page + 1, Infinity].map((end) => byPage.slice(0, end).flat().length);
+  $("pager").hidden = pages.length < 2;
+  $("page").textContent = `${count(Math.min(before + 1, through))} to ${count(through)} of ${count(all)}`;
+  const previous = byPage.findLastIndex((own, index) => own.length && index < page);
+  const next = byPage.findIndex((own, index) => own.length && index > page);
+  for (const [id, target] of Object.entries({ previous, next })) {
+    $(id).disabled = target < 0;
+    $(id).onclick = () => {
+      showCards(target);
+      $("cards").firstChild.focus({ preventScroll: true });
+      $("clusters").scrollIntoView();
+    };
+  }
+}
+
+// After a renaming, only the cards whose clusters have merged or parted are replaced.
 function mendCards() {
   const done = new Set();
   for (const element of $("cards").querySelectorAll(".card")) {
     const own = [...new Set(element.members.map((number) => groupOf[number]))].filter((group) => !done.has(group));
     own.forEach((group) => done.add(group));
-    if (own.length === 1 && String(own[0].members) === String(element.members)) {
-      element.querySelector("input").value = names[own[0].number];
-      continue;
-    }
-    const hadFocus = element.contains(document.activeElement);
-    const replacements = own.map(card);
-    const heir = replacements[0] ?? element.nextElementSibling ?? element.previousElementSibling;
-    element.replaceWith(...replacements);
-    if (hadFocus) heir.focus();
+    if (own.length !== 1 || String(own[0].members) !== String(element.members)) element.replaceWith(...own.map(card));
   }
+  showPager();
 }
 
-function sizeRow(group) {
+function sizeRow(group, largest) {
   const { number, size } = group;
-  const fill = styled(make("span", "fill"), { width: `${(100 * size) / groups[0].size}%`, background: colour(number) });
-  const bar = make("span", "", ...(names[number] ? [make("span", "name", names[number])] : []), fill);
-  const picture = pictures && size ? tile(examples(group, "typical")[0]) : make("span", "");
-  const toggle = () => select(groupOf[view.selected] === group ? null : number);
+  const fill = styled(make("span", "fill"), { width: `${(100 * size) / largest}%`, background: colour(number) });
+  const bar = make("span", "", ...(nameOf(number) ? [make("span", "name", nameOf(number))] : []), fill);
+  const first = number < 0 ? items.cluster.indexOf(number) : examples(group, "typical")[0];
+  const picture = pictures && first >= 0 ? tile(first) : make("span", pictures ? "tile" : "");
+  const toggle = () => {
+    select(groupOf[view.selected] === group ? null : number);
+    if (view.zoom > 1 && view.selected !== null) moveTo(number);
+  };
   const row = button("plain size", toggle, chip(number), picture, bar, make("span", "", count(size)));
   row.onpointerenter = () => highlight(number);
   row.onpointerleave = () => highlight(null);
-  return Object.assign(row, { group, ariaLabel: `${clusterText(number)}: ${count(size)} ${data.noun}` });
+  return keyed(Object.assign(row, { group, ariaLabel: `${clusterText(number)}: ${counted(size, data.noun)}` }), `cluster${number}`);
 }
 
 function showSizes() {
-  $("sizes").classList.toggle("few", groups.length <= 11);
-  $("sizes").replaceChildren(...groups.map(sizeRow));
+  const rows = [...apart.filter((group) => group.size), ...groups];
+  const largest = Math.max(...rows.map((group) => group.size));
+  const occupied = groups.filter((group) => group.size).length;
+  $("sizes").classList.toggle("few", rows.length <= 11);
+  $("sizes").replaceChildren(...rows.map((group) => sizeRow(group, largest)));
   arrowKeys($("sizes"));
-  $("size-range").textContent = `${count(groups[0].size)} to ${count(groups.at(-1).size)}`;
-  $("cluster-count").textContent = count(groups.length);
+  $("size-range").textContent = `${count(largest)} to ${count(Math.min(...rows.map((group) => group.size)))}`;
+  $("cluster-count").textContent = canEdit ? count(groups.length) : `${count(occupied)} of ${count(groups.length)}`;
 }
 
 $("cards").style.cssText = `--columns: ${columns}; --card: ${columns === 4 ? 210 : 250}px`;
-$("order").onchange = () => showCards(0);
-for (const [id, step] of [["previous", -1], ["next", 1]]) {
-  $(id).onclick = () => {
-    showCards(page + step);
-    $("cards").firstChild.focus({ preventScroll: true });
-    $("clusters").scrollIntoView();
-  };
-}
-
-// The search box: files by their names, and clusters by their numbers, names and labels.
-const FILES_AT_A_TIME = 20;
-const EXACT = 3; // the last rank that is no mere part of a name
-let files = null; // read at the first search, as it may be large
-let foundClusters = null; // null without a query
-
-const fold = (text) => text.normalize("NFC").toLowerCase().replaceAll("\\", "/").trim();
-
-function readFiles() {
-  const { ids, numbers, skipped } = JSON.parse($("index").textContent);
-  const itemOf = new Map(items.id.map((id, item) => [id, item]));
-  const clustered = ids.map((id, index) => ({ id, key: fold(id), number: numbers[index], item: itemOf.get(id) }));
-  return clustered.concat(skipped.map(([id, reason]) => ({ id, key: fold(id), reason })));
-}
-
-// Lower is better. `file.key` contains `key`.
-function rank(file, typed, key) {
-  if (file.id === typed) return 0;
-  if (file.key === key) return 1;
-  const path = `/${file.key}`;
-  if (path.endsWith(`/${key}`)) return 2;
-  if (path.replace(/\.[^./]*$/, "").endsWith(`/${key}`)) return EXACT;
-  return fileName(path).startsWith(key) ? 4 : 5;
-}
-
-// The matches, as [rank, file] with the best first. A full path will do, and so will an id as the tables spell it.
-function findFiles(query) {
-  files ??= readFiles();
-  const root = data.root ? `${data.root.path}/` : "./";
-  const typed = query.startsWith(root) ? query.slice(root.length) : query.replace(/^\.\//, "");
-  const key = fold(typed);
-  const matches = files.filter((file) => file.key.includes(key)).map((file) => [rank(file, typed, key), file]);
-  return matches.sort((a, b) => a[0] - b[0]);
-}
-
-function findClusters(query, matches) {
-  const key = fold(query);
-  const numbers = [...clusters.keys()];
-  const has = (text) => fold(text ?? "").includes(key);
-  const bestRank = matches[0]?.[0];
-  const choices = [
-    numbers.filter((number) => String(number) === key || fold(names[number]) === key),
-    matches.filter(([own]) => own === bestRank && own <= EXACT).map(([, file]) => file.number),
-    numbers.filter((number) => has(names[number]) || has(data.classes[groupOf[number].label])),
-    matches.map(([, file]) => file.number),
-  ];
-  return new Set(choices.find((choice) => choice.length));
-}
-
-function fileRow({ id, number, item, reason }) {
-  const picture = pictures && item !== undefined ? tile(item) : make("span", "");
-  const name = make("span", "name", id);
-  if (reason !== undefined) return make("div", "file", picture, name, make("span", "soft", `skipped: ${reason}`));
-  const place = make("span", "", make("span", "soft", "cluster "), chip(number), ` ${names[number]}`);
-  return button("plain file", () => openPicture(id, number, item), picture, name, place);
-}
-
-function showFiles(matches, limit) {
-  $("files").replaceChildren(...matches.slice(0, limit).map(([, file]) => fileRow(file)));
-  arrowKeys($("files"));
-  $("found-count").textContent = matches.length === 1 ? "1 match" : `${count(matches.length)} matches`;
-  $("more-files").hidden = matches.length <= limit;
-  $("more-files").onclick = () => {
-    showFiles(matches, 2 * limit);
-    $("files").children[limit].focus();
-  };
-}
-
-function search() {
-  const query = $("find").value;
-  const hasQuery = Boolean(query.trim());
-  const matches = hasQuery ? findFiles(query) : [];
-  foundClusters = hasQuery ? findClusters(query, matches) : null;
-  $("found").hidden = !hasQuery;
-  showFiles(matches, FILES_AT_A_TIME);
-  showCards(0);
-}
-
-$("find").oninput = search;
+$("order").onchange = dealCards;

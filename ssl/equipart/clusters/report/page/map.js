@@ -59,6 +59,8 @@ function drawCursor(context, side) {
 function redraw() {
   const reach = 0.5 / view.zoom;
   for (const axis of ["x", "y"]) view[axis] = Math.max(reach, Math.min(1 - reach, view[axis]));
+  $("zoom-reset").ariaDisabled = view.zoom === 1;
+  map.classList.toggle("zoomed", view.zoom > 1);
   cancelAnimationFrame(view.frame);
   view.frame = requestAnimationFrame(drawMap);
 }
@@ -73,8 +75,30 @@ function select(number) {
   view.selected = number;
   for (const row of $("sizes").children) row.ariaPressed = row.group === groupOf[number];
   $("selection").hidden = number === null;
-  if (number !== null) $("selected").replaceChildren(chip(groupOf[number].number), ` ${names[number]}`);
+  if (number !== null) $("selected").replaceChildren(chip(groupOf[number].number), ` ${nameOf(number)}`);
+  $("open-selected").hidden = number < 0;
   highlight(null);
+}
+
+// Brings a cluster into view, but for a few strays. It zooms out as far as that takes, and never in.
+function moveTo(number) {
+  const members = [...items.id.keys()].filter((item) => groupOf[items.cluster[item]] === groupOf[number]);
+  if (!members.length) return;
+  const strays = Math.floor(members.length / 20);
+  for (const [axis, scale] of [["x", 1], ["y", tallest]]) {
+    const sorted = members.map((item) => items[axis][item] / scale).sort((a, b) => a - b);
+    const low = sorted[strays], high = sorted.at(-1 - strays);
+    view[axis] = (low + high) / 2;
+    view.zoom = Math.max(1, Math.min(view.zoom, 0.8 / (high - low)));
+  }
+  redraw();
+}
+
+function showOnMap(number) {
+  select(number);
+  moveTo(number);
+  map.scrollIntoView({ block: "center" });
+  map.focus();
 }
 
 // Moves the cursor to the nearest picture in the direction (dx, dy), and the map with it.
@@ -125,17 +149,33 @@ function itemAt(event) {
 }
 
 let dragged = 0;
-map.onpointerdown = (event) => ((dragged = 0), map.setPointerCapture(event.pointerId));
+const pointers = new Map(); // those that are down, each with its latest place from the map's middle
+const placeOf = (event) => [event.offsetX - map.clientWidth / 2, event.offsetY - map.clientHeight / 2];
+map.onpointerdown = (event) => {
+  if (!pointers.size) dragged = 0;
+  if (event.button === 0) pointers.set(event.pointerId, placeOf(event));
+  map.setPointerCapture(event.pointerId);
+};
+map.onpointerup = map.onpointercancel = (event) => pointers.delete(event.pointerId);
 map.onpointerleave = () => showTip();
 map.onpointermove = (event) => {
   const item = event.buttons ? null : itemAt(event);
   showTip(event, ...(item === null ? [] : [...(pictures ? [framed(item)] : []), describe(item)]));
-  if (!event.buttons) return;
-  dragged += Math.hypot(event.movementX, event.movementY);
-  view.x -= event.movementX / spans()[0];
-  view.y -= event.movementY / spans()[1];
+  if (!pointers.has(event.pointerId)) return;
+  const [fromX, fromY] = pointers.get(event.pointerId), [x, y] = placeOf(event);
+  const other = [...pointers].find(([id]) => id !== event.pointerId)?.[1];
+  pointers.set(event.pointerId, [x, y]);
+  dragged += Math.hypot(x - fromX, y - fromY);
+  if (other) {
+    const gap = (x, y) => Math.max(1, Math.hypot(x - other[0], y - other[1]));
+    return zoomBy(gap(x, y) / gap(fromX, fromY), ...other);
+  }
+  view.x -= (x - fromX) / spans()[0];
+  view.y -= (y - fromY) / spans()[1];
   redraw();
 };
+// One finger may scroll the page, but two are for the map.
+map.addEventListener("touchmove", (event) => event.touches.length > 1 && event.cancelable && event.preventDefault(), { passive: false });
 map.onclick = (event) => {
   if (dragged < 5 && itemAt(event) !== null) openItem(itemAt(event));
 };
@@ -151,6 +191,7 @@ map.onkeydown = (event) => {
     "+": () => zoomBy(1.6),
     "=": () => zoomBy(1.6),
     "-": () => zoomBy(1 / 1.6),
+    0: () => zoomBy(0),
   }[event.key];
   if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
   event.preventDefault();
@@ -166,8 +207,9 @@ map.addEventListener("wheel", (event) => {
   if (!event.ctrlKey && !event.metaKey) return;
   event.preventDefault();
   const factor = Math.exp(-Math.max(-30, Math.min(30, event.deltaY)) / 100);
-  zoomBy(factor, event.offsetX - map.clientWidth / 2, event.offsetY - map.clientHeight / 2);
+  zoomBy(factor, ...placeOf(event));
 }, { passive: false });
+$("zoom-reset").onclick = () => zoomBy(0);
 $("zoom-in").onclick = () => zoomBy(1.6);
 $("zoom-out").onclick = () => zoomBy(1 / 1.6);
 for (const toggle of pictures ? [$("as-pictures"), $("as-dots")] : []) {

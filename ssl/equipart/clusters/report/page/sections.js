@@ -1,6 +1,7 @@
 // Classes down, clusters across. Clusters follow their most frequent class, so that agreement is a diagonal.
 const MOST_TABLE_ROWS = 40;
 const MOST_TABLE_COLUMNS = 30;
+const MOST_PARTS = 5; // of a bar
 
 function showConfusion() {
   const classSizes = new Map();
@@ -11,9 +12,9 @@ function showConfusion() {
     classSizes.set(label, (classSizes.get(label) ?? 0) + images);
   }
   const down = [...classSizes.keys()];
-  const across = groups.filter((group) => counts.has(group)).sort((a, b) => a.label - b.label);
+  const across = groups.filter((group) => counts.has(group)).sort((a, b) => a.mainClass - b.mainClass);
   const fits = down.length <= MOST_TABLE_ROWS && across.length <= MOST_TABLE_COLUMNS;
-  $("confusion").replaceChildren(...(fits ? confusionTable : confusionPicture)(down, across, counts, classSizes));
+  $("confusion").replaceChildren(...(fits ? confusionTable : confusionBars)(down, across, counts, classSizes));
 }
 
 function confusionTable(down, across, counts, classSizes) {
@@ -27,43 +28,54 @@ function confusionTable(down, across, counts, classSizes) {
     });
   };
   const heading = ({ number }) => make("th", "", chip(number), make("span", "name", names[number]));
-  const head = make("tr", "", make("th", "soft", "label ↓  cluster →"), ...across.map(heading));
+  const head = make("tr", "", make("th", "soft", "class ↓  cluster →"), ...across.map(heading));
   const rows = down.map((label) => make("tr", "", make("th", "", make("span", "name", data.classes[label])), ...across.map((group) => cell(label, group))));
-  const caption = `Each row is a label and each column a cluster. A cell counts the ${data.noun} that have both.`;
+  const caption = `Each row is a class and each column a cluster. A cell counts the ${data.noun} that have both.`;
   return [make("p", "soft", caption), styled(make("table", "", head, ...rows), { minWidth: `${130 + 36 * across.length}px` })];
 }
 
-function confusionPicture(down, across, counts) {
-  const canvas = Object.assign(make("canvas", ""), { width: across.length, height: down.length });
-  const context = canvas.getContext("2d");
-  const rowOf = new Map(down.map((label, row) => [label, row]));
-  context.fillStyle = getComputedStyle(document.body).getPropertyValue("--accent");
-  across.forEach((group, column) => {
-    const sum = [...counts.get(group).values()].reduce((a, b) => a + b);
-    for (const [label, images] of counts.get(group)) {
-      context.globalAlpha = images / sum;
-      context.fillRect(column, rowOf.get(label), 1, 1);
-    }
+// A table that large would be nearly empty, so each class is a bar of its largest parts.
+function confusionBars(down, across, counts, classSizes) {
+  const parts = new Map(down.map((label) => [label, []]));
+  for (const group of across) for (const [label, images] of counts.get(group)) parts.get(label).push([images, group.number]);
+  const rows = down.flatMap((label) => {
+    const size = classSizes.get(label);
+    const bar = parts.get(label).sort((a, b) => b[0] - a[0]).slice(0, MOST_PARTS).map(([images, number]) => {
+      const part = Object.assign(make("span", "chip", `${number} ${names[number]}`), { title: `${count(images)} in ${clusterText(number)}` });
+      return styled(part, { width: `${(100 * images) / size}%`, background: colour(number) });
+    });
+    return [make("span", "name", data.classes[label]), make("div", "parts", ...bar), make("span", "soft number", count(size))];
   });
-  canvas.onpointerleave = () => showTip();
-  canvas.onpointermove = (event) => {
-    const group = across[Math.floor((event.offsetX / canvas.clientWidth) * across.length)];
-    const label = down[Math.floor((event.offsetY / canvas.clientHeight) * down.length)];
-    if (group === undefined || label === undefined) return;
-    showTip(event, `${data.classes[label]} in ${clusterText(group.number)}: ${count(counts.get(group).get(label) ?? 0)}`);
-  };
-  const caption = `${count(down.length)} labels down and ${count(across.length)} clusters across, shaded by the share of the cluster. Point at a cell for its count.`;
-  return [make("p", "soft", caption), canvas];
+  const caption = `Each bar is a class, parted among the ${MOST_PARTS} clusters that have most of its ${data.noun}. Point at a part for its count.`;
+  return [make("p", "soft", caption), make("div", "bars scrolls", ...rows)];
 }
 
-// Outliers and near-duplicates.
+// New kinds, outliers and near-duplicates.
 const PICTURES_PER_GROUP = 6;
 const GROUPS_AT_A_TIME = 24;
 let groupsShown = GROUPS_AT_A_TIME;
 
+function newKind({ number, size, items: members }) {
+  const nearest = members.map((item) => items.rival[item]);
+  const often = (cluster) => nearest.filter((other) => other === cluster).length;
+  const closest = nearest.reduce((best, cluster) => (often(cluster) > often(best) ? cluster : best));
+  const shown = members.length < size ? `, of which ${count(members.length)} are shown` : "";
+  const heading = make("div", "bar",
+    make("h2", "", `New kind ${NO_CLUSTER - number}`),
+    make("p", "", `${counted(size, data.noun)}${shown}. The nearest is ${clusterText(closest)}.`),
+    button("", () => showOnMap(number), "Show on the map"),
+  );
+  return make("div", "panel alert", heading, make("div", "scrolls", figures(members.map((item) => [item]))));
+}
+
 function showOutliers() {
-  const entry = (item) => [item, data.defects[item] ?? `outlier score ${items.outlier[item].toFixed(2)}`, clusterText(items.cluster[item])];
+  const entry = (item) => {
+    const score = items.outlier ? `outlier score ${items.outlier[item].toFixed(2)}` : "";
+    const place = () => (items.cluster[item] === NO_CLUSTER ? `near ${clusterText(items.rival[item])}` : clusterText(items.cluster[item]));
+    return [item, data.defects[item] ?? score, live(make("span", ""), (note) => (note.textContent = place()))];
+  };
   $("outlier-list").replaceChildren(figures(data.outliers.map(entry)));
+  $("unusual").replaceChildren(figures(data.unusual.map(entry)));
 }
 
 function formatBytes(bytes) {
@@ -86,7 +98,10 @@ function duplicateGroup(group, number) {
   if (group.size <= PICTURES_PER_GROUP) return element;
   const rest = group.size - group.items.length;
   const note = rest ? [make("p", "soft", `${count(rest)} more are in duplicates.csv.`)] : [];
-  const open = () => showDialog($("detail"), make("h2", "", heading), copies(group, Infinity), ...note);
+  const open = () => {
+    $("detail").number = null;
+    showDialog($("detail"), make("h2", "", heading), copies(group, Infinity), ...note);
+  };
   element.append(button("more", open, `+${count(group.size - PICTURES_PER_GROUP)} more`));
   return element;
 }
@@ -94,37 +109,10 @@ function duplicateGroup(group, number) {
 function showDuplicates() {
   $("duplicate-list").replaceChildren(...data.duplicates.slice(0, groupsShown).map(duplicateGroup));
   $("more-groups").hidden = data.duplicates.length <= groupsShown;
+  $("more-groups").onclick = () => {
+    const firstNew = groupsShown;
+    groupsShown *= 2;
+    showDuplicates();
+    $("duplicate-list").children[firstNew].querySelector("button").focus();
+  };
 }
-
-if ($("duplicates")) $("more-groups").onclick = () => {
-  const firstNew = groupsShown;
-  groupsShown *= 2;
-  showDuplicates();
-  $("duplicate-list").children[firstNew].querySelector("button").focus();
-};
-
-// Draws the page, and again whatever shows names when one has changed.
-function showNamed() {
-  showSizes();
-  select(view.selected);
-  showOutliers();
-  if ($("confusion")) showConfusion();
-}
-
-let isPressed = false;
-addEventListener("pointerdown", () => (isPressed = true));
-for (const type of ["pointerup", "pointercancel"]) addEventListener(type, () => (isPressed = false));
-
-// A field reports its change as the focus leaves it. The click or the Tab that took the focus must end first.
-function afterRenaming() {
-  setTimeout(() => {
-    if (isPressed) return afterRenaming();
-    regroup();
-    showCards(page, true);
-    showNamed();
-  }, 20);
-}
-
-showCards(0);
-showNamed();
-if ($("duplicates")) showDuplicates();
