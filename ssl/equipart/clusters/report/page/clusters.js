@@ -22,7 +22,7 @@ function title(group) {
 function classLine(group) {
   if (!group.most) return [];
   const share = Math.floor((100 * group.most) / group.size);
-  return [make("p", "class", `${share}% are labelled “${data.classes[group.mainClass]}” in the source`)];
+  return [make("p", "class", `${share}% are of class “${data.classes[group.mainClass]}”`)];
 }
 
 const nameLine = (group) => (names[group.number] ? [make("p", "named", names[group.number])] : []);
@@ -130,7 +130,7 @@ function mendCards() {
 
 function sizeRow(group, largest) {
   const { number, size } = group;
-  const fill = styled(make("span", "fill"), { width: `${(100 * size) / largest}%`, background: colour(number) });
+  const fill = styled(make("span", "fill"), { width: `${(100 * size) / largest}%`, background: size ? colour(number) : "" });
   const bar = make("span", "", ...(nameOf(number) ? [make("span", "name", nameOf(number))] : []), fill);
   const first = number < 0 ? items.cluster.indexOf(number) : examples(group, "typical")[0];
   const picture = pictures && first >= 0 ? tile(first) : make("span", pictures ? "tile" : "");

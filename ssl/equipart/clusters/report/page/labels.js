@@ -1,4 +1,6 @@
 // Labelling: in a picture's dialog, and in the row of suggestions.
+const MOST_LABELLED = 500; // pictures in their gallery
+
 function labelControls(id, own) {
   const setLabel = (label) => {
     edit(() => put("labels", safeId(id), label));
@@ -43,10 +45,10 @@ function showSuggestions() {
 // The labelled pictures, by label, and the names that a label's field offers.
 function showLabelled() {
   const rows = rowsOf("labels");
-  const labelled = [...items.id.keys()].filter((item) => labelOf(items.id[item]));
+  const labelled = [...items.id.keys()].filter((item) => labelOf(items.id[item])).slice(0, MOST_LABELLED);
   labelled.sort((a, b) => labelOf(items.id[a]).localeCompare(labelOf(items.id[b])));
   const rest = rows.length - labelled.length;
-  const heading = make("h3", "", `Labelled${rest ? `, and ${count(rest)} more that this page does not show` : ""}`);
+  const heading = make("h3", "", `Labelled${rest ? `, and ${count(rest)} more that are not shown here` : ""}`);
   $("labelled").hidden = !rows.length;
   $("labelled").replaceChildren(heading, figures(labelled.map((item) => [item, `now in ${clusterText(items.cluster[item])}`])));
 

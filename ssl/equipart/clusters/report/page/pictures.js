@@ -54,7 +54,8 @@ function figures(entries) {
   const list = entries.map(([item]) => item);
   const short = list.map((item) => shownName(items.id[item]));
   return arrowKeys(make("div", "figures-grid", ...entries.map(([item, ...notes], index) => {
-    const name = make("span", "name", short.indexOf(short[index]) === short.lastIndexOf(short[index]) ? short[index] : items.id[item]);
+    const text = short.indexOf(short[index]) === short.lastIndexOf(short[index]) ? short[index] : items.id[item];
+    const name = make("span", "name", ...text.split(/(?<=\/)/).flatMap((part) => [part, make("wbr", "")]));
     const caption = make("figcaption", "", pictures ? name : marked(name, item), ...notes.map((note) => make("span", "", note)));
     const figure = make("figure", "", ...(pictures ? [framed(item)] : []), caption);
     return keyed(Object.assign(button("plain", () => openItem(item, list), figure), { title: items.id[item] }), `item${item}`);

@@ -58,8 +58,8 @@ function whereabouts(kind) {
     return isKept ? `${held}, with unsaved changes that only this browser has.`
       : `${held}, with unsaved changes. This browser does not keep them, so save before you leave.`;
   }
-  if (kind in draft.saved) return `${held}, downloaded as ${kind}.csv.`;
-  return rowsOf(kind).length ? `${held}, from ${kind}.csv.` : `No ${kind} yet.`;
+  if (kind in draft.saved) return `${held}, downloaded as ${kind}.csv. They take effect once that file is in place.`;
+  return rowsOf(kind).length ? `${held}, from ${kind}.csv.` : `This report has no ${kind} yet.`;
 }
 
 function showSaving() {
@@ -80,7 +80,6 @@ function showSaving() {
       const unsaved = isUnsaved(kind), text = whereabouts(kind);
       if (note.textContent !== text) note.textContent = text; // A screen reader would repeat it at each keystroke.
       $(`unsaved-${kind}`).hidden = !unsaved;
-      $(`${kind}-steps`).hidden = !unsaved && !(kind in draft.saved);
       $(`save-${kind}`).classList.toggle("primary", unsaved);
       for (const element of [note, $(`unsaved-${kind}`)]) element.classList.toggle("warning", unsaved && !isKept);
     });

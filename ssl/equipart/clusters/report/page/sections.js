@@ -31,7 +31,7 @@ function confusionTable(down, across, counts, classSizes) {
   const head = make("tr", "", make("th", "soft", "class ↓  cluster →"), ...across.map(heading));
   const rows = down.map((label) => make("tr", "", make("th", "", make("span", "name", data.classes[label])), ...across.map((group) => cell(label, group))));
   const caption = `Each row is a class and each column a cluster. A cell counts the ${data.noun} that have both.`;
-  return [make("p", "soft", caption), styled(make("table", "", head, ...rows), { minWidth: `${130 + 36 * across.length}px` })];
+  return [make("p", "soft", caption), styled(make("table", "", head, ...rows), { minWidth: `${130 + (names.some(Boolean) ? 72 : 36) * across.length}px` })];
 }
 
 // A table that large would be nearly empty, so each class is a bar of its largest parts.
