@@ -32,7 +32,8 @@ let isKept = true; // whether the browser has taken the draft
 const heldLabel = (key) => draft.labels[key] ?? givenLabels[key];
 const textOf = (kind, key) => (kind === "names" ? names[key] : labelText(heldLabel(key)));
 const labelOf = (id) => textOf("labels", safeId(id));
-const keysOf = (kind) => Object.keys(kind === "names" ? names : dictionary(givenLabels, draft.labels));
+const givenKeys = { names: Object.keys(names), labels: Object.keys(givenLabels) };
+const keysOf = (kind) => givenKeys[kind].concat(Object.keys(draft[kind]).filter((key) => !(key in given[kind])));
 const entriesOf = (kind) => keysOf(kind).map((key) => [key, textOf(kind, key)]);
 const rowsOf = (kind) => entriesOf(kind).filter(([, text]) => text);
 const changesOf = (kind) => entriesOf(kind).filter(([key, text]) => text !== (given[kind][key] ?? ""));

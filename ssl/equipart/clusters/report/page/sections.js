@@ -41,12 +41,12 @@ function confusionBars(down, across, counts, classSizes) {
   const rows = down.flatMap((label) => {
     const size = classSizes.get(label);
     const bar = parts.get(label).sort((a, b) => b[0] - a[0]).slice(0, MOST_PARTS).map(([images, number]) => {
-      const part = Object.assign(make("span", "chip", `${number} ${names[number]}`), { title: `${count(images)} in ${clusterText(number)}` });
+      const part = Object.assign(make("span", "chip", clusterText(number)), { title: `${count(images)} in ${clusterText(number)}` });
       return styled(part, { width: `${(100 * images) / size}%`, background: colour(number) });
     });
     return [make("span", "name", data.classes[label]), make("div", "parts", ...bar), make("span", "soft number", count(size))];
   });
-  const caption = `Each bar is a class, parted among the ${MOST_PARTS} clusters that have most of its ${data.noun}. Point at a part for its count.`;
+  const caption = `Each of the ${count(down.length)} classes is a bar, parted among the ${MOST_PARTS} clusters that have most of its ${data.noun}. Point at a part for its count.`;
   return [make("p", "soft", caption), make("div", "bars scrolls", ...rows)];
 }
 
