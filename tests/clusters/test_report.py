@@ -178,7 +178,7 @@ def test_a_card_gives_the_share_of_all_its_images(encoder, visit, tmp_path):
         shutil.move(tmp_path / f"photos/train/kind0/{number}.png", tmp_path / f"photos/train/kind1/was{number}.png")
     cluster(tmp_path / "photos", 2, tmp_path / "out", encoder=encoder, labels=True)
     card = visit(tmp_path / "out").locator(".card").first.inner_text()
-    assert "26 images" in card and "53% of class “kind0”" in card
+    assert "26 images" in card and "53% are “kind0”" in card
 
 
 @pytest.mark.usefixtures("quick")

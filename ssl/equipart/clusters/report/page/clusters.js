@@ -22,7 +22,7 @@ function title(group) {
 function classLine(group) {
   if (!group.most) return [];
   const share = Math.floor((100 * group.most) / group.size);
-  return [make("p", "class", `${share}% of class “${data.classes[group.mainClass]}”`)];
+  return [make("p", "class", `${share}% are “${data.classes[group.mainClass]}”`)];
 }
 
 const nameLine = (group) => (names[group.number] ? [make("p", "named", names[group.number])] : []);

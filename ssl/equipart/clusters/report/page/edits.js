@@ -137,9 +137,9 @@ function openDraft() {
     readDraft();
     afterEditing();
   });
-  // Even a draft that is kept goes when a private window closes.
+  // Even a draft that is kept goes when a private window closes. Browsers let only a page that was touched ask.
   addEventListener("beforeunload", (event) => {
-    if (isUnsaved("names") || isUnsaved("labels")) event.preventDefault();
+    if (navigator.userActivation?.hasBeenActive !== false && ["names", "labels"].some(isUnsaved)) event.preventDefault();
   });
 }
 
