@@ -25,7 +25,7 @@ import equipart
 from equipart.clusters import cluster
 from equipart.clusters.fit.graph import nearest_neighbours
 from equipart.clusters.folder.history import History
-from equipart.clusters.folder.tables import Names, write_table
+from equipart.clusters.folder.tables import write_table
 from equipart.clusters.model import load_without_encoder
 from equipart.evaluation import cluster_scores, knn_accuracy
 from equipart.models import build_encoder, save_encoder
@@ -39,16 +39,19 @@ KINDS = 50
 FIRST_DRAW = 100  # The method's settings were chosen on other draws.
 
 
-def quality(source: Path, out: Path, seeds: int, imbalances: list[int], finetune: bool) -> None:
-    """Embed `source` into `out`, or reuse what is there, and score all methods on those embeddings."""
+def embed_labelled(source: Path, out: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Embed `source` into `out`, or reuse what is there. Gives the embeddings [N, D] and their labels [N]."""
     splits = open_source(source).splits
     labels = splits["train"].labels
     if labels is None or len(splits) > 1 or labels.min() < 0:
         sys.exit(f"{source} must have one split, with a label for every image")
     if cluster(source, len(np.unique(labels)), out)["images"] != len(labels):
         sys.exit(f"every image of {source} must be readable")
-    features = np.load(out / "embeddings.npy")
+    return np.load(out / "embeddings.npy"), labels
 
+
+def quality(source: Path, out: Path, seeds: int, imbalances: list[int], finetune: bool) -> None:
+    features, labels = embed_labelled(source, out)
     print("| Imbalance | Method | Accuracy: mean (lowest to highest) |\n|---|---|---|")
     for imbalance in imbalances:
         subsets = [long_tailed(labels, imbalance, seed) for seed in range(seeds)]
@@ -56,7 +59,7 @@ def quality(source: Path, out: Path, seeds: int, imbalances: list[int], finetune
             found = np.array([method(features[rows], labels[rows], seed) for seed, rows in enumerate(subsets)])
             print(f"| {imbalance} | {name} | {found.mean():.3f} ({found.min():.3f} to {found.max():.3f}) |", flush=True)
         if finetune:
-            summary = finetuned(splits["train"].images, labels, subsets[0])
+            summary = finetuned(open_source(source).splits["train"].images, labels, subsets[0])
             print(f"| {imbalance} | fine-tuning | {summary['acc']:.3f}, from {summary['initial']['acc']:.3f} |")
 
 
@@ -192,10 +195,9 @@ def make_up_results(model: Path, first: Path, second: Path, labels: Path, count:
         clusters = np.where(rng.random(count) < 0.2, rng.integers(k, size=count), kinds)
         with ResultFolder(folder).write_set() as staging:
             shutil.copy(model / "model.safetensors", staging)
-            History.empty().add_result(contents, keys, clusters, Names()).save(staging)
-            write_table(
-                staging / "clusters.csv", ["id", "cluster", "score"], zip(ids, clusters, rng.random(count), strict=True)
-            )
+            unnamed, scores = np.full(count, -1), rng.random(count)
+            History(contents, clusters, unnamed, unnamed >= 0, keys, scores).save(staging)
+            write_table(staging / "clusters.csv", ["id", "cluster", "score"], zip(ids, clusters, scores, strict=True))
             if folder == first:
                 dim = load_without_encoder(model).feature_dim
                 np.save(staging / "embeddings.npy", rng.standard_normal((count, dim), np.float32))

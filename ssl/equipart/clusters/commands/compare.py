@@ -9,7 +9,6 @@ import numpy as np
 
 from equipart.clusters.commands.reopen import (
     check_rows,
-    find_ids,
     find_listed,
     prepare_destination,
     reopen_source,
@@ -20,7 +19,6 @@ from equipart.clusters.folder.tables import (
     CLUSTERS_FILE,
     LABELS_FILE,
     Names,
-    _read_named,
     read_labels,
     read_named_table,
     safe_id,
@@ -66,7 +64,7 @@ class _Side:
             raise InputError(f"{folder / CLUSTERS_FILE} has a negative cluster; to leave an image out, delete its row")
         fitted, contents = clusters, np.zeros_like(clusters)
         if (history := History.load(folder)) is not None:
-            places = find_ids(list(table), history.keys ^ history.contents[: len(history.keys)])
+            places = history.find_ids(list(table))
             fitted = np.where(places >= 0, history.clusters[places], clusters)
             if header["architecture"]:  # Embeddings of one picture differ with their encoder.
                 contents = np.where(places >= 0, history.contents[places], 0)
@@ -169,7 +167,9 @@ def _read_user_labels(sides: list[_Side], table: Path | None) -> dict[str, Any]:
     """By id. An image with two names is left out."""
     pairs = []
     if table is not None:
-        pairs = [(safe_id(name.removeprefix("./")), label) for name, label in _read_named(table, "id") if label]
+        pairs = [
+            (safe_id(name.removeprefix("./")), label) for name, label in read_labels(table.parent, table.name).items()
+        ]
         if not any(name in side.index for name, _ in pairs for side in sides):
             raise InputError(f"--labels {table} must be a table of id,name, with ids as in {CLUSTERS_FILE}")
     for side in sides if table is None else ():

@@ -10,6 +10,7 @@ from equipart.clusters.commands.options import check_choice
 from equipart.clusters.export.card import describe_training
 from equipart.clusters.export.links import plan_links, write_links
 from equipart.clusters.export.networks import write_encoder, write_onnx
+from equipart.clusters.folder.labels import warn_of_new_labels
 from equipart.clusters.folder.tables import read_names
 from equipart.clusters.model import ClusterModel
 from equipart.common.console import say
@@ -58,5 +59,6 @@ def _prepare(folder: Path, format: FormatName, out: Path, root: str | Path | Non
     if model.encoder is None:
         raise InputError(f"{folder} was made from embeddings, and has no encoder to export")
     if format == "onnx":
+        warn_of_new_labels(folder, model)
         return partial(write_onnx, model, model.encoder, read_names(folder, len(model.centroids)))
     return partial(write_encoder, model.encoder, model.reading, training=describe_training(folder))

@@ -1,6 +1,5 @@
 """Going back from a result to its source and its embeddings, for `select`, `similar` and `compare`."""
 
-import csv
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +15,7 @@ from equipart.clusters.commands.within import check_unchanged
 from equipart.clusters.embed import StoredFeatures
 from equipart.clusters.folder.output import holds_clusters
 from equipart.clusters.folder.store import embed_missing, hash_rows, open_store
-from equipart.clusters.folder.tables import CLUSTERS_FILE, safe_id, write_table
+from equipart.clusters.folder.tables import read_ids, safe_id, write_table
 from equipart.clusters.inputs import (
     InMemory,
     Inputs,
@@ -38,12 +37,11 @@ from equipart.storage.records import MODEL_FILE, read_config, read_summary
 from equipart.storage.result_folder import ResultFolder
 from equipart.storage.tensor_file import read_header
 from equipart_data import ArrayImages
-from equipart_data.identity import hash64, look_up
+from equipart_data.identity import hash64
 from equipart_data.images import DecodedArray
 from equipart_data.sources.locations import absolute, is_pattern, locate
 from equipart_data.sources.open import open_origin
 from equipart_data.sources.subset import FIRST_ROW, STANDARD_SET, Origin, fingerprint_rows, read_subset
-from equipart_data.sources.tables.read import read_columns
 
 _PATH_LOADERS = ("equipart_data.load_folder", "equipart_data.load_arrays", "equipart_data.open_source")
 
@@ -122,25 +120,6 @@ def find_listed(folder: Path, inputs: Inputs, ids: list[str] | None = None) -> n
     if missing:
         warn(f"{len(missing):,} of the ids in {folder} are no longer in the source, such as {example}")
     return is_listed
-
-
-def read_ids(folder: Path) -> list[str]:
-    """Those in the result's clusters.csv. One that nobody has saved again is read seven times as fast."""
-    if not ResultFolder(folder).is_own(CLUSTERS_FILE):
-        return [name for (name,) in read_columns(folder / CLUSTERS_FILE, ["id"])]
-    with (folder / CLUSTERS_FILE).open(encoding="utf-8", errors="surrogateescape", newline="") as file:
-        return [row[0] for row in csv.reader(file)][1:]
-
-
-def plain_id(cell: str) -> str:
-    """The id of which `safe_id` made `cell`."""
-    return cell[2:] if cell.startswith("./") and safe_id(cell[2:]) == cell else cell
-
-
-def find_ids(ids: list[str], hashes: np.ndarray) -> np.ndarray:
-    """Where [N] each of the `ids` of a table is among the `hashes` [M] of ids, or -1."""
-    wanted = np.fromiter(map(hash64, map(plain_id, ids)), np.int64, len(ids))
-    return look_up(hashes, np.arange(len(hashes)), wanted, -1)
 
 
 def check_rows(folder: Path, inputs: Inputs, rows: np.ndarray) -> None:

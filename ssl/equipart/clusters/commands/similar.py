@@ -18,19 +18,16 @@ from equipart.clusters.commands.predict import Predictor
 from equipart.clusters.commands.reopen import (
     check_rows,
     check_takes,
-    find_ids,
     find_listed,
     lock_store,
-    plain_id,
     read_features,
-    read_ids,
     reopen_source,
 )
 from equipart.clusters.commands.within import check_unchanged
 from equipart.clusters.embed import StoredFeatures, collect
 from equipart.clusters.folder.history import History
 from equipart.clusters.folder.store import EMBEDDINGS_FILE, Identities, identify, list_stores
-from equipart.clusters.folder.tables import CLUSTERS_FILE, safe_id
+from equipart.clusters.folder.tables import CLUSTERS_FILE, find_ids, plain_id, read_ids, safe_id
 from equipart.clusters.inputs import SourceArgument, resolve_source
 from equipart.clusters.model import ClusterModel
 from equipart.common.console import warn

@@ -85,7 +85,7 @@ def smooth(links: sparse.csr_array, clusters: np.ndarray, rounds: int, discount:
 
 
 def link_cells(links: sparse.csr_array, cells: np.ndarray, points: Tensor) -> np.ndarray:
-    """As `links_between`, with faint ones by the means of `points` [N, E], which decide where the graph is in pieces."""
+    """As `links_between`, and faint ones by the means of `points` [N, E], for a graph that is in pieces."""
     between = links_between(links, cells)
     means = F.normalize(F.one_hot(torch.from_numpy(cells)).T.to(points) @ points).numpy()
     totals = between.sum(1)

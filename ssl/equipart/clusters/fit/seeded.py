@@ -171,7 +171,7 @@ def _fit_centroids_(model: ClusterModel, features: Tensor, clusters: Tensor) -> 
         model.projection = add_memberships(drop_memberships(model.projection), unprojected, clusters, k)
 
     def average(values: Tensor) -> Tensor:
-        """[K, any]. A cluster that has lost all its members stays where they are, and one that never had any, with all."""
+        """[K, any]. An empty cluster gets the mean of its earlier members, or else of all."""
         sums = values.new_zeros(k, values.shape[1]).index_add_(0, clusters, values)
         sums.index_add_(0, before, values, alpha=1e-3).add_(values.mean(0), alpha=1e-6)
         return sums / (clusters.bincount(minlength=k) + 1e-3 * before.bincount(minlength=k).to(sums) + 1e-6)[:, None]

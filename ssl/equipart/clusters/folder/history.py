@@ -14,7 +14,7 @@ import torch
 
 from equipart.clusters.embed import StoredFeatures
 from equipart.clusters.folder.store import Identities
-from equipart.clusters.folder.tables import CLUSTERS_FILE, NAMES_FILE, Names, plain_id, read_names, safe_id, write_table
+from equipart.clusters.folder.tables import CLUSTERS_FILE, NAMES_FILE, Names, find_ids, read_names, safe_id, write_table
 from equipart.clusters.inputs import Inputs
 from equipart.clusters.model import ClusterModel
 from equipart.clusters.outliers import count_strangers
@@ -24,7 +24,7 @@ from equipart.distributed.groups import acting_alone
 from equipart.errors import InputError
 from equipart.storage.tensor_file import load_tensors, save_tensors
 from equipart_data import DataError
-from equipart_data.identity import hash64, look_up
+from equipart_data.identity import look_up
 from equipart_data.sources.tables.read import read_columns
 
 HISTORY_FILE = "name_history.safetensors"
@@ -74,8 +74,7 @@ class History:
 
     def find_ids(self, ids: Sequence[str]) -> np.ndarray:
         """The positions [I] in the latest result of `ids` as its tables spell them, or -1."""
-        hashes = np.fromiter((hash64(plain_id(name)) for name in ids), np.int64, len(ids))
-        return look_up(self.keys ^ self.contents[: len(self.keys)], np.arange(len(self.keys)), hashes, _NONE)
+        return find_ids(ids, self.keys ^ self.contents[: len(self.keys)])
 
     def find_contents(self, contents: np.ndarray) -> np.ndarray:
         """Their positions [I] in the latest result, or -1."""
@@ -250,9 +249,7 @@ def _renew_names_file(names: Names, followed: Names, folder: Path, staging: Path
     """The user's file is left alone as long as its `names` are still right."""
     if followed != names:
         write_table(staging / NAMES_FILE, ("cluster", "name"), sorted(followed.items()))
-        say(
-            f"{folder / NAMES_FILE} is written anew: a cluster has the name of its labels, or that which most of its images had"
-        )
+        say(f"{folder / NAMES_FILE} is written anew: a cluster is named by its labels, or as most of its images were")
     if lost := sorted(set(names.values()) - set(followed.values())):
         warn(f"no cluster is now mostly {', '.join(map(repr, lost))}; a name returns when one is, as with a larger K")
     return followed

@@ -61,7 +61,8 @@ class Labels:
         """A group for each name, and as far as `k` allows, for each other cluster that the user has named."""
         if not self.rows:
             return None
-        groups = {name: np.empty(0, int) for name in self.names} | dict(reversed(self.examples))
+        first = dict(reversed(self.examples))
+        groups = {name: first.get(name, np.empty(0, int)) for name in [*self.names, *dict(self.examples)]}
         further = [(name, rows) for name, rows in self.examples if rows is not groups[name]]
         kept = [*groups.items(), *further][:k]
         numbers = {name: number for number, name in enumerate(groups)}
@@ -247,9 +248,10 @@ def _choose_examples(
     rows, positions = rows[positions >= 0], positions[positions >= 0]
     order = (-history.scores[positions]).argsort(kind="stable")
     rows, clusters = rows[order], history.clusters[positions[order]]
+    sizes = np.bincount(clusters)
     typed = history.without_label_names(names)
     return [
         (_call(cluster, names), rows[clusters == cluster][:_EXAMPLES])
-        for cluster in (-(sizes := np.bincount(clusters))).argsort(kind="stable").tolist()
+        for cluster in (-sizes).argsort(kind="stable").tolist()
         if sizes[cluster] and (cluster in typed or f"cluster {cluster}" in wanted)
     ]
