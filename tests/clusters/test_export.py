@@ -10,7 +10,7 @@ import torch
 from cluster_cases import assert_no_local_path, assigned, files_limited_to, pattern, table
 from PIL import Image, ImageCms
 
-from equipart.clusters import ClusterModel, cluster, export
+from equipart.clusters import ClusterModel, cluster, export, predict
 from equipart.errors import InputError
 from equipart.models import build_encoder
 from equipart_data import ImageBatch, load_folder
@@ -212,6 +212,14 @@ def test_onnx_gives_the_merged_clusters_and_scores(photos, encoder, tmp_path):
     np.testing.assert_allclose(scores, [float(row["score"]) for row in rows], atol=1e-4)
     assert clusters.tolist() == [min(int(row["cluster"]), 1) for row in rows]
     assert json.loads(session.get_modelmeta().custom_metadata_map["names"]) == dict.fromkeys("12", "both")
+
+    pictures = np.stack([pattern(kind, 77) for kind in range(6)])  # The last three are foreign.
+    predicted = predict(tmp_path / "out", pictures)
+    images = ((pictures / 255 - settings["mean"]) / settings["std"]).transpose(0, 3, 1, 2).astype(np.float32)
+    *_, outlier_scores, marks = session.run(None, {"images": images})
+    np.testing.assert_allclose(outlier_scores, [row["outlier_score"] for row in predicted], rtol=1e-3)
+    assert marks.tolist() == [row["is_outlier"] for row in predicted] and marks[3:].all() and not marks[:3].all()
+    assert session.run(["is_outlier"], {"images": images[-1:]})[0].tolist() == [True]
 
 
 def test_every_image_gets_its_own_link_whatever_its_name(photos, encoder, tmp_path):

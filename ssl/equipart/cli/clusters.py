@@ -110,7 +110,10 @@ def cluster(
 def predict(
     folder: Folder,
     source: Annotated[str, Argument(help=_SOURCE_HELP)],
-    out: Annotated[Path, Option(help="The CSV file to write.")],
+    out: Annotated[Path | None, Option(help="The CSV file to write. It may be left out with --report.")] = None,
+    report: Annotated[
+        Path | None, Option(help="An HTML file to write, which shows the images in their clusters.")
+    ] = None,
     root: Root = None,
     image_column: ImageColumn = None,
     value_range: ValueRange = None,
@@ -118,7 +121,9 @@ def predict(
     batch_size: BatchSize = None,
     device: Device = "auto",
 ) -> None:
-    """Give new images the cluster numbers of an earlier result."""
+    """Give new images the cluster numbers of an earlier result, and find those of a new kind."""
+    if out is None and report is None:
+        raise InputError("give --out FILE.csv for the tables, --report FILE.html for a page, or both")
     _call("predict", locals(), value_range=_parse_range(value_range), return_rows=False)
 
 

@@ -238,7 +238,9 @@ class ClusterModel(nn.Module):
         encoder = None
         if header["architecture"]:
             encoder = Encoder.restore(header, under_prefix("encoder.", tensors), folder=folder)
-        return cls._restore(encoder, tensors, header)
+        model = cls._restore(encoder, tensors, header)
+        model.outliers = OutlierModel.restore(tensors, header)
+        return model
 
     @classmethod
     def _restore(cls, encoder: Encoder | None, tensors: dict[str, Tensor], header: dict[str, Any]) -> "ClusterModel":
@@ -258,12 +260,11 @@ class ClusterModel(nn.Module):
         )
         model.pins = Pins(**pins) if pins else None
         model.fitted = header["fitted"]
-        model.outliers = OutlierModel.restore(tensors, header)
         return model.eval()
 
 
 def load_without_encoder(folder: Path) -> ClusterModel:
-    """The model in `folder`, for features alone."""
+    """The model in `folder`, for features alone. It marks no outliers."""
     tensors, header = load_tensors(folder / MODEL_FILE, "cluster model")
     return ClusterModel._restore(None, tensors, header)
 

@@ -21,17 +21,19 @@ from equipart.distributed import get_rank
 from equipart.evaluation import cluster_scores
 
 _SKETCH_DIM = 128
+_WIDE_DIM = 384  # With fewer, a sketch blurs the small differences that set a new kind apart.
 
 
 class Assignments(NamedTuple):
     """Where N images lie among the clusters, in few enough numbers to keep for all of them.
 
-    A sketch is a random projection to at most 128 dimensions, which roughly keeps distances.
+    A sketch is a random projection to at most 128 dimensions, or 384 for the wide one, which roughly keeps distances.
     """
 
     clusters: Tensor  # [N]
     scores: Tensor  # [N]: the cosine to the cluster's centroid
     outlier_scores: Tensor  # [N] under a stored model that has them, and else without columns
+    wide_sketch: Tensor  # [N, W]: of all the encoder's spaces; only under such a model, or for the report
     # The rest is for the report, and has no columns where there is to be none.
     rivals: Tensor  # [N]: the second nearest centroid
     margins: Tensor  # [N]: by how much its cosine is lower
@@ -104,7 +106,7 @@ class Result:
         """The model, and each image's score [N]."""
         found = self.assignments
         num_train = self.inputs.split_slice(self.rows, "train").stop
-        return fit_outlier_model(found.feature_sketch, found.clusters, self.k, num_train, self.duplicates.defects)
+        return fit_outlier_model(found.wide_sketch, found.clusters, self.k, num_train, self.duplicates.defects)
 
     @cached_property
     def is_outlier(self) -> np.ndarray:
@@ -156,11 +158,10 @@ def _assign_batch(model: ClusterModel, features: Tensor, for_report: bool) -> As
     embeddings = model.embed(features)
     clusters, scores = model.assign(features, embeddings)
     nothing = scores.new_empty(len(scores), 0)
+    wide = wide_sketch(model, features) if for_report or model.outliers else nothing
+    outlier_scores = model.outliers.score(outlier_points(model, features), clusters) if model.outliers else nothing
     if not for_report:
-        outlier_scores = nothing
-        if model.outliers is not None:
-            outlier_scores = model.outliers.score(feature_sketch(model, features), clusters)
-        return Assignments(clusters, scores, outlier_scores, nothing, nothing, nothing, nothing)
+        return Assignments(clusters, scores, outlier_scores, wide, nothing, nothing, nothing, nothing)
 
     embeddings = unit_rows(embeddings)
     margins = (embeddings * model.centroids[clusters]).sum(1)
@@ -173,7 +174,7 @@ def _assign_batch(model: ClusterModel, features: Tensor, for_report: bool) -> As
         rival_cosines, rivals[chunk] = cosines.max(1)
         margins[chunk] -= rival_cosines
     sketch = feature_sketch(model, features)
-    return Assignments(clusters, scores, nothing, rivals, margins, sketch, _sketch(embeddings).half())
+    return Assignments(clusters, scores, outlier_scores, wide, rivals, margins, sketch, _sketch(embeddings).half())
 
 
 def feature_sketch(model: ClusterModel, features: Tensor) -> Tensor:
@@ -183,21 +184,33 @@ def feature_sketch(model: ClusterModel, features: Tensor) -> Tensor:
     return _sketch(unit_rows(features) if model.points is None else features)
 
 
-def _sketch(points: Tensor) -> Tensor:
-    """[B, D] -> float32 [B, at most 128]"""
-    if points.shape[1] <= _SKETCH_DIM:
+def wide_sketch(model: ClusterModel, features: Tensor) -> Tensor:
+    """[B, D] -> [B, W], in which outliers and new kinds are sought. float16, but for points, which have any size."""
+    return _sketch(unit_rows(features), _WIDE_DIM).half() if model.points is None else _sketch(features, _WIDE_DIM)
+
+
+def outlier_points(model: ClusterModel, features: Tensor) -> Tensor:
+    """`features` [B, D] in the space of the stored `model.outliers`. One without references knows the narrow sketch."""
+    assert model.outliers is not None
+    return (wide_sketch if len(model.outliers.references) else feature_sketch)(model, features)
+
+
+def _sketch(points: Tensor, width: int = _SKETCH_DIM) -> Tensor:
+    """[B, D] -> float32 [B, at most `width`]"""
+    if points.shape[1] <= width:
         return points.float()
-    return points.float() @ _count_sketch_matrix(points.shape[1]).to(points.device)
+    return points.float() @ torch.as_tensor(_count_sketch_matrix(points.shape[1], width), device=points.device)
 
 
 @cache
-def _count_sketch_matrix(dim: int) -> Tensor:
-    """[dim, 128], which adds each dimension, with a random sign, to one of the 128."""
+def _count_sketch_matrix(dim: int, width: int) -> np.ndarray:
+    """[dim, width], which adds each dimension, with a random sign, to one of the `width`."""
     # Stored outlier models depend on this matrix, and NumPy promises that RandomState's numbers never change.
     generator = np.random.RandomState(0)
-    targets = torch.from_numpy(generator.permutation(dim) % _SKETCH_DIM)
-    signs = torch.from_numpy(generator.choice([-1.0, 1.0], dim)).float()
-    return torch.zeros(dim, _SKETCH_DIM).scatter_(1, targets[:, None], signs[:, None])
+    targets = generator.permutation(dim) % width
+    matrix = np.zeros((dim, width), np.float32)  # A tensor that was made during an export could not be used again.
+    matrix[np.arange(dim), targets] = generator.choice([-1.0, 1.0], dim)
+    return matrix
 
 
 def _keep_rows_(column: Tensor, rows: np.ndarray) -> Tensor:

@@ -221,8 +221,9 @@ def _upgrade_image_record(tensors: Tensors, header: Record) -> None:
 def _upgrade_outliers(tensors: Tensors, header: Record) -> None:
     """A model has no outlier scores, or scores by the distance to the cluster's mean alone."""
     if (means := tensors.get("outlier_means")) is not None:
-        tensors |= {"outlier_references": means[:0], "outlier_spreads": means.new_zeros(len(means))}
-        header |= {"outlier_radius": 0, "outlier_defects": []}
+        tensors |= {"outlier_references": means[:0], "outlier_reaches": means.new_zeros(0)}
+        tensors |= {"outlier_spreads": means.new_zeros(len(means))}
+        header |= {"outlier_typical_reach": 1, "outlier_radius": 0, "outlier_defects": []}
 
 
 def _upgrade_fitted(folder: Path, tensors: Tensors, header: Record) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ import torch
 from equipart.clusters.commands.options import check_positive
 from equipart.clusters.duplicates.finder import find_defects
 from equipart.clusters.embed import Features, StoredFeatures, embed
-from equipart.clusters.folder.output import TABLES, warn_of_skipped
-from equipart.clusters.folder.tables import NAMES_FILE, Names, read_names, write_table
+from equipart.clusters.folder.output import RESULT_FILES, warn_of_skipped
+from equipart.clusters.folder.tables import LABELS_FILE, NAMES_FILE, Names, read_names, write_table
 from equipart.clusters.inputs import (
     InMemory,
     Inputs,
@@ -22,7 +22,9 @@ from equipart.clusters.inputs import (
     resolve_source,
 )
 from equipart.clusters.model import ClusterModel, reading_for_model
+from equipart.clusters.new_kinds import find_new_kinds
 from equipart.clusters.normalisation import check_bands
+from equipart.clusters.report.html import write_prediction_report
 from equipart.clusters.result import Result, assign
 from equipart.common.console import say, warn
 from equipart.common.precision import Precision, has_fast_bf16
@@ -34,6 +36,15 @@ from equipart.storage.result_folder import ResultFolder
 from equipart_data.decoding.spreads import Misfits, find_misfits
 
 _Columns = dict[str, list[Any]]  # by title
+_SUFFIXES = {"--out": (".csv",), "--report": (".html", ".htm")}
+
+
+class _Unfit(NamedTuple):
+    """The images that fit no cluster, by their indices into the result's rows."""
+
+    is_outlier: np.ndarray  # [N]
+    defects: dict[int, str]  # of those that are outliers for that reason
+    new_kinds: list[np.ndarray]
 
 
 def predict(
@@ -41,6 +52,7 @@ def predict(
     source: SourceArgument,
     out: str | Path | None = None,
     *,
+    report: str | Path | None = None,
     root: str | Path | None = None,
     image_column: str | None = None,
     value_range: Sequence[float] | str | None = None,
@@ -56,6 +68,7 @@ def predict(
         source: Images in a folder, a table, shards, an object store or an array; or a file of the encoder's output.
             Also one image, an array of images or of that output itself, or a list, Series or DataFrame of paths.
         out: A CSV file to write, with the columns `id,cluster,score`.
+        report: An HTML file to write, which shows the images in their clusters.
         root: The folder in which to look for the files that a table names. By default, the table's own.
         image_column: Of several columns or WebDataset fields of images, the one to use. By default, as for `folder`.
         value_range: Black and white in deep images, "image" or "source". By default, those that `folder` stored.
@@ -66,13 +79,21 @@ def predict(
 
     Returns:
         For each usable image, in the source's order, a dict of its `id`, `cluster`, `score`, `name`,
-        `outlier_score` and `is_outlier`. The last three are None where `folder` does not tell them.
+        `outlier_score`, `is_outlier` and `new_kind`. The last four are None where `folder` does not tell them.
+        `new_kind` numbers the groups that lie apart from all stored images from 1, and is None for other images.
+        An outlier, or an image of a new kind, has its nearest cluster and no name.
     """
     origin = resolve_source(source)
-    destination = None if out is None else Path(out).expanduser()
+    destination, page = (None if path is None else Path(path).expanduser() for path in (out, report))
     check_positive("--batch-size", batch_size)
     if destination is not None:
         check_destination(destination, Path(str(origin)))
+    if page is not None:
+        check_destination(page, Path(str(origin)), "--report")
+        if page.suffix.lower() not in _SUFFIXES["--report"] or (
+            destination and destination.resolve() == page.resolve()
+        ):
+            raise InputError(f"--report {page} must be a file of its own, with a name such as new.html")
 
     with watched_job(device) as torch_device:
         predictor = Predictor.load(Path(folder).expanduser(), torch_device)
@@ -81,18 +102,21 @@ def predict(
         inputs = predictor.open(
             origin, value_range=value_range, bands=bands, image_root=root, image_column=image_column
         )
-        if destination is not None:  # Now, so that a path that cannot be made costs no embedding.
-            on_rank0(destination.parent.mkdir, parents=True, exist_ok=True)
+        for path in filter(None, (destination, page)):  # Now, so that a path that cannot be made costs no embedding.
+            on_rank0(path.parent.mkdir, parents=True, exist_ok=True)
         misfits = check_value_range(inputs)
-        result = predictor.assign(inputs, batch_size)
+        result = predictor.assign(inputs, batch_size, for_report=page is not None)
         defects = find_defects(inputs, result.rows) if model.outliers and model.outliers.defects else {}
 
         def finish() -> list[dict[str, Any]]:
-            columns = _tabulate(result, names, defects)
+            unfit = _find_unfit(result, defects)
+            columns = _tabulate(result, names, unfit)
             if destination is None:
                 name_first_skipped(result.skipped, inputs.noun)
             else:
                 _write_tables(destination, columns, result, misfits, has_names=bool(names))
+            if page is not None:
+                _write_page(page, result, names, unfit, Path(str(origin)), predictor.folder)
             rows = zip(*columns.values(), strict=True) if return_rows else ()
             return [dict(zip(columns, row, strict=True)) for row in rows]
 
@@ -137,9 +161,9 @@ class Predictor:
         assert self.model.encoder is not None
         return embed(self.model.encoder.eval(), inputs, np.arange(len(inputs)), self.precision, batch_size=batch_size)
 
-    def assign(self, inputs: Inputs, batch_size: int | None = None) -> Result:
+    def assign(self, inputs: Inputs, batch_size: int | None = None, *, for_report: bool = False) -> Result:
         """Only rank 0's result has the images."""
-        result = assign(self.model, inputs, self.embed(inputs, batch_size), for_report=False)
+        result = assign(self.model, inputs, self.embed(inputs, batch_size), for_report=for_report)
         on_rank0(check_mostly_readable, inputs.ids, result.failures, len(inputs))
         return result
 
@@ -164,39 +188,62 @@ def name_first_skipped(skipped: Sequence[tuple[str, str]], noun: str) -> None:
         warn(f"{len(skipped):,} {noun} could not be used; the first is {name}: {reason}")
 
 
-def check_destination(out: Path, source: Path) -> None:
+def check_destination(out: Path, source: Path, flag: str = "--out") -> None:
+    suffixes = _SUFFIXES[flag]
     if out.is_dir():
-        raise InputError(f"--out {out} is a folder, and must be a file such as table.csv")
+        raise InputError(f"{flag} {out} is a folder, and must be a file such as new{suffixes[0]}")
     target = out.resolve()
-    is_table = target.name in (*TABLES, NAMES_FILE)
+    has_taken_name = target.name in (*RESULT_FILES, NAMES_FILE, LABELS_FILE)
     is_in_result = (target.parent / MODEL_FILE).exists() or (target.parent / SUMMARY_FILE).exists()
-    is_other_file = out.is_file() and out.suffix.lower() != ".csv"
-    if (is_table and is_in_result) or target == source.resolve() or is_other_file:
-        raise InputError(f"--out {out} would overwrite a file that holds something else; use another name")
+    is_other_file = out.is_file() and out.suffix.lower() not in suffixes
+    if (has_taken_name and is_in_result) or target == source.resolve() or is_other_file:
+        raise InputError(f"{flag} {out} would overwrite a file that holds something else; use another name")
 
 
-def _tabulate(result: Result, names: Names, defects: dict[int, str]) -> _Columns:
+def _find_unfit(result: Result, defects: dict[int, str]) -> _Unfit:
+    found, outliers = result.assignments, result.model.outliers
+    if outliers is None:
+        return _Unfit(np.zeros(len(result.rows), bool), {}, [])
+    marked = {index: defect for index, defect in defects.items() if defect in outliers.defects}
+    return _Unfit(outliers.marks(found.outlier_scores, marked), marked, find_new_kinds(outliers, found.wide_sketch))
+
+
+def _tabulate(result: Result, names: Names, unfit: _Unfit) -> _Columns:
     """The predictions, with the clusters as `names.csv` merges and names them."""
     found = result.assignments
     clusters = names.merged(result.k)[found.clusters.numpy()].tolist()
-    outliers = result.model.outliers
+    kinds = np.zeros(len(clusters), int)
+    for number, members in enumerate(unfit.new_kinds, 1):
+        kinds[members] = number
+    fits = ~unfit.is_outlier & (kinds == 0)
+    has_outliers = result.model.outliers is not None
     unknown = [None] * len(clusters)
     return {
         "id": result.ids,
         "cluster": clusters,
         "score": found.scores.tolist(),
-        "name": [names.get(cluster) for cluster in clusters],
-        "outlier_score": found.outlier_scores.tolist() if outliers else unknown,
-        "is_outlier": outliers.marks(found.outlier_scores, defects).tolist() if outliers else unknown,
+        "name": [names.get(cluster) if is_fit else None for cluster, is_fit in zip(clusters, fits, strict=True)],
+        "outlier_score": found.outlier_scores.tolist() if has_outliers else unknown,
+        "is_outlier": unfit.is_outlier.tolist() if has_outliers else unknown,
+        "new_kind": [kind or None for kind in kinds.tolist()],
     }
+
+
+def _write_page(path: Path, result: Result, names: Names, unfit: _Unfit, source: Path, folder: Path) -> None:
+    title, facts = source.absolute().name, {"Clusters of": folder.absolute().name}
+    with ResultFolder(path.parent).write(path.name) as partial:
+        write_prediction_report(partial, result, names, title=title, facts=facts, **unfit._asdict())
+    say(f"report: {path}")
 
 
 def _write_tables(out: Path, columns: _Columns, result: Result, misfits: Misfits, *, has_names: bool) -> None:
     """The table `out`, and those beside it that have rows. One that an earlier call left there is emptied."""
-    skipped, named, outliers, clipped = (
-        out.with_suffix(f".{word}.csv") for word in ("skipped", "named", "outliers", "clipped")
+    skipped, named, outliers, kinds, clipped = (
+        out.with_suffix(f".{word}.csv") for word in ("skipped", "named", "outliers", "kinds", "clipped")
     )
     has_outliers = result.model.outliers is not None
+    strangers = [(name, kind) for name, kind in zip(columns["id"], columns["new_kind"], strict=True) if kind]
+    strangers.sort(key=lambda row: row[1])
     spoilt = [(name, "clipped by the value range") for name in misfits.clipped]
     spoilt += [(name, "left without contrast by the value range") for name in misfits.flat]
     columns = columns | {"name": [name or "" for name in columns["name"]]}
@@ -212,9 +259,10 @@ def _write_tables(out: Path, columns: _Columns, result: Result, misfits: Misfits
             write_columns(named, "id", "cluster", "name")
         if has_outliers or outliers.exists():
             write_columns(outliers, "id", "outlier_score", "is_outlier", is_empty=not has_outliers)
-        for path, reasons in ((skipped, result.skipped), (clipped, spoilt)):
-            if reasons or path.exists():
-                write_table(staging / path.name, ("id", "reason"), reasons)
+        listed = (skipped, "reason", result.skipped), (kinds, "group", strangers), (clipped, "reason", spoilt)
+        for path, title, rows in listed:
+            if rows or path.exists():
+                write_table(staging / path.name, ("id", title), rows)
 
     warn_of_skipped(result, skipped)
     say(f"{len(result.rows):,} predictions: {out}")
@@ -222,7 +270,11 @@ def _write_tables(out: Path, columns: _Columns, result: Result, misfits: Misfits
         say(f"with their names: {named}")
     if has_outliers:
         say(f"{sum(columns['is_outlier']):,} of them fit no cluster, where 1% is usual: {outliers}")
-    else:
-        say("this model is from before outliers were marked; cluster again to have them")
+    if strangers:
+        count = strangers[-1][1]
+        say(f"{len(strangers):,} of them form {f'{count} new kinds' if count > 1 else 'a new kind'}: {kinds}")
+    if result.model.outliers is None or not len(result.model.outliers.references):
+        missing = "new kinds were found" if has_outliers else "outliers were marked"
+        say(f"this model is from before {missing}; cluster again to have them")
     if spoilt:
         say(f"{len(spoilt):,} of them do not fit the value range: {clipped}")

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from equipart.clusters.export.card import write_card
 from equipart.clusters.folder.tables import Names
 from equipart.clusters.model import ClusterModel
+from equipart.clusters.result import outlier_points
 from equipart.common.console import say
 from equipart.errors import InputError
 from equipart.models import Encoder
@@ -27,6 +28,7 @@ from equipart.models.weight_file import EXPORT_DESCRIPTION, public_name, public_
 from equipart.storage.files import share_like_folder, write_json
 
 FORMAT_VERSION = 1  # of encoder.json and of the ONNX metadata
+_ONNX_OUTPUTS = ("features", "cluster", "score", "outlier_score", "is_outlier")
 _TIMM_LOCATIONS = ("checkpoint_path", "cache_dir", "file", "url")  # options that say where the first weights lay
 _TIMM_CREDITS = ("tag", "license", "origin_url", "paper_name", "paper_ids", "notes")
 
@@ -106,7 +108,7 @@ def write_onnx(model: ClusterModel, encoder: Encoder, names: Names, folder: Path
             _Predictor(model, encoder, names).eval(),
             (_example_images(encoder),),
             input_names=["images"],
-            output_names=["features", "cluster", "score"],
+            output_names=_ONNX_OUTPUTS if model.outliers else _ONNX_OUTPUTS[:3],
             dynamic_shapes=({0: "rows"},),
             dynamo=True,
             verbose=False,
@@ -129,15 +131,19 @@ class _Predictor(nn.Module):
         self.encoder = encoder
         self.register_buffer("merged", torch.from_numpy(names.merged(len(model.centroids))))
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Normalised images [B, C, H, W] -> features [B, D], cluster [B] and score [B]."""
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        """Normalised images [B, C, H, W] -> features [B, D], and the other `_ONNX_OUTPUTS`, each [B]."""
         features = self.encoder(images)
         embeddings = self.model.embed(features)
         cosines = embeddings @ self.model.centroids.T
         clusters = cosines.argmax(1)
         if self.model.pins is not None:
             clusters = self.model.pins(embeddings, clusters)
-        return features, self.merged[clusters], cosines.gather(1, clusters[:, None])[:, 0]
+        outputs = features, self.merged[clusters], cosines.gather(1, clusters[:, None])[:, 0]
+        if (outliers := self.model.outliers) is None:
+            return outputs
+        outlier_scores = outliers.score_chunk(outlier_points(self.model, features), clusters)
+        return *outputs, outlier_scores, outlier_scores > outliers.threshold
 
 
 def _write_for_transformers(encoder: Encoder, folder: Path) -> dict[str, Any]:
