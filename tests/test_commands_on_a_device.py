@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from clusters.cluster_cases import assert_same_table, assigned, write_images, write_tiny_encoder
+from clusters.cluster_cases import assert_same_table, assigned, planted, write_images, write_tiny_encoder
 from commands import equipart
 from equipart import cli
 from equipart.clusters import cluster, predict, select, similar
@@ -185,6 +185,20 @@ def test_similar_finds_the_images_of_the_cpu(ranks, photos, encoder, tmp_path):
     (tmp_path / "embeddings.npy").unlink()
     found += ranks(2).run(on_device, similar, tmp_path, photos / "kind1/3.png", device="cuda")
     assert [[row["id"] for row in rows] for rows in found] == [ids] * 3
+
+
+@pytest.mark.parametrize(("dim", "method"), [(32, "neighbours"), (32, "kmeans"), (3, "auto")])
+def test_labels_are_followed_as_on_the_cpu(dim, method, tmp_path):
+    rows, _ = planted([60, 50, 40, 30], dim, noise=0.1)
+    for folder in ("cpu", "cuda"):
+        (tmp_path / folder).mkdir()
+        labels = zip([0, 1, 60, 110, 111, 2], "aaabbb", strict=True)
+        (tmp_path / folder / "labels.csv").write_text("id,name\n" + "".join(f"train/{n},{x}\n" for n, x in labels))
+    cluster(rows, 3, tmp_path / "cpu", method=method, device="cpu")
+    on_device(cluster, rows, 3, tmp_path / "cuda", method=method, device="cuda")
+    assert_same_table(tmp_path / "cpu/clusters.csv", tmp_path / "cuda/clusters.csv")
+    found = on_device(predict, tmp_path / "cuda", rows, report=tmp_path / "new.html", device="cuda")
+    assert [row["cluster"] for row in found] == list(assigned(tmp_path / "cpu/clusters.csv").values())
 
 
 def test_a_result_made_on_the_device_is_exported(photos, encoder, tmp_path):

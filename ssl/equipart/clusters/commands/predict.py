@@ -11,6 +11,7 @@ import torch
 from equipart.clusters.commands.options import check_positive
 from equipart.clusters.duplicates.finder import find_defects
 from equipart.clusters.embed import Features, StoredFeatures, embed
+from equipart.clusters.folder.labels import warn_of_new_labels
 from equipart.clusters.folder.output import RESULT_FILES, warn_of_skipped
 from equipart.clusters.folder.tables import LABELS_FILE, NAMES_FILE, Names, read_names, write_table
 from equipart.clusters.inputs import (
@@ -99,6 +100,7 @@ def predict(
         predictor = Predictor.load(Path(folder).expanduser(), torch_device)
         model = predictor.model
         names = on_rank0(read_names, predictor.folder, len(model.centroids))
+        on_rank0(warn_of_new_labels, predictor.folder, model)
         inputs = predictor.open(
             origin, value_range=value_range, bands=bands, image_root=root, image_column=image_column
         )
