@@ -39,10 +39,10 @@ def name(out, names):
     write_rows(out / "names.csv", ["cluster", "name"], names.items())
 
 
-def correct(out, moves):
+def correct(out, moves, decimals=2):
     """As a spreadsheet saves it: sorted, with semicolons and decimal commas."""
     rows = [
-        (row["id"], moves.get(row["id"], row["cluster"]), f"{float(row['score']):.2f}".replace(".", ","))
+        (row["id"], moves.get(row["id"], row["cluster"]), f"{float(row['score']):.{decimals}f}".replace(".", ","))
         for row in table(out / "clusters.csv")
     ]
     write_rows(
@@ -116,7 +116,7 @@ def test_a_correction_lasts_and_moves_no_other_image(has_history, photos, out, t
     before = assigned(out / "clusters.csv")
     target = before["kind1/0.png"]
     wanted = before | {"kind0/3.png": target}
-    correct(out, {"kind0/3.png": target})
+    correct(out, {"kind0/3.png": target}, decimals=2 if has_history else 6)
     predict(out, photos)
     assert "clusters.csv has changes that the model lacks" in capsys.readouterr().err
 
@@ -215,6 +215,70 @@ def test_a_label_follows_its_picture_and_waits_for_one_that_is_away(photos, out,
     assert read_names(out)[assigned(out / "clusters.csv")["kind0/0.png"]] == "second"
 
 
+@pytest.fixture
+def blobs(tmp_path):
+    """Four kinds, which begin at the rows 0, 40, 70 and 90. The first two are labelled `a` and `b`."""
+    rows, _ = planted([40, 30, 20, 15])
+    label(tmp_path, {39: "a", 40: "b"})
+    cluster(rows, 4, tmp_path)
+    return rows
+
+
+def test_a_name_from_one_label_stays_when_an_image_is_moved_to_it(blobs, tmp_path):
+    correct(tmp_path, {"train/75": 0})
+    for seed in (0, 1):
+        cluster(blobs, 4, tmp_path, seed=seed)
+        assert names_of(tmp_path).tolist() == ["a"] * 40 + ["b"] * 30 + [""] * 5 + ["a"] + [""] * 29
+
+
+def test_labelled_clusters_stay_merged_and_can_be_parted_again(blobs, tmp_path):
+    for names, seed in (("aa", 0), ("aa", 1), ("ab", 1), ("ab", 2)):
+        name(tmp_path, dict(enumerate(names)))
+        cluster(blobs, 4, tmp_path, seed=seed)
+        assert found(tmp_path).tolist() == [0] * 40 + [1] * 30 + [2] * 20 + [3] * 15
+        assert read_labels(tmp_path) == {"train/39": names[0], "train/40": names[1]}
+
+
+def test_a_row_that_is_added_with_the_old_name_is_renamed_too(blobs, tmp_path):
+    name(tmp_path, {0: "apple", 1: "b"})
+    label(tmp_path, {39: "a", 40: "b", 2: "a"})
+    cluster(blobs, 4, tmp_path)
+    assert names_of(tmp_path).tolist() == ["apple"] * 40 + ["b"] * 30 + [""] * 35
+
+
+def test_a_new_name_within_a_named_kind_does_not_go_to_another(blobs, tmp_path):
+    label(tmp_path, {39: "a", 40: "b", 0: "z", 1: "z"})
+    cluster(blobs, 4, tmp_path)
+    assert set(names_of(tmp_path)[:40]) == {"a", "z"}
+    assert (names_of(tmp_path)[70:] == "").mean() > 0.9  # One centroid now serves two kinds.
+
+
+def test_a_typed_name_can_be_erased_after_a_correction(blobs, tmp_path):
+    name(tmp_path, {0: "a", 1: "b", 2: "c"})
+    correct(tmp_path, {"train/0": 2})
+    cluster(blobs, 4, tmp_path)
+    name(tmp_path, {0: "a", 1: "b"})
+    cluster(blobs, 4, tmp_path, seed=1)
+    assert read_names(tmp_path) == {0: "a", 1: "b"}
+    assert (found(tmp_path)[0], read_labels(tmp_path)["train/0"]) == (2, "cluster 2")
+
+
+def test_the_label_of_a_deleted_row_does_not_pass_to_the_next(blobs, tmp_path, capsys):
+    cluster(np.delete(blobs, 39, 0), 4, tmp_path)
+    assert read_labels(tmp_path) == {"train/39": "b"}
+    assert "meant other images in the last result" in capsys.readouterr().err
+
+
+def test_a_correction_among_dense_points_takes_no_neighbour_along(tmp_path):
+    points = np.random.default_rng(0).normal(0, 0.1, (900, 2)) + np.repeat(10 * np.eye(3, 2), 300, axis=0)
+    cluster(points, 3, tmp_path)
+    wanted = found(tmp_path)
+    wanted[0] = wanted[-1]
+    correct(tmp_path, {"train/0": wanted[0]})
+    cluster(points, 3, tmp_path)
+    assert found(tmp_path).tolist() == wanted.tolist()
+
+
 def test_ids_as_people_type_them_in_a_new_folder(photos, encoder, tmp_path):
     out = tmp_path / "new"
     rows = [(" =x ", "kind0\\1.png", "sure"), ("Blüte", str(photos / "kind1/1.png"), ""), ("3", " ./kind2/1.png", "")]
@@ -251,6 +315,8 @@ def test_a_source_that_is_called_labels_csv_is_only_a_source(photos, encoder):
         ([("", "a")], "to no id"),
         ([("kind0/0.png", "a"), ("kind0/copy.png", "b")], "are the same to the encoder"),
         ([("kind0/5.png", "a")], "clusters.csv moves it"),
+        ([("kind0/0.png", "Forest"), ("kind0/1.png", "forest")], "differ only in case"),
+        ([("kind0/0.png", "Cluster 3")], "kind0/0.png is moved to cluster 3, and --k 3 has none"),
     ],
 )
 def test_labels_that_cannot_hold_are_refused_and_nothing_changes(labels, message, photos, out):

@@ -97,23 +97,24 @@ class PointCentres(nn.Module):
 class Pins(nn.Module):
     """The user's labels, where the centroids would overrule them. Each holds its image, and copies of it, in place.
 
-    An embedding takes the `clusters` [P] of the nearest of `embeddings` [P, E], if its cosine is above `limits` [P].
+    An embedding takes the `clusters` [P] of the nearest of `embeddings` [P, E], if it lies within `radii` [P].
     """
 
     embeddings: Tensor
     clusters: Tensor
-    limits: Tensor
+    radii: Tensor
 
-    def __init__(self, embeddings: Tensor, clusters: Tensor, limits: Tensor) -> None:
+    def __init__(self, embeddings: Tensor, clusters: Tensor, radii: Tensor) -> None:
         super().__init__()
         self.register_buffer("embeddings", embeddings)
         self.register_buffer("clusters", clusters)
-        self.register_buffer("limits", limits)
+        self.register_buffer("radii", radii)
 
     def forward(self, embeddings: Tensor, clusters: Tensor) -> Tensor:
         """The clusters [N] of unit `embeddings` [N, E] that would otherwise be in `clusters` [N]."""
-        cosines, nearest = (embeddings @ self.embeddings.T).max(1)
-        return torch.where(cosines > self.limits[nearest], self.clusters[nearest], clusters)
+        nearest = (embeddings @ self.embeddings.T).argmax(1)
+        distances = (embeddings - self.embeddings[nearest]).norm(dim=1)
+        return torch.where(distances < self.radii[nearest], self.clusters[nearest], clusters)
 
 
 class ClusterModel(nn.Module):
@@ -182,7 +183,7 @@ class ClusterModel(nn.Module):
         clusters, scores = points.nearest(features) if points else nearest_centroid(embeddings, self.centroids)
         if self.pins is None:
             return clusters, scores
-        embeddings, size = unit_rows(embeddings), chunk_rows(len(self.pins.limits))
+        embeddings, size = unit_rows(embeddings), chunk_rows(len(self.pins.radii))
         held = torch.cat(list(map(self.pins, embeddings.split(size), clusters.split(size))))
         held_scores = points.score(features, held) if points else (embeddings * self.centroids[held]).sum(1)
         return held, scores.where(held == clusters, held_scores)

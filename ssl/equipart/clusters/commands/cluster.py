@@ -253,9 +253,7 @@ def _fit(job: _Job, embedded: _Embedded) -> _Fitted:
     say(f"fitting {k:,} clusters to {len(train.rows):,} {_train_noun(inputs)}{following}")
     is_known = history.clusters_of(identities.contents[train.rows]) >= 0
     earlier, seeds = None if options.fresh else earlier, labels.seeds(features, k)
-    model = refit(
-        train, k, fit_options, head, earlier, is_known, embedded.settings, seeds, has_new_labels=labels.are_new
-    )
+    model = refit(train, k, fit_options, head, earlier, is_known, embedded.settings, labels, seeds)
     model.encoder = embedded.networks.encoder
     model.reading = embedded.networks.reading
     return _Fitted(model, choice, history, labels)
@@ -345,7 +343,8 @@ def _print_outcome(result: Result, choice: Choice | None, out: Path) -> None:
         columns = ", ".join(f"{span.start}:{span.stop}" for span in blend.spans)
         say(f"the features hold several spaces, and the data supports those in the columns {columns} of {blend.dim}")
     if (occupied := np.count_nonzero(result.sizes)) < result.k:
-        warn(f"only {occupied} of {result.k} clusters are occupied: too many {result.inputs.noun} are equal")
+        cause = f"too many {result.inputs.noun} are equal{' or labelled' if result.labels else ''}"
+        warn(f"only {occupied} of {result.k} clusters are occupied: {cause}")
     warn_of_skipped(result, out / SKIPPED_FILE)
     if result.scores:
         others = f", but for those in {LABELS_FILE}" if result.labels else ""

@@ -12,6 +12,7 @@ from torch import Tensor
 from equipart.clusters.embed import StoredFeatures, concatenate
 from equipart.clusters.fit.fitter import FitOptions, first_sample_size, fit_clusters, sample_features
 from equipart.clusters.fit.seeded import Seeds, follow_seeds
+from equipart.clusters.folder.labels import Labels
 from equipart.clusters.folder.tables import CLUSTERS_FILE
 from equipart.clusters.model import ClusterModel, load_without_encoder
 from equipart.clusters.outliers import count_strangers
@@ -87,19 +88,18 @@ def refit(
     earlier: ClusterModel | None,
     is_known: np.ndarray,
     settings: dict[str, Any],
+    labels: Labels,
     seeds: Seeds | None,
-    *,
-    has_new_labels: bool,
 ) -> ClusterModel:
-    """Fit `k` clusters that follow the `seeds`, and keep the numbers of the `earlier` ones. Collective.
+    """Fit `k` clusters that follow the `seeds` of the `labels`, and keep the numbers of the `earlier` ones. Collective.
 
     `is_known` [N] tells the training images that were in the earlier results.
     """
     fitted = {key: settings.get(key) for key in _FEATURE_SETTINGS}
     fitted |= {"method": options.method, "seed": options.seed, "checksum": on_rank0(_checksum, train)}
     obstacle = earlier and on_rank0(_find_obstacle, earlier.to(options.device), train, k, options, is_known)
-    if earlier and earlier.fitted.get("labels") and has_new_labels:  # A label that was taken back must leave no trace.
-        obstacle = obstacle or "the labels have changed"
+    if earlier and labels.has_lost:
+        obstacle = obstacle or "a label was changed or taken back"
     if obstacle:
         say(f"fitting anew, as {obstacle}; each cluster takes the number of the stored one that it overlaps most")
     elif earlier:
@@ -109,7 +109,8 @@ def refit(
     # k-means may have stopped short of convergence, and the same command must give the same result.
     is_repeat = start is not None and fitted.items() <= start.fitted.items()
     model = start if start and is_repeat else fit_clusters(train, k, options, head=head, start=start)
-    if seeds is not None and (has_new_labels or not is_repeat):
+    if seeds is not None and (labels.has_new or not is_repeat):
+        model.pins = start and start.pins  # What is pinned already is no reason to move other images.
         follow_seeds(model, train, seeds, options)
     if earlier and obstacle:
         model.renumber(torch.tensor(on_rank0(_match_numbers, earlier, model, train, options)).argsort())

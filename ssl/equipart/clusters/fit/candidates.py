@@ -16,7 +16,7 @@ from torch import Tensor
 from equipart.assign import spherical_kmeans
 from equipart.clusters.fit.graph import (
     Diffusion,
-    link_cells,
+    faint_links,
     link_matrix,
     links_between,
     merge,
@@ -71,7 +71,8 @@ def improve_clusters(points: Tensor, clusters: Tensor, k: int, *, restarts: int,
 def _merge_cells(points: Tensor, links: sparse.csr_array, cells: np.ndarray, k: int) -> Iterator[np.ndarray]:
     """Clusterings [N] of `points` [N, E] from their `cells` [N], with ever less even sizes."""
     cells = smooth(links, cells, 2, _CELL_DISCOUNT)
-    between = link_cells(links, cells, points)
+    between = links_between(links, cells)
+    between += faint_links(between, cells, points)
     for exponent in _EXPONENTS:
         yield merge(between, k, exponent)[cells]
 

@@ -17,7 +17,7 @@ _CHUNK_SIMILARITIES = 2**24
 _TIE_BREAK = 1e-3  # of a link
 _ROUNDS = 20
 _STEPS_PER_ROUND = 10
-_FADING = 4
+_FADING = 6
 _WALK_STEPS = 150
 _MIN_DECAY = 1e-3  # A graph in more than K pieces has no decay to measure time by.
 
@@ -48,8 +48,8 @@ def link_matrix(neighbours: Tensor, weights: np.ndarray | None = None) -> sparse
 
 
 def weighted_links(points: Tensor) -> sparse.csr_array:
-    """Links [N, N] to twice the usual neighbours of the unit `points` [N, E], which fade towards the farthest."""
-    neighbours = nearest_neighbours(points, min(2 * neighbour_count(len(points)), len(points) - 1))
+    """Links [N, N] to four times the usual neighbours of the unit `points` [N, E], which fade towards the farthest."""
+    neighbours = nearest_neighbours(points, min(4 * neighbour_count(len(points)), len(points) - 1))
     squares = torch.stack([(points - points[column]).square().sum(1) for column in neighbours.T], dim=1).cpu()
     return link_matrix(neighbours, (-_FADING * squares / squares[:, -1:].clamp(min=1e-12)).exp().numpy())
 
@@ -84,13 +84,12 @@ def smooth(links: sparse.csr_array, clusters: np.ndarray, rounds: int, discount:
     return np.unique(clusters, return_inverse=True)[1]
 
 
-def link_cells(links: sparse.csr_array, cells: np.ndarray, points: Tensor) -> np.ndarray:
-    """As `links_between`, and faint ones by the means of `points` [N, E], for a graph that is in pieces."""
-    between = links_between(links, cells)
+def faint_links(between: np.ndarray, cells: np.ndarray, points: Tensor) -> np.ndarray:
+    """To add to the links `between` [M, M] `cells` [N], for a graph in pieces: by the means of `points` [N, E]."""
     means = F.normalize(F.one_hot(torch.from_numpy(cells)).T.to(points) @ points).numpy()
     totals = between.sum(1)
-    between += 1e-3 * np.outer(totals, totals) / totals.sum() * np.exp(3 * means @ means.T)
-    return between
+    faint: np.ndarray = 1e-3 * np.outer(totals, totals) / totals.sum() * np.exp(3 * means @ means.T)
+    return faint
 
 
 def merge(between: np.ndarray, k: int, exponent: float, apart: int = 0) -> np.ndarray:

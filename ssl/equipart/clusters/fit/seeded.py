@@ -6,10 +6,12 @@ are merged until K are left, but never two names. After a second walk, a mixture
 the borders. Like any clusters, these end as a linear map and centroids, and a label that those miss is pinned.
 """
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy import sparse
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional as F
@@ -17,7 +19,7 @@ from torch.nn import functional as F
 from equipart.assign.kmeans.unit_rows import unit_rows
 from equipart.clusters.embed import StoredFeatures, chunk_rows, concatenate
 from equipart.clusters.fit.fitter import MAX_GRAPH_K, FitOptions, first_sample_size, sample_indices
-from equipart.clusters.fit.graph import count_visits, link_cells, merge, weighted_links
+from equipart.clusters.fit.graph import count_visits, faint_links, links_between, merge, weighted_links
 from equipart.clusters.fit.spaces import add_memberships, drop_memberships
 from equipart.clusters.model import ClusterModel, Pins, PointCentres, unfitted_model
 from equipart.distributed import on_rank0
@@ -26,14 +28,17 @@ from equipart.errors import InputError
 from equipart.models import Head
 
 _MAX_SEEDS = 10_000  # in the graph. Any others are only pinned.
+_LABEL_WEIGHT = 5  # in examples, as a start of walks
 _MAX_EXCEPTIONS = 2  # So few labels against the clusters are no reason to move others.
 _EXPONENT = 0.5  # of `merge`
 _MIXTURE_ROUNDS = 10
 _MIXTURE_DIMS = 64
-_WALK_WEIGHT = 2.0  # of the logarithm of the visits, against the mixture's
+# Against the Gaussians, whose many dimensions make them too sure. Walks alone give a small kind too much.
+_WALK_WEIGHT = 10
+_SIZE_WEIGHT = 5
 _FEW_VISITS = 1e-3  # of the average
 _MIN_VARIANCE = 1e-6
-_MAX_LIMIT = 1 - 1e-5  # A pin must hold its own image, whatever the rounding.
+_COPY_DISTANCE = 1e-4  # what rounding may put between equal images
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,16 +75,15 @@ def _follow(
     plain = unfitted_model(None, model.head, model.projection and drop_memberships(model.projection), model.blend)
     points = model.embed(features) if model.points else plain.embed(features)
     before = model.assign(features)[0].cpu()
-    places, after = _regroup(points, before, groups[used], used < num_labels, k, is_projected=bool(model.projection))
+    places, after = _place_groups(points, before, groups[used], used < num_labels, k, bool(model.projection))
 
-    followed = ClusterModel(None, model.head, model.centroids, projection=model.projection, blend=model.blend)
-    followed.points = model.points
+    followed = copy.deepcopy(model)
+    followed.pins = None
     if not after.equal(before):
         _fit_centroids_(followed, features, after.to(options.device))
     followed.pins = _pin(
         followed, seeded[:num_labels], places[groups[:num_labels]].to(options.device), sample, seeds.ids
     )
-    followed.head = followed.blend = None  # These stay on the device.
     followed.cpu()
     return followed.projection, followed.centroids, followed.points, followed.pins
 
@@ -102,50 +106,80 @@ def _take_evenly(groups: Tensor, count: int) -> Tensor:
     return order[ranks.argsort(stable=True)[: max(count, int(groups.max()) + 1)]]
 
 
-def _regroup(
-    points: Tensor, clusters: Tensor, groups: Tensor, is_label: Tensor, k: int, *, is_projected: bool
+def _place_groups(
+    points: Tensor, clusters: Tensor, groups: Tensor, is_label: Tensor, k: int, is_projected: bool
 ) -> tuple[Tensor, Tensor]:
-    """The cluster [G] that each group takes, and new `clusters` [N] for the unit `points` [N, E].
-
-    The first S points are the seeds, with their `groups` [S] and `is_label` [S].
-    """
+    """The one of `k` clusters [G] that each group takes, and new `clusters` [N]. The rest is as for `_regroup`."""
     num_groups, num_seeds = int(groups.max()) + 1, len(groups)
-    # Of very many clusters, only those near a seed take part.
+    is_near = _find_near(points, clusters, num_seeds, max(MAX_GRAPH_K, 2 * num_groups))
+    numbers = torch.tensor(sorted(set(range(k)) - set(clusters[~is_near].tolist())))
+    members = (clusters[is_near, None] == numbers).float()
+
+    def match(found: Tensor) -> tuple[Tensor, Tensor]:
+        """For each group in `found` [the first of N], a cluster of its own, and the share of it that lies there."""
+        overlaps = F.one_hot(found).T.float() @ members[: len(found)]
+        rows, columns = linear_sum_assignment(overlaps, maximize=True)
+        return numbers[columns], overlaps[rows, columns] / overlaps.sum(1)
+
+    places, shares = match(groups)
+    if (clusters[:num_seeds] != places[groups])[is_label].sum() <= _MAX_EXCEPTIONS and (shares > 0.5).all():
+        return places, clusters
+    found = _regroup(points[is_near.to(points.device)], members, groups, is_label, is_projected=is_projected)
+    places, _ = match(found)
+    return places[:num_groups], clusters.masked_scatter(is_near, places[found])
+
+
+def _find_near(points: Tensor, clusters: Tensor, num_seeds: int, count: int) -> Tensor:
+    """Mask [N] of the members of `count` `clusters` [N] that are nearest to a seed, and of any that holds one.
+
+    The first of the unit `points` [N, E] are the seeds.
+    """
     cosines = torch.cat([(chunk @ points[:num_seeds].T).amax(1) for chunk in points.split(chunk_rows(num_seeds))]).cpu()
-    nearness = cosines.new_full([k], -1).scatter_reduce(0, clusters, cosines, "amax")
-    nearness[clusters[:num_seeds]] = 2
-    numbers = nearness.topk(min(k, max(MAX_GRAPH_K, 2 * num_groups, int((nearness == 2).sum())))).indices.sort().values
-    is_near = torch.isin(clusters, numbers)
-    points, own = points[is_near.to(points.device)], torch.searchsorted(numbers, clusters[is_near])
+    nearness = cosines.new_full([int(clusters.max()) + 1], -1).scatter_reduce(0, clusters, cosines, "amax")
+    return torch.isin(clusters, torch.cat([nearness.argsort(descending=True)[:count], clusters[:num_seeds]]))
 
-    starts = F.pad(F.one_hot(groups).float(), (0, 0, 0, len(points) - num_seeds))
-    seed_shares = starts.T @ F.one_hot(own, len(numbers)).float() / starts.sum(0)[:, None]
-    places = torch.from_numpy(linear_sum_assignment(seed_shares, maximize=True)[1])
-    exceptions = (own[:num_seeds] != places[groups])[is_label].sum()
-    if exceptions <= _MAX_EXCEPTIONS and (seed_shares[range(num_groups), places] > 0.5).all():
-        return numbers[places], clusters
 
-    links = weighted_links(points)
-    points = points.cpu()
+def _regroup(points: Tensor, members: Tensor, groups: Tensor, is_label: Tensor, *, is_projected: bool) -> Tensor:
+    """The group [N] of each of the unit `points` [N, E], which are `members` [N, K] of clusters so far.
 
-    def walk(starts: Tensor) -> tuple[Tensor, Tensor]:
+    The first S points are the seeds, with their `groups` [S] and `is_label` [S]. Further groups follow those, up to K.
+    """
+    num_groups, num_seeds, k = int(groups.max()) + 1, len(groups), members.shape[1]
+    links, points = weighted_links(points), points.cpu()
+    starts = torch.zeros(len(points), num_groups)
+    starts[range(num_seeds), groups] = torch.where(is_label, _LABEL_WEIGHT, 1.0)
+
+    def walk(starts: Tensor) -> Tensor:
         # The cosines decide in any piece of the graph that no walk reaches.
         cosines = points @ unit_rows(starts.T @ points).T
-        evidence = (count_visits(links, starts) + _FEW_VISITS).log() + _FEW_VISITS * cosines
-        return evidence, torch.cat([groups, evidence[num_seeds:].argmax(1)])
+        return (count_visits(links, starts) + _FEW_VISITS).log() + _FEW_VISITS * cosines
 
-    if num_groups < len(numbers):
-        _, cells = walk(torch.cat([starts, F.one_hot(own).float()], dim=1))
-        cells = cells.unique(return_inverse=True)[1].numpy()
-        merged = merge(link_cells(links, cells, points), len(numbers), _EXPONENT, apart=num_groups)
-        others = F.one_hot(torch.from_numpy(merged[cells]).unique(return_inverse=True)[1])[:, num_groups:]
-        starts = torch.cat([starts, others.float()], dim=1)
-    evidence, found = walk(starts)
-    if is_projected:
-        found = _fit_mixture(points[:, -max(_MIXTURE_DIMS, len(numbers)) :].double(), found, groups, evidence)
-    overlaps = F.one_hot(found, len(numbers)).T.float() @ F.one_hot(own, len(numbers)).float()
-    places = numbers[linear_sum_assignment(overlaps, maximize=True)[1]]
-    return places[:num_groups], clusters.masked_scatter(is_near, places[found])
+    def choose(evidence: Tensor) -> Tensor:
+        return torch.cat([groups, evidence[num_seeds:].argmax(1)])
+
+    if num_groups < k:
+        others = F.pad(members[num_seeds:], (0, 0, num_seeds, 0))
+        evidence = walk(torch.cat([starts, others], dim=1))
+        # A cluster ends if a group has most of it, or its examples from it. What is left would pass for a rare kind.
+        taken = (choose(evidence) < num_groups).float() @ others / others.sum(0).clamp(min=1)
+        examples = starts[:num_seeds][~is_label].T @ members[:num_seeds][~is_label]
+        taken += (examples > examples.sum(1, keepdim=True) / 2).any(0)
+        ended = taken.topk(min(num_groups, int((taken > 0.5).sum()))).indices
+        cells = choose(evidence.index_fill(1, num_groups + ended, -torch.inf))
+        starts = torch.cat([starts, _merge_cells(links, points, cells, num_groups, k)[:, num_groups:]], dim=1)
+    evidence = walk(starts)
+    if not is_projected:
+        return choose(evidence)
+    return _fit_mixture(points[:, -max(_MIXTURE_DIMS, k) :].double(), choose(evidence), groups, evidence)
+
+
+def _merge_cells(links: sparse.csr_array, points: Tensor, cells: Tensor, num_groups: int, k: int) -> Tensor:
+    """The members [N, at most `k`] after merging `cells` [N] of `points` [N, E]. The first `num_groups` stay apart."""
+    numbers = cells.unique(return_inverse=True)[1].numpy()
+    between = links_between(links, numbers)
+    between[num_groups:] += faint_links(between, numbers, points)[num_groups:]  # No name may spread by those.
+    merged = torch.from_numpy(merge(between, k, _EXPONENT, apart=num_groups)[numbers])
+    return F.one_hot(merged.unique(return_inverse=True)[1]).float()
 
 
 def _fit_mixture(points: Tensor, clusters: Tensor, held: Tensor, evidence: Tensor) -> Tensor:
@@ -156,7 +190,7 @@ def _fit_mixture(points: Tensor, clusters: Tensor, held: Tensor, evidence: Tenso
         sizes = shares.sum(0).clamp(min=_MIN_VARIANCE)
         means = shares.T @ points / sizes[:, None]
         slopes = torch.linalg.solve((points.T @ points - means.T * sizes @ means) / len(points) + floor, means.T)
-        logits = points @ slopes - (means.T * slopes).sum(0) / 2 + sizes.log()
+        logits = points @ slopes - (means.T * slopes).sum(0) / 2 + _SIZE_WEIGHT * sizes.log()
         shares = (logits + _WALK_WEIGHT * evidence).softmax(1)
         shares[: len(held)] = F.one_hot(held, evidence.shape[1])
     return shares.argmax(1)
@@ -189,7 +223,7 @@ def _pin(model: ClusterModel, labelled: Tensor, clusters: Tensor, sample: Tensor
     Each reaches half way to the nearest other image, among those and a `sample` [N, D].
     """
     embeddings = model.embed(labelled)
-    others = torch.cat([embeddings, model.embed(sample)])
+    others = torch.cat([embeddings, model.embed(sample)]).double()
     is_pinned = torch.zeros_like(clusters, dtype=torch.bool)
     while (is_wrong := model.assign(labelled, embeddings)[0] != clusters).any():
         if is_pinned[is_wrong].all():
@@ -198,7 +232,7 @@ def _pin(model: ClusterModel, labelled: Tensor, clusters: Tensor, sample: Tensor
             raise InputError(f"{ids[first]} and {ids[twin]} are the same to the encoder; give them one name")
         is_pinned |= is_wrong
         pinned = embeddings[is_pinned]
-        cosines = (chunk @ others.T for chunk in pinned.split(chunk_rows(len(others))))
-        nearest = torch.cat([each.where(each < _MAX_LIMIT, 0).amax(1) for each in cosines])
-        model.pins = Pins(pinned, clusters[is_pinned], ((1 + nearest) / 2).sqrt().clamp(max=_MAX_LIMIT))
+        distances = (torch.cdist(chunk.double(), others) for chunk in pinned.split(chunk_rows(len(others))))
+        nearest = torch.cat([each.where(each > _COPY_DISTANCE, 1).amin(1) for each in distances])
+        model.pins = Pins(pinned, clusters[is_pinned], nearest.float() / 2)
     return model.pins

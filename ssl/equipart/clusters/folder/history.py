@@ -4,6 +4,7 @@
 image had. A name that no cluster fits is kept there, and returns once one does.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -82,7 +83,9 @@ class History:
 
     def without_label_names(self, names: Names) -> Names:
         """Those of the `names` that speak for a whole cluster. One that came from labels goes when they do."""
-        return Names(names.items() - {(cluster, self.given[cluster]) for cluster in self.by_labels})
+        counts = Counter(names.values())  # The user has merged those that share a name.
+        labelled = {(cluster, self.given[cluster]) for cluster in self.by_labels if counts[self.given[cluster]] == 1}
+        return Names(names.items() - labelled)
 
     def clusters_of(self, contents: np.ndarray) -> np.ndarray:
         """[N] in the latest result, or -1."""
@@ -176,6 +179,7 @@ def carry_names(
     given = Names(followed | labelled)
     by_labels = [cluster for cluster, name in labelled.items() if followed.get(cluster) != name]
     replace(history.add_result(contents, keys, result.assignments), given=given, by_labels=by_labels).save(staging)
+    _warn_of_lost(history.without_label_names(names), given)
     return _renew_names_file(names, given, folder, staging)
 
 
@@ -185,7 +189,8 @@ def carry_names_by_id(result: Result, folder: Path, staging: Path) -> Names:
         return names
     indices = np.arange(len(result.rows))
     history = History.empty().add_images(indices, _look_up_ids(folder, result.ids)).apply_names(names)
-    return _renew_names_file(names, _name_clusters(result, history, indices), folder, staging)
+    _warn_of_lost(names, followed := _name_clusters(result, history, indices))
+    return _renew_names_file(names, followed, folder, staging)
 
 
 def _look_up_ids(folder: Path, ids: list[str], again: Result | None = None) -> np.ndarray:
@@ -250,9 +255,12 @@ def _renew_names_file(names: Names, followed: Names, folder: Path, staging: Path
     if followed != names:
         write_table(staging / NAMES_FILE, ("cluster", "name"), sorted(followed.items()))
         say(f"{folder / NAMES_FILE} is written anew: a cluster is named by its labels, or as most of its images were")
+    return followed
+
+
+def _warn_of_lost(names: Names, followed: Names) -> None:
     if lost := sorted(set(names.values()) - set(followed.values())):
         warn(f"no cluster is now mostly {', '.join(map(repr, lost))}; a name returns when one is, as with a larger K")
-    return followed
 
 
 def _group_by_cluster(clusters: np.ndarray) -> dict[int, np.ndarray]:

@@ -6,7 +6,7 @@ cluster gets another name or number, or an image another id.
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,8 +34,9 @@ from equipart.storage.result_folder import ResultFolder
 from equipart_data import DataError
 from equipart_data.sources.tables.read import read_columns
 
-_UNNAMED = re.compile(r"cluster (\d{1,9})")
-_EXAMPLES = 20  # of a cluster that the user has named as a whole
+_UNNAMED = re.compile(r"cluster (\d{1,9})", re.IGNORECASE)
+_EXAMPLES = 20
+_FEW_EXAMPLES = 3  # of a cluster that only labels have named. More would keep new labels from improving it.
 _SCORE_ROUNDING = 0.006  # A spreadsheet may save two decimals.
 
 
@@ -45,7 +46,8 @@ class Labels:
     by_id: dict[str, str] = field(default_factory=dict)  # brought up to date, with the corrections
     rows: dict[int, str] = field(default_factory=dict)  # the ids of the labelled images that have features
     examples: list[tuple[str, np.ndarray]] = field(default_factory=list)  # a cluster's name, and its most typical rows
-    are_new: bool = False  # since the latest fit
+    has_new: bool = False  # any that the latest fit lacked
+    has_lost: bool = False  # any that it had
 
     @property
     def names(self) -> list[str]:
@@ -53,6 +55,10 @@ class Labels:
         return sorted({self.by_id[image_id] for image_id in self.rows.values()})
 
     def check_enough_clusters(self, k: int) -> None:
+        for name in sorted(set(self.names) - dict(self.examples).keys()):
+            if (unnamed := _UNNAMED.fullmatch(name)) and int(unnamed[1]) >= k:
+                image_id = next(each for each in self.rows.values() if self.by_id[each] == name)
+                raise InputError(f"{image_id} is moved to {name}, and --k {k} has none; raise it, or label it by name")
         if (count := len(self.names)) > k:
             some = ", ".join(map(repr, self.names[:20]))
             raise InputError(f"--k {k} is too few for the {count} names in {LABELS_FILE}, such as {some}")
@@ -61,9 +67,13 @@ class Labels:
         """A group for each name, and as far as `k` allows, for each other cluster that the user has named."""
         if not self.rows:
             return None
-        first = dict(reversed(self.examples))
-        groups = {name: first.get(name, np.empty(0, int)) for name in [*self.names, *dict(self.examples)]}
-        further = [(name, rows) for name, rows in self.examples if rows is not groups[name]]
+        groups = dict.fromkeys(self.names, np.empty(0, int))
+        further = []
+        for name, rows in self.examples:
+            if len(groups.get(name, ())):
+                further.append((name, rows))
+            else:
+                groups[name] = rows
         kept = [*groups.items(), *further][:k]
         numbers = {name: number for number, name in enumerate(groups)}
         rows = np.concatenate([list(self.rows), *(rows for _, rows in kept)])
@@ -134,43 +144,64 @@ def gather_labels(
     stored, names = read_labels(folder), read_names(folder)
     corrections = _read_corrections(folder, history)
     if not stored and not corrections:
-        return Labels(are_new=bool(used))
+        return Labels(has_lost=bool(used))
 
-    def rename(name: str, cluster: int) -> str:
-        """A label follows the name that the user has since given to its cluster."""
-        return names.get(cluster, name) if name == _call(cluster, history.given) else name
-
-    earlier = dict(zip(used, np.append(history.clusters, -1)[history.find_ids(list(used))].tolist(), strict=True))
-    followed = {image_id: rename(name, earlier[image_id]) for image_id, name in used.items()}
-    labels = {image_id: followed[image_id] if used.get(image_id) == name else name for image_id, name in stored.items()}
-    for image_id, name in labels.items():
-        if unnamed := _UNNAMED.fullmatch(name):
-            labels[image_id] = _call(int(unnamed[1]), names)
+    labels, used = _follow_names(stored, used, names, history)
     for image_id, cluster in corrections.items():
         name = _call(cluster, names)
-        if labels.get(image_id) not in (None, followed.get(image_id), name):
+        if labels.get(image_id) not in (None, used.get(image_id), name):
             raise InputError(
                 f"{folder / LABELS_FILE} names {image_id} {labels[image_id]!r}, and {CLUSTERS_FILE} moves it to "
                 f"{name!r}; undo one of them"
             )
         labels[image_id] = name
+    _check_spelling(set(labels.values()), set(names.values()), folder)
 
-    found = _find_rows(list(labels), inputs, usable, contents, history)
-    by_id: dict[str, str] = {}
-    rows: dict[int, str] = {}
-    for (typed, name), row in zip(labels.items(), found, strict=True):
-        image_id = typed if row is None else rows.setdefault(row, safe_id(inputs.ids[row]))
-        if by_id.setdefault(image_id, name) != name:
-            raise InputError(f"{folder / LABELS_FILE} names {image_id} twice: {by_id[image_id]!r} and {name!r}")
+    by_id, rows = _follow_images(labels, inputs, usable, contents, history)
     if absent := sorted(by_id.keys() - rows.values()):
         example = f"such as {absent[0]}; ids look like {safe_id(inputs.ids[int(usable[0])])}"
         if not rows and not by_id.keys() & used.keys():
             raise InputError(f"the source has none of the ids in {folder / LABELS_FILE}, {example}")
         warn(f"{len(absent):,} of the ids in {folder / LABELS_FILE} have no usable image, {example}")
 
-    is_free = ~np.isin(contents[usable], contents[list(rows)])
-    examples = _choose_examples(names, set(by_id.values()), usable[is_free], contents, history)
-    return Labels(stored, by_id, dict(sorted(rows.items())), examples, labels != followed)
+    # A cluster that only labels have named stands for its name until one of those is taken back.
+    lost = {name for _, name in used.items() - labels.items()}
+    whole = history.without_label_names(names)
+    whole |= {int(unnamed[1]): unnamed[0] for unnamed in map(_UNNAMED.fullmatch, labels.values()) if unnamed}
+    standing = {cluster: (name, _FEW_EXAMPLES) for cluster, name in names.items() if name not in lost}
+    standing |= {cluster: (name, _EXAMPLES) for cluster, name in whole.items()}
+    free = usable[~np.isin(contents[usable], contents[list(rows)])]
+    examples = _choose_examples(standing, free, contents, history)
+    return Labels(stored, by_id, rows, examples, bool(labels.items() - used.items()), bool(lost))
+
+
+def _follow_names(
+    stored: dict[str, str], used: dict[str, str], names: Names, history: History
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The `stored` labels and those that the latest fit `used`, under the `names` that their clusters have now."""
+    renamed = {}  # by id
+    for (image_id, name), position in zip(used.items(), history.find_ids(list(used)).tolist(), strict=True):
+        cluster = int(history.clusters[position]) if position >= 0 else -1
+        is_erased = bool(names) and cluster not in history.by_labels
+        if name == history.given.get(cluster) and (cluster in names or is_erased):
+            renamed[image_id] = _call(cluster, names)
+    # Other rows with an old name follow too, unless the user or the report has already changed the fitted ones.
+    successors = {used[image_id]: name for image_id, name in renamed.items() if stored.get(image_id) == used[image_id]}
+
+    def follow(image_id: str, name: str) -> str:
+        name = renamed[image_id] if image_id in renamed and name == used[image_id] else successors.get(name, name)
+        return _call(int(unnamed[1]), names) if (unnamed := _UNNAMED.fullmatch(name)) else name
+
+    now, before = ({each: follow(each, name) for each, name in labels.items()} for labels in (stored, used))
+    return now, before
+
+
+def _check_spelling(labelled: set[str], named: set[str], folder: Path) -> None:
+    """A slip would take a whole cluster."""
+    spellings = {name.casefold(): name for name in sorted(labelled | named)}
+    for name in sorted(labelled | named):
+        if (other := spellings[name.casefold()]) != name and {name, other} & labelled - named:
+            raise InputError(f"{name!r} and {other!r} differ only in case; spell them alike in {folder / LABELS_FILE}")
 
 
 def _call(cluster: int, names: dict[int, str]) -> str:
@@ -188,6 +219,8 @@ def _read_corrections(folder: Path, history: History) -> dict[str, int]:
         warn(f"no corrections can be read: {error}")
         return {}
     positions = history.find_ids([image_id for image_id, _, _ in rows])
+    if len(rows) and (positions < 0).all():
+        warn(f"corrections in {path} cannot be told from its other rows; if you made any, put them in {LABELS_FILE}")
     corrections = {}
     ignored = []
     for (image_id, cell, score), position in zip(rows, positions.tolist(), strict=True):
@@ -211,47 +244,64 @@ def _is_near(cell: str, score: float) -> bool:
         return False
 
 
-def _find_rows(
-    ids: list[str], inputs: Inputs, usable: np.ndarray, contents: np.ndarray, history: History
-) -> list[int | None]:
-    """Each id's row. A label follows its picture: to a new name, and away from an id that has passed to another."""
+def _follow_images(
+    labels: dict[str, str], inputs: Inputs, usable: np.ndarray, contents: np.ndarray, history: History
+) -> tuple[dict[str, str], dict[int, str]]:
+    """`labels` by the ids that their pictures have now, and those ids by the ascending rows that are `usable` [M]."""
+    had = [history.contents[position] if position >= 0 else None for position in history.find_ids(list(labels))]
+    present = usable[np.isin(contents[usable], [content for content in had if content is not None])]
+    by_content = dict(zip(contents[present].tolist(), present.tolist(), strict=True))
+    is_familiar = np.isin(contents, history.contents)
+
+    by_id: dict[str, str] = {}
+    rows: dict[int, str] = {}
+    passed_on = []
+    for (typed, name), row, content in zip(labels.items(), _find_rows(list(labels), inputs, usable), had, strict=True):
+        if content is not None and row is None:
+            row = by_content.get(content)
+        # A picture that is new to the folder, under a known id, has most likely been saved again.
+        elif content is not None and contents[row] != content and (content in by_content or is_familiar[row]):
+            passed_on.append(typed)
+            if (row := by_content.get(content)) is None:
+                continue
+        image_id = typed if row is None else rows.setdefault(row, safe_id(inputs.ids[row]))
+        if by_id.setdefault(image_id, name) != name:
+            raise InputError(f"{LABELS_FILE} names {image_id} twice: {by_id[image_id]!r} and {name!r}")
+    if passed_on:
+        warn(
+            f"{len(passed_on):,} ids in {LABELS_FILE}, such as {passed_on[0]}, meant other images in the last result; "
+            "their labels follow those images, or go with them"
+        )
+    return by_id, dict(sorted(rows.items()))
+
+
+def _find_rows(ids: list[str], inputs: Inputs, usable: np.ndarray) -> list[int | None]:
+    """The one of the `usable` rows [M] that has each of `ids`, also as a full path or as Windows spells it."""
     prefix = f"{inputs.root}/" if inputs.root else ""
 
     def fold(text: str) -> str:
         return unicodedata.normalize("NFC", text).strip().replace("\\", "/").removeprefix(prefix).removeprefix("./")
 
-    wanted = set(map(fold, ids))
-    alike: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    alike: dict[str, dict[str, int]] = {fold(typed): {} for typed in ids}
     for row in usable.tolist():
-        if (key := fold(image_id := safe_id(inputs.ids[row]))) in wanted:
+        if (key := fold(image_id := safe_id(inputs.ids[row]))) in alike:
             alike[key][image_id] = row
-
-    had = [history.contents[position] if position >= 0 else None for position in history.find_ids(ids).tolist()]
-    present = usable[np.isin(contents[usable], [content for content in had if content is not None])]
-    by_content = dict(zip(contents[present].tolist(), present.tolist(), strict=True))
-    rows = []
-    for image_id, content in zip(ids, had, strict=True):
-        found = alike[fold(image_id)]
-        named = found.get(image_id, next(iter(found.values())) if len(found) == 1 else None)
-        rows.append(named if named is not None and contents[named] == content else by_content.get(content, named))
-    return rows
+    found = ((typed, alike[fold(typed)]) for typed in ids)
+    return [next(iter(rows.values())) if len(rows) == 1 else rows.get(typed) for typed, rows in found]
 
 
 def _choose_examples(
-    names: Names, wanted: set[str], rows: np.ndarray, contents: np.ndarray, history: History
+    wanted: dict[int, tuple[str, int]], rows: np.ndarray, contents: np.ndarray, history: History
 ) -> list[tuple[str, np.ndarray]]:
-    """Of `rows` [M], those on the cards of the clusters that the user has named, or moved an image to.
+    """The most typical `rows` [M] of the latest result's clusters that are `wanted` with a name and a count.
 
-    A correction alone would be a poor start, since it lay in another cluster. The largest cluster comes first.
+    They say what a name means, which a correction would not, since it lay elsewhere. The largest cluster comes first.
     """
     positions = history.find_contents(contents[rows])
     rows, positions = rows[positions >= 0], positions[positions >= 0]
     order = (-history.scores[positions]).argsort(kind="stable")
     rows, clusters = rows[order], history.clusters[positions[order]]
-    sizes = np.bincount(clusters)
-    typed = history.without_label_names(names)
-    return [
-        (_call(cluster, names), rows[clusters == cluster][:_EXAMPLES])
-        for cluster in (-sizes).argsort(kind="stable").tolist()
-        if sizes[cluster] and (cluster in typed or f"cluster {cluster}" in wanted)
+    largest = [
+        (cluster, *wanted[cluster]) for cluster, _ in Counter(clusters.tolist()).most_common() if cluster in wanted
     ]
+    return [(name, rows[clusters == cluster][:count]) for cluster, name, count in largest]
