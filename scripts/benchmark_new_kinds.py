@@ -79,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="labelled images: class folders, a list or an .npz")
     parser.add_argument("out", type=Path, help="where the embeddings are kept")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
     source, out = arguments.source, arguments.out
     splits = open_source(source).splits
