@@ -12,7 +12,7 @@ from PIL import Image, ImageCms
 
 from equipart.clusters import ClusterModel, cluster, export, predict
 from equipart.errors import InputError
-from equipart.models import build_encoder
+from equipart.models import build_encoder, save_encoder
 from equipart_data import ImageBatch, load_folder
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -194,8 +194,11 @@ def test_a_full_disk_is_named_and_leaves_no_half_export(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_onnx_gives_the_merged_clusters_and_scores(photos, encoder, tmp_path):
+def test_onnx_gives_the_merged_clusters_the_scores_and_the_marks(photos, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
+    torch.manual_seed(0)
+    encoder = tmp_path / "encoder.safetensors"  # with more features than the outliers' sketch
+    save_encoder(build_encoder("tiny", size=16, widths=[8, 32], strides=[2, 2], grid=4), encoder)
     cluster(photos, 3, tmp_path / "out", encoder=encoder, method="neighbours")
     (tmp_path / "out/names.csv").write_text("cluster,name\n1,both\n2,both\n")
     path = export(tmp_path / "out", format="onnx") / "model.onnx"

@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.stats import binom
 from torch import Tensor
 
-from equipart.clusters.embed import chunk_rows
+from equipart.clusters.embed import concatenate
 from equipart.clusters.fit.graph import link_matrix
 from equipart.clusters.outliers import OutlierModel, measure_distances, sample
 from equipart.distributed.stop import progress
@@ -30,6 +30,7 @@ _REGION_SIZES = np.array([8, 12, 16, 24, 32, 48, 64, 96, 128])
 _MAX_CHANCE = 0.3
 _MEMBER_SHARE = 0.75  # of the worst case. An image with fewer new neighbours only borders on the group.
 _MIN_SIZE = 5
+_ROWS_AT_A_TIME = 1000
 
 
 def find_new_kinds(model: OutlierModel, points: Tensor) -> list[np.ndarray]:
@@ -48,8 +49,9 @@ def find_new_kinds(model: OutlierModel, points: Tensor) -> list[np.ndarray]:
     kinds = _test_regions(pool, len(stored))
     if (kinds < 0).all():
         return []
-    chunks = progress(points.split(chunk_rows(len(pool))), "finding new kinds: chunk")
-    kinds = kinds[torch.cat([measure_distances(chunk.float(), pool).argmin(1) for chunk in chunks])]
+    chunks = progress(points.split(_ROWS_AT_A_TIME), "finding new kinds: chunk")
+    nearest = (measure_distances(chunk.float(), pool).argmin(1, keepdim=True) for chunk in chunks)
+    kinds = kinds[concatenate(nearest, len(points))[:, 0].numpy()]
     groups = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds[kinds >= 0])]
     return sorted((group for group in groups if len(group) >= _MIN_SIZE), key=len, reverse=True)
 

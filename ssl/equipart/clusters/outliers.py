@@ -52,7 +52,11 @@ class OutlierModel(NamedTuple):
         """[N], for `points` [N, S] that are assigned to `clusters` [N]."""
         model = self._replace(**{name: getattr(self, name).to(points.device) for name in _TENSORS})
         size = chunk_rows(max(self.references.shape))
-        return torch.cat(list(map(model.score_chunk, points.split(size), clusters.split(size))))
+        # Many small results between large temporaries would fragment the heap.
+        scores = torch.empty(len(points), dtype=torch.float32, device=points.device)
+        for chunk, own, out in zip(points.split(size), clusters.split(size), scores.split(size), strict=True):
+            out.copy_(model.score_chunk(chunk, own))
+        return scores
 
     def score_chunk(self, points: Tensor, clusters: Tensor) -> Tensor:
         """`score` in one step, as it is exported."""
