@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from equipart.evaluation import cluster_scores
 
 _SKETCH_DIM = 128
 _WIDE_DIM = 384  # With fewer, a sketch blurs the small differences that set a new kind apart.
+_MATRICES: dict[tuple[int, int], Tensor] = {}  # of the sketches. An export would trace through functools.cache.
 
 
 class Assignments(NamedTuple):
@@ -199,18 +200,19 @@ def _sketch(points: Tensor, width: int = _SKETCH_DIM) -> Tensor:
     """[B, D] -> float32 [B, at most `width`]"""
     if points.shape[1] <= width:
         return points.float()
-    return points.float() @ torch.as_tensor(_count_sketch_matrix(points.shape[1], width), device=points.device)
+    shape = points.shape[1], width
+    if shape not in _MATRICES:
+        _MATRICES[shape] = _count_sketch_matrix(*shape)
+    return points.float() @ _MATRICES[shape].to(points.device)
 
 
-@cache
-def _count_sketch_matrix(dim: int, width: int) -> np.ndarray:
+def _count_sketch_matrix(dim: int, width: int) -> Tensor:
     """[dim, width], which adds each dimension, with a random sign, to one of the `width`."""
     # Stored outlier models depend on this matrix, and NumPy promises that RandomState's numbers never change.
     generator = np.random.RandomState(0)
-    targets = generator.permutation(dim) % width
-    matrix = np.zeros((dim, width), np.float32)  # A tensor that was made during an export could not be used again.
-    matrix[np.arange(dim), targets] = generator.choice([-1.0, 1.0], dim)
-    return matrix
+    targets = torch.from_numpy(generator.permutation(dim) % width)
+    signs = torch.from_numpy(generator.choice([-1.0, 1.0], dim)).float()
+    return torch.zeros(dim, width).scatter_(1, targets[:, None], signs[:, None])
 
 
 def _keep_rows_(column: Tensor, rows: np.ndarray) -> Tensor:

@@ -100,6 +100,8 @@ def write_onnx(model: ClusterModel, encoder: Encoder, names: Names, folder: Path
         raise InputError("--format onnx needs the extra 'onnx'. Install it with: pip install onnx onnxscript")
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
+    if model.outliers is not None:  # This makes the sketch's matrix, which cannot be made while tracing.
+        outlier_points(model, torch.ones(1, model.feature_dim))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # The exporter warns about torch's own code.
