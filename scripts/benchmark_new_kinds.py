@@ -1,21 +1,20 @@
 """How often `equipart predict` notices a class that was held out of the fit, and how often it errs on known ones."""
 
 import argparse
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
+from benchmark_clusters import embed_labelled
 from torch import Tensor
 
 from equipart.assign import spherical_kmeans
-from equipart.clusters import ClusterModel, cluster
+from equipart.clusters import ClusterModel
 from equipart.clusters.new_kinds import find_new_kinds
 from equipart.clusters.outliers import fit_outlier_model
 from equipart.clusters.result import wide_sketch
-from equipart_data import open_source
 
 NEW = 30
 KNOWN = 300
@@ -81,14 +80,8 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="where the embeddings are kept")
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
-    source, out = arguments.source, arguments.out
-    splits = open_source(source).splits
-    labels = splits["train"].labels
-    if labels is None or len(splits) > 1 or labels.min() < 0:
-        sys.exit(f"{source} must have one split, with a label for every image")
-    if cluster(source, len(np.unique(labels)), out)["images"] != len(labels):
-        sys.exit(f"every image of {source} must be readable")
-    print_table(torch.from_numpy(np.load(out / "embeddings.npy")), labels, arguments.seeds)
+    features, labels = embed_labelled(arguments.source, arguments.out)
+    print_table(torch.from_numpy(features), labels, arguments.seeds)
 
 
 if __name__ == "__main__":

@@ -72,18 +72,18 @@ def _follow(
     used = _take_evenly(groups, _MAX_SEEDS)
 
     features = torch.cat([seeded[used], sample])
-    plain = unfitted_model(None, model.head, model.projection and drop_memberships(model.projection), model.blend)
-    points = model.embed(features) if model.points else plain.embed(features)
+    plain = copy.deepcopy(model)
+    plain.projection = model.projection and drop_memberships(model.projection)
+    points = plain.embed(features)
     before = model.assign(features)[0].cpu()
     places, after = _place_groups(points, before, groups[used], used < num_labels, k, bool(model.projection))
 
     followed = copy.deepcopy(model)
     followed.pins = None
     if not after.equal(before):
-        _fit_centroids_(followed, features, after.to(options.device))
-    followed.pins = _pin(
-        followed, seeded[:num_labels], places[groups[:num_labels]].to(options.device), sample, seeds.ids
-    )
+        _fit_centroids_(followed, features, before.to(options.device), after.to(options.device))
+    held = places[groups[:num_labels]].to(options.device)
+    followed.pins = _pin(followed, seeded[:num_labels], held, sample, seeds.ids)
     followed.cpu()
     return followed.projection, followed.centroids, followed.points, followed.pins
 
@@ -196,13 +196,11 @@ def _fit_mixture(points: Tensor, clusters: Tensor, held: Tensor, evidence: Tenso
     return shares.argmax(1)
 
 
-def _fit_centroids_(model: ClusterModel, features: Tensor, clusters: Tensor) -> None:
-    """Give `model` a new projection and centroids, under which most of `features` [N, D] fall in `clusters` [N]."""
+def _fit_centroids_(model: ClusterModel, features: Tensor, before: Tensor, clusters: Tensor) -> None:
+    """Change `model`, which has `features` [N, D] in the clusters `before` [N], to have most in `clusters` [N]."""
     k = len(model.centroids)
-    before = model.assign(features)[0]
-    if model.projection is not None and k <= MAX_GRAPH_K:
-        unprojected = unfitted_model(None, model.head, None, model.blend).embed(features)
-        model.projection = add_memberships(drop_memberships(model.projection), unprojected, clusters, k)
+    moves = torch.cat([each[before != clusters] for each in (before, clusters)])
+    is_changed = moves.bincount(minlength=k)[:, None] > 0  # The others were fitted to more than this sample.
 
     def average(values: Tensor) -> Tensor:
         """[K, any]. An empty cluster gets the mean of its earlier members, or else of all."""
@@ -210,11 +208,15 @@ def _fit_centroids_(model: ClusterModel, features: Tensor, clusters: Tensor) -> 
         sums.index_add_(0, before, values, alpha=1e-3).add_(values.mean(0), alpha=1e-6)
         return sums / (clusters.bincount(minlength=k) + 1e-3 * before.bincount(minlength=k).to(sums) + 1e-6)[:, None]
 
-    if model.points is None:
+    if model.points is not None:
+        model.points.centres = average(features.double()).where(is_changed, model.points.centres)
+        model.centroids = model.points.lift(model.points.centres)
+    elif model.projection is not None and k <= MAX_GRAPH_K:
+        unprojected = unfitted_model(None, model.head, None, model.blend).embed(features)
+        model.projection = add_memberships(drop_memberships(model.projection), unprojected, clusters, k)
         model.centroids = unit_rows(average(model.embed(features)))
     else:
-        model.points = PointCentres(average(features.double()), model.points.spread.clone())
-        model.centroids = model.points.lift(model.points.centres)
+        model.centroids = unit_rows(average(model.embed(features))).where(is_changed, model.centroids)
 
 
 def _pin(model: ClusterModel, labelled: Tensor, clusters: Tensor, sample: Tensor, ids: list[str]) -> Pins | None:
