@@ -315,7 +315,7 @@ def test_a_source_that_is_called_labels_csv_is_only_a_source(photos, encoder):
         ([("", "a")], "to no id"),
         ([("kind0/0.png", "a"), ("kind0/copy.png", "b")], "are the same to the encoder"),
         ([("kind0/5.png", "a")], "clusters.csv moves it"),
-        ([("kind0/0.png", "Forest"), ("kind0/1.png", "forest")], "differ only in case"),
+        ([("kind0/0.png", "Forest"), ("kind0/1.png", "forest.")], "nearly one name"),
         ([("kind0/0.png", "Cluster 3")], "kind0/0.png is moved to cluster 3, and --k 3 has none"),
     ],
 )

@@ -110,7 +110,7 @@ def refit(
     is_repeat = start is not None and fitted.items() <= start.fitted.items()
     model = start if start and is_repeat else fit_clusters(train, k, options, head=head, start=start)
     if seeds is not None and (labels.has_new or not is_repeat):
-        model.pins = start and start.pins  # What is pinned already is no reason to move other images.
+        model.pins = start.pins if start else None  # What is pinned already is no reason to move other images.
         follow_seeds(model, train, seeds, options)
     if earlier and obstacle:
         model.renumber(torch.tensor(on_rank0(_match_numbers, earlier, model, train, options)).argsort())

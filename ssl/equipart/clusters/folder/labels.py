@@ -198,10 +198,11 @@ def _follow_names(
 
 def _check_spelling(labelled: set[str], named: set[str], folder: Path) -> None:
     """A slip would take a whole cluster."""
-    spellings = {name.casefold(): name for name in sorted(labelled | named)}
+    spellings: dict[str, str] = {}
     for name in sorted(labelled | named):
-        if (other := spellings[name.casefold()]) != name and {name, other} & labelled - named:
-            raise InputError(f"{name!r} and {other!r} differ only in case; spell them alike in {folder / LABELS_FILE}")
+        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if other != name and {name, other} - named:
+            raise InputError(f"{other!r} and {name!r} are nearly one name; spell them alike in {folder / LABELS_FILE}")
 
 
 def _call(cluster: int, names: dict[int, str]) -> str:
