@@ -97,8 +97,8 @@ def test_labels_that_a_fit_used_count_for_neither(home):
 def test_labels_that_differ_between_the_folders_are_left_out(home, capsys):
     (home / "k2/labels.csv").write_text("id,name\ntrain/0,cat\ntrain/1,cat\ntrain/2,cluster 0\ntrain/3,cluster 1\n")
     (home / "k4/labels.csv").write_text("id,name\ntrain/0,dog\ntrain/1,cat\ntrain/2,cluster 0\n")
-    assert compare("k2", "k4")["scores"]["user"]["images"] == 2
-    assert "2 images have two different labels" in capsys.readouterr().err
+    assert compare("k2", "k4")["scores"]["user"]["images"] == 1
+    assert "1 images have two different labels" in capsys.readouterr().err
 
 
 def test_corrections_move_images_and_win_nothing(home):

@@ -239,6 +239,44 @@ def test_labelled_clusters_stay_merged_and_can_be_parted_again(blobs, tmp_path):
         assert read_labels(tmp_path) == {"train/39": names[0], "train/40": names[1]}
 
 
+def test_a_moved_image_stays_where_it_is_while_two_clusters_are_merged(blobs, tmp_path):
+    correct(tmp_path, {"train/0": 1})
+    for names, seed in (("ab", 0), ("cc", 0), ("cc", 1), ("ab", 1)):
+        name(tmp_path, dict(enumerate(names)))
+        cluster(blobs, 4, tmp_path, seed=seed)
+        assert (found(tmp_path)[0], read_labels(tmp_path)["train/0"]) == (1, names[1])
+
+
+def test_a_new_label_takes_the_nearer_of_two_merged_clusters(blobs, tmp_path):
+    name(tmp_path, {0: "a", 1: "a"})
+    label(tmp_path, {39: "a", 40: "b", 105: "a", 106: "a"})
+    cluster(np.vstack([blobs, 1.01 * blobs[[41, 0]]]), 4, tmp_path)
+    assert found(tmp_path)[105:].tolist() == [1, 0]
+
+
+def test_a_label_names_the_cluster_that_an_image_was_moved_to(blobs, tmp_path):
+    label(tmp_path, {39: "a", 40: "b", 70: "c", 90: "d", 0: "cluster 2"})
+    cluster(blobs, 4, tmp_path)
+    assert names_of(tmp_path).tolist() == ["c"] + ["a"] * 39 + ["b"] * 30 + ["c"] * 20 + ["d"] * 15
+    assert read_labels(tmp_path)["train/0"] == "c"
+
+
+def test_a_new_kind_gets_no_name_from_labels_unless_one_of_it_has_that(tmp_path):
+    rows, _ = planted([40, 30, 20])
+    label(tmp_path, {0: "a", 40: "b"})
+    cluster(rows[:70], 2, tmp_path)
+    with pytest.raises(InputError, match=r"added images of a new kind, such as train/[78]\d, would be named"):
+        cluster(rows, 2, tmp_path)
+    assert len(found(tmp_path)) == 70
+
+    wider = shutil.copytree(tmp_path, tmp_path / "wider")
+    cluster(rows, 3, wider)
+    assert names_of(wider).tolist() == ["a"] * 40 + ["b"] * 30 + [""] * 20
+    label(tmp_path, {0: "a", 40: "b", 70: "b"})
+    cluster(rows, 2, tmp_path)
+    assert names_of(tmp_path).tolist() == ["a"] * 40 + ["b"] * 50
+
+
 def test_a_row_that_is_added_with_the_old_name_is_renamed_too(blobs, tmp_path):
     name(tmp_path, {0: "apple", 1: "b"})
     label(tmp_path, {39: "a", 40: "b", 2: "a"})

@@ -71,7 +71,7 @@ def append_whole(path: Path, content: bytes) -> None:
         raise
 
 
-def keep_aside(path: Path, reason: str = "is not known to be as equipart wrote it") -> None:
+def keep_aside(path: Path, reason: str = "may hold your own changes") -> None:
     """Rename `NAME.EXT` to the first free `NAME.kept-N.EXT`, with a warning."""
     candidates = (path.with_name(f"{path.stem}.kept-{number}{path.suffix}") for number in itertools.count(1))
     kept = next(candidate for candidate in candidates if not candidate.exists() and not candidate.is_symlink())

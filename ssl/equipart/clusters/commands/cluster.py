@@ -22,8 +22,9 @@ from equipart.clusters.commands.within import ParentCluster, check_unchanged
 from equipart.clusters.embed import StoredFeatures
 from equipart.clusters.fit.choose_k import Choice
 from equipart.clusters.fit.fitter import FitOptions, MethodName, MetricName, compare_k, is_euclidean
+from equipart.clusters.folder.edits import check_edits, gather_labels, is_labels_file
 from equipart.clusters.folder.history import History, carry_names, recall_history
-from equipart.clusters.folder.labels import Labels, check_edits, gather_labels, is_labels_file
+from equipart.clusters.folder.labels import Labels
 from equipart.clusters.folder.output import (
     KIND,
     REPORT_FILE,
@@ -269,12 +270,12 @@ def _write(job: _Job, folder: ResultFolder, embedded: _Embedded, fitted: _Fitted
     """Phase 5, on rank 0: replace the folder's results, all at once. Returns the summary."""
     out, choice = folder.path, fitted.choice
     title = Path(str(job.source)).absolute().name
+    is_new = ~np.isin(embedded.identities.contents[result.rows], fitted.history.contents)
+    labelled = fitted.labels.name_clusters(result, is_new)
     with folder.write_set() as staging:
         if job.inputs.matrix is None:
             write_embeddings(embedded.features, out, staging)
-        names = carry_names(
-            result, fitted.labels.name_clusters(result), fitted.history, embedded.identities, out, staging
-        )
+        names = carry_names(result, labelled, fitted.history, embedded.identities, out, staging)
         result = replace(result, labels=fitted.labels.renew(result, names, out, staging))
         result.model.fitted["labels"] = result.labels
         summary = _summarize(result, choice, embedded.settings)
@@ -339,9 +340,9 @@ def _print_outcome(result: Result, choice: Choice | None, out: Path) -> None:
             mark = "  <" if tried.k == choice.k else ""
             say(f"{tried.k:5}  {tried.separation:10.3f}  {tried.stability:9.3f}  {tried.merit:6.3f}{mark}")
         say(f"K = {choice.k}, with {choice.confidence} confidence: {choice.reason}")
-    if blend := result.model.blend:
+    if (blend := result.model.blend) and len(blend.spans) > 1:
         columns = ", ".join(f"{span.start}:{span.stop}" for span in blend.spans)
-        say(f"the features hold several spaces, and the data supports those in the columns {columns} of {blend.dim}")
+        say(f"the data supports {len(blend.spans)} feature spaces, in the columns {columns} of {blend.dim}")
     if (occupied := np.count_nonzero(result.sizes)) < result.k:
         cause = f"too many {result.inputs.noun} are equal{' or labelled' if result.labels else ''}"
         warn(f"only {occupied} of {result.k} clusters are occupied: {cause}")

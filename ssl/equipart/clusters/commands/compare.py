@@ -175,8 +175,8 @@ def _read_user_labels(sides: list[_Side], table: Path | None) -> dict[str, Any]:
     for side in sides if table is None else ():
         numbered = {f"cluster {number}": number for number in np.unique(side.clusters).tolist()}  # in this folder alone
         for name, label in read_labels(side.folder).items():
-            number = numbered.get(label)
-            pairs.append((name, label if number is None else side.names.get(number, f"{label} of {side.folder}")))
+            if known := side.names.get(numbered[label]) if label in numbered else label:
+                pairs.append((name, known))
     labels = dict(pairs)
     if doubtful := {name for name, label in pairs if labels[name] != label}:
         warn(f"{len(doubtful):,} images have two different labels and are not scored, such as {min(doubtful)}")
@@ -255,7 +255,8 @@ def _print_agreement(found: dict[str, Any], one: _Side, other: _Side) -> None:
 
 def _print_scores(scores: dict[str, Any], kind: str, sides: list[_Side], *, used: int) -> None:
     left_out = f", without the {used:,} that went into a fit" if used else ""
-    say(f"\nagainst {scores['images']:,} of {_OWNERS[kind]} labels, in {scores['classes']:,} classes{left_out}:")
+    classes = f", in {scores['classes']:,} classes" if scores["classes"] > 1 else ""
+    say(f"\nagainst {scores['images']:,} of {_OWNERS[kind]} labels{classes}{left_out}:")
     if scores["margin"] is None:
         say(f"  too few to tell; it takes {MIN_LABELS}, with two or more names that repeat")
         return

@@ -10,7 +10,7 @@ from equipart.clusters.commands.options import check_choice
 from equipart.clusters.export.card import describe_training
 from equipart.clusters.export.links import plan_links, write_links
 from equipart.clusters.export.networks import write_encoder, write_onnx
-from equipart.clusters.folder.labels import warn_of_new_labels
+from equipart.clusters.folder.edits import warn_of_new_labels
 from equipart.clusters.folder.tables import read_names
 from equipart.clusters.model import ClusterModel
 from equipart.common.console import say

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -11,7 +12,7 @@ import torch
 from equipart.clusters.commands.options import check_positive
 from equipart.clusters.duplicates.finder import find_defects
 from equipart.clusters.embed import Features, StoredFeatures, embed
-from equipart.clusters.folder.labels import warn_of_new_labels
+from equipart.clusters.folder.edits import warn_of_new_labels
 from equipart.clusters.folder.output import RESULT_FILES, warn_of_skipped
 from equipart.clusters.folder.tables import LABELS_FILE, NAMES_FILE, Names, read_names, write_table
 from equipart.clusters.inputs import (
@@ -232,10 +233,11 @@ def _tabulate(result: Result, names: Names, unfit: _Unfit) -> _Columns:
 
 
 def _write_page(path: Path, result: Result, names: Names, unfit: _Unfit, source: Path, folder: Path) -> None:
-    title, facts = source.absolute().name, {"Clusters of": folder.absolute().name}
+    title, facts = source.absolute().name, {"Stored result": folder.absolute().name}
     with ResultFolder(path.parent).write(path.name) as partial:
         write_prediction_report(partial, result, names, title=title, facts=facts, **unfit._asdict())
-    say(f"report: {path}")
+    count = len(np.union1d(np.flatnonzero(unfit.is_outlier), [*chain(*unfit.new_kinds)]))
+    say(f"report, with {count:,} of {len(result.rows):,} that get no name as outliers or new kinds: {path}")
 
 
 def _write_tables(out: Path, columns: _Columns, result: Result, misfits: Misfits, *, has_names: bool) -> None:

@@ -33,9 +33,9 @@ _MAX_EXCEPTIONS = 2  # So few labels against the clusters are no reason to move 
 _EXPONENT = 0.5  # of `merge`
 _MIXTURE_ROUNDS = 10
 _MIXTURE_DIMS = 64
-# Against the Gaussians, whose many dimensions make them too sure. Walks alone give a small kind too much.
-_WALK_WEIGHT = 10
-_SIZE_WEIGHT = 5
+_WALK_WEIGHT = 2  # against a group's size, without which walks give a small kind too much
+# The weight of both against the Gaussians. The more labels overrule the clusters, the less a kind is one round blob.
+_EXCEPTION_SHARES, _DOUBTS = (0.15, 0.3), (0.5, 5)
 _FEW_VISITS = 1e-3  # of the average
 _MIN_VARIANCE = 1e-6
 _COPY_DISTANCE = 1e-4  # what rounding may put between equal images
@@ -46,8 +46,7 @@ class Seeds:
     """S images in G groups, each of which is to be a cluster. The first L are labelled, and the rest are examples."""
 
     features: StoredFeatures
-    groups: np.ndarray  # [S]. For a label it is that of its name, and any group of that name will do.
-    names: np.ndarray  # [G]: the first group that has each one's name
+    groups: np.ndarray  # [S]
     ids: list[str]  # [L]
 
 
@@ -68,7 +67,7 @@ def _follow(
     indices = sample_indices(len(train.rows), first_sample_size(k), options.seed)
     sample = read(train, indices[~np.isin(train.rows[indices], seeds.features.rows)])
     seeded = read(seeds.features, np.arange(len(seeds.groups)))
-    groups = _choose_groups(model.embed(seeded).cpu(), seeds)
+    groups = torch.from_numpy(seeds.groups)
     used = _take_evenly(groups, _MAX_SEEDS)
 
     features = torch.cat([seeded[used], sample])
@@ -88,16 +87,6 @@ def _follow(
     return followed.projection, followed.centroids, followed.points, followed.pins
 
 
-def _choose_groups(embeddings: Tensor, seeds: Seeds) -> Tensor:
-    """Each seed's group [S]. A label whose name has several goes by the nearest example, in `embeddings` [S, E]."""
-    groups, names = torch.tensor(seeds.groups), torch.from_numpy(seeds.names)
-    is_label = torch.arange(len(groups)) < len(seeds.ids)
-    for name in (names.bincount() > 1).nonzero()[:, 0]:
-        labels, examples = is_label & (groups == name), ~is_label & (names[groups] == name)
-        groups[labels] = groups[examples][(embeddings[labels] @ embeddings[examples].T).argmax(1)]
-    return groups
-
-
 def _take_evenly(groups: Tensor, count: int) -> Tensor:
     """The indices of at most `count` of `groups` [S], or one for each group. The largest groups give up most."""
     order = torch.from_numpy(np.random.default_rng(0).permutation(len(groups)))
@@ -109,7 +98,7 @@ def _take_evenly(groups: Tensor, count: int) -> Tensor:
 def _place_groups(
     points: Tensor, clusters: Tensor, groups: Tensor, is_label: Tensor, k: int, is_projected: bool
 ) -> tuple[Tensor, Tensor]:
-    """The one of `k` clusters [G] that each group takes, and new `clusters` [N]. The rest is as for `_regroup`."""
+    """The one of `k` clusters [G] that each group takes, and new `clusters` [N]. See `_weigh_groups` for the rest."""
     num_groups, num_seeds = int(groups.max()) + 1, len(groups)
     is_near = _find_near(points, clusters, num_seeds, max(MAX_GRAPH_K, 2 * num_groups))
     numbers = torch.tensor(sorted(set(range(k)) - set(clusters[~is_near].tolist())))
@@ -122,9 +111,16 @@ def _place_groups(
         return numbers[columns], overlaps[rows, columns] / overlaps.sum(1)
 
     places, shares = match(groups)
-    if (clusters[:num_seeds] != places[groups])[is_label].sum() <= _MAX_EXCEPTIONS and (shares > 0.5).all():
+    is_exception = (clusters[:num_seeds] != places[groups])[is_label]
+    if is_exception.sum() <= _MAX_EXCEPTIONS and (shares > 0.5).all():
         return places, clusters
-    found = _regroup(points[is_near.to(points.device)], members, groups, is_label, is_projected=is_projected)
+    points = points[is_near.to(points.device)]
+    evidence = _weigh_groups(points, members, groups, is_label)
+    found = torch.cat([groups, evidence[num_seeds:].argmax(1)])
+    if is_projected:
+        doubt = float(np.interp(is_exception.float().mean(), _EXCEPTION_SHARES, _DOUBTS))
+        strongest = points[:, -max(_MIXTURE_DIMS, len(numbers)) :].cpu().double()  # The projection has them last.
+        found = _fit_mixture(strongest, found, groups, evidence, doubt)
     places, _ = match(found)
     return places[:num_groups], clusters.masked_scatter(is_near, places[found])
 
@@ -139,10 +135,10 @@ def _find_near(points: Tensor, clusters: Tensor, num_seeds: int, count: int) -> 
     return torch.isin(clusters, torch.cat([nearness.argsort(descending=True)[:count], clusters[:num_seeds]]))
 
 
-def _regroup(points: Tensor, members: Tensor, groups: Tensor, is_label: Tensor, *, is_projected: bool) -> Tensor:
-    """The group [N] of each of the unit `points` [N, E], which are `members` [N, K] of clusters so far.
+def _weigh_groups(points: Tensor, members: Tensor, groups: Tensor, is_label: Tensor) -> Tensor:
+    """The log of each group's visits [N, at most K] to the unit `points` [N, E], `members` [N, K] of clusters so far.
 
-    The first S points are the seeds, with their `groups` [S] and `is_label` [S]. Further groups follow those, up to K.
+    The first S points are the seeds, with their `groups` [S] and `is_label` [S]. Unnamed groups follow theirs.
     """
     num_groups, num_seeds, k = int(groups.max()) + 1, len(groups), members.shape[1]
     links, points = weighted_links(points), points.cpu()
@@ -167,10 +163,7 @@ def _regroup(points: Tensor, members: Tensor, groups: Tensor, is_label: Tensor, 
         ended = taken.topk(min(num_groups, int((taken > 0.5).sum()))).indices
         cells = choose(evidence.index_fill(1, num_groups + ended, -torch.inf))
         starts = torch.cat([starts, _merge_cells(links, points, cells, num_groups, k)[:, num_groups:]], dim=1)
-    evidence = walk(starts)
-    if not is_projected:
-        return choose(evidence)
-    return _fit_mixture(points[:, -max(_MIXTURE_DIMS, k) :].double(), choose(evidence), groups, evidence)
+    return walk(starts)
 
 
 def _merge_cells(links: sparse.csr_array, points: Tensor, cells: Tensor, num_groups: int, k: int) -> Tensor:
@@ -182,7 +175,7 @@ def _merge_cells(links: sparse.csr_array, points: Tensor, cells: Tensor, num_gro
     return F.one_hot(merged.unique(return_inverse=True)[1]).float()
 
 
-def _fit_mixture(points: Tensor, clusters: Tensor, held: Tensor, evidence: Tensor) -> Tensor:
+def _fit_mixture(points: Tensor, clusters: Tensor, held: Tensor, evidence: Tensor, doubt: float) -> Tensor:
     """Better `clusters` [N] for `points` [N, E], by EM with the prior `evidence` [N, K]. The first keep `held` [S]."""
     shares = F.one_hot(clusters, evidence.shape[1]).double()
     floor = _MIN_VARIANCE * torch.eye(points.shape[1])
@@ -190,8 +183,8 @@ def _fit_mixture(points: Tensor, clusters: Tensor, held: Tensor, evidence: Tenso
         sizes = shares.sum(0).clamp(min=_MIN_VARIANCE)
         means = shares.T @ points / sizes[:, None]
         slopes = torch.linalg.solve((points.T @ points - means.T * sizes @ means) / len(points) + floor, means.T)
-        logits = points @ slopes - (means.T * slopes).sum(0) / 2 + _SIZE_WEIGHT * sizes.log()
-        shares = (logits + _WALK_WEIGHT * evidence).softmax(1)
+        logits = points @ slopes - (means.T * slopes).sum(0) / 2
+        shares = (logits + doubt * (sizes.log() + _WALK_WEIGHT * evidence)).softmax(1)
         shares[: len(held)] = F.one_hot(held, evidence.shape[1])
     return shares.argmax(1)
 

@@ -245,9 +245,14 @@ def _name_clusters(result: Result, history: History, contents: np.ndarray) -> Na
             examples = np.flatnonzero(typed == best)
         if len(examples) >= _MIN_EXAMPLES:
             strangers = max(strangers, count_strangers(points[examples], points[added]))
-        if swallowed + strangers < max(_MIN_KIND, _MAX_STRANGERS * len(members)):
+        if not is_another_kind(swallowed + strangers, len(members)):
             names[cluster] = history.texts[best]
     return names
+
+
+def is_another_kind(strangers: int, size: int) -> bool:
+    """Whether so many are more than the outliers of a cluster of this `size`."""
+    return strangers >= max(_MIN_KIND, _MAX_STRANGERS * size)
 
 
 def _renew_names_file(names: Names, followed: Names, folder: Path, staging: Path) -> Names:

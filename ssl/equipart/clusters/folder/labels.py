@@ -1,12 +1,10 @@
-"""What the user knows of single images: `labels.csv`, and the rows that they have corrected in `clusters.csv`.
+"""The user's labels on their way through `cluster`: as the seeds of the fit, the clusters' names, and `labels.csv`.
 
 A label holds the name of its image's cluster, or `cluster 3` for one that has none. So the file is written anew when a
 cluster gets another name or number, or an image another id.
 """
 
 import re
-import unicodedata
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,30 +12,18 @@ import numpy as np
 
 from equipart.clusters.embed import StoredFeatures
 from equipart.clusters.fit.seeded import Seeds
-from equipart.clusters.folder.history import History
+from equipart.clusters.folder.history import is_another_kind
 from equipart.clusters.folder.tables import (
-    CLUSTERS_FILE,
     LABELS_FILE,
     Names,
-    parse_cluster,
-    read_labels,
-    read_names,
-    safe_id,
     write_table,
 )
-from equipart.clusters.inputs import Inputs
-from equipart.clusters.model import ClusterModel
+from equipart.clusters.outliers import count_strangers
 from equipart.clusters.result import Result
-from equipart.common.console import say, warn
+from equipart.common.console import say
 from equipart.errors import InputError
-from equipart.storage.result_folder import ResultFolder
-from equipart_data import DataError
-from equipart_data.sources.tables.read import read_columns
 
-_UNNAMED = re.compile(r"cluster (\d{1,9})", re.IGNORECASE)
-_EXAMPLES = 20
-_FEW_EXAMPLES = 3  # of a cluster that only labels have named. More would keep new labels from improving it.
-_SCORE_ROUNDING = 0.006  # A spreadsheet may save two decimals.
+UNNAMED = re.compile(r"cluster (\d{1,9})", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +31,8 @@ class Labels:
     stored: dict[str, str] = field(default_factory=dict)  # labels.csv as it is
     by_id: dict[str, str] = field(default_factory=dict)  # brought up to date, with the corrections
     rows: dict[int, str] = field(default_factory=dict)  # the ids of the labelled images that have features
-    examples: list[tuple[str, np.ndarray]] = field(default_factory=list)  # a cluster's name, and its most typical rows
+    homes: list[int] = field(default_factory=list)  # their clusters in the latest result, or -1
+    examples: dict[int, tuple[str, np.ndarray]] = field(default_factory=dict)  # by cluster: its name and typical rows
     has_new: bool = False  # any that the latest fit lacked
     has_lost: bool = False  # any that it had
 
@@ -55,8 +42,8 @@ class Labels:
         return sorted({self.by_id[image_id] for image_id in self.rows.values()})
 
     def check_enough_clusters(self, k: int) -> None:
-        for name in sorted(set(self.names) - dict(self.examples).keys()):
-            if (unnamed := _UNNAMED.fullmatch(name)) and int(unnamed[1]) >= k:
+        for name in sorted(set(self.names) - {name for name, _ in self.examples.values()}):
+            if (unnamed := UNNAMED.fullmatch(name)) and int(unnamed[1]) >= k:
                 image_id = next(each for each in self.rows.values() if self.by_id[each] == name)
                 raise InputError(f"{image_id} is moved to {name}, and --k {k} has none; raise it, or label it by name")
         if (count := len(self.names)) > k:
@@ -67,33 +54,57 @@ class Labels:
         """A group for each name, and as far as `k` allows, for each other cluster that the user has named."""
         if not self.rows:
             return None
-        groups = dict.fromkeys(self.names, np.empty(0, int))
-        further = []
-        for name, rows in self.examples:
-            if len(groups.get(name, ())):
-                further.append((name, rows))
-            else:
-                groups[name] = rows
-        kept = [*groups.items(), *further][:k]
-        numbers = {name: number for number, name in enumerate(groups)}
-        rows = np.concatenate([list(self.rows), *(rows for _, rows in kept)])
-        names = [numbers[self.by_id[image_id]] for image_id in self.rows.values()]
-        owners = np.repeat(np.arange(len(kept)), [len(rows) for _, rows in kept])
-        chosen = StoredFeatures(features.matrix, features.positions[features.rows.searchsorted(rows)], rows)
-        group_names = np.array([numbers[name] for name, _ in kept])
-        return Seeds(chosen, np.append(names, owners), group_names, list(self.rows.values()))
+        # A group goes by the cluster that its examples are from, or else by its name.
+        owned: dict[str, list[int | str]] = {name: [] for name in self.names}
+        for cluster, (name, _) in self.examples.items():
+            owned.setdefault(name, []).append(cluster)
+        owned = {name: own or [name] for name, own in owned.items()}
+        keys = list(dict.fromkeys([*(own[0] for own in owned.values()), *self.examples]))[:k]
+        numbers = {key: number for number, key in enumerate(keys)}
+        examples = {numbers[cluster]: rows for cluster, (_, rows) in self.examples.items() if cluster in numbers}
 
-    def name_clusters(self, result: Result) -> Names:
-        """The clusters of `result` that hold labelled images, with their names."""
-        clusters = self._clusters_by_id(result)
-        return Names(
-            {clusters[each]: self.by_id[each] for each in clusters if not _UNNAMED.fullmatch(self.by_id[each])}
-        )
+        def locate(rows: np.ndarray) -> np.ndarray:
+            positions: np.ndarray = features.positions[features.rows.searchsorted(rows)]
+            return positions
+
+        def choose_group(row: int, home: int) -> int:
+            """Of merged clusters, a label keeps its own or takes the nearest, so that the merge can be undone."""
+            own = owned[self.by_id[self.rows[row]]]
+            groups = [numbers[key] for key in own if key in numbers]
+            if home in own and home in numbers:
+                return numbers[home]
+            if len(groups) == 1:
+                return groups[0]
+            point = features.matrix[locate(np.array([row]))].astype(float)
+            return min(groups, key=lambda group: np.square(features.matrix[locate(examples[group])] - point).mean())
+
+        rows = np.concatenate([list(self.rows), *examples.values()])
+        groups = [*map(choose_group, self.rows, self.homes), *(group for group in examples for _ in examples[group])]
+        return Seeds(StoredFeatures(features.matrix, locate(rows), rows), np.array(groups), list(self.rows.values()))
+
+    def name_clusters(self, result: Result, is_new: np.ndarray) -> Names:
+        """The clusters of `result` that hold labelled images, with their names. `is_new` [N] tells added images."""
+        found = result.assignments
+        held = {cluster: self.by_id[image_id] for image_id, cluster in self._clusters_by_id(result).items()}
+        names = Names({cluster: name for cluster, name in held.items() if not UNNAMED.fullmatch(name)})
+        is_labelled = np.isin(result.rows, list(self.rows))
+        # A cluster that another kind has joined loses its name, but labels would bring it back.
+        for cluster in names.keys() - found.clusters[is_labelled & is_new].tolist() if is_new.any() else ():
+            members = np.flatnonzero(found.clusters.numpy() == cluster)
+            added = members[is_new[members]]
+            strangers = count_strangers(found.feature_sketch[members[~is_new[members]]], found.feature_sketch[added])
+            if is_another_kind(strangers, len(members)):
+                example = result.ids[added[found.scores[added].argmin()]]
+                raise InputError(
+                    f"about {strangers:,} added images of a new kind, such as {example}, would be named "
+                    f"{names[cluster]!r}; raise --k, or give one of them that name in {LABELS_FILE}"
+                )
+        return names
 
     def renew(self, result: Result, names: Names, folder: Path, staging: Path) -> dict[str, str]:
         """The labels as `result` and its `names` spell them. The user's file is left alone as long as it is right."""
         clusters = self._clusters_by_id(result)
-        spelt = {self.by_id[image_id]: _call(cluster, names) for image_id, cluster in clusters.items()}
+        spelt = {self.by_id[image_id]: call_cluster(cluster, names) for image_id, cluster in clusters.items()}
         labels = {image_id: spelt.get(name, name) for image_id, name in self.by_id.items()}
         if labels != self.stored:
             write_table(staging / LABELS_FILE, ("id", "name"), labels.items())
@@ -105,204 +116,6 @@ class Labels:
         return dict(zip(self.rows.values(), result.assignments.clusters.numpy()[indices].tolist(), strict=True))
 
 
-def is_labels_file(source: object, folder: Path) -> bool:
-    """A table of the images may have the same name, and then holds no labels of the user's."""
-    return isinstance(source, Path) and source.resolve() == (folder / LABELS_FILE).resolve()
-
-
-def check_edits(folder: Path, source: object) -> None:
-    """Refuse a broken names.csv or labels.csv before the long work, and while the clusters' numbers still hold."""
-    read_names(folder)
-    if not is_labels_file(source, folder):
-        read_labels(folder)
-
-
-def warn_of_new_labels(folder: Path, model: ClusterModel) -> None:
-    """For commands that use the `model` of `folder`, which knows nothing of labels until it is fitted to them."""
-    files = ResultFolder(folder)
-    is_corrected = (
-        files.has_written(CLUSTERS_FILE) and (folder / CLUSTERS_FILE).exists() and not files.is_own(CLUSTERS_FILE)
-    )
-    try:
-        is_labelled = read_labels(folder) != model.fitted.get("labels", {})
-    except InputError:
-        is_labelled = True
-    if is_corrected or is_labelled:
-        remedy = (
-            "repeat `equipart cluster`" if model.fitted else f"only `equipart cluster --encoder {folder}` takes labels"
-        )
-        warn(f"{folder / (LABELS_FILE if is_labelled else CLUSTERS_FILE)} has changes that the model lacks; {remedy}")
-
-
-def gather_labels(
-    folder: Path, inputs: Inputs, usable: np.ndarray, contents: np.ndarray, history: History, used: dict[str, str]
-) -> Labels:
-    """The labels in `folder` for the `usable` rows [M] of `inputs`, given the `contents` [N] of all rows.
-
-    `used` are the labels of the latest fit.
-    """
-    stored, names = read_labels(folder), read_names(folder)
-    corrections = _read_corrections(folder, history)
-    if not stored and not corrections:
-        return Labels(has_lost=bool(used))
-
-    labels, used = _follow_names(stored, used, names, history)
-    for image_id, cluster in corrections.items():
-        name = _call(cluster, names)
-        if labels.get(image_id) not in (None, used.get(image_id), name):
-            raise InputError(
-                f"{folder / LABELS_FILE} names {image_id} {labels[image_id]!r}, and {CLUSTERS_FILE} moves it to "
-                f"{name!r}; undo one of them"
-            )
-        labels[image_id] = name
-    _check_spelling(set(labels.values()), set(names.values()), folder)
-
-    by_id, rows = _follow_images(labels, inputs, usable, contents, history)
-    if absent := sorted(by_id.keys() - rows.values()):
-        example = f"such as {absent[0]}; ids look like {safe_id(inputs.ids[int(usable[0])])}"
-        if not rows and not by_id.keys() & used.keys():
-            raise InputError(f"the source has none of the ids in {folder / LABELS_FILE}, {example}")
-        warn(f"{len(absent):,} of the ids in {folder / LABELS_FILE} have no usable image, {example}")
-
-    # A cluster that only labels have named stands for its name until one of those is taken back.
-    lost = {name for _, name in used.items() - labels.items()}
-    whole = history.without_label_names(names)
-    whole |= {int(unnamed[1]): unnamed[0] for unnamed in map(_UNNAMED.fullmatch, labels.values()) if unnamed}
-    standing = {cluster: (name, _FEW_EXAMPLES) for cluster, name in names.items() if name not in lost}
-    standing |= {cluster: (name, _EXAMPLES) for cluster, name in whole.items()}
-    free = usable[~np.isin(contents[usable], contents[list(rows)])]
-    examples = _choose_examples(standing, free, contents, history)
-    return Labels(stored, by_id, rows, examples, bool(labels.items() - used.items()), bool(lost))
-
-
-def _follow_names(
-    stored: dict[str, str], used: dict[str, str], names: Names, history: History
-) -> tuple[dict[str, str], dict[str, str]]:
-    """The `stored` labels and those that the latest fit `used`, under the `names` that their clusters have now."""
-    renamed = {}  # by id
-    for (image_id, name), position in zip(used.items(), history.find_ids(list(used)).tolist(), strict=True):
-        cluster = int(history.clusters[position]) if position >= 0 else -1
-        is_erased = bool(names) and cluster not in history.by_labels
-        if name == history.given.get(cluster) and (cluster in names or is_erased):
-            renamed[image_id] = _call(cluster, names)
-    # Other rows with an old name follow too, unless the user or the report has already changed the fitted ones.
-    successors = {used[image_id]: name for image_id, name in renamed.items() if stored.get(image_id) == used[image_id]}
-
-    def follow(image_id: str, name: str) -> str:
-        name = renamed[image_id] if image_id in renamed and name == used[image_id] else successors.get(name, name)
-        return _call(int(unnamed[1]), names) if (unnamed := _UNNAMED.fullmatch(name)) else name
-
-    now, before = ({each: follow(each, name) for each, name in labels.items()} for labels in (stored, used))
-    return now, before
-
-
-def _check_spelling(labelled: set[str], named: set[str], folder: Path) -> None:
-    """A slip would take a whole cluster."""
-    spellings: dict[str, str] = {}
-    for name in sorted(labelled | named):
-        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
-        if other != name and {name, other} - named:
-            raise InputError(f"{other!r} and {name!r} are nearly one name; spell them alike in {folder / LABELS_FILE}")
-
-
-def _call(cluster: int, names: dict[int, str]) -> str:
+def call_cluster(cluster: int, names: dict[int, str]) -> str:
+    """What a label calls it."""
     return names.get(cluster, f"cluster {cluster}")
-
-
-def _read_corrections(folder: Path, history: History) -> dict[str, int]:
-    """By id, the clusters in `clusters.csv` that are not those of the latest fit."""
-    path = folder / CLUSTERS_FILE
-    if not path.exists() or ResultFolder(folder).is_own(CLUSTERS_FILE):
-        return {}
-    try:
-        rows = read_columns(path, ["id", "cluster", "score"])
-    except DataError as error:
-        warn(f"no corrections can be read: {error}")
-        return {}
-    positions = history.find_ids([image_id for image_id, _, _ in rows])
-    if len(rows) and (positions < 0).all():
-        warn(f"corrections in {path} cannot be told from its other rows; if you made any, put them in {LABELS_FILE}")
-    corrections = {}
-    ignored = []
-    for (image_id, cell, score), position in zip(rows, positions.tolist(), strict=True):
-        if position < 0 or (cluster := parse_cluster(cell)) == history.clusters[position]:
-            continue
-        # The score shows that the row is of this fit, and not from an older copy with other numbers.
-        if cluster is not None and _is_near(score, history.scores[position]):
-            corrections[image_id] = cluster
-        else:
-            ignored.append(image_id)
-    if ignored:
-        reason = "have no cluster's number, or the score of another fit"
-        warn(f"{len(ignored):,} changed rows of {path} {reason}, and are no corrections; the first is {ignored[0]}")
-    return corrections
-
-
-def _is_near(cell: str, score: float) -> bool:
-    try:
-        return abs(float(cell.replace(",", ".") or score) - score) < _SCORE_ROUNDING
-    except ValueError:
-        return False
-
-
-def _follow_images(
-    labels: dict[str, str], inputs: Inputs, usable: np.ndarray, contents: np.ndarray, history: History
-) -> tuple[dict[str, str], dict[int, str]]:
-    """`labels` by the ids that their pictures have now, and those ids by the ascending rows that are `usable` [M]."""
-    had = [history.contents[position] if position >= 0 else None for position in history.find_ids(list(labels))]
-    present = usable[np.isin(contents[usable], [content for content in had if content is not None])]
-    by_content = dict(zip(contents[present].tolist(), present.tolist(), strict=True))
-    is_familiar = np.isin(contents, history.contents)
-
-    by_id: dict[str, str] = {}
-    rows: dict[int, str] = {}
-    passed_on = []
-    for (typed, name), row, content in zip(labels.items(), _find_rows(list(labels), inputs, usable), had, strict=True):
-        if content is not None and row is None:
-            row = by_content.get(content)
-        # A picture that is new to the folder, under a known id, has most likely been saved again.
-        elif content is not None and contents[row] != content and (content in by_content or is_familiar[row]):
-            passed_on.append(typed)
-            if (row := by_content.get(content)) is None:
-                continue
-        image_id = typed if row is None else rows.setdefault(row, safe_id(inputs.ids[row]))
-        if by_id.setdefault(image_id, name) != name:
-            raise InputError(f"{LABELS_FILE} names {image_id} twice: {by_id[image_id]!r} and {name!r}")
-    if passed_on:
-        warn(
-            f"{len(passed_on):,} ids in {LABELS_FILE}, such as {passed_on[0]}, meant other images in the last result; "
-            "their labels follow those images, or go with them"
-        )
-    return by_id, dict(sorted(rows.items()))
-
-
-def _find_rows(ids: list[str], inputs: Inputs, usable: np.ndarray) -> list[int | None]:
-    """The one of the `usable` rows [M] that has each of `ids`, also as a full path or as Windows spells it."""
-    prefix = f"{inputs.root}/" if inputs.root else ""
-
-    def fold(text: str) -> str:
-        return unicodedata.normalize("NFC", text).strip().replace("\\", "/").removeprefix(prefix).removeprefix("./")
-
-    alike: dict[str, dict[str, int]] = {fold(typed): {} for typed in ids}
-    for row in usable.tolist():
-        if (key := fold(image_id := safe_id(inputs.ids[row]))) in alike:
-            alike[key][image_id] = row
-    found = ((typed, alike[fold(typed)]) for typed in ids)
-    return [next(iter(rows.values())) if len(rows) == 1 else rows.get(typed) for typed, rows in found]
-
-
-def _choose_examples(
-    wanted: dict[int, tuple[str, int]], rows: np.ndarray, contents: np.ndarray, history: History
-) -> list[tuple[str, np.ndarray]]:
-    """The most typical `rows` [M] of the latest result's clusters that are `wanted` with a name and a count.
-
-    They say what a name means, which a correction would not, since it lay elsewhere. The largest cluster comes first.
-    """
-    positions = history.find_contents(contents[rows])
-    rows, positions = rows[positions >= 0], positions[positions >= 0]
-    order = (-history.scores[positions]).argsort(kind="stable")
-    rows, clusters = rows[order], history.clusters[positions[order]]
-    largest = [
-        (cluster, *wanted[cluster]) for cluster, _ in Counter(clusters.tolist()).most_common() if cluster in wanted
-    ]
-    return [(name, rows[clusters == cluster][:count]) for cluster, name, count in largest]
