@@ -7,7 +7,8 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -92,12 +93,13 @@ def read_ids(folder: Path) -> list[str]:
     return [name for (name,) in _read_first_columns(folder / CLUSTERS_FILE, ["id"])]
 
 
-def _read_first_columns(path: Path, titles: list[str]) -> Sequence[Sequence[str]]:
-    """A table that nobody has saved again is read seven times as fast."""
+def _read_first_columns(path: Path, titles: list[str]) -> Iterator[Sequence[str]]:
+    """A table that nobody has saved again is read many times as fast."""
     if not ResultFolder(path.parent).is_own(path.name):
-        return read_columns(path, titles)
+        yield from read_columns(path, titles)
+        return
     with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
-        return [row[: len(titles)] for row in csv.reader(file)][1:]
+        yield from (row[: len(titles)] for row in islice(csv.reader(file), 1, None))
 
 
 def read_clusters(path: Path) -> list[tuple[str, int]]:
