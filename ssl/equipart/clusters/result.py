@@ -20,6 +20,7 @@ from equipart.clusters.outliers import OutlierModel, fit_outlier_model
 from equipart.distributed import get_rank
 from equipart.evaluation import cluster_scores
 
+_WORKING_COPIES = 4  # of a chunk, while a run still holds all its features
 _SKETCH_DIM = 128
 _WIDE_DIM = 384  # With fewer, a sketch blurs the small differences that set a new kind apart.
 _MATRICES: dict[tuple[int, int], Tensor] = {}  # of the sketches. An export would trace through functools.cache.
@@ -139,7 +140,9 @@ def assign(
     columns: list[Tensor] = []
     failures: Failures = []
     for batch in batches:
-        local = [column.cpu().numpy() for column in _assign_batch(model, batch.values, for_report)]
+        size = chunk_rows(_WORKING_COPIES * batch.values.shape[1])
+        parts = (_assign_batch(model, part, for_report) for part in batch.values.split(size))
+        local = [torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]
         if not columns:
             columns = [torch.from_numpy(np.empty((capacity, *array.shape[1:]), array.dtype)) for array in local]
         for rows, arrays, batch_failures in gather_to_first((batch.rows, local, batch.failures), group):
