@@ -16,6 +16,7 @@ from equipart.clusters import cluster
 from equipart.clusters.commands.predict import Predictor
 from equipart.clusters.folder.tables import Names
 from equipart.clusters.report import html, pictures
+from equipart.clusters.report.findings import Findings
 from equipart.clusters.report.map_layout import lay_out
 from equipart.clusters.result import assign
 
@@ -268,9 +269,8 @@ def report_new_images(out, source, folder, *, outliers=(), new_kinds=(), is_old=
         result.model.outliers = None
     kinds = [np.flatnonzero([name.startswith(kind) for name in result.ids]) for kind in new_kinds]
     names = Names({0: MARKUP})
-    html.write_prediction_report(
-        folder / "report.html", result, names, title="new", facts={}, is_outlier=is_outlier, defects={}, new_kinds=kinds
-    )
+    findings = Findings.of_prediction(result, is_outlier, {}, kinds)
+    html.write_prediction_report(folder / "report.html", result, findings, names, title="new", facts={})
     return folder
 
 

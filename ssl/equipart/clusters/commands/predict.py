@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -26,6 +25,7 @@ from equipart.clusters.inputs import (
 from equipart.clusters.model import ClusterModel, reading_for_model
 from equipart.clusters.new_kinds import find_new_kinds
 from equipart.clusters.normalisation import check_bands
+from equipart.clusters.report.findings import NO_CLUSTER, Findings
 from equipart.clusters.report.html import write_prediction_report
 from equipart.clusters.result import Result, assign
 from equipart.common.console import say, warn
@@ -39,14 +39,6 @@ from equipart_data.decoding.spreads import Misfits, find_misfits
 
 _Columns = dict[str, list[Any]]  # by title
 _SUFFIXES = {"--out": (".csv",), "--report": (".html", ".htm")}
-
-
-class _Unfit(NamedTuple):
-    """The images that fit no cluster, by their indices into the result's rows."""
-
-    is_outlier: np.ndarray  # [N]
-    defects: dict[int, str]  # of those that are outliers for that reason
-    new_kinds: list[np.ndarray]
 
 
 def predict(
@@ -112,14 +104,14 @@ def predict(
         defects = find_defects(inputs, result.rows) if model.outliers and model.outliers.defects else {}
 
         def finish() -> list[dict[str, Any]]:
-            unfit = _find_unfit(result, defects)
-            columns = _tabulate(result, names, unfit)
+            findings = _find_unfit(result, defects)
+            columns = _tabulate(result, names, findings)
             if destination is None:
                 name_first_skipped(result.skipped, inputs.noun)
             else:
                 _write_tables(destination, columns, result, misfits, has_names=bool(names))
             if page is not None:
-                _write_page(page, result, names, unfit, Path(str(origin)), predictor.folder)
+                _write_page(page, result, names, findings, Path(str(origin)), predictor.folder)
             rows = zip(*columns.values(), strict=True) if return_rows else ()
             return [dict(zip(columns, row, strict=True)) for row in rows]
 
@@ -203,40 +195,39 @@ def check_destination(out: Path, source: Path, flag: str = "--out") -> None:
         raise InputError(f"{flag} {out} would overwrite a file that holds something else; use another name")
 
 
-def _find_unfit(result: Result, defects: dict[int, str]) -> _Unfit:
+def _find_unfit(result: Result, defects: dict[int, str]) -> Findings:
+    """Which images fit no cluster."""
     found, outliers = result.assignments, result.model.outliers
     if outliers is None:
-        return _Unfit(np.zeros(len(result.rows), bool), {}, [])
+        return Findings.of_prediction(result, np.zeros(len(result.rows), bool), {}, [])
     marked = {index: defect for index, defect in defects.items() if defect in outliers.defects}
-    return _Unfit(outliers.marks(found.outlier_scores, marked), marked, find_new_kinds(outliers, found.wide_sketch))
+    is_outlier = outliers.marks(found.outlier_scores, marked)
+    return Findings.of_prediction(result, is_outlier, marked, find_new_kinds(outliers, found.wide_sketch))
 
 
-def _tabulate(result: Result, names: Names, unfit: _Unfit) -> _Columns:
+def _tabulate(result: Result, names: Names, findings: Findings) -> _Columns:
     """The predictions, with the clusters as `names.csv` merges and names them."""
     found = result.assignments
     clusters = names.merged(result.k)[found.clusters.numpy()].tolist()
-    kinds = np.zeros(len(clusters), int)
-    for number, members in enumerate(unfit.new_kinds, 1):
-        kinds[members] = number
-    fits = ~unfit.is_outlier & (kinds == 0)
     has_outliers = result.model.outliers is not None
+    places = findings.places.tolist()
     unknown = [None] * len(clusters)
     return {
         "id": result.ids,
         "cluster": clusters,
         "score": found.scores.tolist(),
-        "name": [names.get(cluster) if is_fit else None for cluster, is_fit in zip(clusters, fits, strict=True)],
+        "name": [names.get(place) for place in places],
         "outlier_score": found.outlier_scores.tolist() if has_outliers else unknown,
-        "is_outlier": unfit.is_outlier.tolist() if has_outliers else unknown,
-        "new_kind": [kind or None for kind in kinds.tolist()],
+        "is_outlier": findings.is_outlier.tolist() if has_outliers else unknown,
+        "new_kind": [NO_CLUSTER - place if place < NO_CLUSTER else None for place in places],
     }
 
 
-def _write_page(path: Path, result: Result, names: Names, unfit: _Unfit, source: Path, folder: Path) -> None:
+def _write_page(path: Path, result: Result, names: Names, findings: Findings, source: Path, folder: Path) -> None:
     title, facts = source.absolute().name, {"Stored result": folder.absolute().name}
     with ResultFolder(path.parent).write(path.name) as partial:
-        write_prediction_report(partial, result, names, title=title, facts=facts, **unfit._asdict())
-    count = len(np.union1d(np.flatnonzero(unfit.is_outlier), [*chain(*unfit.new_kinds)]))
+        write_prediction_report(partial, result, findings, names, title=title, facts=facts)
+    count = (findings.places < 0).sum()
     say(f"report, with {count:,} of {len(result.rows):,} that get no name as outliers or new kinds: {path}")
 
 

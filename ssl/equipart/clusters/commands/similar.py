@@ -112,7 +112,7 @@ def _search_stored(predictor: Predictor, ids: list[str], query: _Query, n: int) 
         return None
     keys = hashes = np.empty(0, np.int64)
     if (history := History.load(folder)) is not None:
-        keys, hashes = history.keys, history.keys ^ history.contents[: len(history.keys)]
+        keys, hashes = history.keys, history.id_hashes
     else:
         with suppress(InputError):
             tensors, _ = load_tensors(folder / _KEYS_FILE, _KIND)

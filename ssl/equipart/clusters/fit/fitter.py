@@ -166,7 +166,7 @@ def sample_features(
     train: StoredFeatures, size: int, options: FitOptions, embed: Callable[[Tensor], Tensor] = lambda values: values
 ) -> Tensor:
     """A seeded sample [at most `size`, D], which `embed` maps chunk by chunk."""
-    return _read_embedded(train, sample_indices(len(train.rows), size, options.seed), options, embed)
+    return read_embedded(train, sample_indices(len(train.rows), size, options.seed), options, embed)
 
 
 @acting_alone()
@@ -222,7 +222,7 @@ def _refine(
     """k-means on all ranks in `model`'s space, from `centroids` [K, E] unless empty. Gives those and the sizes [K]."""
     dim = sample_features(train, 1, options, model.embed).shape[1]
     indices = sample_indices(len(train.rows), max(first_sample_size(k), _FINAL_SAMPLE_VALUES // dim), options.seed)
-    points = _read_embedded(train, indices[share(len(indices), get_rank(), get_world_size())], options, model.embed)
+    points = read_embedded(train, indices[share(len(indices), get_rank(), get_world_size())], options, model.embed)
     if not len(centroids):
         centroids = two_level_kmeans(points, k, options.seed)
 
@@ -293,9 +293,13 @@ def _fit_points(
     return model, torch.from_numpy(np.bincount(kmeans.labels_, minlength=k))
 
 
-def _read_embedded(
-    train: StoredFeatures, indices: np.ndarray, options: FitOptions, embed: Callable[[Tensor], Tensor]
+def read_embedded(
+    train: StoredFeatures,
+    indices: np.ndarray,
+    options: FitOptions,
+    embed: Callable[[Tensor], Tensor] = lambda values: values,
 ) -> Tensor:
+    """The features [len(`indices`), D], which `embed` maps chunk by chunk."""
     return concatenate((embed(chunk.values) for chunk in train.chunks(options.device, indices)), len(indices))
 
 

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from equipart.assign.kmeans.unit_rows import unit_rows
-from equipart.clusters.embed import StoredFeatures, chunk_rows, concatenate
-from equipart.clusters.fit.fitter import MAX_GRAPH_K, FitOptions, first_sample_size, sample_indices
+from equipart.clusters.embed import StoredFeatures, chunk_rows
+from equipart.clusters.fit.fitter import MAX_GRAPH_K, FitOptions, first_sample_size, read_embedded, sample_indices
 from equipart.clusters.fit.graph import count_visits, faint_links, links_between, merge, weighted_links
 from equipart.clusters.fit.spaces import add_memberships, drop_memberships
 from equipart.clusters.model import ClusterModel, Pins, PointCentres, unfitted_model
@@ -60,13 +60,10 @@ def follow_seeds(model: ClusterModel, train: StoredFeatures, seeds: Seeds, optio
 def _follow(
     model: ClusterModel, train: StoredFeatures, seeds: Seeds, options: FitOptions
 ) -> tuple[Head | None, Tensor, PointCentres | None, Pins | None]:
-    def read(features: StoredFeatures, indices: np.ndarray) -> Tensor:
-        return concatenate((chunk.values for chunk in features.chunks(options.device, indices)), len(indices))
-
     k, num_labels = len(model.centroids), len(seeds.ids)
     indices = sample_indices(len(train.rows), first_sample_size(k), options.seed)
-    sample = read(train, indices[~np.isin(train.rows[indices], seeds.features.rows)])
-    seeded = read(seeds.features, np.arange(len(seeds.groups)))
+    sample = read_embedded(train, indices[~np.isin(train.rows[indices], seeds.features.rows)], options)
+    seeded = read_embedded(seeds.features, np.arange(len(seeds.groups)), options)
     groups = torch.from_numpy(seeds.groups)
     used = _take_evenly(groups, _MAX_SEEDS)
 
@@ -116,7 +113,7 @@ def _place_groups(
         return places, clusters
     points = points[is_near.to(points.device)]
     evidence = _weigh_groups(points, members, groups, is_label)
-    found = torch.cat([groups, evidence[num_seeds:].argmax(1)])
+    found = _choose(groups, evidence)
     if is_projected:
         doubt = float(np.interp(is_exception.float().mean(), _EXCEPTION_SHARES, _DOUBTS))
         strongest = points[:, -max(_MIXTURE_DIMS, len(numbers)) :].cpu().double()  # The projection has them last.
@@ -150,20 +147,22 @@ def _weigh_groups(points: Tensor, members: Tensor, groups: Tensor, is_label: Ten
         cosines = points @ unit_rows(starts.T @ points).T
         return (count_visits(links, starts) + _FEW_VISITS).log() + _FEW_VISITS * cosines
 
-    def choose(evidence: Tensor) -> Tensor:
-        return torch.cat([groups, evidence[num_seeds:].argmax(1)])
-
     if num_groups < k:
         others = F.pad(members[num_seeds:], (0, 0, num_seeds, 0))
         evidence = walk(torch.cat([starts, others], dim=1))
         # A cluster ends if a group has most of it, or its examples from it. What is left would pass for a rare kind.
-        taken = (choose(evidence) < num_groups).float() @ others / others.sum(0).clamp(min=1)
+        taken = (_choose(groups, evidence) < num_groups).float() @ others / others.sum(0).clamp(min=1)
         examples = starts[:num_seeds][~is_label].T @ members[:num_seeds][~is_label]
         taken += (examples > examples.sum(1, keepdim=True) / 2).any(0)
         ended = taken.topk(min(num_groups, int((taken > 0.5).sum()))).indices
-        cells = choose(evidence.index_fill(1, num_groups + ended, -torch.inf))
+        cells = _choose(groups, evidence.index_fill(1, num_groups + ended, -torch.inf))
         starts = torch.cat([starts, _merge_cells(links, points, cells, num_groups, k)[:, num_groups:]], dim=1)
     return walk(starts)
+
+
+def _choose(groups: Tensor, evidence: Tensor) -> Tensor:
+    """Each point's group [N] by its `evidence` [N, G]. The first are the seeds, which keep their `groups` [S]."""
+    return torch.cat([groups, evidence[len(groups) :].argmax(1)])
 
 
 def _merge_cells(links: sparse.csr_array, points: Tensor, cells: Tensor, num_groups: int, k: int) -> Tensor:

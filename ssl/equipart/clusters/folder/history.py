@@ -73,9 +73,15 @@ class History:
         header = {"texts": self.texts, "given": list(self.given.items()), "by_labels": self.by_labels}
         save_tensors(folder / HISTORY_FILE, _KIND, tensors, header)
 
+    @property
+    def id_hashes(self) -> np.ndarray:
+        """[N], of the latest result's ids."""
+        hashes: np.ndarray = self.keys ^ self.contents[: len(self.keys)]
+        return hashes
+
     def find_ids(self, ids: Sequence[str]) -> np.ndarray:
         """The positions [I] in the latest result of `ids` as its tables spell them, or -1."""
-        return find_ids(ids, self.keys ^ self.contents[: len(self.keys)])
+        return find_ids(ids, self.id_hashes)
 
     def find_contents(self, contents: np.ndarray) -> np.ndarray:
         """Their positions [I] in the latest result, or -1."""

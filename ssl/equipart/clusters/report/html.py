@@ -57,18 +57,9 @@ def write_report(
 
 
 def write_prediction_report(
-    path: Path,
-    result: Result,
-    names: Names,
-    *,
-    title: str,
-    facts: Mapping[str, str],
-    is_outlier: np.ndarray,
-    defects: Mapping[int, str],
-    new_kinds: Sequence[np.ndarray],
+    path: Path, result: Result, findings: Findings, names: Names, *, title: str, facts: Mapping[str, str]
 ) -> None:
-    """New images in the clusters of a stored model. `is_outlier` is [N], and `new_kinds` hold indices into the rows."""
-    findings = Findings.of_prediction(result, is_outlier, defects, new_kinds)
+    """New images in the clusters of a stored model."""
     _write_page(path, result, findings, names, is_prediction=True, title=title, facts=facts, scores={}, choice=None)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from equipart.clusters.embed import chunk_rows
 from equipart.clusters.inputs import Inputs
+from equipart.clusters.outliers import measure_distances
 from equipart.clusters.report.findings import Findings
 from equipart.clusters.result import Result
 from equipart_data.loading.loader import previews
@@ -117,11 +118,10 @@ def _select_duplicates(findings: Findings) -> list[np.ndarray]:
 
 def find_neighbours(points: Tensor) -> Tensor:
     """For `points` [N, S], the indices [N, at most 8] of the nearest others, the nearest first."""
-    points = points - points.mean(0)  # Points far from the origin would lose their precision.
     size = chunk_rows(len(points))
     nearest = []
     for start in range(0, len(points), size):
-        distances = torch.cdist(points[start : start + size], points)
+        distances = measure_distances(points[start : start + size], points)
         distances.diagonal(start).fill_(torch.inf)
         nearest.append(distances.topk(min(_NEIGHBOURS, len(points) - 1), largest=False).indices)
     return torch.cat(nearest)
