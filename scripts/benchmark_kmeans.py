@@ -9,8 +9,10 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import measure
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -34,7 +36,7 @@ def with_faiss(feats: Tensor, start: Tensor, iterations: int) -> Tensor:
     # The OpenBLAS in faiss's wheel takes newer processors for a Pentium 4, and is then five times as slow.
     kernels = {"AVX512": "SkylakeX", "AVX2": "Haswell"}.get(torch.backends.cpu.get_cpu_capability())
     if kernels:
-        os.environ.setdefault("OPENBLAS_CORETYPE", kernels)
+        os.environ["OPENBLAS_CORETYPE"] = kernels
     import faiss
 
     kmeans = faiss.Kmeans(
@@ -115,7 +117,12 @@ def make_features(rows: int, dim: int, clusters: int, device: torch.device, grou
 def benchmark(size: str, device: torch.device, options: argparse.Namespace) -> bool:
     """Print a table, and return whether every contender ran and agreed."""
     rows, dim, clusters = map(int, size.split("x"))
-    feats = make_features(rows, dim, clusters, device, not options.noise)
+    if options.features:
+        feats = F.normalize(torch.from_numpy(np.load(options.features, mmap_mode="r")[:rows, :dim].copy()).float())
+        feats = feats.to(device, torch.float16 if device.type == "cuda" else torch.float32)
+        rows, dim = feats.shape
+    else:
+        feats = make_features(rows, dim, clusters, device, not options.noise)
     start = feats[:clusters].clone()
     methods = {
         name: run for name, run in contenders(device, dim).items() if not any(word in name for word in options.skip)
@@ -156,6 +163,7 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default=measure.default_device())
     parser.add_argument("--iterations", type=int, default=10)
     parser.add_argument("--noise", action="store_true", help="rows without groups, where no centroid can be skipped")
+    parser.add_argument("--features", type=Path, help="take the rows from this .npy file; see embed_patches.py")
     parser.add_argument("--seconds", type=float, help="time each contender for this long (CPU 10, GPU 1), or once")
     parser.add_argument("--skip", nargs="+", default=[], metavar="WORD", help="leave out contenders with these words")
     options = parser.parse_args()

@@ -20,7 +20,7 @@ EPS = 0.05
 ITERATIONS = 3
 TEMPERATURE = 0.1
 TARGET_VIEWS = 2
-MATRIX_SIZES = {"cpu": "4096x3000", "cuda": "8192x65536"}
+MATRIX_SIZES = {"cpu": "4000x3000", "cuda": "8192x65536"}
 LOSS_SIZES = {"cpu": "8x256x128x3000", "cuda": "10x1024x256x65536"}
 
 Jobs = dict[str, Callable[[], Sequence[Tensor]]]

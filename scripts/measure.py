@@ -88,14 +88,14 @@ def compare(jobs: Mapping[str, Job], device: torch.device, seconds: float) -> di
 def operations_per_second(device: torch.device, dtype: torch.dtype | None = None) -> float:
     """Peak FLOP/s of a large matrix product, by default in fp16 on a GPU and in float32 on a CPU.
 
-    On a CPU, `mm` goes to MKL and a 1 x 1 convolution to oneDNN. Which is faster depends on the processor's maker.
+    On a CPU, `mm` goes to MKL and `_linear_pointwise` to oneDNN. Which is faster depends on the processor's maker.
     """
     size = 8192 if device.type == "cuda" else 1536
     default_dtype = torch.float16 if device.type == "cuda" else torch.float32
     left, right, product = torch.randn(3, size, size, dtype=dtype or default_dtype, device=device)
     jobs = [lambda: torch.mm(left, right.T, out=product)]
     if device.type == "cpu":
-        jobs.append(lambda: torch.conv2d(left[None, :, None].permute(0, 3, 1, 2), right[:, :, None, None]))
+        jobs.append(lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""))
     return 2 * size**3 / min(time_once(job, device) for job in jobs for _ in range(8))
 
 

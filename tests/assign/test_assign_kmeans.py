@@ -1,3 +1,10 @@
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from equipart.assign import cpu_ops, nearest_centroid, spherical_kmeans
-from equipart.assign.kmeans import plus_plus, pruning, search, unit_rows
+from equipart.assign.kmeans import cpu_search, lloyd, loops, plus_plus, search, unit_rows
 from equipart.errors import InputError
 from simulated_device import simulated_device
 
@@ -27,10 +34,51 @@ def planted(sizes, dim, noise, seed=0):
 
 @pytest.fixture
 def searched(monkeypatch):
-    """The size of each block of cosines that is searched."""
-    sizes, maxima = [], cpu_ops.row_maxima
-    monkeypatch.setattr(cpu_ops, "row_maxima", lambda cosines: sizes.append(cosines.numel()) or maxima(cosines))
+    """The size of each block of scores that is computed."""
+    sizes, linear = [], cpu_ops.linear
+    monkeypatch.setattr(
+        cpu_ops, "linear", lambda rows, others: sizes.append(len(rows) * len(others)) or linear(rows, others)
+    )
     return sizes
+
+
+@pytest.fixture(params=["int8", "float32"])
+def screen(request, monkeypatch):
+    """Each screen, on any processor and for any size."""
+    linear = cpu_ops.linear
+    if not cpu_ops.has_fast_int8():
+        wide = lambda rows, others: (rows.double() @ others.double().T).int()  # noqa: E731
+        monkeypatch.setattr(cpu_ops, "linear", lambda *pair: (wide if pair[0].dtype == torch.int8 else linear)(*pair))
+    monkeypatch.setattr(cpu_ops, "has_fast_int8", lambda: request.param == "int8")
+    monkeypatch.setattr(cpu_search, "_MIN_PRUNED_CLUSTERS", 1)
+    monkeypatch.setattr(lloyd, "_MIN_COMPILED_ROWS", 1)
+    return request.param
+
+
+@contextmanager
+def dense_search():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lloyd, "_MIN_COMPILED_ROWS", 10**9)
+        yield
+
+
+def awkward(kind):
+    """Rows that strain a screen's bounds."""
+    feats = planted([100] * 15, 70, 0.2)[0]
+    if kind == "one huge column":
+        feats[:, 3] = 30 + 10 * normal(1500, seed=1)
+    elif kind == "a narrow cone":
+        feats = 1 + 1e-2 * feats
+    elif kind == "near copies":
+        feats = feats[:40].repeat(38, 1) * (1 + 1e-3 * normal(1520, 70))
+    elif kind == "sparse counts":
+        feats = (feats * 2).round().relu()
+    elif kind == "three columns":
+        feats = feats[:, :3].contiguous()
+    elif kind == "any length":
+        feats *= torch.logspace(-42, 36, 1500, dtype=torch.float64).float()[:, None]
+    feats[205::500] = 0
+    return feats
 
 
 def assert_equal(found, expected):
@@ -133,42 +181,158 @@ def test_a_streamed_memory_map_equals_a_tensor(device, stored, tmp_path, monkeyp
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    ["groups", "one huge column", "a narrow cone", "near copies", "sparse counts", "three columns", "any length"],
+)
+@pytest.mark.filterwarnings("ignore:only .* clusters are occupied")
+def test_screening_gives_the_labels_of_float64(kind, screen, monkeypatch):
+    monkeypatch.setattr(cpu_search, "_BLOCK_ROWS", 64)
+    feats = awkward(kind)
+    start = torch.cat([feats[::9], feats[:18:9]])
+    found = spherical_kmeans(feats, len(start), 6, init=start)
+    with dense_search():
+        assert_equal(found, spherical_kmeans(feats, len(start), 6, init=start))
+    rows = unit_rows.UnitRows(feats, len(start), None)
+    cosines = (rows.unit(feats).double() @ rows.unit(found[0]).double().T).float()
+    assert_equal(found[1], cosines.argmax(1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["groups", "one huge column", "a narrow cone", "sparse counts"])
+def test_int8_scores_are_within_their_errors(kind):
+    rows = unit_rows.UnitRows(awkward(kind), 1, None)
+    rows.prepare()
+    centre = rows.take(slice(100)).mean(0)
+    offsets = (rows.take(slice(None)) - centre).double().numpy()
+    codes, steps, errors, radius = loops.quantise(rows.locate(np.arange(rows.rows)), centre.numpy())
+    rounded = codes * steps[:, None].astype(np.float64)
+    bounds = errors[:, None] * np.linalg.norm(rounded, axis=1) + np.linalg.norm(offsets, axis=1)[:, None] * errors
+    assert (abs(rounded @ rounded.T - offsets @ offsets.T) <= bounds + 1e-6).all()
+    assert np.linalg.norm(offsets, axis=1).max() <= radius
+    assert (errors <= 0.02 * np.linalg.norm(offsets, axis=1)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "dim", "clusters"), [(513, 1, 2), (600, 5, 1), (1025, 33, 33), (700, 1100, 7)])
+def test_screening_takes_any_shape(rows, dim, clusters, screen):
+    feats = normal(rows, dim)
+    found = spherical_kmeans(feats, clusters, 4)
+    with dense_search():
+        assert_equal(found, spherical_kmeans(feats, clusters, 4))
+
+
+@pytest.mark.slow
+def test_screening_allows_for_products_in_bf16(screen, monkeypatch):
+    feats = awkward("groups")
+    expected = spherical_kmeans(feats, 150, 3, init=feats[::10])
+    linear = cpu_ops.linear
+    rough = lambda rows, others: linear(rows.bfloat16().to(rows.dtype), others.bfloat16().to(rows.dtype))  # noqa: E731
+    monkeypatch.setattr(cpu_ops, "linear", rough)
+    before, torch.backends.mkldnn.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision, "bf16"
+    try:
+        assert_equal(spherical_kmeans(feats, 150, 3, init=feats[::10]), expected)
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = before
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.05, 0.15, 5])
 @pytest.mark.parametrize("streamed", [False, True])
-def test_pruning_changes_nothing(noise, streamed, searched, monkeypatch):
+def test_pruning_changes_nothing(noise, streamed, screen, searched, monkeypatch):
     feats = planted([300] * 30, 16, noise)[0].double()
     start = torch.cat([feats[::35], feats[:3] * 0])
     feats[5::1000] = 0
-    monkeypatch.setattr(pruning, "_BLOCK_ROWS", 128)
+    monkeypatch.setattr(cpu_search, "_BLOCK_ROWS", 128)
     if streamed:
-        feats = feats.numpy()
+        feats = np.asfortranarray(feats.numpy())
         monkeypatch.setattr(unit_rows, "_cache_budget", lambda device: 0)
-        monkeypatch.setattr(unit_rows, "_CPU_CHUNK_VALUES", 16 * 4000)
-        monkeypatch.setattr(pruning, "_WINDOW_VALUES", 16 * 4000)
+        monkeypatch.setattr(cpu_search, "_CHUNK_VALUES", 16 * 4000)
+        monkeypatch.setattr(cpu_search, "_WINDOW_VALUES", 16 * 4000)
+        monkeypatch.setattr(cpu_search, "_MAX_KEPT_BYTES", 32 * 4000)
     pruned = spherical_kmeans(feats, len(start), 12, init=start)
     passes = sum(searched) / (len(feats) * len(start))
-    monkeypatch.setattr(pruning, "MIN_CLUSTERS", 10**9)
-    assert_close(pruned, spherical_kmeans(feats, len(start), 12, init=start))
+    with dense_search():
+        assert_close(pruned, spherical_kmeans(feats, len(start), 12, init=start), atol=1e-12, rtol=0)
     assert 1 < passes < (7 if noise == 0.05 else 13.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
-def test_pruning_follows_centroids_that_jump_or_lose_all_rows(seed, monkeypatch):
+def test_pruning_follows_centroids_that_jump_or_lose_all_rows(seed, screen, monkeypatch):
     """Rows that lose their centroid must find one that the block has long stopped looking at."""
-    monkeypatch.setattr(pruning, "_BLOCK_ROWS", 32)
-    monkeypatch.setattr(pruning, "_MAX_CANDIDATE_FRACTION", 0.99)
+    monkeypatch.setattr(cpu_search, "_BLOCK_ROWS", 32)
     feats = planted([40] * 64, 16, 0.03, seed=seed)[0].double()
     rows = unit_rows.UnitRows(feats, 64, None)
     rows.prepare()
     centroids = rows.unit(feats[::40])
-    pruned = pruning.PrunedSearch(rows, centroids)
-    for step in range(8):
-        sums, expected_sums = torch.zeros(2, 64, 16, dtype=torch.float64)
-        assert_close(pruned.accumulate(centroids, sums), search.accumulate(rows, centroids, expected_sums))
-        assert_close(sums, expected_sums)
-        assert_equal(sums.any(1), expected_sums.any(1))
-        centroids = rows.unit(centroids + 0.01 * normal(64, 16, seed=step))
-        centroids[step] *= -1
+    dense = search.DenseSearch(rows)
+    with lloyd.open_search(rows, centroids) as pruned:
+        for step in range(20):
+            sums, expected_sums = pruned.accumulate(centroids), dense.accumulate(centroids)
+            assert_close(sums, expected_sums)
+            assert_equal(sums.any(1), expected_sums.any(1))
+            assert_equal(pruned.cosines(), dense.cosines())
+            centroids = rows.unit(centroids + 0.01 * normal(64, 16, seed=step))
+            centroids[step] *= -1
+
+
+@pytest.mark.slow
+def test_centroids_too_close_for_int8_are_screened_in_float32(screen, monkeypatch):
+    feats = planted([1000] * 2, 32, 5e-3)[0]
+    rivals, decide = [], loops.decide
+    monkeypatch.setattr(loops, "decide", lambda *given: rivals.append(len(given[2])) or decide(*given))
+    spherical_kmeans(feats, 200, 3, init=feats[::10])
+    assert sum(rivals[-4:]) < 5 * len(feats)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_threads_and_batches_change_no_bit(dtype):
+    feats = planted([200] * 30, 40, 0.3)[0].to(dtype)
+    before = torch.get_num_threads()
+    fits = []
+    try:
+        for threads in 1, 3:
+            torch.set_num_threads(threads)
+            fits.append(spherical_kmeans(feats, 150, 5, init=feats[::40]))
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    assert_equal(*fits)
+    centroids, labels, scores = fits[0]
+    for batch in slice(None), slice(5, 300):
+        assert_equal(nearest_centroid(feats[batch], centroids), (labels[batch], scores[batch]))
+
+
+def test_an_error_in_one_thread_stops_the_others():
+    before, failed, done = torch.get_num_threads(), threading.Event(), []
+
+    def work(item):
+        if item == 1:
+            failed.set()
+            raise KeyError(item)
+        assert failed.wait(30)
+        time.sleep(0.001)
+        done.append(item)
+
+    torch.set_num_threads(2)
+    try:
+        with pytest.raises(KeyError), cpu_ops.Threads() as threads:
+            threads.map(work, range(10_000))
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+    assert len(done) < 9_000
+
+
+@pytest.mark.slow
+def test_ranks_with_large_and_small_shards_equal_one_process(ranks):
+    feats = planted([200] * 30, 40, 0.3)[0][torch.randperm(6000, generator=torch.Generator().manual_seed(0))]
+    start = torch.cat([feats[:148], feats[:2] * 0])
+    shards = ranks(3).run(lambda: spherical_kmeans(feats.split([5000, 1000, 0])[dist.get_rank()], 150, 5, init=start))
+    centroids, labels, scores = zip(*shards, strict=True)
+    assert_equal((centroids[2], torch.cat(labels), torch.cat(scores)), spherical_kmeans(feats, 150, 5, init=start))
 
 
 def test_rounding_of_the_input_breaks_no_tie():
@@ -300,6 +464,11 @@ def test_nearest_centroid_refuses_nan():
 def test_the_product_for_amd_processors_equals_the_plain_one(monkeypatch):
     monkeypatch.setattr(cpu_ops, "_IS_AMD", True)
     rows, others = torch.randn(1001, 67), torch.randn(301, 67)
-    torch.testing.assert_close(
-        cpu_ops.linear_into(rows, others, torch.empty(1001 * 301)), rows @ others.T, atol=1e-4, rtol=0
-    )
+    assert_close(cpu_ops.linear(rows, others.T.contiguous().T), rows @ others.T, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_int8_is_not_used_where_onednn_would_overflow():
+    code = "from equipart.assign import cpu_ops; print(cpu_ops.has_fast_int8())"
+    found = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"})
+    assert found.strip() == b"False"

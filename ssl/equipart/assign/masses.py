@@ -5,17 +5,20 @@ Only the sums for None can underflow: once the columns are balanced, normalising
 column holds at least its prior.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 from equipart.assign import cpu_ops
 
-_BLOCK_SCORES = 2**21
+_BLOCK_SCORES = 2**19  # For each thread.
 _CHUNK_SCORES = {"cpu": 2**19, "cuda": 2**25}
 _MAX_CACHED_SCORES = 2**24
 _MIN_SCALED_SCORES = 2**18
-# Entries below 1e-38 are lost to underflow. Next to a row sum of this size they are below rounding.
-_MIN_ROW_SUM = 1e-20
+# Factors below 1e-38 are lost to underflow. With sums in these ranges, their terms are below rounding.
+_COLUMN_SUMS = 1e-10, 1e15
+_MIN_ROW_SUM = 1e-15
 
 
 class DenseScores:
@@ -29,59 +32,74 @@ class DenseScores:
 
     def codes(self, potentials: Tensor) -> Tensor:
         """`[N, K]`. It overwrites the logits, so call it last."""
-        return self._logits.add_(potentials).softmax(1)
+        return self._logits.add_(potentials).softmax(-1)
 
 
 class ScaledDenseScores:
-    """`DenseScores` for a CPU, where exponentials are expensive and branches are cheap.
+    """A score matrix `[N, K]` on a CPU, where passes over memory are expensive and branches are cheap.
 
-    The matrix is exponentiated once, so an iteration is two matrix-vector products. If a row underflows, the matrix is
-    recomputed around the current potentials (log-domain absorption; Schmitzer 2019).
+    The matrix is exponentiated once, so an iteration is two matrix-vector products. If that leaves float32's range, the
+    matrix is recomputed around the current potentials (log-domain absorption; Schmitzer 2019). Masses and potentials
+    are float64, so that they may be large.
     """
 
-    def __init__(self, scores: Tensor, maxima: Tensor, eps: float) -> None:
+    def __init__(self, scores: Tensor, eps: float) -> None:
         self._scores = scores
-        self._maxima = maxima
+        self._dtype = torch.promote_types(scores.dtype, torch.float32)
         self._eps = eps
-        self._weights = cpu_ops.empty(len(scores), len(maxima), maxima)
-        self._rows_per_step = max(1, _BLOCK_SCORES // len(maxima))
-        self._absorbed = torch.zeros_like(maxima)
-        self._first_mass = torch.zeros_like(maxima)
-        for block, weights in self._blocks():
-            self._first_mass += torch.sub(block, maxima, out=weights).mul_(1 / eps).exp_().sum(0)
+        self._weights = cpu_ops.empty(len(scores), scores.shape[1], scores.new_empty(0, dtype=self._dtype))
+        self._blocks = list(zip(_split(scores), _split(self._weights), strict=True))
+        self._absorbed = torch.zeros(scores.shape[1], dtype=torch.float64)
+        self._first_mass = torch.zeros_like(self._absorbed)
+        for block, weights in self._next_pass():
+            # `exp` goes to MKL, which takes three times as long on AMD processors.
+            torch.mul(block.to(self._dtype), math.log2(math.e) / eps, out=weights).exp2_()
+            self._first_mass += weights.sum(1).sum(0)
+        if len(scores) and not torch.equal(self._first_mass, self._first_mass.clamp(*_COLUMN_SUMS)):
+            maxima = self._column_maxima()
+            self._absorbed = maxima.double() / -eps
+            self._first_mass = torch.sub(self._scores, maxima, out=self._weights).div_(eps).exp_().sum(0).double()
 
     def log_mass(self, potentials: Tensor | None) -> Tensor:
         if potentials is None:
-            return self._first_mass.log()
-        column_scales = (potentials - self._absorbed).softmax(0)
+            return self._first_mass.log() - self._absorbed
+        column_scales = self._column_scales(potentials)
         mass = torch.zeros_like(potentials)
-        for _, weights in self._blocks():
-            row_sums = weights @ column_scales
-            if (row_sums < _MIN_ROW_SUM).any():
-                self._absorb(potentials)
-                return self._weights.sum(0).log_()
-            mass.addmv_(weights.T, row_sums.reciprocal_())
+        for _, weights in self._next_pass():
+            row_sums = torch.bmm(column_scales.expand(len(weights), 1, -1), weights.mT)
+            if float(row_sums.min()) < _MIN_ROW_SUM:
+                return self._absorb(potentials).sum(0).double().log_()
+            mass += torch.bmm(row_sums.reciprocal_(), weights).sum((0, 1))
         return mass.mul_(column_scales).log_()
 
     def codes(self, potentials: Tensor) -> Tensor:
-        column_scales = (potentials - self._absorbed).softmax(0)
-        for _, weights in self._blocks():
-            row_sums = weights.mul_(column_scales).sum(1, keepdim=True)
-            if (row_sums < _MIN_ROW_SUM).any():
-                self._absorb(potentials)
-                break
+        column_scales = self._column_scales(potentials)
+        for _, weights in self._next_pass():
+            row_sums = weights.mul_(column_scales).sum(-1, keepdim=True)
+            if float(row_sums.min()) < _MIN_ROW_SUM:
+                return self._absorb(potentials)
             weights.mul_(row_sums.reciprocal_())
         return self._weights
 
-    def _blocks(self) -> "zip[tuple[Tensor, Tensor]]":
-        """Blocks of scores and weights, small enough to stay in the cache from one operation to the next."""
-        return zip(self._scores.split(self._rows_per_step), self._weights.split(self._rows_per_step), strict=True)
+    def _next_pass(self) -> list[tuple[Tensor, Tensor]]:
+        """The blocks of scores and weights. Each pass starts with those that the last one has left in the cache."""
+        self._blocks.reverse()
+        return self._blocks
 
-    def _absorb(self, potentials: Tensor) -> None:
-        """Recompute the weights as the codes for `potentials [K]`."""
-        for block, weights in self._blocks():
-            weights.copy_(DenseScores(block, self._maxima, self._eps).codes(potentials))
+    def _column_scales(self, potentials: Tensor) -> Tensor:
+        return (potentials - self._absorbed).softmax(0).to(self._dtype)
+
+    def _column_maxima(self) -> Tensor:
+        return self._scores.amax(0).to(self._dtype).nan_to_num_(neginf=0)
+
+    def _absorb(self, potentials: Tensor) -> Tensor:
+        """Recompute the weights `[N, K]` as the codes for `potentials [K]`."""
+        maxima = self._column_maxima()
+        shifted = (potentials + maxima.double() / self._eps).log_softmax(0).to(self._dtype)
+        for block, weights in self._next_pass():
+            weights.copy_(DenseScores(block, maxima, self._eps).codes(shifted))
         self._absorbed = potentials.clone()
+        return self._weights
 
 
 class Products:
@@ -110,9 +128,8 @@ class ScaledProducts:
 
     def __init__(self, embeddings: Tensor, prototypes: Tensor, eps: float) -> None:
         scores = cpu_ops.linear(embeddings.flatten(0, 1), prototypes).view(*embeddings.shape[:2], len(prototypes))
-        maxima = scores.amax(1)
-        self._matrices = [ScaledDenseScores(*problem, eps) for problem in zip(scores, maxima, strict=True)]
-        self._offsets = maxima / eps
+        self._matrices = [ScaledDenseScores(problem, eps) for problem in scores]
+        self._dtype = scores.dtype
 
     @staticmethod
     def suits(embeddings: Tensor, prototypes: Tensor) -> bool:
@@ -120,10 +137,16 @@ class ScaledProducts:
         return embeddings.is_cpu and _MIN_SCALED_SCORES <= scores <= _MAX_CACHED_SCORES
 
     def log_mass(self, potentials: Tensor | None) -> Tensor:
-        if potentials is None:
-            return torch.stack([matrix.log_mass(None) for matrix in self._matrices]) + self._offsets
-        problems = zip(self._matrices, potentials + self._offsets, strict=True)
-        return torch.stack([matrix.log_mass(shifted) for matrix, shifted in problems])
+        each = [None] * len(self._matrices) if potentials is None else potentials.double()
+        masses = [matrix.log_mass(own) for matrix, own in zip(self._matrices, each, strict=True)]
+        return torch.stack(masses).to(self._dtype)  # As `Products` gives them, which another rank may use.
+
+
+def _split(matrix: Tensor) -> list[Tensor]:
+    """Blocks `[threads, rows, K]` of `matrix [N, K]`, which stay in the cache from one operation to the next."""
+    threads = torch.get_num_threads()
+    blocks = matrix.split(threads * max(1, _BLOCK_SCORES // matrix.shape[1]))
+    return [block.unflatten(0, (math.gcd(len(block), threads), -1)) for block in blocks if len(block)]
 
 
 def _log_mass(logits: Tensor, potentials: Tensor | None) -> Tensor:

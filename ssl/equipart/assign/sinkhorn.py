@@ -64,16 +64,15 @@ def sinkhorn(
     if tolerance is not None and not tolerance > 0:
         raise InputError(f"tolerance must be positive, not {tolerance}")
     with torch.no_grad(), torch.autocast(scores.device.type, enabled=False):
-        # Subtracting the column maxima does not change the codes, and keeps the potentials small and so precise.
-        maxima = _column_maxima(scores, group)
         if dispatch.fuse_matrix(scores):
             from equipart.assign.kernels.matrix import FusedDenseScores
 
+            maxima = _column_maxima(scores, group)
             matrix: DenseScores | ScaledDenseScores | FusedDenseScores = FusedDenseScores(scores, maxima, eps)
         elif scores.is_cpu:
-            matrix = ScaledDenseScores(scores, maxima, eps)
+            matrix = ScaledDenseScores(scores, eps)
         else:
-            matrix = DenseScores(scores, maxima, eps)
+            matrix = DenseScores(scores, _column_maxima(scores, group), eps)
         potentials = _solve(matrix.log_mass, num_iters, group, prior, tolerance)
         return matrix.codes(potentials)
 
@@ -121,7 +120,7 @@ def sinkhorn_potentials(
 
 
 def _column_maxima(scores: Tensor, group: ProcessGroup | None) -> Tensor:
-    """The maxima `[K]` of `scores [N, K]` over all ranks, in at least float32."""
+    """Of `scores [N, K]` on all ranks, `[K]`. Less these, the codes are the same, and the potentials stay precise."""
     dtype = torch.promote_types(scores.dtype, torch.float32)
     maxima = scores.amax(0).to(dtype) if len(scores) else scores.new_full(scores.shape[1:], -math.inf, dtype=dtype)
     all_reduce(maxima, ReduceOp.MAX, group)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from equipart.assign import cpu_ops
 from equipart.assign.kmeans.unit_rows import UnitRows
 from equipart.common.precision import upload
 from equipart.distributed import all_reduce
@@ -64,7 +65,7 @@ def pick_centroids(sample: Tensor, num_clusters: int, generator: torch.Generator
             draws = torch.empty(rows, dtype=sample.dtype).exponential_(generator=generator)
             keys = (1 - best_cosines) / upload(draws, sample.device)
             candidates = keys.topk(round_picks * round_trials).indices
-            cosines = (sample[candidates] @ sample.T).clamp_(min=best_cosines)
+            cosines = cpu_ops.linear(sample[candidates], sample).clamp_(min=best_cosines)
             totals = cosines.sum(1).view(round_trials, round_picks)
             # Two candidates that improve only each other tie exactly. The first must win, whatever the rounding.
             winners = (totals >= totals.amax(0) - tolerance).byte().argmax(0)

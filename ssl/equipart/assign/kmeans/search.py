@@ -1,5 +1,6 @@
 """One pass over the rows, which compares each with every centroid."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -7,49 +8,60 @@ from equipart.assign import cpu_ops
 from equipart.assign.kmeans.unit_rows import UnitRows
 
 _FIXED_POINT_SCALE = 2.0**32  # Leaves int64 room for 2**31 rows.
-_TF32_ROUNDING = 2**-9
 
 
-def assign(feats: UnitRows, centroids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's nearest of `centroids [K, D]` and its cosine, both `[N]`, the same in any batch."""
-    labels = torch.empty(feats.rows, dtype=torch.long, device=feats.device)
-    scores = torch.empty_like(feats.lengths)
-    directions = feats.unit(centroids)
-    for span, units in feats.chunks():
-        scores[span], labels[span] = _nearest(units, directions, refine=True)
-    return labels, scores
+class DenseSearch:
+    """For few rows, or for a device. `accumulate` never waits for one, and so settles near ties only on a CPU."""
+
+    def __init__(self, feats: UnitRows) -> None:
+        self._feats = feats
+        self._cosines = torch.empty_like(feats.lengths)
+
+    def assign(self, centroids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's nearest of the unit `centroids [K, D]` and its cosine, both `[N]`, the same in any batch."""
+        labels = torch.empty_like(self._cosines, dtype=torch.long)
+        for span, units in self._feats.chunks():
+            self._cosines[span], labels[span] = _nearest(units, centroids)
+        return labels, self._cosines
+
+    def accumulate(self, centroids: Tensor) -> Tensor:
+        """For each of the unit `centroids [K, D]`, the sum of the rows that are nearest to it, in float64."""
+        sums = torch.zeros(centroids.shape, dtype=torch.float64, device=centroids.device)
+        for span, units in self._feats.chunks():
+            self._cosines[span], labels = _nearest(units, centroids, refine=units.is_cpu)
+            _add_members(units, labels, sums)
+        return sums
+
+    def cosines(self) -> Tensor:
+        """Each row's cosine to its centroid in the last pass, `[N]`."""
+        return self._cosines
 
 
-def accumulate(feats: UnitRows, centroids: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
-    """Add each row to `sums [K, D]`, at the index of its nearest of the unit `centroids [K, D]`.
-
-    Returns the labels and cosines, both `[N]`.
-    """
-    labels = torch.empty(feats.rows, dtype=torch.long, device=feats.device)
-    scores = torch.empty_like(feats.lengths)
-    for span, units in feats.chunks():
-        scores[span], labels[span] = _nearest(units, centroids, refine=False)
-        _add_members(units, labels[span], sums)
-    return labels, scores
-
-
-def _nearest(units: Tensor, centroids: Tensor, refine: bool) -> tuple[Tensor, Tensor]:
+def _nearest(units: Tensor, centroids: Tensor, refine: bool = True) -> tuple[Tensor, Tensor]:
     """The best cosines and labels `[N]` of `units [N, D]`."""
     if units.dtype == torch.float16:
         from equipart.assign.kernels import kmeans as kernels
 
         return kernels.nearest(units, centroids)
     size = _block_rows(units, max(centroids.shape))
-    scratch = units.new_empty(min(size, len(units)) * len(centroids))
     scores = units.new_empty(len(units))
     labels = units.new_empty(len(units), dtype=torch.long)
     for start in range(0, len(units), size):
         block = slice(start, start + size)
-        cosines = cpu_ops.linear_into(units[block], centroids, scratch)
+        cosines = cpu_ops.linear(units[block], centroids)
         scores[block], labels[block] = cpu_ops.row_maxima(cosines)
         if refine:
             _refine_in_float64(units[block], centroids, cosines, labels[block], scores[block])
+        del cosines  # Otherwise two would be held.
     return scores, labels
+
+
+def exact_cosines(units: Tensor, centroids: Tensor, labels: Tensor) -> Tensor:
+    """The cosines `[N]` of `units [N, D]` to their centroids, summed in float64."""
+    chosen = centroids.index_select(0, labels)
+    if units.is_cpu:
+        return torch.from_numpy(np.einsum("nd,nd->n", units.numpy(), chosen.numpy(), dtype=np.float64)).to(units.dtype)
+    return chosen.double().mul_(units).sum(1).to(units.dtype)
 
 
 def _add_members(units: Tensor, labels: Tensor, sums: Tensor) -> None:
@@ -80,11 +92,9 @@ def _block_rows(units: Tensor, width: int) -> int:
 
 def _refine_in_float64(block: Tensor, centroids: Tensor, cosines: Tensor, labels: Tensor, scores: Tensor) -> None:
     """Recompute the scores and near ties in float64, since a product's rounding depends on the row's position."""
-    tolerance = block.shape[1] * 2**-23
-    if block.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        tolerance += _TF32_ROUNDING
+    tolerance = 2 * cpu_ops.product_rounding(block.device, block.shape[1])
     runners_up = cosines.scatter_(1, labels[:, None], -torch.inf).amax(1)
     near_ties = (scores - runners_up <= tolerance).nonzero()[:, 0]
     if len(near_ties):
         labels[near_ties] = (block[near_ties].double() @ centroids.double().T).to(block.dtype).argmax(1)
-    scores.copy_(centroids.index_select(0, labels).double().mul_(block).sum(1))
+    scores.copy_(exact_cosines(block, centroids, labels))

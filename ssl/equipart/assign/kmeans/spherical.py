@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from equipart.assign.kmeans import lloyd, search
+from equipart.assign.kmeans import lloyd
 from equipart.assign.kmeans.plus_plus import draw_sample, pick_centroids
 from equipart.assign.kmeans.unit_rows import Matrix, UnitRows, as_tensor, unit_rows
 from equipart.distributed import all_reduce, generalized_all_gather, get_rank
@@ -43,7 +43,12 @@ def nearest_centroid(
     centroids = _checked_centroids(centroids, "centroids", feats.shape[1])
     rows = UnitRows(feats, len(centroids), device)
     with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
-        labels, scores = search.assign(rows, centroids)
+        if rows.device.type == "cpu":  # Its search reads rows in any order. To a device they are streamed only once.
+            rows.prepare()
+            _check_finite(rows)
+        directions = rows.unit(centroids)
+        with lloyd.open_search(rows, directions) as search:
+            labels, scores = search.assign(directions)
     _check_finite(rows)
     return labels, scores.clamp_(-1, 1)
 
@@ -109,10 +114,7 @@ def _seed(sample: Tensor, clusters: int, generator: torch.Generator, group: Proc
 
 def _fit(rows: UnitRows, start: Tensor, num_iters: int, counts: list[int], group: ProcessGroup | None) -> _Fit:
     start = unit_rows(start.to(rows.device, rows.dtype))
-    centroids = lloyd.iterate(rows, start, num_iters, sum(counts[: get_rank(group)]), group)
-    if rows.fused:  # A reseeded centroid is an fp16 row.
-        centroids = unit_rows(centroids)
-    labels, scores = search.assign(rows, centroids)
+    centroids, labels, scores = lloyd.iterate(rows, start, num_iters, sum(counts[: get_rank(group)]), group)
     # One all-reduce carries a flag per occupied cluster, then the sum of the cosines.
     totals = centroids.new_zeros(len(centroids) + 1, dtype=torch.float64).index_fill_(0, labels, 1)
     totals[-1] = scores.clamp_(-1, 1).sum(dtype=torch.float64)

@@ -2,6 +2,8 @@
 
 from collections import deque
 from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,10 +13,20 @@ from torch.nn import functional as F
 from equipart.assign import cpu_ops, dispatch
 
 Matrix = Tensor | np.ndarray  # [N, D]; the array may be a memory map
+M = TypeVar("M", Tensor, np.ndarray, Matrix)
 
-_CPU_CHUNK_VALUES = 3 * 2**20  # Small enough to stay in the cache between scaling and use.
+_CPU_CHUNK_VALUES = 2**18  # Small enough to stay in the cache between scaling and use.
 _GPU_CHUNK_VALUES = 2**25
-_MAX_CPU_CACHE_BYTES = 2**27
+_MAX_CPU_CACHE_BYTES = 2**24
+
+
+class Located(NamedTuple):
+    """Some rows, as compiled loops read them: row `indices[i]` is `matrix[positions[i]]`, before it is normalised."""
+
+    indices: np.ndarray  # [N]
+    lengths: np.ndarray  # [all rows]
+    matrix: np.ndarray  # [any, D]
+    positions: np.ndarray  # [N]
 
 
 class UnitRows:
@@ -37,8 +49,11 @@ class UnitRows:
         """Measure the norms, and cache the unit rows if they fit. Call it before making several passes."""
         size = self.rows * self.dim * (2 if self.fused else self.dtype.itemsize)
         cache = self._empty(self.rows) if size <= _cache_budget(self.device) else None
-        for _ in self._normalise_chunks(cache):
-            pass
+        if cache is None and not self.fused:
+            for span, raw in self._read():
+                self.lengths[span] = _lengths(raw.to(self.dtype))
+        else:
+            deque(self._normalise_chunks(cache), maxlen=0)
         self._cache = cache
         self._measured = True
 
@@ -49,21 +64,33 @@ class UnitRows:
         elif self.rows:
             yield slice(None), self._cache
 
-    def take(self, indices: Tensor) -> Tensor:
-        """The unit rows `[N, D]` at `indices [N]`."""
+    def take(self, indices: Tensor | slice) -> Tensor:
+        """The unit rows `[N, D]` at `indices [N]`. For a slice, they may be a view of the cache."""
         if self._cache is not None:
-            return self._cache.index_select(0, indices)
-        if isinstance(self._source, Tensor):
-            raw = self._source.index_select(0, indices.to(self._source.device))
-        else:
-            raw = as_tensor(self._source[indices.cpu().numpy()])
-        lengths = self.lengths.index_select(0, indices)
-        return self._normalise(raw.to(self.device), self._empty(len(raw)), lengths, self._measured)
+            return _select(self._cache, indices)
+        raw = as_tensor(_select(self._source, indices)).to(self.device)
+        return self._normalise(raw, self._empty(len(raw)), _select(self.lengths, indices), self._measured)
+
+    def locate(self, indices: np.ndarray) -> Located:
+        """For a CPU. The matrix is the source itself if that has the right form, so that only rows in use are read."""
+        if self._array is not None:
+            return Located(indices, self.lengths.numpy(), self._array, indices)
+        raw = as_tensor(_select(self._source, torch.from_numpy(indices))).to("cpu", self.dtype).contiguous()
+        return Located(indices, self.lengths.numpy(), _read_only(raw.numpy()), np.arange(len(indices)))
 
     def unit(self, rows: Tensor) -> Tensor:
         """Any other `rows [N, D]`, such as centroids, in the same form as the features."""
         rows = rows.to(self.device)
         return self._normalise(rows, self._empty(len(rows)), self.lengths.new_empty(len(rows)), False)
+
+    @cached_property
+    def _array(self) -> np.ndarray | None:
+        source = self._source
+        if isinstance(source, Tensor):
+            is_usable = source.is_cpu and source.dtype == self.dtype and source.is_contiguous()
+            return _read_only(source.numpy()) if is_usable else None
+        is_usable = source.dtype == self.lengths.numpy().dtype and source.flags.c_contiguous and source.flags.aligned
+        return _read_only(source) if is_usable else None
 
     def _normalise_chunks(self, cache: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
         buffer = None
@@ -88,8 +115,7 @@ class UnitRows:
             return units
         raw = raw.to(self.dtype)
         if not measured:
-            # In float64 the squares cannot overflow, and the order of the sum does not show in float32.
-            lengths.copy_(torch.linalg.vector_norm(raw, dim=1, dtype=torch.float64))
+            lengths.copy_(_lengths(raw))
         return torch.div(raw, lengths.clamp_min(torch.finfo(self.dtype).tiny)[:, None], out=units)
 
     def _read(self) -> Iterator[tuple[slice, Tensor]]:
@@ -106,8 +132,7 @@ def unit_rows(rows: Tensor) -> Tensor:
     if torch.compiler.is_exporting():  # Many runtimes have no float64.
         largest = rows.abs().amax(1, keepdim=True).clamp_min(torch.finfo(rows.dtype).tiny)
         return F.normalize(rows / largest)
-    lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64)
-    return (rows / lengths.clamp_min(1e-300)).to(rows.dtype)
+    return (rows / _lengths(rows).clamp_min(1e-300)[:, None]).to(rows.dtype)
 
 
 def as_tensor(rows: Matrix) -> Tensor:
@@ -116,6 +141,24 @@ def as_tensor(rows: Matrix) -> Tensor:
     # torch takes no read-only, reversed or big-endian array; those are copied.
     dtype = rows.dtype.newbyteorder("=") if rows.dtype.type in (np.float16, np.float64) else np.dtype(np.float32)
     return torch.from_numpy(np.require(rows, dtype, ["C", "W", "E"]))
+
+
+def _select(matrix: M, rows: Tensor | slice) -> M:
+    if isinstance(rows, slice):
+        return matrix[rows]
+    return matrix.index_select(0, rows.to(matrix.device)) if isinstance(matrix, Tensor) else matrix[rows.cpu().numpy()]
+
+
+def _lengths(rows: Tensor) -> Tensor:
+    """Of `rows [N, D]`. In float64 the squares cannot overflow, and the order of the sum does not show in float32."""
+    return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64)
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    """A view of one kind for any array, since Numba compiles again for each kind."""
+    view = array.view(np.ndarray)
+    view.flags.writeable = False
+    return view
 
 
 def _cache_budget(device: torch.device) -> int:
