@@ -1,5 +1,6 @@
 """Against an S3 server on loopback. The credentials are dummies, and nothing looks for others."""
 
+import asyncio
 import os
 import sys
 import threading
@@ -8,6 +9,7 @@ from functools import partial
 import fsspec
 import numpy as np
 import pytest
+from aiobotocore.session import AioSession
 from data_samples import contents
 
 from commands import equipart
@@ -121,6 +123,27 @@ def test_ranges_are_read_side_by_side_from_a_back_end_that_blocks(monkeypatch):
     monkeypatch.setattr(type(fsspec.filesystem("memory")), "cat_file", cat_file)
     monkeypatch.setattr(storage, "FIRST_RETRY_SECONDS", 0)
     assert storage.Storage("memory://set").read_ranges("a.tar", [(2**20, 2), (0, 1)]) == [bytes(2), bytes(1)]
+
+
+def test_all_threads_share_one_client(s3, monkeypatch):
+    clients = []
+    create = AioSession._create_client
+
+    async def create_slowly(*arguments, **options):
+        clients.append(options)
+        await asyncio.sleep(0.05)  # as when credentials are looked up
+        return await create(*arguments, **options)
+
+    monkeypatch.setattr(AioSession, "_create_client", create_slowly)
+    monkeypatch.setitem(fsspec.config.conf["s3"], "default_block_size", 2**23)  # So no earlier client will do.
+    images = open_source("s3://bucket/tar/shard-{000..002}.tar").splits["train"].images
+    assert len(load(images, workers=2)) == 24
+    assert len(clients) == 1
+
+
+def test_a_name_may_hold_two_colons(s3):
+    s3.files.put(str(s3.local / "all.zip"), "bucket/a::b/c::d.zip")
+    assert len(open_source("s3://bucket/a::b").splits["train"].images) == 24
 
 
 def test_a_changed_object_is_indexed_again(s3):

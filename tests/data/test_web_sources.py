@@ -1,67 +1,23 @@
 """Shards on a web server on loopback, which may fail and may ask for a password."""
 
-import base64
 import os
-import re
-import threading
-from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 import numpy as np
 import pytest
 from data_samples import contents
+from web_server import SECRET, SIGNATURE, serving
 
+from commands import assert_same_run, equipart
 from equipart.clusters import cluster, predict
 from equipart.clusters.inputs import open_inputs
+from equipart.training.config.overrides import as_typed
 from equipart.training.evaluate import evaluate
-from equipart_data import DataError, open_source
+from equipart_data import DataError, load_arrays, open_source
 from equipart_data.sources.locations import VARIABLE, hide_credentials, with_credentials, without_credentials
 from equipart_data.sources.shards import storage
 from shard_samples import encoded, picture, samples, write_tar
-from small_runs import small_run
-
-SECRET = "s3cr3t"
-SIGNATURE = f"Expires=1&Signature={SECRET}%2F%3D"
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        server = self.server
-        path, _, query = self.path.partition("?")
-        server.requests[self.command, path] += 1
-        is_allowed = self.headers["Authorization"] == "Basic " + base64.b64encode(f"me:{SECRET}".encode()).decode()
-        file = server.folder / path.lstrip("/")
-        if server.is_private and not (is_allowed or query == SIGNATURE):
-            return self.answer(401)
-        if status := server.failure(self.command, path):
-            return self.answer(status)
-        if file.is_dir():
-            links = "".join(f'<a href="{each.name}{"/" * each.is_dir()}">x</a>' for each in file.iterdir())
-            return self.answer(200, links.encode(), "text/html")
-        if not file.exists():
-            return self.answer(404)
-        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
-            return self.answer(206, file.read_bytes()[int(part[1]) : int(part[2]) + 1])
-        return self.answer(200, file.read_bytes())
-
-    do_HEAD = do_GET
-
-    def answer(self, status, content=b"", kind="application/octet-stream"):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(content)))
-        self.send_header("Content-Type", kind)
-        self.send_header("ETag", '"same"')
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(content)
-
-    def log_message(self, *_):
-        pass
-
-
-class Server(ThreadingHTTPServer):
-    request_queue_size = 64
+from small_runs import small_overrides, small_run
 
 
 @pytest.fixture
@@ -69,20 +25,12 @@ def web(tmp_path, monkeypatch):
     monkeypatch.setenv(VARIABLE, "")
     monkeypatch.setenv("EQUIPART_INDEX_DIR", str(tmp_path / "index"))
     monkeypatch.setattr(storage, "FIRST_RETRY_SECONDS", 0)
-    server = Server(("127.0.0.1", 0), Handler)
-    server.folder = tmp_path / "served"
-    (server.folder / "set/more").mkdir(parents=True)
+    (tmp_path / "served/set/more").mkdir(parents=True)
     rows = samples(30)
     for number in range(3):
-        write_tar(server.folder / f"set/more/{number}.tar", [row[:2] for row in rows[number::3]])
-    server.host = f"127.0.0.1:{server.server_port}"
-    server.is_private = False
-    server.requests = Counter()
-    server.failure = lambda method, path: None
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+        write_tar(tmp_path / f"served/set/more/{number}.tar", [row[:2] for row in rows[number::3]])
+    with serving(tmp_path / "served") as server:
+        yield server
 
 
 @pytest.mark.parametrize("status", [503, 429])
@@ -134,6 +82,9 @@ def test_all_ranks_use_rank_0_s_list_of_shards(web, ranks):
         ("x=s3://KEY:a/b+c@bucket/a,https://token@h/b?sig=1,http://h/c", "x=s3://bucket/a,https://h/b,http://h/c"),
         ("['https://h/{0..3}.tar?s=1','https://h/a[12].tar?s=2']", "['https://h/{0..3}.tar','https://h/a[12].tar']"),
         ("[https://h/{0..3}.tar?s=1,https://h/a[12].tar?s=2]", "[https://h/{0..3}.tar,https://h/a[12].tar]"),
+        ("az://box/a-?.tar", "az://box/a-?.tar"),
+        ("az://box/a.tar?sv=2024&sig=a%2Fb", "az://box/a.tar"),
+        ("x=s3://bucket/a.tar?X-Amz-Signature=1", "x=s3://bucket/a.tar"),
         *((text, text) for text in ["http://h.org:80/a@v1/b.tar", "http://localhost:80/a@v1/b.tar"]),
         *((text, text) for text in ["abfs://box@me.net/a?.tar", "hf://datasets/a/b@v1/x", "http://h:80/a@b.tar"]),
     ],
@@ -174,6 +125,84 @@ def test_a_secret_goes_only_where_it_came_from(monkeypatch):
     assert with_credentials("https://h/b.tar") == "https://me:p%23w@h/b.tar"
     for url in ("http://h/a-2.tar", "https://h.org/a-2.tar", "https://h:81/a-2.tar"):
         assert with_credentials(url) == url
+
+
+def test_each_signature_serves_what_it_was_given_for(monkeypatch):
+    monkeypatch.setenv(VARIABLE, "https://h/val.tar?v\nhttps://h/set?s\nhttps://h/{0..3}.tar?r\nhttps://h/w/a*.tar?w")
+    expected = {"val.tar": "?v", "val.tar.gz": "", "set/a.tar": "?s", "set2/a.tar": "", "2.tar": "?r", "w/": "?w"}
+    for name, query in (expected | {"{0..3}.tar": "?r"}).items():
+        assert with_credentials(f"https://h/{name}") == f"https://h/{name}{query}"
+
+
+QUERIES = [
+    f"X-Amz-Credential=KEY%2F20260101%2Fs3&X-Amz-SignedHeaders=host&X-Amz-Signature={SECRET}",
+    f"sv=2024-01-01&se=2026-01-01T00:00:00Z&sig={SECRET}%2b%2F/+==",
+    f"acl=/set/*~ip=::1~hmac={SECRET}&next=a?b",
+    f"as=me@h.org/x&range={{0..1}}&sp=r,l&f[0]=(1)&sig={SECRET}&name=x.zip",
+    f"rscd=attachment; filename*=UTF-8''ä.parquet; filename=\"a b\"&sig={SECRET}",
+]
+
+
+@pytest.mark.parametrize("query", QUERIES)
+@pytest.mark.parametrize("name", ["set/more/1.tar", "set/more/{0..2}.tar", "set/m*/[01].tar", "set"])
+def test_a_signature_is_sent_as_it_was_typed(web, name, query):
+    web.is_private = True
+    web.signature = lambda path: query.replace(" ", "%20").replace('"', "%22").replace("ä", "%C3%A4")
+    source = open_source(f"http://{web.host}/{name}?{query}")
+    assert (contents(source), source.skipped) == (contents(open_source(f"{web.folder}/{name}")), [])
+    web.failure = lambda method, path: 500
+    (reason,) = source.splits["train"].images.fetch(np.array([0]))
+    assert "500" in reason and SECRET not in reason
+
+
+@pytest.mark.parametrize(
+    ("typed", "query"),
+    [
+        *((f"https://h/{{0..2}}.tar?{query}", query) for query in QUERIES),
+        (f'"https://h/{{0..2}}.tar?{QUERIES[1]}"', QUERIES[1]),
+        (r"https\://h/\{0..2\}.tar?a\=1\,2&sig\=3", "a=1,2&sig=3"),
+        (r"'https://h/{0..2}.tar?n=\'\'a&sig=3'", "n=''a&sig=3"),
+    ],
+)
+@pytest.mark.parametrize("is_sweep", [False, True])
+def test_hydra_gets_no_signature_and_changes_none(monkeypatch, typed, query, is_sweep):
+    monkeypatch.setenv(VARIABLE, "")
+    (override,) = as_typed([f"data.root={typed}"], is_sweep=is_sweep)
+    assert override == "data.root='https://h/{0..2}.tar'"
+    assert with_credentials("https://h/1.tar") == f"https://h/1.tar?{query}"
+
+
+def test_each_shard_may_have_its_own_signature_and_any_name(web, monkeypatch):
+    (web.folder / "set/more").rename(web.folder / "größe a::b")
+    (web.folder / "größe a::b/3.tar").touch()
+    web.is_private = True
+    web.signature = lambda path: f"sig={path[-5]}"
+    folder = f"http://{web.host}/größe a::b"
+    monkeypatch.setenv(VARIABLE, "\n".join(f"{folder}/{number}.tar?sig={number}" for number in range(4)))
+    source = open_source(folder + "/{0..3}.tar")
+    assert (len(source.splits["train"].images), source.skipped) == (30, [("3.tar", "empty file")])
+
+
+@pytest.mark.parametrize("status", [400, 403, 410])
+def test_an_expired_signature_is_named_at_once(web, status):
+    web.failure = lambda method, path: status
+    with pytest.raises(DataError, match="refuses the password or signature"):
+        open_source(f"http://{web.host}/a.tar?{SIGNATURE}")
+    assert web.requests.total() == 1
+    with pytest.raises(DataError, match="its path names no zip, tar or Parquet file"):
+        open_source(f"http://{web.host}/download?{SIGNATURE}&name=a.tar")
+
+
+def test_a_signature_in_the_wrong_place_is_not_repeated(web, tmp_path):
+    url = f"http://{web.host}/set/more/0.tar?{SIGNATURE}"
+    (tmp_path / "list.txt").write_text("a.png")
+    for attempt in (lambda: load_arrays(url), lambda: open_source(tmp_path / "list.txt", image_root=url)):
+        with pytest.raises(DataError, match=r"0\.tar") as caught:
+            attempt()
+        assert SECRET not in str(caught.value)
+    (tmp_path / "subset.csv").write_text(f"id,subset_of\ncat/0000.png,{url}\nlost.png,{url}")
+    ((_, reason),) = open_source(tmp_path / "subset.csv").skipped
+    assert reason.endswith("0.tar")
 
 
 FORMS = {
@@ -217,4 +246,35 @@ def test_no_command_stores_or_prints_a_secret(web, tmp_path, capfd):
     os.environ[VARIABLE] = ""
     evaluate(str(tmp_path / "run"), data=url, device="cpu")
     assert SECRET not in "".join(capfd.readouterr())
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()] == []
+
+
+@pytest.mark.slow
+def test_commands_go_on_with_a_renewed_signature(web, tmp_path):
+    def run(*arguments, status=0):
+        variables = {VARIABLE: "", "EQUIPART_INDEX_DIR": str(tmp_path / "index"), "COLUMNS": "999"}
+        (ending,) = equipart(*arguments, variables=lambda rank: variables)
+        assert ending.status == status and SECRET not in ending.output, ending.output
+        return ending.output
+
+    def signed(query):
+        web.signature = lambda path: query
+        return f"http://{web.host}/set/more/{{0..2}}.tar?{query}"
+
+    web.is_private = True
+    small_run(web.folder / "set/more", tmp_path / "disk", kind="folder")
+    old = signed(QUERIES[2])
+    run("train", *small_overrides(old, tmp_path / "run", "train.max_steps=3", kind="folder"))
+    options = "--k", 3, "--encoder", tmp_path / "disk", "--out", tmp_path / "out"
+    run("cluster", old, *options)
+    clusters = (tmp_path / "out/clusters.csv").read_bytes()
+
+    new = signed(QUERIES[3])
+    resume = "train", f"run_dir={tmp_path / 'run'}", "train.max_steps=null"
+    assert "refuses the password or signature" in run(*resume, f"data.root={old}", status=1)
+    run(*resume, f"data.root={new}")
+    assert_same_run(tmp_path / "disk", tmp_path / "run")
+    assert "30 of them embedded already" in run("cluster", new, *options)
+    assert (tmp_path / "out/clusters.csv").read_bytes() == clusters
+    assert "extra argument" in run("cluster", old, new, *options, status=2)
     assert [path for path in tmp_path.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()] == []

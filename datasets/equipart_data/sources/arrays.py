@@ -14,6 +14,7 @@ from equipart_data.decoding.levels import Raster, ValueRange, sample_pixels, usu
 from equipart_data.errors import DataError
 from equipart_data.images import ArrayImages, DecodedArray, Images
 from equipart_data.labels import split_name
+from equipart_data.sources.locations import locate
 from equipart_data.sources.reading import prepare_reading
 from equipart_data.sources.source import Source, build_source
 from equipart_data.sources.subset import read_subset
@@ -53,7 +54,7 @@ def load_arrays(root: str | Path, *, bands: Bands = None, value_range: ValueRang
     Returns:
         A source whose splits hold `ArrayImages`, unless bands are picked or a range is applied as they are read.
     """
-    root = Path(root).expanduser()
+    root = Path(locate(root))
     if not root.exists():
         raise DataError(f"{root} does not exist")
     if subset := read_subset(root):

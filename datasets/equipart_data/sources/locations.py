@@ -8,12 +8,14 @@ import glob
 import math
 import os
 import re
+from functools import cache, lru_cache
 from pathlib import Path
 from urllib.parse import quote
 
 from equipart_data.errors import DataError
 
 VARIABLE = "EQUIPART_CREDENTIALS"  # URLs with their secrets, one on each line
+SECRET_FIELD = re.compile(r"[?&][\w-]*(sig|signature|token|password)=", re.IGNORECASE)  # of a query
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+://"
 _WEB_SCHEMES = ("http://", "https://")
@@ -51,6 +53,10 @@ def is_url(location: object) -> bool:
     return isinstance(location, str) and re.match(_SCHEME, location) is not None
 
 
+def is_web(url: str) -> bool:
+    return url.lower().startswith(_WEB_SCHEMES)
+
+
 def locate(location: str | Path) -> str | Path:
     """A URL without its secrets, as text since a `Path` would drop one of its slashes, and anything else as a path."""
     return without_credentials(str(location)) if is_url(location) else Path(location).expanduser()
@@ -80,7 +86,7 @@ def expand_ranges(pattern: str) -> list[str]:
 
 
 def without_credentials(text: str) -> str:
-    """`text` without the `user:password@` of any URL, and without the `?query` of a web address, which may sign it.
+    """`text` without the `user:password@` of any URL, and without a `?query` that may sign it.
 
     What is taken out is remembered for `with_credentials`.
     """
@@ -110,9 +116,8 @@ def with_credentials(url: str, *, signed: bool = True) -> str:
         if (known["scheme"], known["host"]) != (wanted["scheme"], wanted["host"]):
             continue
         if _has_secret_login(known) and wanted["login"] is None:
-            login = (quote(known["login"], safe=":%") if _is_web(known) else known["login"]) + "@"
-        fixed_part = re.split(r"[{*\[]", known["path"])[0]  # A pattern's query serves all its files.
-        if signed and known["query"] and _is_web(known) and url.startswith(fixed_part, wanted.end("host")):
+            login = (quote(known["login"], safe=":%") if is_web(url) else known["login"]) + "@"
+        if signed and _has_secret_query(known) and not wanted["query"] and _scope(known["path"]).match(wanted["path"]):
             query = known["query"]
     return wanted["scheme"] + login + url[wanted.end("scheme") :] + query
 
@@ -123,7 +128,19 @@ def _urls(value: str) -> list[re.Match[str]]:
 
 
 def _known_urls() -> list[re.Match[str]]:
-    return [url for line in os.environ.get(VARIABLE, "").splitlines() for url in _urls(line.strip())]
+    return _parse_lines(os.environ.get(VARIABLE, ""))
+
+
+@lru_cache(maxsize=1)  # Each shard may have a line, and each request needs them.
+def _parse_lines(text: str) -> list[re.Match[str]]:
+    return [url for line in text.splitlines() for url in _urls(line.strip())]
+
+
+@cache
+def _scope(path: str) -> re.Pattern[str]:
+    """The paths that a query after `path` serves: those that it names, and for a wildcard the folder to be listed."""
+    fixed = re.sub(r"/[^/]*[*\[].*", "", path).rstrip("/")
+    return re.compile(r"(\d+|\{.*?\})".join(map(re.escape, _NUMBER_RANGE.split(fixed)[::3])) + "(/|$)")
 
 
 def _with_public(text: str, urls: list[re.Match[str]]) -> str:
@@ -132,16 +149,17 @@ def _with_public(text: str, urls: list[re.Match[str]]) -> str:
     return text
 
 
-def _is_web(url: re.Match[str]) -> bool:
-    return url["scheme"].lower() in _WEB_SCHEMES
-
-
 def _has_secret_login(url: re.Match[str]) -> bool:
     """A name alone is a token on the web. Elsewhere it is an account, or a container as in abfs://."""
-    return url["login"] is not None and (":" in url["login"] or _is_web(url))
+    return url["login"] is not None and (":" in url["login"] or is_web(url[0]))
+
+
+def _has_secret_query(url: re.Match[str]) -> bool:
+    """Any query on the web may sign. In a store, ? is also a wildcard."""
+    return url["query"] is not None and (is_web(url[0]) or SECRET_FIELD.search(url["query"]) is not None)
 
 
 def _public(url: re.Match[str]) -> str:
     login = "" if url["login"] is None or _has_secret_login(url) else url["login"] + "@"
-    query = "" if _is_web(url) else url["query"] or ""  # In a store, ? is a wildcard.
+    query = "" if _has_secret_query(url) else url["query"] or ""
     return url["scheme"] + login + url["host"] + url["path"] + query

@@ -131,7 +131,7 @@ def load_folder(
             return prepare_reading(source, str(path.resolve()), cache, cache_side)
         found = with_metadata(FoundFiles(path, infer_layout(names, labels), skipped))
     elif is_table:
-        folder = Path(image_root).expanduser() if image_root else None
+        folder = Path(locate(image_root)) if image_root else None
         found = read_path_list(path, folder, image_column, labels)
     elif path.exists():
         found = FoundFiles(path.parent, {"train": {path.name: None}}, [])

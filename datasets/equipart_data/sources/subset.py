@@ -105,8 +105,8 @@ def read_subset(path: Path) -> SubsetTable | None:
         raise DataError(f"{path} must name the images of one source under subset_of, and it names {len(origins)}")
     cells = dict(zip(titles, map(unescape, origins.pop()), strict=True))
     for title in ("subset_of", "root"):
-        if (cell := cells.get(title)) and not is_url(cell) and not STANDARD_SET.fullmatch(cell):
-            cells[title] = absolute(path.parent / Path(cell).expanduser())
+        if (cell := cells.get(title)) and not STANDARD_SET.fullmatch(cell):
+            cells[title] = absolute(cell if is_url(cell) else path.parent / Path(cell).expanduser())
     return SubsetTable(path, Origin(**cells), [row[0] for row in rows])
 
 

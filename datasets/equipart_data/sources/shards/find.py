@@ -12,7 +12,7 @@ from equipart_data.sources.folder import IMAGE_SUFFIXES, in_hidden_folder, is_li
 from equipart_data.sources.locations import absolute, expand_ranges, is_pattern, is_url
 from equipart_data.sources.shards.card import CARD_NAME, MAX_CARD_BYTES, find_default_subset
 from equipart_data.sources.shards.formats import describe_unreachable, is_shard, tar_beside
-from equipart_data.sources.shards.storage import Storage, StoredFile
+from equipart_data.sources.shards.storage import AccessError, Storage, StoredFile
 from equipart_data.sources.tables.metadata import METADATA_NAMES
 from equipart_data.threads import in_threads
 
@@ -116,7 +116,10 @@ def _find_by_pattern(location: str) -> ShardSet:
 
 def _find_in_store(location: str) -> ShardSet:
     storage = Storage(location)
-    files = {name: file for name, file in sorted(storage.find().items()) if not is_litter(name)}
+    try:
+        files = {name: file for name, file in sorted(storage.find().items()) if not is_litter(name)}
+    except AccessError as error:  # A file's signature does not let it be listed.
+        raise AccessError(f"{error}. It is listed as a folder, as its path names no zip, tar or Parquet file") from None
     if not files:
         raise DataError(f"{location} is neither a folder with files nor a zip, tar or Parquet file")
     images = {name: file for name, file in files.items() if name.lower().endswith(IMAGE_SUFFIXES)}

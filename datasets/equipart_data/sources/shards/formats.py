@@ -7,7 +7,7 @@ from equipart_data.loading.blocks import Fetched
 from equipart_data.sources.folder import ARCHIVE_SUFFIXES
 from equipart_data.sources.shards.listing import WHOLE_SHARD, Listing, Members, Wanted, describe_damage, is_damage
 from equipart_data.sources.shards.parquet import list_parquet, read_parquet
-from equipart_data.sources.shards.storage import Storage, StoredFile
+from equipart_data.sources.shards.storage import AccessError, Storage, StoredFile
 from equipart_data.sources.shards.tar import list_tar, read_compressed_tar
 from equipart_data.sources.shards.zip import list_zip, read_zip
 
@@ -59,7 +59,7 @@ def read_shard(
         if is_packed:
             return read_compressed_tar(storage, shard, pairs)
         return list(storage.read_ranges(shard.name, pairs))
-    except MissingExtraError:
+    except (MissingExtraError, AccessError):
         raise
     except Exception as error:
         return [describe_damage(error) if is_damage(error) else describe_unreachable(error)] * len(locations)

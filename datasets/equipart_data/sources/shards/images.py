@@ -19,6 +19,7 @@ from equipart_data.sources.shards.formats import describe_unreachable, is_parque
 from equipart_data.sources.shards.index import SplitIndex
 from equipart_data.sources.shards.indexing import IndexRequest, IndexStore
 from equipart_data.sources.shards.parquet import list_named_files, named_file
+from equipart_data.sources.shards.storage import AccessError
 from equipart_data.sources.source import no_images
 from equipart_data.threads import in_threads
 
@@ -163,5 +164,7 @@ class ShardImages(FetchedImages):
     def _read_loose(self, index: int) -> Fetched:
         try:
             return self._storage.read_ranges(self.ids[index], [(0, int(self._index.locations[index, 1]))])[0]
+        except AccessError:
+            raise
         except (OSError, ValueError) as error:
             return describe_unreachable(error)

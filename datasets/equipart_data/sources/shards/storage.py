@@ -5,24 +5,22 @@ import errno
 import glob
 import hashlib
 import os
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import fsspec
 import tenacity
+from fsspec.asyn import reset_lock
 from fsspec.registry import known_implementations
 from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import merge_offset_ranges
 
 from equipart_data.errors import DataError, MissingExtraError, describe
-from equipart_data.sources.locations import (
-    VARIABLE,
-    hide_credentials,
-    is_url,
-    with_credentials,
-)
+from equipart_data.sources.locations import VARIABLE, hide_credentials, is_url, is_web, with_credentials
 from equipart_data.threads import in_threads
 
 T = TypeVar("T")
@@ -39,9 +37,15 @@ _PIECE_BYTES = 2**15
 _MAX_GAP_BYTES = {"disk": 2**13, "store": 2**18}  # Reading over such a gap is quicker than another request.
 _MAX_REQUEST_BYTES = 2**26
 
+os.register_at_fork(after_in_child=reset_lock)  # With an older fsspec, a child would wait for its parent's thread.
+
 
 class StorageError(DataError):
     """The store fails, which says nothing about the file."""
+
+
+class AccessError(StorageError):
+    """The store refuses the password or the signature. That stops a command, since all later reads would fail too."""
 
 
 class _PassingError(StorageError):
@@ -56,18 +60,22 @@ class StoredFile:
 
 
 class Storage:
-    """The files below `folder`, an absolute path or a URL. It holds no open file, so it can be forked and pickled."""
+    """The files below `folder`, an absolute path or a URL. It can be forked and pickled."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder.rstrip("/")
         self.is_remote = is_url(folder)
+        self._clients: dict[int, _Client] = {}  # by process. Dropping a parent's would close its connections.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self.folder,)
 
     def location(self, name: str) -> str:
         return f"{self.folder}/{name}"
 
     def stat(self, name: str) -> StoredFile:
         if self.is_remote:
-            info = self._request(name, lambda filesystem, path: filesystem.info(path))
+            info = self._request(name, _Client.info)
             if info["size"] is None:
                 raise StorageError(f"the server of {self.location(name)} does not tell the sizes of files")
             return _stored_file(name, info)
@@ -92,9 +100,8 @@ class Storage:
         if not self.is_remote:
             names = glob.glob(pattern, root_dir=self.location(""), recursive=True)  # noqa: PTH207 (gives strings)
             return dict.fromkeys(name for name in names if not Path(self.location(name)).is_dir())
-        filesystem, prefix = _filesystem(with_credentials(self.location(""), signed=False))
-        filesystem.invalidate_cache()
-        found = self._request(pattern, lambda filesystem, path: filesystem.glob(path, detail=True), signed=False)
+        prefix = self._request("", lambda _, path: path)
+        found = self._request(pattern, lambda client, path: client.filesystem.glob(path, detail=True))
         files = {}
         for path, info in found.items():
             name = path.removeprefix(prefix).lstrip("/")
@@ -134,21 +141,23 @@ class Storage:
             start, stop = span
             if start >= stop:
                 return b""
-            content: bytes = self._request(name, lambda fs, path: fs.cat_file(path, start=start, end=stop))
+            content: bytes = self._request(name, lambda client, path: client.read(path, start, stop))
             if len(content) > stop - start:
                 raise StorageError(f"the server of {self.location(name)} does not send parts of files")
             return content
 
         return list(in_threads(read, list(zip(starts, stops, strict=True))))
 
-    def _request(self, name: str, request: Callable[[Any, str], T], *, signed: bool = True) -> T:
-        """Call `request` with fsspec's file system and path. Some back ends, such as HTTP's, never try again."""
+    def _request(self, name: str, request: Callable[["_Client", str], T]) -> T:
+        """Call `request` with the client and its path for `name`. Some back ends, such as HTTP's, never try again."""
         location = self.location(name)
-        filesystem, path = _filesystem(with_credentials(location, signed=signed))
+        client = self._clients.setdefault(os.getpid(), _Client(self.folder))
 
         def attempt() -> T:
             try:
-                return request(filesystem, path)
+                return request(client, client.path(location))
+            except DataError:
+                raise
             except Exception as error:
                 raise _translate_error(error, location) from None
 
@@ -168,34 +177,83 @@ class _RemoteFile(AbstractBufferedFile):
         return storage.read_ranges(self.path, [(start, min(end, self.size) - start)])[0]
 
 
-def _filesystem(url: str) -> tuple[Any, str]:
-    """fsspec keeps one file system for each process, and its settings come from the environment."""
-    protocol = url.partition("://")[0]
-    is_signed = protocol in ("http", "https") and "?" in url
-    try:
-        filesystem, path = fsspec.url_to_fs(url, **({"encoded": True} if is_signed else {}))  # A signature is of bytes.
-    except ImportError:
-        package = _PACKAGES.get(protocol) or known_implementations[protocol]["class"].partition(".")[0]
-        raise MissingExtraError(f"{protocol}://", package) from None
-    except ValueError as error:
-        raise DataError(hide_credentials(f"{url} cannot be opened: {error}")) from None
-    return filesystem, path
+class _Client:
+    """fsspec's file system for all threads of a process. Its settings come from the environment.
+
+    fsspec itself makes one for each thread, with its own connections, credentials and listings.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._protocol = folder.partition("://")[0]
+        self._lock = threading.Lock()
+        self._first: Any = None
+        # hf:// lists a file's folder unless it has done so, and the Hub limits the number of such requests.
+        self._listing_lock = threading.Lock() if self._protocol == "hf" else nullcontext()
+
+    @property
+    def filesystem(self) -> Any:
+        with self._lock:
+            if self._first is None:
+                filesystem = self._make()
+                filesystem.invalidate_cache()  # An earlier source may have used it.
+                if self._protocol == "s3":  # An older s3fs connects for each request that comes meanwhile.
+                    filesystem.connect()
+                self._first = filesystem
+        is_thread_safe = self._first.async_impl or self._protocol == "hf"  # ftp:// and sftp:// have one channel.
+        return self._first if is_thread_safe else self._make()
+
+    def path(self, location: str) -> str:
+        url = location if is_web(location) else with_credentials(location, signed=False)
+        try:
+            return str(self.filesystem._strip_protocol(url))
+        except ImportError:
+            package = _PACKAGES.get(self._protocol) or known_implementations[self._protocol]["class"].partition(".")[0]
+            raise MissingExtraError(f"{self._protocol}://", package) from None
+        except ValueError as error:
+            raise DataError(hide_credentials(f"{location} cannot be opened: {error}")) from None
+
+    def info(self, path: str) -> dict[str, Any]:
+        with self._listing_lock:
+            return dict(self.filesystem.info(path))
+
+    def read(self, path: str, start: int, stop: int) -> bytes:
+        filesystem = self.filesystem
+        if filesystem.async_impl or self._protocol == "memory":  # All users of a file in memory share its position.
+            return bytes(filesystem.cat_file(path, start=start, end=stop))
+        with self._listing_lock:
+            file = filesystem.open(path)
+        with file:
+            if isinstance(file, AbstractBufferedFile):  # Its `read` would ask for 5 MiB more.
+                return bytes(file.cache.fetcher(start, stop))
+            file.seek(start)
+            return bytes(file.read(stop - start))
+
+    def _make(self) -> Any:
+        """Not by `url_to_fs`, which takes a :: in a name for a chain of file systems."""
+        if is_web(self._folder):
+            from equipart_data.sources.shards.web import WebFileSystem
+
+            return WebFileSystem()
+        kind = fsspec.get_filesystem_class(self._protocol)
+        return kind(**kind._get_kwargs_from_urls(with_credentials(self._folder, signed=False)))
 
 
 def _translate_error(error: Exception, location: str) -> Exception:
     """Our error for a back end's, without the URL's secrets. Each has its own for time-outs and throttling."""
-    # Over HTTP, fsspec turns any failure of `info` into "not found".
-    is_web_error = isinstance(error, FileNotFoundError) and location.startswith(("http://", "https://"))
-    cause = (error.__cause__ if is_web_error else None) or error
-    status = getattr(cause, "status", None)
-    if status in (404, 410) or isinstance(cause, FileNotFoundError):
+    status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+    reason = hide_credentials(describe(error))
+    has_expired = status in (400, 410) and "?" in with_credentials(location)  # as Google's store and nginx say it
+    if status in (401, 403) and not is_web(location):
+        return AccessError(f"{location} cannot be read: {reason}")
+    if status in (401, 403) or has_expired or "Authentication" in type(error).__name__:
+        return AccessError(_describe_refusal(location))
+    if status in (404, 410) or isinstance(error, FileNotFoundError):
         return FileNotFoundError(errno.ENOENT, "file not found", location)
-    if status in (401, 403) or "Authentication" in type(cause).__name__:
-        return StorageError(_describe_refusal(location))
-    if isinstance(cause, _LASTING_ERRORS):
-        return type(cause)(hide_credentials(str(cause)))
-    kind = StorageError if "Credentials" in type(cause).__name__ else _PassingError
-    return kind(f"{location} cannot be reached: {hide_credentials(describe(cause))}")
+    if isinstance(error, _LASTING_ERRORS):
+        return type(error)(hide_credentials(str(error)))
+    kind = StorageError if "Credentials" in type(error).__name__ else _PassingError
+    return kind(f"{location} cannot be reached: {reason}")
 
 
 def _describe_refusal(location: str) -> str:

@@ -37,13 +37,20 @@ def as_typed(arguments: Sequence[str], *, is_sweep: bool = False) -> list[str]:
     for argument in arguments:
         key, has_value, value = argument.partition("=")
         name = key.lstrip("+")
-        value = without_typed_password(name, value)
+        value = without_typed_password(name, _unescape_url(value) if name in PATH_KEYS else value)
         if has_value and name in PATH_KEYS + _HYDRA_PATH_KEYS and _is_path(name, value):
             value = _swept_paths(value) if is_sweep else _typed_path(value)
         elif name in GROUPS:  # An option's name is text, even if it is `2024` or `null`.
             value = ",".join(_as_text(each) if _WORD.fullmatch(each) else each for each in value.split(","))
         rewritten.append(hide_credentials(key) + has_value + value)
     return rewritten
+
+
+def _unescape_url(value: str) -> str:
+    """A URL's secrets are taken out before Hydra would take out its escapes, and must be kept as they are meant."""
+    start, mark, query = value.partition("?")
+    start = re.sub(r"\\([()\[\]{}:= ])", r"\1", start)  # Commas and quotes still delimit the value.
+    return start + mark + re.sub(r"\\([^\w$])", r"\1", query) if "://" in start else value
 
 
 def _is_path(key: str, value: str) -> bool:
