@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from equipart_data.errors import DataError
-from equipart_data.sources.locations import hide_credentials
+from equipart_data.sources.locations import SECRET_FIELD, hide_credentials
 
 # torch reports a failed allocation as a RuntimeError, in the words of the library that made it.
 _FAILED_ALLOCATION = re.compile(
@@ -44,7 +44,8 @@ def one_line_errors() -> Iterator[None]:
 def refuse_password(key: str, text: str, advice: str) -> str:
     """Return `text`, which another program will store, unless it has a password. A `$VARIABLE` for one may stay."""
     public = hide_credentials(text)
-    if public.count("@") < text.count("@") and public.count("$") == text.count("$"):
+    is_signed = len(SECRET_FIELD.findall(public)) < len(SECRET_FIELD.findall(text))
+    if (is_signed or public.count("@") < text.count("@")) and public.count("$") == text.count("$"):
         raise InputError(f"{key} has a password in a URL, which would be stored in a file: {advice}")
     return text
 

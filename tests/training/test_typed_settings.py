@@ -227,6 +227,7 @@ def test_a_sweep_passes_a_password_on_without_storing_it(home):
         (lambda: compose_settings([f"train.epochs={URL}"]), "must be a whole number"),
         (lambda: compose_settings([f"+hydra.sweeper.storage={URL}"]), r"type \$\{oc\.env:NAME\}"),
         (lambda: expand(["slurm=default", f"slurm.setup=['export https_proxy={URL}']"]), "export it before"),
+        (lambda: expand(["slurm=default", f"slurm.setup=['curl https://h/a?sig={SECRET}']"]), "export it before"),
     ],
 )
 def test_a_refusal_does_not_repeat_a_password(attempt, words):
