@@ -11,6 +11,7 @@ from web_server import SECRET, SIGNATURE, serving
 from commands import assert_same_run, equipart
 from equipart.clusters import cluster, predict
 from equipart.clusters.inputs import open_inputs
+from equipart.errors import InputError
 from equipart.training.config.overrides import as_typed
 from equipart.training.evaluate import evaluate
 from equipart_data import DataError, load_arrays, open_source
@@ -170,6 +171,13 @@ def test_hydra_gets_no_signature_and_changes_none(monkeypatch, typed, query, is_
     (override,) = as_typed([f"data.root={typed}"], is_sweep=is_sweep)
     assert override == "data.root='https://h/{0..2}.tar'"
     assert with_credentials("https://h/1.tar") == f"https://h/1.tar?{query}"
+
+
+def test_a_range_that_the_shell_has_expanded_is_refused(monkeypatch):
+    monkeypatch.setenv(VARIABLE, "")
+    with pytest.raises(InputError, match=r"h/9\.tar' is followed by .*h/10\.tar'; .* quotes"):
+        as_typed([f"data.root=https://h/{number}.tar?{SIGNATURE}" for number in (9, 10)])
+    assert as_typed(["data.root=a", "data.root=b"]) == ["data.root=a", "data.root=b"]
 
 
 def test_each_shard_may_have_its_own_signature_and_any_name(web, monkeypatch):

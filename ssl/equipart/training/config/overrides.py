@@ -6,6 +6,7 @@ Hydra would read `1.10` as the number 1.1, and `a{0..9}` or `größe` not at all
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -13,7 +14,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from equipart.common.schema import SECTIONS
-from equipart.errors import refuse_password
+from equipart.errors import InputError, refuse_password
 from equipart_data.sources.locations import hide_credentials, without_credentials
 
 GROUPS = ("data", "views", "augment", "encoder", "method", "optim", "preset", "experiment", "logger")
@@ -43,6 +44,9 @@ def as_typed(arguments: Sequence[str], *, is_sweep: bool = False) -> list[str]:
         elif name in GROUPS:  # An option's name is text, even if it is `2024` or `null`.
             value = ",".join(_as_text(each) if _WORD.fullmatch(each) else each for each in value.split(","))
         rewritten.append(hide_credentials(key) + has_value + value)
+    for first, second in pairwise(rewritten):  # Hydra would keep only the last shard.
+        if first.startswith("data.root=") and first != second and re.split(r"\d+", first) == re.split(r"\d+", second):
+            raise InputError(f"{first} is followed by {second}; if the shell has expanded a range, put it in quotes")
     return rewritten
 
 
