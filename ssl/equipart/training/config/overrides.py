@@ -6,6 +6,7 @@ Hydra would read `1.10` as the number 1.1, and `a{0..9}` or `größe` not at all
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -13,7 +14,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from equipart.common.schema import SECTIONS
-from equipart.errors import refuse_password
+from equipart.errors import InputError, refuse_password
 from equipart_data.sources.locations import hide_credentials, without_credentials
 
 GROUPS = ("data", "views", "augment", "encoder", "method", "optim", "preset", "experiment", "logger")
@@ -37,13 +38,23 @@ def as_typed(arguments: Sequence[str], *, is_sweep: bool = False) -> list[str]:
     for argument in arguments:
         key, has_value, value = argument.partition("=")
         name = key.lstrip("+")
-        value = without_typed_password(name, value)
+        value = without_typed_password(name, _unescape_url(value) if name in PATH_KEYS else value)
         if has_value and name in PATH_KEYS + _HYDRA_PATH_KEYS and _is_path(name, value):
             value = _swept_paths(value) if is_sweep else _typed_path(value)
         elif name in GROUPS:  # An option's name is text, even if it is `2024` or `null`.
             value = ",".join(_as_text(each) if _WORD.fullmatch(each) else each for each in value.split(","))
         rewritten.append(hide_credentials(key) + has_value + value)
+    for first, second in pairwise(rewritten):  # Hydra would keep only the last shard.
+        if first.startswith("data.root=") and first != second and re.split(r"\d+", first) == re.split(r"\d+", second):
+            raise InputError(f"{first} is followed by {second}; if the shell has expanded a range, put it in quotes")
     return rewritten
+
+
+def _unescape_url(value: str) -> str:
+    """A URL's secrets are taken out before Hydra would take out its escapes, and must be kept as they are meant."""
+    start, mark, query = value.partition("?")
+    start = re.sub(r"\\([()\[\]{}:= ])", r"\1", start)  # Commas and quotes still delimit the value.
+    return start + mark + re.sub(r"\\([^\w$])", r"\1", query) if "://" in start else value
 
 
 def _is_path(key: str, value: str) -> bool:
