@@ -105,7 +105,7 @@ def screen(
         excesses[column], steps[column] = -(2**31), centroids.steps[centroid]
         reach = max(reach, centroids.radius + centroids.errors[centroid])
     counts, rivals = np.empty(len(products), int32), np.empty(len(products) * width, int32)
-    found, drop = 0, -np.inf
+    found, drop = np.int64(0), -np.inf
     for row in range(len(products)):
         top, step = int32(0), rows.steps[row]
         for column in range(width):
