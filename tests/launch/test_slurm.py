@@ -102,7 +102,7 @@ def test_a_preempted_two_node_job_equals_its_twin_and_later_edits_reach_neither(
     assert (column(folder, "status"), column(folder, "restarts")) == (["done"] * 2, [1, 0])
     preempted, twin = run_dirs = list(map(Path, column(folder, "run_dir")))
     log = (preempted / "log.txt").read_text()
-    assert "stopped by SIGTERM at step 8" in log and "from step 8" in log
+    assert "stopped by SIGTERM at step 9" in log and "from step 9" in log
     assert log.count("2 x cpu") == log.count(ANNOUNCEMENT) == 2
     assert [read_summary(run_dir)["clusters"] for run_dir in run_dirs] == [3, 3]
     assert_same_run(twin, preempted)

@@ -70,7 +70,7 @@ def test_a_restart_keeps_the_folder_and_sigterm_leaves_one_checkpoint_and_no_pro
     summary = read_summary(run_dir)
     assert (summary["status"], summary["stopped_by"], summary["restarts"]) == ("stopped", "SIGTERM", 1)
     (checkpoint,) = (run_dir / "checkpoints").iterdir()
-    assert load_tensors(checkpoint, "checkpoint")[1]["step"] == summary["step"] == 13
+    assert load_tensors(checkpoint, "checkpoint")[1]["step"] == summary["step"] == 14
 
     for folder in (run_dir, tmp_path / "twin"):
         equipart("train", *overrides(folder, 0), ranks=2)

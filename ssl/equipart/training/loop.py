@@ -125,9 +125,10 @@ def _train_steps(
     schedule = run.schedule
     last = min(schedule.steps, options.max_steps or schedule.steps)
     trainer = Trainer(run)
-    batches = run.batches.from_step(start)
+    batches = run.batches.from_step(start, stop.start_poll)  # It starts each step's poll.
     step = saved_step = start
-    saved_time = time.monotonic()
+    seconds_between_saves = 60 * (options.checkpoint_minutes or math.inf)
+    stop.save_time = time.monotonic() + seconds_between_saves
     stopped_by = None
 
     def save() -> None:
@@ -149,7 +150,8 @@ def _train_steps(
             epoch, step_in_epoch = divmod(step, schedule.steps_per_epoch)
             if step_in_epoch == 0:
                 if step > start:  # A signal may have come at the end of an evaluation.
-                    stop.poll()
+                    stop.start_poll()
+                    stop.finish_poll()
                     if stop.reason:
                         break
                 with stop.interruptible():
@@ -157,14 +159,14 @@ def _train_steps(
             loss = trainer.train_step(step, next(batches))
             step += 1
 
-            is_time_to_save = stop.poll(time.monotonic() - saved_time > 60 * (options.checkpoint_minutes or math.inf))
+            is_time_to_save = stop.finish_poll()
             monitor.after_step(step, loss, is_last=step == last or bool(stop.reason))
             if monitor.has_collapsed:
                 stopped_by = "train.collapse_patience"
                 break
             if is_time_to_save or (options.checkpoint_every and step % options.checkpoint_every == 0):
                 save()
-                saved_step, saved_time = step, time.monotonic()
+                saved_step, stop.save_time = step, time.monotonic() + seconds_between_saves
 
     if step != saved_step:
         save()

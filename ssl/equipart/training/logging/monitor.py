@@ -6,10 +6,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from equipart.common.console import ProgressDisplay, format_scores, format_seconds, say, warn
-from equipart.distributed import on_rank0, reduce_dict
+from equipart.distributed import get_rank, get_world_size, on_rank0, reduce_dict
 from equipart.distributed.stop import Interrupted, Stop
 from equipart.errors import InputError
 from equipart.evaluation.health import ADVICE, ALARMS, Health
@@ -124,8 +125,11 @@ class Monitor:
 
     def _measure(self, step: int, loss: Tensor, is_last: bool) -> dict[str, float]:
         run = self.run
-        mean_loss = float(reduce_dict({"loss": loss})["loss"])
         self._check_skips(step, *run.optimizer.skipped.tolist())
+        waited = torch.zeros(get_world_size())  # by rank, since the slowest holds up all
+        waited[get_rank()] = run.batches.waiting.seconds
+        totals = reduce_dict({"loss": loss, "waited": waited}, reduction="sum")
+        mean_loss = float(totals["loss"]) / len(waited)
         seconds = time.perf_counter() - self._clock
         seconds_per_step = seconds / (step - self._clock_step)
         speed = run.schedule.batch_size / seconds_per_step
@@ -135,7 +139,7 @@ class Monitor:
             "lr": run.optimizer.lr(step - 1),
             "gradient_norm": float(run.optimizer.gradient_norm),
             "speed/images_per_second": speed,
-            "speed/share_waiting_for_data": run.batches.waiting.seconds / seconds,
+            "speed/share_waiting_for_data": min(float(totals["waited"].max()) / seconds, 1),
         }
         values["skipped_steps"] = self._skipped
         values |= self._check_unreadable(step)
@@ -168,7 +172,8 @@ class Monitor:
         count = len(failures.indices)
         if count > 0 and count >= 2 * self._reported_unreadable:
             self._reported_unreadable = count
-            warn(f"up to step {step}, {count:,} files could not be read and were left out, such as {failures.latest}")
+            example = failures.describe_latest()
+            warn(f"up to step {step}, {count:,} files could not be read and were left out, such as {example}")
         return {"data/unreadable_files": count, "data/failed_reads": failures.failed_reads}
 
     def _check_health(self, step: int, epoch: float) -> dict[str, float]:
