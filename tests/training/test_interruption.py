@@ -69,7 +69,7 @@ def halve(path):
 
 
 def test_each_signal_to_one_rank_stops_both_after_the_next_step(train, tmp_path):
-    for step, name, rank in [(3, "SIGTERM", 1), (6, "SIGINT", 0), (8, "SIGUSR1", 1), (12, "SIGUSR2", 1)]:
+    for step, name, rank in [(3, "SIGTERM", 1), (5, "SIGINT", 0), (8, "SIGUSR1", 1), (12, "SIGUSR2", 1)]:
         cue(tmp_path / "cues", f"{name} {name}", step=step - 1, rank=rank)
         endings = train(ranks=2)
         assert [ending.status for ending in endings] == [0, 0], endings

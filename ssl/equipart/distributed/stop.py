@@ -20,11 +20,12 @@ from typing import Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
-from torch.distributed import ProcessGroup, ReduceOp
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
 
 from equipart.common.console import ProgressDisplay
 from equipart.common.signals import STOP_SIGNALS, handle_signals
-from equipart.distributed.collectives.tensors import all_reduce
+from equipart.distributed.collectives.tensors import Work
 from equipart.distributed.groups import get_global_gloo_group, get_world_size
 from equipart_data.progress import show_progress_with
 
@@ -62,22 +63,22 @@ class Poll:
     def __init__(self, channel: ProcessGroup | None, flags: Iterable[bool] = (), votes: Votes | None = None) -> None:
         self.began = time.monotonic()
         self._values = np.concatenate([votes or Votes(), np.asarray(flags)]).astype(np.uint8)
-        self._work = channel and all_reduce(torch.from_numpy(self._values), ReduceOp.MAX, channel, async_op=True)
+        self._work = Work()
+        if channel is not None:  # torch's own function, since ours does nothing while rank 0 acts as if it were alone
+            tensor = torch.from_numpy(self._values)
+            self._work = Work(dist.all_reduce(tensor, dist.ReduceOp.MAX, channel, async_op=True))
 
     def is_completed(self) -> bool:
-        return not self._work or self._work.is_completed()
+        return self._work.is_completed()
 
     def votes(self) -> Votes:
-        return Votes(*self._result()[: len(Votes._fields)].tolist())
+        self._work.wait()
+        return Votes(*self._values[: len(Votes._fields)].tolist())
 
     def flags(self) -> np.ndarray:
         """Bool [N]: those that any rank has set."""
-        return self._result()[len(Votes._fields) :].astype(bool)
-
-    def _result(self) -> np.ndarray:
-        if self._work:
-            self._work.wait()
-        return self._values
+        self._work.wait()
+        return self._values[len(Votes._fields) :].astype(bool)
 
 
 class Stop:

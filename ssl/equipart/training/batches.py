@@ -112,7 +112,7 @@ class BatchIterator:
     def _read(
         self, batches: Iterator[np.ndarray], start_poll: StartPoll
     ) -> Iterator[tuple[np.ndarray, list[ImageBatch], dict[int, str], Poll]]:
-        """Each batch [B], this rank's shards and failures, and the poll of all ranks' failures. An empty one is last."""
+        """Each batch [B], this rank's shards and failures, and the poll of all failures. An empty batch is last."""
         rank = get_rank(self.group)
         ahead, batches = tee(batches)  # The loader reads ahead.
         loaded = self.loader.load(shards[rank] for batch in ahead for shards in self._split(batch))
