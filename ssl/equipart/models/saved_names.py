@@ -129,6 +129,9 @@ def _rename_for_loading(model: Any, state: State) -> State:
         for name, tensor in state.items()
         if name not in fitting and (name in own or tensor.is_floating_point())  # Another version's table is dropped.
     }
+    # Most are only renamed. The library would build a whole network for those, and need all their values at once.
+    own_names = {id(tensor): name for name, tensor in own.items()}
+    others |= {own_names[id(saved[name])]: fitting.pop(name) for name in list(fitting) if id(saved[name]) in own_names}
     return others | _convert_tensors_or_counts(saved, fitting, lambda tensors: _load_with_library(model, tensors))
 
 
@@ -137,7 +140,7 @@ def _load_with_library(model: Any, state: State) -> State:
         loaded, report = _library_class(model).from_pretrained(
             None,
             config=copy.deepcopy(model.config),
-            state_dict=dict(state),
+            state_dict={name: tensor.contiguous() for name, tensor in state.items()},  # read here, not in its threads
             dtype=next(iter(state.values())).dtype,
             output_loading_info=True,
         )

@@ -1,9 +1,12 @@
 """The one container for stored tensors: safetensors, with a JSON header, a format version and a checksum."""
 
 import json
+import os
+import weakref
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from equipart.errors import InputError
 from equipart.storage import migrate
 from equipart.storage.files import share_like_folder
 from equipart.storage.records import FORMAT_VERSION
+from equipart.storage.unread_tensor import UnreadTensor
 from equipart_data.manifest import Manifest
 
 _MANIFEST_KIND = "image record"
@@ -35,14 +39,19 @@ def save_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], header: M
     share_like_folder(path)
 
 
-def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Return the tensors, on the CPU, and the header. Runs no code from the file."""
+def load_tensors(path: Path, kind: str, *, lazily: bool = False) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the tensors, on the CPU, and the header. Runs no code from the file.
+
+    With `lazily`, the whole file is checked all the same, but only its single numbers stay in memory. The rest are
+    `UnreadTensor`s.
+    """
     if not path.is_file():
         raise InputError(f"{path} does not exist")
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            wrap = _Reader(path).leave_unread if lazily else lambda _, tensor: tensor
+            tensors = {name: wrap(name, file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118 (not a dict)
     except SafetensorError as error:
         raise DamagedFile(f"{path} is damaged: {error}") from error
     version = metadata.get("version", "")
@@ -102,6 +111,31 @@ def under_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
+class _Reader:
+    """Reads pieces of a safetensors file. The library maps it, and every page that is touched would stay resident."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file = os.open(path, os.O_RDONLY)  # It stays open, since a live run may delete it.
+        weakref.finalize(self, os.close, self._file)
+        length = int.from_bytes(os.pread(self._file, 8, 0), "little")
+        self._entries = json.loads(os.pread(self._file, length, 8))
+        self._first_byte = 8 + length
+        self._checksums: dict[int, int] = {}  # by offset, from when the file was checked
+
+    def leave_unread(self, name: str, mapped: Tensor) -> Tensor:
+        offset = self._first_byte + self._entries[name]["data_offsets"][0]
+        tensor = UnreadTensor(mapped.shape, mapped.dtype, partial(self._read, offset))
+        return tensor if tensor.numel() > 1 else tensor.contiguous()  # An optimiser keeps its step counts as given.
+
+    def _read(self, offset: int, start: int, piece: Tensor) -> None:
+        offset += start * piece.itemsize
+        count = os.preadv(self._file, [_bytes(piece)], offset)
+        checksum = zlib.crc32(_bytes(piece))
+        if count < piece.nbytes or self._checksums.setdefault(offset, checksum) != checksum:
+            raise DamagedFile(f"{self._path} changed while it was read")
+
+
 def _read_metadata(path: Path) -> dict[str, str] | None:
     """None unless `path` opens as safetensors."""
     with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
@@ -119,5 +153,10 @@ def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str
     for name, tensor in sorted(tensors.items()):
         checksum = zlib.crc32(f"{name}{tensor.dtype}{list(tensor.shape)}".encode(), checksum)
         if tensor.numel():
-            checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
+            for piece in tensor.pieces() if isinstance(tensor, UnreadTensor) else [tensor]:
+                checksum = zlib.crc32(_bytes(piece), checksum)
     return f"{checksum:08x}"
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data

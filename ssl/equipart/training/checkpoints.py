@@ -1,5 +1,6 @@
 """Checkpoints: one file per step, written in the background, for any number of ranks to load.
 
+Only rank 0 needs the file. It checks all of it first, and then sends each piece at the moment that the ranks use it.
 Each also has a copy of the run's config and summary, for `config/stored.py` to fall back on.
 """
 
@@ -10,15 +11,17 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from equipart.common.console import warn
-from equipart.distributed import get_rank, on_rank0
-from equipart.distributed.shards import gather_whole
+from equipart.distributed import broadcast, broadcast_object, get_global_gloo_group, get_rank, on_rank0
+from equipart.distributed.shards import gather_whole, split_like
 from equipart.errors import InputError
 from equipart.methods import FeatureBank, Method, Queue
 from equipart.models import Encoder
@@ -28,6 +31,7 @@ from equipart.models.weight_file import public_origin
 from equipart.storage import migrate
 from equipart.storage.files import atomic
 from equipart.storage.tensor_file import DamagedFile, load_tensors, read_header, save_tensors, under_prefix, with_prefix
+from equipart.storage.unread_tensor import Read, UnreadTensor
 
 ENCODER_KEYS = "method.student.encoder.backbone."
 _TIMM_REPOSITORIES = ("timm:hf-hub:", "timm:local-dir:")
@@ -35,7 +39,7 @@ _TIMM_REPOSITORIES = ("timm:hf-hub:", "timm:local-dir:")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The state of the run in `run_dir` after `step` steps."""
+    """The state of the run in `run_dir` after `step` steps. Using a tensor of it is collective."""
 
     run_dir: Path
     step: int
@@ -82,7 +86,7 @@ class Checkpoint:
                     f"To start from its encoder alone, use encoder.weights={self.run_dir}"
                 )
             state[name] = stored[name]
-        method.load_state_dict(state, strict=False)
+        method.load_state_dict(_read_into_place(method, state), strict=False)
 
     def _check_optimizer_order(self, architecture: dict[str, Any]) -> None:
         """The state of `optim._target_` is stored by position, and transformers 5 reordered many models' parameters."""
@@ -96,7 +100,7 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """Only rank 0 loads and saves, since the state is the same on all ranks, once any shards are gathered."""
+    """Only rank 0 reads and writes, since the state is the same on all ranks, once any shards are gathered."""
 
     def __init__(self, run_dir: Path, keep: int = 2) -> None:
         self.run_dir = run_dir
@@ -112,10 +116,17 @@ class Checkpoints:
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def load_newest(self) -> Checkpoint | None:
-        """The newest whole checkpoint, or None if there never was one."""
+        """The newest whole checkpoint, or None if there never was one. Collective."""
+        checkpoint = on_rank0(self._open_newest)
+        for name, tensor in checkpoint.state.items() if checkpoint else ():
+            if isinstance(tensor, UnreadTensor):
+                tensor.read = partial(_read_on_rank0, name, tensor.read)
+        return checkpoint
+
+    def _open_newest(self) -> Checkpoint | None:
         for step in self.steps():
             try:
-                state, header = load_tensors(self._path(step), "checkpoint")
+                state, header = load_tensors(self._path(step), "checkpoint", lazily=True)
                 return Checkpoint(self.run_dir, step, state, header["encoder"], header["metrics_lines"])
             except DamagedFile as error:
                 self._damaged.add(step)
@@ -125,19 +136,14 @@ class Checkpoints:
         return None
 
     def load_initial(self) -> Checkpoint:
-        """For `init_from`: the newest checkpoint, with the method's state alone. Collective."""
-
-        def load() -> Checkpoint:
-            checkpoint = self.load_newest()
-            if checkpoint is None:
-                raise InputError(f"init_from: {self.run_dir} has no checkpoint")
-            state = {name: tensor for name, tensor in checkpoint.state.items() if name.startswith("method.")}
-            if checkpoint.encoder is None:
-                return replace(checkpoint, state=state)
-            origin = f"the run {self.run_dir.absolute().name}, which began as: {public_origin(checkpoint.encoder)}"
-            return replace(checkpoint, state=state, encoder=checkpoint.encoder | {"origin": origin})
-
-        return on_rank0(load)
+        """For `init_from`: the newest checkpoint, as the origin of another run's encoder. Collective."""
+        checkpoint = self.load_newest()
+        if checkpoint is None:
+            raise InputError(f"init_from: {self.run_dir} has no checkpoint")
+        if checkpoint.encoder is None:
+            return checkpoint
+        origin = f"the run {self.run_dir.absolute().name}, which began as: {public_origin(checkpoint.encoder)}"
+        return replace(checkpoint, encoder=checkpoint.encoder | {"origin": origin})
 
     def newest_header(self) -> dict[str, Any]:
         """That of the newest checkpoint whose header can be read, or else empty. The tensors are not checked."""
@@ -155,7 +161,8 @@ class Checkpoints:
             self.wait()
         except (OSError, InputError) as error:
             warn(f"a checkpoint was not saved, and the earlier ones are kept: {error}")
-        copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in wholes}
+        layout = torch.contiguous_format  # that of the file, so that no second copy is needed
+        copies = {name: tensor.detach().to("cpu", copy=True, memory_format=layout) for name, tensor in wholes}
         self._pending = self._writer.submit(self._write, step, copies, copy.deepcopy(header))
 
     def wait(self) -> None:
@@ -172,7 +179,8 @@ class Checkpoints:
 
     def _write(self, step: int, state: dict[str, Tensor], header: dict[str, Any]) -> None:
         for name, tensor in state.items():
-            if not tensor.isfinite().all():
+            # The extremes show it, and need no mask of the tensor's size.
+            if tensor.is_floating_point() and tensor.numel() and not all(map(torch.isfinite, tensor.aminmax())):
                 raise InputError(f"{name} is not finite at step {step}; try a lower optim.lr")
         self.folder.mkdir(exist_ok=True)
         # From a kill during a save. safetensors writes through a file named .tmpXXXXXX.
@@ -203,10 +211,36 @@ def state_to_store(method: nn.Module, state: Mapping[str, Tensor]) -> dict[str, 
 
 
 def state_to_load(method: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The inverse of `state_to_store`."""
+    """The inverse of `state_to_store`. It already fills the tensors of `method`. Collective."""
     state = {name: tensor for name, tensor in stored.items() if not name.startswith("method.")}
     state = from_saved_names(method, state, _optimizer_prefixes(state))
-    return state | with_prefix("method.", loadable_state(method, under_prefix("method.", stored)))
+    own = loadable_state(method, under_prefix("method.", stored))
+    return state | with_prefix("method.", _read_into_place(method, own))
+
+
+def _read_into_place(method: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copy `stored` into the tensors of `method`, and return those, for its `load_state_dict` to check and finish."""
+    places = method.state_dict()
+    state = {}
+    for name, tensor in stored.items():
+        fits = name in places and places[name].shape == tensor.shape
+        state[name] = places[name].copy_(split_like(places[name], tensor)) if fits else tensor.contiguous()
+    return state
+
+
+def _read_on_rank0(name: str, read: Read | None, start: int, piece: Tensor) -> None:
+    """A `Read` for all ranks, of which only rank 0 has `read`."""
+    outcome: str | Exception = name
+    try:
+        if read is not None:
+            read(start, piece)
+    except (OSError, DamagedFile) as error:
+        outcome = error
+    outcome = broadcast_object(outcome)
+    if isinstance(outcome, Exception):
+        raise outcome
+    assert outcome == name, "the ranks must load their tensors in the same order"
+    broadcast(piece.view(torch.uint8), group=get_global_gloo_group())
 
 
 def _optimizer_prefixes(state: Mapping[str, Tensor]) -> list[str]:

@@ -310,7 +310,7 @@ def _load_model(run_dir: Path) -> ClusterModel | None:
 
 def _load_newest(run_dir: Path, settings: Settings, summary: Record, inputs: Inputs) -> tuple[ClusterModel, int]:
     """The networks that an unfinished run would cluster with if it ended at its newest checkpoint, and that step."""
-    checkpoint = on_rank0(Checkpoints(run_dir).load_newest)
+    checkpoint = Checkpoints(run_dir).load_newest()
     if checkpoint is None:
         raise InputError(f"{run_dir} has no checkpoint to evaluate")
     if checkpoint.encoder is not None:

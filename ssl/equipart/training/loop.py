@@ -70,12 +70,12 @@ def train_in_folder(settings: Settings) -> tuple[Path, dict[str, Any]]:
         manifest = manifest or on_rank0(Manifest.of_sample, source.splits["train"].images)
 
         checkpoints = Checkpoints(folder.path, settings.train.keep_checkpoints)
-        checkpoint = on_rank0(checkpoints.load_newest)
+        checkpoint = checkpoints.load_newest()
         start, logged_lines = (checkpoint.step, checkpoint.metrics_lines) if checkpoint else (0, 0)
         settings = fit_to_data(settings, source, device, is_resumed=checkpoint is not None)
 
         with Run(settings, source, device, checkpoint, folder.path) as run, closing(checkpoints):
-            del checkpoint  # It is as large as the run.
+            del checkpoint  # It holds its file open.
             if folder.extended_from:
                 _continue_extension(run, folder, start)
             stop.catch_signals(run.setup.group)
