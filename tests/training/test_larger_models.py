@@ -1,14 +1,16 @@
 """Sharding and activation checkpointing save memory, and change neither the steps nor the files."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import timm
 import torch
 import torchvision
 import transformers
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
-from equipart.distributed.shards import local_part
+from equipart.distributed.shards import gather_whole, is_sharded, local_part
 from equipart.errors import InputError
 from equipart.models import load_encoder
 from equipart.models.layers import find_blocks
@@ -98,6 +100,35 @@ def test_a_sharded_transformer_gives_no_views_for_torch_to_warn_of(ranks, data, 
             return encoder(torch.zeros(2, len(encoder.preprocessing.mean), 8, 8))._base is None
 
     assert ranks(2).run(step) == [True, True]
+
+
+@pytest.mark.parametrize("micro_batch", ["null", 7])
+def test_a_step_gathers_each_matrix_once_in_bf16_and_has_the_gradients_of_an_unsharded_one(
+    ranks, data, tmp_path, micro_batch
+):
+    def take_step(*options):
+        options += "train.precision=bf16", f"train.micro_batch_size={micro_batch}", "method.freeze_epochs=0"
+        with open_run(data, tmp_path, *options, "optim.name=sgd", method="dinov2") as run:
+            with mock.patch.object(_fsdp_collectives.DefaultAllGather, "__call__", autospec=True) as gather:
+                gather.side_effect = all_gather
+                loss = Trainer(run).train_step(0, next(run.batches.from_step(0)))
+            gathered = [call.kwargs["output_tensor"] for call in gather.call_args_list]
+            matrices = sum(weight.numel() for weight in run.method.parameters() if is_sharded(weight))
+            run.method.student.head(torch.ones(2, 12))  # as a method's loss may call it
+            state = run.optimizer.state_dict()
+            gradients = {name: gather_whole(state[name]) for name in state if name.startswith("momentum_buffer")}
+        return loss, gradients, [(each.dtype, each.numel()) for each in gathered], matrices
+
+    all_gather = _fsdp_collectives.DefaultAllGather.__call__
+    (expected_loss, expected, *_), _ = ranks(2).run(take_step)
+    (loss, gradients, gathered, matrices), _ = ranks(2).run(take_step, SHARD, RECOMPUTE)
+    assert [dtype for dtype, _ in gathered] == [torch.bfloat16] * 2 * (
+        2 + 2
+    )  # two networks: blocks, the rest, the head
+    assert sum(count for _, count in gathered) == matrices
+    assert loss == expected_loss
+    for name, gradient in expected.items():
+        assert (gradients[name] - gradient).norm() <= 0.02 * gradient.norm(), name
 
 
 def test_sharding_halves_the_state_and_recomputation_saves_activations(ranks, data, tmp_path):

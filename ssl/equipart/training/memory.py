@@ -1,7 +1,7 @@
 """Two ways to train a model that is too large for one device: sharded weights, and recomputed activations."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
+from equipart.common.precision import Precision
 from equipart.distributed.shards import gather_whole, is_sharded
-from equipart.methods import Method, Views
+from equipart.methods import Method, Teacher, Views
 from equipart.models import Encoder, Network
 from equipart.models.drop_path import draws
 from equipart.models.layers import find_blocks
@@ -24,20 +25,22 @@ from equipart.models.layers import find_blocks
 class ShardedMethod:
     """`parallel.shard`: FSDP2 splits the weights of `method`'s networks among the ranks, in place. Collective.
 
-    It stands in for the forward pass, as DistributedDataParallel would. A block's weights are gathered only while it
-    runs. Whatever a method has outside its `Network`s stays whole on every rank, since its loss reads such weights, the
-    prototypes above all, without calling their module.
+    It stands in for the forward pass, as DistributedDataParallel would. Matrices are gathered in the dtype that
+    autocast would give them. Biases, norms and tokens are small, and must keep their precision, so they stay whole on
+    every rank. So does whatever a method has outside its `Network`s, since its loss reads such weights, the prototypes
+    above all, without calling their module.
     """
 
-    def __init__(self, method: Method, device: torch.device) -> None:
+    def __init__(self, method: Method, precision: Precision) -> None:
         self._method = method
         self._empty_result = _without_weights(method.result)
         self._whole_result: Network | None = None
 
         assert dist.group.WORLD is not None
-        mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
-        scalars = {weight for weight in method.parameters() if weight.ndim == 0}  # They have no rows to split.
-        shard = partial(fully_shard, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
+        mesh = DeviceMesh.from_group(dist.group.WORLD, precision.device.type)
+        vectors = {weight for weight in method.parameters() if weight.ndim < 2 or len(weight) in (1, weight.numel())}
+        policy = MixedPrecisionPolicy(precision.compute, precision.weights, cast_forward_inputs=False)
+        shard = partial(fully_shard, mesh=mesh, reshard_after_forward=True, mp_policy=policy, ignored_params=vectors)
         for network in [part for part in method.modules() if isinstance(part, Network)]:
             for weight in network.parameters():
                 weight.data = weight.data.contiguous()  # FSDP2 refuses the channels-last layout.
@@ -46,15 +49,32 @@ class ShardedMethod:
             # FSDP2 loses gradients if an output that is a view, as a class token is, is then changed in place.
             network.encoder.register_forward_hook(lambda _module, _inputs, features: features.clone())
             for part in network.children():  # Each on its own, as a method may call the encoder or a head alone.
+                part.forward = precision.autocast()(part.forward)  # It may do so in its loss, outside autocast.
                 shard(part)
             register_fsdp_forward_method(network.encoder, Encoder.forward_patches.__name__)
         self._root = _Root(method)
         shard(self._root, ignored_params={weight for weight in method.parameters() if not is_sharded(weight)})
+        self._units = [part for part in method.modules() if isinstance(part, FSDPModule)]
+        teachers = [part.network for part in method.modules() if isinstance(part, Teacher)]
+        self._teachers_blocks = {block for network in teachers for block in find_blocks(network.encoder.backbone)}
 
     def __call__(self, views: Views) -> dict[str, Tensor]:
         self._whole_result = None
         outputs: dict[str, Tensor] = self._root(lambda: views)
         return outputs
+
+    @contextmanager
+    def keeping_weights(self, has_micro_batches: bool) -> Iterator[None]:
+        """For a step: weights are gathered at their first use, and kept for all crop sizes and the backward pass.
+
+        Without micro-batches a teacher runs once, so its blocks are still freed as they finish.
+        """
+        kept = [unit for unit in self._units if has_micro_batches or unit not in self._teachers_blocks]
+        _set_resharding(kept, False)
+        yield
+        _set_resharding(kept, True)
+        for unit in kept:
+            unit.reshard()
 
     def whole_result(self) -> Network:
         """An ordinary copy of `method.result` in evaluation mode, kept until the next forward pass. Collective."""
@@ -76,6 +96,12 @@ class _Root(nn.Module):
     def forward(self, get_views: Callable[[], Views]) -> dict[str, Tensor]:
         outputs: dict[str, Tensor] = self.method(get_views())
         return {name: output.clone() for name, output in outputs.items()}  # no views, as for the encoder
+
+
+def _set_resharding(units: Iterable[FSDPModule], reshards: bool) -> None:
+    for unit in units:
+        unit.set_reshard_after_forward(reshards, recurse=False)
+        unit.set_reshard_after_backward(reshards, recurse=False)
 
 
 def _without_weights(network: Network) -> Network:

@@ -3,11 +3,11 @@
 import math
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -22,7 +22,6 @@ from equipart.common.precision import Precision
 from equipart.common.seeding import seed_torch
 from equipart.distributed import convert_batch_norm, get_world_size
 from equipart.distributed.batch_norm.layers import batch_norm_group
-from equipart.distributed.shards import split_like
 from equipart.errors import InputError, add_memory_advice, memory_advice
 from equipart.evaluation.health import HealthMonitor
 from equipart.methods import FrozenTeacher, Method, Setup
@@ -53,9 +52,10 @@ from equipart_data.loading.loader import open_loader
 
 
 class Run:
-    """The networks, optimiser, batches and scorer of one attempt. A context, which stops the loader's workers.
+    """The networks, optimiser, batches and scorer of one attempt. Building one is collective.
 
-    Building one is collective. With a `checkpoint`, it has that state. Only with a `run_dir` can it cache images.
+    As a context, it frees its CUDA graphs and stops the loader's workers. With a `checkpoint`, it has that state.
+    Only with a `run_dir` can it cache images.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class Run:
             embedding_dim = _embedding_dim(self.method.student, device, self.precision.weights)
             self.has_dropping_layers = draw_per_image(self.method)
             is_sharded = settings.parallel.shard and get_world_size() > 1
-            self.sharded = ShardedMethod(self.method, device) if is_sharded else None
+            self.sharded = ShardedMethod(self.method, self.precision) if is_sharded else None
             self.optimizer = ScheduledOptimizer(self.method, settings.optim, self.schedule, self.precision)
         self.health = HealthMonitor(len(images), embedding_dim).to(device, self.precision.weights)
 
@@ -121,6 +121,8 @@ class Run:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         add_memory_advice(error, advice_for_step(self.settings.config))
+        if self.settings.train.cuda_graphs:  # NCCL cannot end a process group while a graph holds its calls.
+            torch.compiler.reset()
         self.loader.close()
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -134,10 +136,8 @@ class Run:
         return state_to_store(self.method, state)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """`state` has whole tensors, even with `parallel.shard`."""
+        """`state` has whole tensors, even with `parallel.shard`. Collective."""
         state = state_to_load(self.method, state)
-        weights = with_prefix("method.", self.method.state_dict())
-        state = {name: split_like(weights.get(name, tensor), tensor) for name, tensor in state.items()}
         for prefix, part in self._stateful().items():
             part.load_state_dict(under_prefix(prefix, state))
 
@@ -157,12 +157,18 @@ class Run:
             features = self.embed(encoder, may_use_cache=True)
             return self.scorer.score(features, self.scorer.cluster(features, head))
 
-    def compiled_if(self, wanted: bool) -> AbstractContextManager[Any]:
-        """A context in which compiled networks run eagerly unless `wanted`."""
-        if not self.settings.train.compile:
-            return nullcontext()
-        torch.compiler.cudagraph_mark_step_begin()
-        return torch.compiler.set_stance("default" if wanted else "force_eager")
+    @contextmanager
+    def compiled_if(self, wanted: bool) -> Iterator[None]:
+        """A block in which compiled networks run eagerly unless `wanted`."""
+        options = self.settings.train
+        with ExitStack() as contexts:
+            if options.compile:
+                torch.compiler.cudagraph_mark_step_begin()
+                contexts.enter_context(torch.compiler.set_stance("default" if wanted else "force_eager"))
+            if options.cuda_graphs:
+                # torch cuts a graph at DDP's buckets, to send gradients early. Here fewer launches matter more.
+                contexts.enter_context(torch._dynamo.config.patch(optimize_ddp=False))
+            yield
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:

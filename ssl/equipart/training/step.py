@@ -45,19 +45,20 @@ class Trainer:
         groups = groupby(run.settings.views, key=lambda crop: (crop.size, crop.role))  # as `MultiCrop` stacks them
         self.roles = [str(role) for (_, role), _ in groups]
         self.model: Model = run.sharded or run.method
+        self._weights_kept = partial(run.sharded.keeping_weights, self.caches_gradients) if run.sharded else nullcontext
         self.ddp: Model | None = None
         if get_world_size() > 1 and not self.caches_gradients and run.sharded is None:
             self.ddp = _data_parallel(run.method)
 
     @torch.no_grad()
     def start_epoch(self, epoch: int) -> None:
-        """If it is `Interrupted`, the method is left as it was, since the resumed run calls it again."""
+        """If it is `Interrupted`, the state to be saved is left as it was, since the resumed run calls it again."""
         if type(self.method).start_epoch is not Method.start_epoch:
-            before = {name: tensor.clone() for name, tensor in self.method.state_dict().items()}
+            before = _copy_for_saving(self.method) if epoch > 0 else {}  # Step 0 is never saved.
             try:
                 self.method.start_epoch(epoch, self._whole_data(epoch))
             except Interrupted:
-                self.method.load_state_dict(before)
+                self.method.load_state_dict(before, strict=False)
                 raise
         if epoch == 0:
             self._measure_start()
@@ -83,7 +84,7 @@ class Trainer:
 
         statistics = self.statistics.save()
         # Compiled code is for full batches; a rare short one is not worth a compilation.
-        with self.run.compiled_if(len(indices) == self.run.schedule.batch_size):
+        with self.run.compiled_if(len(indices) == self.run.schedule.batch_size), self._weights_kept():
             if self.caches_gradients:
                 batch, loss = self._forward_backward_cached(step, micro_batches)
             else:
@@ -214,7 +215,7 @@ class Trainer:
     def _embed_aside(self, step: int, micro_batches: list[MicroBatch]) -> Batch:
         """A forward pass that is no part of a step, and leaves the running statistics alone."""
         statistics = self.statistics.save()
-        with self.run.compiled_if(False):
+        with self.run.compiled_if(False), self._weights_kept():
             # A step beyond the run's end, so that these are not the views that training is about to see.
             outputs = self._forward_all(self.model, self.run.schedule.steps + step, micro_batches)
         self.statistics.load(statistics)
@@ -248,6 +249,14 @@ class RunningStatistics:
         """`condition` is a bool scalar, which stays on the device."""
         if self.buffers:
             self.load(torch.where(condition, self.save(), saved))
+
+
+def _copy_for_saving(method: Method) -> dict[str, Tensor]:
+    """What a checkpoint would take from this rank. Whole tensors come from rank 0, and need no room on its device."""
+    state = method.state_dict()
+    shards = {name: tensor.clone() for name, tensor in state.items() if is_sharded(tensor)}
+    wholes = {name: state[name].to("cpu", copy=True) for name in state if get_rank() == 0 and name not in shards}
+    return shards | wholes
 
 
 def _as_leaf(tensor: Tensor) -> Tensor:
