@@ -13,8 +13,10 @@ import torch
 from commands import assert_same_run
 from equipart import cli
 from equipart.distributed import get_rank
+from equipart.models.saved_names import from_saved_names, to_saved_names
 from equipart.storage import unread_tensor
 from equipart.storage.tensor_file import DamagedFile
+from equipart.storage.unread_tensor import UnreadTensor
 from equipart.training.checkpoints import Checkpoints
 from fresh_ranks import results, run_fresh
 from small_runs import small_overrides, small_run, write_patterns
@@ -106,3 +108,15 @@ def test_a_checkpoint_may_be_deleted_while_it_is_loaded_but_a_change_is_an_error
 
     path = save(tmp_path, 1, {"first": torch.arange(3.0), "last": torch.ones(3)})
     assert ranks(2).run(load) == [[0, 1, 2]] * 2
+
+
+@pytest.mark.slow
+def test_tensors_that_transformers_only_renames_stay_unread():
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.Dinov2Model(transformers.Dinov2Config(num_hidden_layers=1))
+    saved = to_saved_names(model, model.state_dict())
+    state = from_saved_names(model, {name: UnreadTensor(each.shape, each.dtype) for name, each in saved.items()})
+    assert state.keys() == model.state_dict().keys()
+    assert {type(tensor) for tensor in state.values()} == {UnreadTensor}
