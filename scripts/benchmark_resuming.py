@@ -3,6 +3,9 @@
 python scripts/benchmark_resuming.py [OVERRIDES]
 
 Each job takes one step on two CPU ranks, saves, and writes its results. The default checkpoint has 200 MiB.
+The heap's fragmentation moves a peak by up to 100 MiB. For steady figures, have glibc return large blocks:
+
+MALLOC_MMAP_THRESHOLD_=1048576 MALLOC_TRIM_THRESHOLD_=0 python scripts/benchmark_resuming.py
 """
 
 import os

@@ -1,5 +1,6 @@
 """A checkpoint goes from rank 0's disk into place in small pieces, and only if it is whole."""
 
+import ctypes
 import os
 import shutil
 import sys
@@ -21,6 +22,7 @@ from equipart.training.checkpoints import Checkpoints
 from fresh_ranks import results, run_fresh
 from small_runs import small_overrides, small_run, write_patterns
 
+M_MMAP_THRESHOLD = -3
 WIDE = "encoder.widths=[696,696,696,696,696]", "encoder.strides=[2,2,2,2,2]", "encoder.grid=1", "optim.name=adamw"
 
 
@@ -47,6 +49,9 @@ def flip_last_bit(path):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_resume_on_two_ranks_peaks_no_higher_than_a_start(tmp_path):
     def train(steps):
+        # Have glibc return large blocks. If it keeps them, even two starts differ by more than the limit.
+        os.environ["MALLOC_TRIM_THRESHOLD_"] = "0"
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
         overrides = small_overrides(tmp_path, tmp_path / "run", *WIDE, "train.batch_size=4", f"train.max_steps={steps}")
         sys.argv = ["equipart", "train", *overrides]
         with pytest.raises(SystemExit, check=lambda ending: not ending.code):
