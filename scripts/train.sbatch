@@ -13,17 +13,47 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-# Rendezvous at the first node's address, since SLURM's node names may not resolve.
+readonly save_seconds=120 max_requeues=100
+is_due=
+trap 'is_due=1' USR1 # SLURM sends it before the time limit.
+
+# A step inherits the GPUs that the job asked for, but not those that came with --exclusive.
+job=$(scontrol --details show job "$SLURM_JOB_ID")
+gpus=$(sed -n 's/^ *JOB_GRES=//p' <<<"$job" | tr , '\n' | awk -F: '$1 == "gpu" {sum += $NF} END {print sum + 0}')
+gpu_flags=()
+if ((gpus)) && ! grep -qE '^ *TresPer(Job|Node)=.*gpu' <<<"$job"; then
+  gpu_flags=(--gpus "$gpus")
+  unset SLURM_GPUS_PER_TASK SLURM_GPUS_PER_SOCKET SLURM_TRES_PER_TASK
+fi
+
+# The first node's address, since SLURM's node names may not resolve.
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 read -r address < <(sinfo --all --noheader --nodes "${nodes[0]}" --format %o)
-port=$((29500 + SLURM_JOB_ID % 3000))
 
-# SLURM sends USR1 before the time limit. A requeue, like a preemption, sends the ranks TERM, and they checkpoint.
-trap 'scontrol requeue "$SLURM_JOB_ID"; wait' USR1
+run_node() {
+  # Signals go past torchrun to the ranks: it would die of USR1, and kills them 30 s after TERM.
+  trap '' USR1
+  # By --node-rank, node 0 hosts the store. The c10d back end needs a node whose own name resolves to the address.
+  torchrun --nnodes "$SLURM_JOB_NUM_NODES" --node-rank "$SLURM_NODEID" --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" \
+    --master-addr "$1" --master-port $((29500 + SLURM_JOB_ID % 3000)) --max-restarts 2 -m equipart train "${@:2}" &
+  trap 'pkill -USR1 --parent $!' USR1 TERM
+  while kill -0 $! 2>/dev/null; do wait $!; done # A signal ends a wait.
+  wait $!
+}
 
 # In the background, because bash runs no trap while it waits for a command in the foreground.
-srun --cpus-per-task "$SLURM_CPUS_ON_NODE" \
-  torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" --max-restarts 2 \
-  --rdzv-backend c10d --rdzv-endpoint "$address:$port" --rdzv-id "$SLURM_JOB_ID" \
-  -m equipart train "$@" &
-wait $!
+srun --ntasks "${#nodes[@]}" --ntasks-per-node 1 --whole "${gpu_flags[@]}" --wait "$save_seconds" \
+  bash -c "$(declare -f run_node); run_node \"\$@\"" run_node "$address" "$@" &
+status=0
+[[ $is_due ]] || wait $! || status=$?
+[[ $is_due ]] || exit "$status"
+
+# A requeue kills the ranks after 30 s, so let them save first. srun passes the signal on.
+kill -USR1 $! || true
+timeout "$save_seconds" tail --pid $! --follow /dev/null || echo "the ranks have not stopped in $save_seconds s" >&2
+if ((${SLURM_RESTART_COUNT:-0} >= max_requeues)); then # The time limit may be too short for any progress.
+  echo "error: job $SLURM_JOB_ID has been requeued $max_requeues times; submit it again" >&2
+  exit 1
+fi
+scontrol requeue "$SLURM_JOB_ID"
+wait
