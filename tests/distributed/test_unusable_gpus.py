@@ -29,7 +29,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(torch.version, "cuda", cuda)
 
     monkeypatch.setenv("PATH", str(tmp_path))
-    for name in ("CUDA_VISIBLE_DEVICES", "SLURM_GPUS_ON_NODE", "SM_NUM_GPUS"):
+    for name in ("CUDA_VISIBLE_DEVICES", "SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SM_NUM_GPUS"):
         monkeypatch.delenv(name, raising=False)
     initialization._warn_once.cache_clear()
     return make
@@ -67,6 +67,13 @@ def test_a_job_that_was_given_gpus_is_refused(machine, monkeypatch, variable):
     machine("Tesla T4, 535.104.05")
     monkeypatch.setenv(variable, "4")
     with pytest.raises(InputError, match=f"{variable}=4.*{OLD_DRIVER}"):
+        initialize()
+
+
+def test_a_step_of_a_batch_job_that_holds_gpu_0_is_refused_without_slurms_commands(machine, monkeypatch):
+    machine()
+    monkeypatch.setenv("SLURM_JOB_GPUS", "0")
+    with pytest.raises(InputError, match=r"holds GPUs.*--gpus-per-node"):
         initialize()
 
 

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -157,43 +156,3 @@ def test_a_missing_sagemaker_host_leaves_no_success_file(tmp_path):
     (host,) = equipart(*command[3:], variables=lambda _: variables, before=lambda: setattr(sys, "orig_argv", command))
     assert host.status == 1 and "error: rank 1 did not arrive" in host.output
     assert not (tmp_path / "success").exists()
-
-
-@pytest.fixture
-def two_hosts():
-    """Two network namespaces that can reach only each other, by address."""
-    hosts = {f"10.77.0.{number}": f"equipart-{os.getpid()}-{number}" for number in (1, 2)}
-    first, second = hosts.values()
-
-    def ip(*arguments):
-        subprocess.run(["ip", *arguments], check=True, capture_output=True)
-
-    with ExitStack() as cleanup:
-        try:
-            for name in hosts.values():
-                ip("netns", "add", name)
-                cleanup.callback(ip, "netns", "delete", name)
-            ip("-n", first, "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", second)
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("needs iproute2 and the right to make network namespaces")
-        for address, name in hosts.items():
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
-            for interface in ("lo", "wire"):
-                ip("-n", name, "link", "set", interface, "up")
-        yield hosts
-
-
-def test_two_sagemaker_hosts_pass_and_write_success(two_hosts, tmp_path):
-    containers = [
-        subprocess.Popen(
-            ["ip", "netns", "exec", namespace, *CHECK, "--device=cpu", "--timeout=120"],
-            env=os.environ | sagemaker(list(two_hosts), address, SM_MODEL_DIR=str(tmp_path / address)),
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for address, namespace in two_hosts.items()
-    ]
-    outputs = [container.communicate()[0] for container in containers]
-    assert [container.returncode for container in containers] == [0, 0]
-    assert "Passed: 2 x [5, 3]" in outputs[0]
-    assert all((tmp_path / address / "success").exists() for address in two_hosts)

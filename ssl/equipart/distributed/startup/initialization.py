@@ -16,11 +16,11 @@ from equipart.common.console import warn
 from equipart.distributed.groups import is_dist_initialized, side_group
 from equipart.distributed.startup.rendezvous import (
     RankInfo,
+    ask_scontrol,
     choose_gloo_interface,
     name_ranks,
     read_rank_info,
     rendezvous,
-    slurm_node_address,
 )
 from equipart.errors import InputError
 
@@ -54,10 +54,10 @@ def initialize(*, device: str = "auto", backend: str | None = None, timeout: flo
     if info is None:
         return local_device
 
-    if "SLURM_JOB_ID" in os.environ:
-        info = replace(info, address=slurm_node_address(info.address))
+    # A node's name may not resolve, or lead to another network than the one that SLURM uses.
+    info = replace(info, address=ask_scontrol("node", info.address, "NodeAddr") or info.address)
     store = rendezvous(info, timeout)
-    choose_gloo_interface(info.address, info.port)
+    choose_gloo_interface(store, info)
     backend = _agree_on_backend(store, info, local_device, backend)
     limit = timedelta(seconds=timeout)
     dist.init_process_group(backend, store=store, rank=info.rank, world_size=info.world_size, timeout=limit)
@@ -102,12 +102,22 @@ def usable_gpus(device: str, backend: str | None) -> int:
     if device == "cuda" or backend == "nccl":
         setting = "the device cuda" if device == "cuda" else "the backend nccl"
         raise InputError(f"{setting} needs a GPU, and {reason}")
-    for name in _GRANTED_GPUS:
-        if os.environ.get(name, "0") not in ("", "0") and not is_hidden:
-            raise InputError(f"this job was given GPUs ({name}={os.environ[name]}), but {reason}; or {_USE_CPU}")
+    if not is_hidden:
+        _refuse_to_waste_gpus(reason)
     if problem:
         _warn_once(f"RUNNING ON THE CPU, which is many times slower: {problem}; or {_USE_CPU}")
     return 0
+
+
+def _refuse_to_waste_gpus(reason: str) -> None:
+    """Stop a job to which a scheduler gave GPUs, of which this process can use none."""
+    for name in _GRANTED_GPUS:
+        if os.environ.get(name, "0") not in ("", "0"):
+            raise InputError(f"this job was given GPUs ({name}={os.environ[name]}), but {reason}; or {_USE_CPU}")
+    # A step gets none of the GPUs that came with --exclusive. Only the steps of a batch job inherit this variable.
+    is_listed = os.environ.get("SLURM_JOB_GPUS")
+    if is_listed or re.search(r"\bgpu:", ask_scontrol("job", os.environ.get("SLURM_JOB_ID", ""), "JOB_GRES") or ""):
+        raise InputError(f"this job holds GPUs, but {reason}. Give srun --gpus-per-node=N; or {_USE_CPU}")
 
 
 def _check_architecture(device: torch.device) -> None:

@@ -90,52 +90,42 @@ def integer_variable(name: str, default: int | None = None) -> int:
         raise InputError(f"the environment variable {name} must be a whole number, not {text!r}") from None
 
 
-def slurm_node_address(name: str) -> str:
-    """`name` if DNS resolves it, otherwise the address that SLURM has for that node."""
-    with suppress(socket.gaierror):
-        socket.getaddrinfo(name, None)
-        return name
+def ask_scontrol(kind: str, name: str, field: str) -> str | None:
+    """A field of a "node" or "job". None outside a SLURM job, and if SLURM does not say."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return None
     with suppress(OSError, subprocess.SubprocessError):
-        node = subprocess.run(["scontrol", "show", "node", name], capture_output=True, text=True, timeout=30)
-        match = re.search(r"NodeAddr=(\S+)", node.stdout)
-        if match:
+        command = ["scontrol", "--details", "show", kind, name]
+        output = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30).stdout
+        if match := re.search(rf"^\s*{field}=(\S+)", output, re.MULTILINE):
             return match[1]
-    return name
+    return None
 
 
-def choose_gloo_interface(address: str, port: int) -> None:
-    """Point gloo at the interface that routes to the rendezvous address, if it would listen on loopback.
+def choose_gloo_interface(store: dist.Store, info: RankInfo) -> None:
+    """Point gloo at the interface over which this host reaches the job's others. Collective.
 
-    gloo listens on the address of the host's name. On many hosts that is loopback, which other hosts cannot reach.
+    gloo would listen on the address of the host's name, which may be loopback, or on a card that the others cannot
+    reach. The store's own host learns where they are from the addresses that they post.
     """
-    if "GLOO_SOCKET_IFNAME" in os.environ or _is_external(_hostname_address()):
-        return
-    source = _source_address(address, port)
-    if not _is_external(source):
-        return
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == source for entry in entries):
-            os.environ["GLOO_SOCKET_IFNAME"] = name
+    store.set(f"address/{info.rank}", _route(info.address)[0])
+    posted = store.multi_get([f"address/{rank}" for rank in range(info.world_size)])
+    for peer in dict.fromkeys([info.address, *map(bytes.decode, posted)]):
+        source, destination = _route(peer)
+        if source != destination and not ipaddress.ip_address(source).is_loopback:
+            for name, entries in psutil.net_if_addrs().items():
+                if any(entry.address == source for entry in entries):
+                    os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            return
 
 
-def _is_external(address: str | None) -> bool:
-    return address is not None and not ipaddress.ip_address(address).is_loopback
-
-
-def _hostname_address() -> str | None:
-    """The address of this host's name, if a socket can listen on it."""
-    with socket.socket() as probe, suppress(OSError):
-        probe.bind((socket.gethostname(), 0))
-        return probe.getsockname()[0]
-    return None
-
-
-def _source_address(address: str, port: int) -> str | None:
-    """The local address that packets to `address` would come from."""
-    with socket.socket(type=socket.SOCK_DGRAM) as probe, suppress(OSError):
-        probe.connect((address, port))  # For UDP, this only looks up the route.
-        return probe.getsockname()[0]
-    return None
+def _route(host: str) -> tuple[str, str]:
+    """The source and the destination address of packets to `host`; both are loopback if there is no route."""
+    for family in (socket.AF_INET, socket.AF_INET6):
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 1))  # For UDP, this only looks up the route.
+            return probe.getsockname()[0], probe.getpeername()[0]
+    return "127.0.0.1", "127.0.0.1"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
