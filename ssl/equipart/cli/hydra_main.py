@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.machinery import all_suffixes
@@ -13,10 +12,10 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from equipart.cli.hyperparameters import to_overrides
 from equipart.common.nested import lookup
 from equipart.common.signals import Stopped, run_or_exit
 from equipart.common.targets import add_working_folder
@@ -38,7 +37,6 @@ from equipart.training.config.overrides import (
     as_typed,
     escape_interpolations,
     exact_path,
-    quote,
     typed_path,
     typed_runs,
 )
@@ -53,10 +51,6 @@ _TORCHRUN_FLAG_PREFIXES = (
     *("--nproc", "--nnodes", "--node-rank", "--standalone", "--rdzv", "--master", "--local-", "--max-restarts"),
     *("--monitor-interval", "--signals-to-handle", "--log-dir", "--tee", "--redirects"),
 )
-_HYDRA_FLAGS = (
-    *("help", "hydra-help", "version", "cfg", "resolve", "package", "run", "multirun", "shell-completion"),
-    *("config-path", "config-name", "config-dir", "experimental-rerun", "info"),
-)
 _MULTIRUN_FLAGS = ("-m", "--multirun", "hydra.mode=MULTIRUN")
 
 
@@ -66,7 +60,7 @@ def main() -> None:
     arguments = sys.argv[1:]
     with one_line_errors(), plain_errors(arguments), suppress(Stopped):
         _check_flags(arguments)
-        if sagemaker_model_dir():
+        if sagemaker_model_dir() or "SM_HPS" in os.environ:
             arguments = to_overrides(arguments)
         is_multirun = any(flag in arguments for flag in _MULTIRUN_FLAGS)
         arguments = as_typed(arguments, is_sweep=is_multirun)
@@ -208,31 +202,3 @@ def _allow_keys_of_swept_groups(arguments: list[str]) -> list[str]:
         swept |= set(COMPONENTS)
     prefixes = tuple(f"{group}." for group in swept.intersection(COMPONENTS))
     return [f"++{argument}" if argument.startswith(prefixes) else argument for argument in arguments]
-
-
-def to_overrides(arguments: Sequence[str]) -> list[str]:
-    """Turn SageMaker's hyperparameters, which arrive as `--key value`, into `key=value`. Hydra's own flags stay."""
-    kept = []
-    overrides = []
-    remaining = iter(arguments)
-    for argument in remaining:
-        key, has_value, attached = argument.removeprefix("--").partition("=")
-        if argument.startswith("--") and key not in _HYDRA_FLAGS:
-            value = attached if has_value else next(remaining, None)
-            if value is None or (value.startswith("--") and not has_value):
-                raise InputError(f"{argument} needs a value")
-            overrides.append(_to_override(key, value))
-        elif "=" in argument and not argument.startswith("-"):
-            overrides.append(argument)
-        else:
-            kept.append(argument)
-    return kept + overrides  # Hydra takes no flag between two overrides.
-
-
-def _to_override(key: str, value: str) -> str:
-    """SageMaker passes None as an empty text, and quotes nothing: a path may hold a comma or an equals sign."""
-    override = f"{key}={value or 'null'}"
-    with suppress(HydraException):
-        if not OverridesParser.create().parse_override(override).is_sweep_override():
-            return override
-    return f"{key}={quote(value)}"
