@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -152,7 +153,7 @@ def fake_slurm(tmp_path, monkeypatch):
     """Puts shell scripts in the place of SLURM's commands."""
 
     def install(**scripts):
-        for name, script in {"srun": "", "sinfo": "echo 'gpu*|1|8|gpu:2|infinite'", **scripts}.items():
+        for name, script in {"srun": "", "scontrol": "", "sinfo": "echo 'gpu*|1|8|gpu:2|infinite'", **scripts}.items():
             (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
             (tmp_path / name).chmod(0o755)
 
@@ -181,3 +182,32 @@ def test_a_job_that_is_given_gpus_must_use_them(tmp_path, fake_slurm, override, 
     printed("sweep", tmp_path / "sweep", "slurm=default", override)
     (submitted,) = (tmp_path / "sweep").rglob("*_submitted.pkl")
     assert pickle.loads(submitted.read_bytes()).args[1]["train"]["device"] == device
+
+
+def test_no_flag_of_the_users_is_followed_by_one_of_ours(tmp_path, fake_slurm):
+    fake_slurm(sbatch=f'cp "$1" {tmp_path}/script; echo Submitted batch job 7')
+    flags = "{gres:'scratch:9,gpu:2',cpus_per_task:3,requeue:false,mem:9G,open-mode:truncate}"
+    printed("sweep", tmp_path / "sweep", "slurm=default", f"slurm.sbatch={flags}")
+    script = (tmp_path / "script").read_text()
+    assert set(re.findall(r"--((?:g|cpus|mem|open|no-|requeue|ntasks)\S*)", script)) == {
+        *("gres=scratch:9,gpu:2", "cpus-per-task=3", "no-requeue", "mem=9G", "open-mode=truncate", "ntasks-per-node=2")
+    }
+
+
+def test_arrays_share_the_limit_and_those_that_slurm_took_are_not_submitted_again(tmp_path, fake_slurm):
+    fake_slurm(
+        scontrol="echo 'MaxArraySize = 1001'; echo 'SchedulerParameters = defer,max_array_tasks=2'",
+        squeue='for job in 1 2 3; do echo "${job}_0|PENDING|None"; echo "${job}_1|PENDING|None"; done',
+        sbatch=f"""cd {tmp_path}; echo $(grep -oE '(array|dependency)=.*' "$1") >>calls; number=$(wc -l <calls)
+            [ $number = 4 ] && echo 'too many jobs' >&2 && exit 1; echo Submitted batch job $number""",
+    )
+    sweep = ["sweep", tmp_path / "sweep", "slurm=default", "slurm.at_once=3", "slurm.sbatch.dependency='afterok:9'"]
+    with pytest.raises(InputError, match=r"only 6 of 7 runs were submitted.*too many jobs"):
+        printed(*sweep, "seed=range(7)")
+    assert (tmp_path / "calls").read_text().splitlines() == [
+        "array=0-1%1 dependency=afterok:9",
+        "array=0-1%2 dependency=afterok:9",
+        "array=0-1%1 dependency=afterany:1,afterok:9",
+        "dependency=afterany:2,afterok:9",
+    ]
+    assert "(6 queued, 1 new), of which 1 to start" in printed(*sweep, "seed=range(7)")

@@ -56,6 +56,7 @@ def test_more_samples_than_settings_gives_them_all_with_a_warning(capsys, typed,
         ("slurm=default slurm.nodes=1,2", "share one value"),
         ("slurm=default slurm.minutes=2", "4 or more"),
         ("slurm=default slurm.sbatch.output=log", "cannot set output"),
+        ("slurm=default slurm.sbatch.gpus-per-n=2", "cut short"),
         ("slurm=default slurm.partition='a\nb'", "one line"),
     ],
 )
@@ -84,13 +85,24 @@ def test_a_profile_is_fitted_to_a_partition_with_gpus(monkeypatch):
     assert fitted() == (1, 6, 1440)
     assert fitted("slurm.partition=cpu") == (0, 8, 1440)
     assert fitted("slurm.partition=short", "slurm.gpus_per_node=8") == (8, 8, 30)
+    assert fitted("slurm.sbatch.partition=short", "slurm.sbatch.gres=gpu", "slurm.sbatch.cpus-per-task=3") == (1, 3, 30)
+    assert fitted("slurm.sbatch.gpus='a100:8'", "slurm.nodes=2", "slurm.gpu_type=a100") == (4, 6, 1440)
     for override, words in [
+        ("slurm.gpu_type=v100", "not among those of gpu: a100"),
+        ("slurm.gpu_type=a100 slurm.gpus_per_node=0", "above 0"),
+        ("slurm.sbatch.gpus-per-node='a100:5'", "more than any node of gpu has of a100"),
+        ("slurm.sbatch.gres='gpu:2' slurm.gpus_per_node=4", "gres=gpu:2 contradicts slurm.gpus_per_node=4"),
+        ("slurm.sbatch.gpus-per-node='a100:1,v100:1'", "contradicts slurm.gpu_type=a100"),
+        ("slurm.sbatch.gpus=3 slurm.nodes=2", "shared evenly"),
+        ("slurm.sbatch.qos=low slurm.qos=high", "contradicts slurm.qos"),
+        ("slurm.sbatch.mem=8G slurm.memory_gb=4", "keep one"),
+        ("slurm.sbatch.cpus-per-task=many", "whole number"),
         ("slurm.partition=long", "one of: cpu, gpu, short"),
         ("slurm.gpus_per_node=5", "more than any node of gpu"),
         ("slurm.minutes=3000", "limit of 2880"),
     ]:
         with pytest.raises(InputError, match=words):
-            fitted(override)
+            fitted(*override.split())
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Jobs on a real SLURM with two nodes: the one that `scripts/local_slurm.sh` runs, and never a user's own cluster."""
+"""Jobs on a real SLURM with four nodes: the one that `scripts/local_slurm.sh` runs, and never a user's own cluster."""
 
 import os
 import re
@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 from sweep_cases import column, printed, rows, sweep_overrides
 
 from commands import ROOT, assert_same_run, equipart, wait_for
@@ -54,7 +55,8 @@ def command(configuration, tmp_path, monkeypatch):
         return ending.output
 
     yield run
-    ask("scancel", "--partition=normal")
+    for partition in ("normal", "gpus"):
+        ask("scancel", f"--partition={partition}")
     wait_until_idle()
     for log in [*tmp_path.rglob("log.txt"), *tmp_path.rglob("*.out")]:
         print(log, log.read_text(), sep="\n")
@@ -159,4 +161,81 @@ def test_the_sbatch_example_saves_and_requeues_before_its_time_limit(tmp_path):
     ask("scancel", "--batch", "--signal=USR1", job)
     wait_for(lambda: is_requeued(job) or not queue())
     assert is_requeued(job) and Checkpoints(tmp_path / "run").steps() == [8]
-    assert "2 x cpu" in (tmp_path / f"slurm-{job}.out").read_text()
+    before_requeue = (tmp_path / f"slurm-{job}.out").read_text().partition("DUE TO JOB REQUEUE")[0]
+    assert "2 x cpu" in before_requeue and "stopped by SIGUSR1 at step 8" in before_requeue
+    assert "Traceback" not in before_requeue
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", ["gpu1 2 0,1", "gpu2 1 0"]),
+        ("--gpus-per-node=1", ["gpu1 1 0", "gpu2 1 0"]),
+        ("--gpus=3", ["gpu1 2 0,1", "gpu2 1 0"]),
+        ("--gpus-per-task=1", ["gpu1 2 0,1", "gpu2 1 0"]),
+        ("--nodes=1 --gres=gpu:a100:2 --ntasks-per-node=2", ["gpu1 2 0,1"]),
+    ],
+)
+def test_the_sbatch_example_starts_a_rank_for_each_gpu_and_gives_it_to_the_step(tmp_path, monkeypatch, flags, expected):
+    torchrun = tmp_path / "bin/torchrun"
+    torchrun.parent.mkdir()
+    torchrun.write_text("""#!/bin/sh
+        until [ "$1" = --nproc-per-node ]; do shift; done
+        echo "$SLURMD_NODENAME $2 $CUDA_VISIBLE_DEVICES" >>steps
+        exit 7""")
+    torchrun.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{torchrun.parent}:{os.environ['PATH']}")
+    job = ask("sbatch", "--parsable", "--partition=gpus", *flags.split(), ROOT / "scripts/train.sbatch")
+    wait_until_idle()
+    assert sorted((tmp_path / "steps").read_text().splitlines()) == expected
+    assert "ExitCode=7:0" in ask("scontrol", "show", "job", job)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this SLURM hides no real GPU from a step")
+def test_a_step_without_the_gpus_of_its_job_is_refused():
+    step = ["srun", "--partition=gpus", "--exclusive", "equipart", "train"]
+    ending = subprocess.run(step, capture_output=True, text=True)
+    assert ending.returncode and "this job holds GPUs, but torch" in ending.stderr
+
+
+@pytest.mark.parametrize(
+    ("overrides", "request_", "ranks"),
+    [
+        (["slurm.gpu_type=v100"], "gpu:v100:1", 1),
+        (["slurm.sbatch={gpus-per-node:'a100:2'}"], "gpu:a100:2", 2),
+        (["slurm.sbatch.gres='gpu:2'", "slurm.gpu_type=a100"], "gpu:a100:2", 2),
+        (["slurm.sbatch.gpus=2", "slurm.nodes=2"], "gpu:1", 2),
+    ],
+)
+def test_a_sweep_asks_for_the_gpus_that_were_typed(command, tmp_path, monkeypatch, overrides, request_, ranks):
+    monkeypatch.setenv("SBATCH_PARTITION", "normal")
+    flags = ["slurm.sbatch.partition=gpus", "slurm.sbatch.hold=true", "slurm.sbatch.cpus_per_task=1"]
+    command("sweep", "sweep", *sweep_overrides(tmp_path), "slurm=default", *overrides, *flags)
+    job = ask("scontrol", "show", "job", *column("sweep", "slurm_job"))
+    assert re.search(rf"TresPerNode=gres.{request_}\s", job + "\n")
+    assert f"NumTasks={ranks} CPUs/Task=1 " in job and "Partition=gpus " in job
+
+
+@pytest.fixture
+def small_arrays(configuration):
+    original = configuration.read_text()
+    configuration.write_text(f"{original}MaxArraySize=2\n")
+    ask("scontrol", "reconfigure")
+    yield
+    configuration.write_text(original)
+    ask("scontrol", "reconfigure")
+
+
+def test_a_sweep_of_several_arrays_keeps_its_limit_and_is_cancelled_and_resumed(command, small_arrays, tmp_path):
+    sweep = ["sweep", "sweep", *sweep_overrides(tmp_path, "seed=range(5)"), "slurm=default", "slurm.at_once=1"]
+    command(*sweep, "slurm.sbatch.hold=true")
+    jobs = column("sweep", "slurm_job")
+    assert len({job.partition("_")[0] for job in jobs}) == 3 and sorted(queue()) == sorted(jobs)
+    assert column("sweep", "status") == ["queued"] * 5 and "nothing to start" in command(*sweep)
+    assert "cancelled 5 of 5" in printed("sweep", "sweep", "--cancel") and not queue()
+
+    # Two nodes are free, and a job that finds another at work leaves the folder `overlap`.
+    job = "mkdir busy || mkdir overlap; sleep 1; echo >>ran; rmdir busy; exit"
+    assert "5 to start" in command(*sweep, f"slurm.setup=['{job}']")
+    wait_until_idle()
+    assert (tmp_path / "ran").read_text() == "\n" * 5 and not (tmp_path / "overlap").exists()

@@ -1,5 +1,6 @@
-"""Submits a sweep's jobs as a SLURM job array, and queries their state."""
+"""Submits a sweep's jobs as SLURM job arrays, and queries their state."""
 
+import math
 import os
 import re
 import shlex
@@ -8,14 +9,15 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from equipart.common.signals import handle_signals
-from equipart.common.validation import Count, Natural, Positive
+from equipart.common.validation import Count, Natural, Positive, check_arguments
 from equipart.errors import InputError, refuse_password
 from equipart.launch.sweep.jobs import Job, make_launch_folder, mark_attempt
 
@@ -28,7 +30,15 @@ _DEFAULT_CPUS = 8
 _GRACE_SECONDS = 60  # time for the surviving ranks to report which one failed
 _QUERY_SECONDS = 60
 _SUBMIT_SECONDS = 600  # sbatch retries for minutes while the queue is full.
-_RESERVED_FLAGS = ("array", "output", "error", "signal", "job-name", "time", "nodes", "ntasks", "ntasks-per-node")
+_DEFAULT_ARRAY_SIZE = 1001
+_RESERVED_FLAGS = (
+    *("array", "output", "error", "signal", "job-name", "time"),
+    *("nodes", "ntasks", "ntasks-per-node", "tasks-per-node"),
+)
+_KEY_OF_FLAG = {key: key for key in ("partition", "account", "qos", "constraint")} | {"cpus-per-task": "cpus_per_rank"}
+_GPU_FLAGS = ("gpus-per-node", "gpus", "gres")
+_OWN_FLAGS = (*_RESERVED_FLAGS, *_KEY_OF_FLAG, *_GPU_FLAGS, "mem", "requeue", "no-requeue", "open-mode", "dependency")
+_GPU_ENTRY = re.compile(r"(?<![^,])(?:gres[:/])?gpu(?::([^,(]*))?(?![^,(])")  # `gpu:a100:4` in a list of resources
 _KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 
 
@@ -42,6 +52,7 @@ class Profile:
     constraint: str | None
     nodes: Count
     gpus_per_node: Natural | None
+    gpu_type: str | int | None
     cpus_per_rank: Count | None
     memory_gb: Positive | None
     minutes: Count | None
@@ -61,6 +72,8 @@ class Profile:
         for flag, value in self.flags.items():
             if flag in _RESERVED_FLAGS:
                 raise InputError(f"slurm.sbatch cannot set {flag}, which follows from the profile's other keys")
+            if flag not in _OWN_FLAGS and any(name.startswith(flag) for name in _OWN_FLAGS):  # sbatch completes it.
+                raise InputError(f"slurm.sbatch.{flag} is cut short; spell the flag's long name out")
             if not isinstance(value, str | int | float):
                 raise InputError(f"slurm.sbatch.{flag} must be one value, not {value!r}; quote one with commas")
         for text in (self.partition, self.account, self.qos, self.constraint, *self.flags, *self.flags.values()):
@@ -71,6 +84,8 @@ class Profile:
     def flags(self) -> dict[str, Any]:
         """The `sbatch` entries that are set, with names normalised to `some-flag`."""
         named = {str(flag).lstrip("-").replace("_", "-"): value for flag, value in self.sbatch.items()}
+        if named.get("requeue") is False:
+            named["no-requeue"] = True
         return {flag: value for flag, value in named.items() if value is not None and value is not False}
 
     @property
@@ -80,31 +95,60 @@ class Profile:
 
 class _Node(NamedTuple):
     cpus: int
-    gpus: int
+    gpus: Counter[str]  # by type, which may be ""
     max_minutes: int
 
 
 def fit_to_cluster(profile: Profile) -> Profile:
     """Check the profile against its partition, and fill in the GPUs, CPUs and time limit that it leaves unset."""
+    profile = _adopt_flags(profile)
     partitions, nodes = _query_nodes(profile.partition or os.environ.get("SBATCH_PARTITION"))
+    kind = "" if profile.gpu_type is None else str(profile.gpu_type)
+    kinds = sorted({name for node in nodes for name in node.gpus if name})
+    if kind and kind not in kinds:
+        raise InputError(f"slurm.gpu_type={kind} is not among those of {partitions}: {', '.join(kinds) or 'none'}")
     gpus = profile.gpus_per_node
     if gpus is None:
-        gpus = 1 if any(node.gpus for node in nodes) else 0
-    eligible = [node for node in nodes if node.gpus >= gpus]
+        gpus = 1 if any(node.gpus.total() for node in nodes) else 0
+    if kind and not gpus:
+        raise InputError(f"slurm.gpu_type={kind} needs slurm.gpus_per_node above 0")
+    eligible = [node for node in nodes if (node.gpus[kind] if kind else node.gpus.total()) >= gpus]
     if not eligible:
-        raise InputError(f"slurm.gpus_per_node={gpus} is more than any node of {partitions} has")
+        raise InputError(f"slurm.gpus_per_node={gpus} is more than any node of {partitions} has{kind and ' of '}{kind}")
     if profile.nodes > len(eligible):  # SLURM may accept such a job and leave it pending for ever.
         raise InputError(f"slurm.nodes={profile.nodes} is more than the {len(eligible)} that {partitions} can give")
     max_minutes = min(node.max_minutes for node in nodes)
     if profile.minutes is not None and profile.minutes > max_minutes:
         raise InputError(f"slurm.minutes={profile.minutes} is above the partition's limit of {max_minutes}")
-    cpus_per_rank = min(node.cpus // node.gpus if gpus else node.cpus for node in eligible)
+    cpus_per_rank = min(node.cpus // node.gpus.total() if gpus else node.cpus for node in eligible)
     return replace(
         profile,
         gpus_per_node=gpus,
         cpus_per_rank=profile.cpus_per_rank or max(1, min(cpus_per_rank, _DEFAULT_CPUS)),
         minutes=profile.minutes or min(max_minutes, _DEFAULT_MINUTES),
     )
+
+
+def _adopt_flags(profile: Profile) -> Profile:
+    """Fill in each key that a flag in `sbatch` also gives, so that the checks and the ranks follow the flag."""
+    flags = profile.flags
+    if "mem" in flags and profile.memory_gb is not None:
+        raise InputError("slurm.sbatch.mem and slurm.memory_gb set the same; keep one")
+    given = [(flag, key, flags[flag]) for flag, key in _KEY_OF_FLAG.items() if flag in flags]
+    for flag in filter(flags.__contains__, _GPU_FLAGS):
+        text = str(flags[flag])
+        for kind, count in _count_gpus(text if flag == "gres" else re.sub("(^|,)", r"\1gpu:", text)).items():
+            per_node, left_over = divmod(count, profile.nodes if flag == "gpus" else 1)
+            if left_over:
+                raise InputError(f"slurm.sbatch.gpus={text} cannot be shared evenly by slurm.nodes={profile.nodes}")
+            given += [(flag, "gpus_per_node", per_node), (flag, "gpu_type", kind or None)]
+    values = asdict(profile)
+    for flag, key, value in given:
+        if None not in (value, values[key]) and str(value) != str(values[key]):
+            raise InputError(f"slurm.sbatch.{flag}={flags[flag]} contradicts slurm.{key}={values[key]}; keep one")
+        if values[key] is None:
+            values[key] = value
+    return Profile(**check_arguments(Profile, values, "slurm."))
 
 
 def _query_nodes(partition: str | None) -> tuple[str, list[_Node]]:
@@ -124,8 +168,8 @@ def _query_nodes(partition: str | None) -> tuple[str, list[_Node]]:
     return ", ".join(selected), nodes
 
 
-def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile) -> None:
-    """Submit `jobs`, by run folder, and write their `job.json`."""
+def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile) -> list[str]:
+    """Submit `jobs`, by run folder, and write their `job.json`. Returns the ids of the arrays."""
     import submitit  # Imported lazily: it loads NumPy, which would slow down `equipart status`.
 
     from equipart.launch.sweep.worker import work
@@ -141,21 +185,12 @@ def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile)
     executor = submitit.SlurmExecutor(folder, python=f"{shlex.quote(sys.executable)} -P")
     executor.update_parameters(
         job_name=name,
-        partition=profile.partition,
-        account=profile.account,
-        qos=profile.qos,
-        constraint=profile.constraint,
         nodes=profile.nodes,
         ntasks_per_node=profile.ranks_per_node,
-        gpus_per_node=profile.gpus_per_node or None,
-        cpus_per_task=profile.cpus_per_rank,
-        mem=None if profile.memory_gb is None else f"{round(1024 * profile.memory_gb)}M",
         time=profile.minutes,
-        array_parallelism=profile.at_once or len(jobs),
         signal_delay_s=_SIGNAL_LEAD_SECONDS,
         stderr_to_stdout=True,
         wckey=None,
-        additional_parameters={"requeue": True} | profile.flags,
         setup=[
             *profile.setup,
             f"export PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}}",
@@ -165,21 +200,63 @@ def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile)
         # Some versions of srun do not inherit --cpus-per-task from sbatch.
         srun_args=[f"--cpus-per-task={profile.cpus_per_rank}", f"--wait={_GRACE_SECONDS}"],
     )
-    for run_dir in filter(Path.exists, jobs):
-        mark_attempt(run_dir, "submitted")
-    configs = [_require_gpu(job.config) if profile.gpus_per_node else job.config for job in jobs.values()]
-    kept = {key: value for key, value in os.environ.items() if key.startswith(_KEPT_VARIABLES)}
-    try:
-        # If submitted from inside a job, do not inherit that job's resources.
-        with submitit.helpers.clean_env(), _limit_submission_time():
-            os.environ.update(kept)
-            submitted = executor.map_array(work, list(jobs), configs, [job.extend for job in jobs.values()])
-    except submitit.core.utils.FailedJobError as error:
-        raise InputError(f"nothing was submitted: {' '.join(str(error).split())}") from error
-    for (run_dir, job), handle in zip(jobs.items(), submitted, strict=True):
-        job.slurm_job = handle.job_id
-        job.slurm_name = name
-        job.save(run_dir)
+    flags = _sbatch_flags(profile)
+    # sbatch would let a variable win over the script's flag.
+    overruled = {f"SBATCH_{flag.upper().replace('-', '_')}" for flag in [*flags, *_RESERVED_FLAGS]}
+    kept = {key: value for key, value in os.environ.items() if key.startswith(_KEPT_VARIABLES) and key not in overruled}
+    # SLURM limits concurrent jobs only within an array. So the arrays form lanes, in which each waits for the last.
+    size = _query_array_size()
+    at_once = profile.at_once or len(jobs)
+    lanes = math.ceil(at_once / size)
+    arrays: list[str] = []
+    for start in range(0, len(jobs), size):
+        part = dict(list(jobs.items())[start : start + size])
+        if len(arrays) >= lanes:
+            own = str(profile.flags.get("dependency", "?"))  # SLURM cannot add to a list of alternatives, `a?b`.
+            flags["dependency"] = f"afterany:{arrays[-lanes]}" + ("" if "?" in own else f",{own}")
+        share = (at_once + len(arrays) % lanes) // lanes if at_once < len(jobs) else size
+        executor.update_parameters(array_parallelism=share, additional_parameters=flags)
+        for run_dir in filter(Path.exists, part):
+            mark_attempt(run_dir, "submitted")
+        configs = [_require_gpu(job.config) if profile.gpus_per_node else job.config for job in part.values()]
+        try:
+            # If submitted from inside a job, do not inherit that job's resources.
+            with submitit.helpers.clean_env(), _limit_submission_time():
+                os.environ.update(kept)
+                submitted = executor.map_array(work, list(part), configs, [job.extend for job in part.values()])
+        except submitit.core.utils.FailedJobError as error:
+            outcome = f"only {start} of {len(jobs)} runs were submitted, so repeat the command later"
+            reason = " ".join(str(error).split())
+            raise InputError(f"{outcome if start else 'nothing was submitted'}: {reason}") from error
+        for (run_dir, job), handle in zip(part.items(), submitted, strict=True):
+            job.slurm_job = handle.job_id
+            job.slurm_name = name
+            job.save(run_dir)
+        arrays.append(submitted[0].job_id.partition("_")[0])
+    return arrays
+
+
+def _sbatch_flags(profile: Profile) -> dict[str, Any]:
+    """The profile's keys and the user's flags in one dict, so that no flag comes twice."""
+    flags = {flag: getattr(profile, key) for flag, key in _KEY_OF_FLAG.items()}
+    flags["mem"] = profile.memory_gb and f"{round(1024 * profile.memory_gb)}M"
+    flags["requeue"] = None if "no-requeue" in profile.flags else True
+    flags |= profile.flags | {"gpus": None, "gpus-per-node": None}
+    gpus = f"{profile.gpu_type}:{profile.gpus_per_node}" if profile.gpu_type else profile.gpus_per_node
+    if _GPU_ENTRY.search(str(flags.get("gres"))):  # Some clusters take GPUs only in this form.
+        flags["gres"] = _GPU_ENTRY.sub(f"gpu:{gpus}", flags["gres"])
+    elif gpus:
+        flags["gpus-per-node"] = gpus
+    return {flag: value for flag, value in flags.items() if value is not None}
+
+
+def _query_array_size() -> int:
+    """The most jobs in one array; 1 on a cluster that allows no arrays."""
+    config = ""
+    with suppress(InputError):  # A cluster may hide its configuration.
+        config = _run_command("scontrol", "show", "config")
+    limits = re.findall(r"(?i)\b(?:MaxArraySize|max_array_tasks)\s*=\s*(\d+)", config)
+    return max(1, min(map(int, limits), default=_DEFAULT_ARRAY_SIZE))
 
 
 def _require_gpu(config: dict[str, Any]) -> dict[str, Any]:
@@ -223,7 +300,12 @@ def query_queue(jobs: Iterable[Job]) -> dict[str, tuple[str, str]]:
 
 
 def cancel(job_ids: list[str]) -> None:
-    _run_command("scancel", *job_ids)
+    """Cancel the latest array first, or it would start when the one that it waits for ends."""
+    arrays: dict[int, list[str]] = {}
+    for array, _, task in (job_id.partition("_") for job_id in job_ids):
+        arrays.setdefault(int(array), []).append(task)
+    for number, tasks in sorted(arrays.items(), reverse=True):
+        _run_command("scancel", f"{number}_[{','.join(tasks)}]" if tasks[0] else str(number))
 
 
 def _run_command(*command: str) -> str:
@@ -238,10 +320,15 @@ def _run_command(*command: str) -> str:
     return result.stdout
 
 
-def _count_gpus(gres: str) -> int:
-    """Count the GPUs in a GRES string: 4 in `gpu:a100:4(S:0-1),shard:32`."""
-    counts = re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=$|[,(])", gres)
-    return sum(map(int, counts))
+def _count_gpus(gres: str) -> Counter[str]:
+    """Count the GPUs in a GRES string by type: 4 of a100 in `gpu:a100:4(S:0-1),shard:32`. Both parts are optional."""
+    counts = Counter[str]()
+    for entry in _GPU_ENTRY.findall(gres):
+        kind, _, count = entry.rpartition(":")
+        if not count.isdecimal():
+            kind, count = entry, 1
+        counts[kind] += int(count)
+    return counts
 
 
 def _parse_minutes(limit: str) -> int:

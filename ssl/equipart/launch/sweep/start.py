@@ -90,10 +90,8 @@ def sweep(
             for job in pending.values():
                 job.code = code.name
             if profile:
-                slurm.submit(sweep_dir, pending, code, profile)
-                first_job = next(iter(pending.values()))
-                array_id = str(first_job.slurm_job).partition("_")[0]
-                print(f"submitted as job {array_id}, each run with {resources}")
+                arrays = slurm.submit(sweep_dir, pending, code, profile)
+                print(f"submitted as job {', '.join(arrays)}, each run with {resources}")
                 print(f"follow it with equipart status {shlex.quote(str(folder))}")
                 return True
             runner = stack.enter_context(Runner(sweep_dir, code, ranks))
@@ -271,8 +269,8 @@ def _needs_start(state: RunState, job: Job) -> bool:
 def _describe_resources(profile: slurm.Profile | None, ranks: int) -> str:
     if profile is None:
         return _pluralize(ranks, "rank")
-    keys = ("nodes", "gpus_per_node", "cpus_per_rank", "minutes")
-    return " ".join(f"slurm.{key}={getattr(profile, key)}" for key in keys)
+    keys = ("nodes", "gpus_per_node", "gpu_type", "cpus_per_rank", "minutes")
+    return " ".join(f"slurm.{key}={value}" for key in keys if (value := getattr(profile, key)) is not None)
 
 
 def _pluralize(count: int, noun: str) -> str:
