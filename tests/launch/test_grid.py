@@ -103,6 +103,8 @@ def test_a_profile_is_fitted_to_a_partition_with_gpus(monkeypatch):
     ]:
         with pytest.raises(InputError, match=words):
             fitted(*override.split())
+    monkeypatch.setenv("SBATCH_GRES", "gpu:a100:3")
+    assert (fitted()[0], fitted("slurm.gpus_per_node=2")[0], fitted("slurm.sbatch.gpus=4")[0]) == (3, 2, 4)
 
 
 @pytest.mark.parametrize(

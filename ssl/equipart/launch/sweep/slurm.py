@@ -132,6 +132,8 @@ def fit_to_cluster(profile: Profile) -> Profile:
 def _adopt_flags(profile: Profile) -> Profile:
     """Fill in each key that a flag in `sbatch` also gives, so that the checks and the ranks follow the flag."""
     flags = profile.flags
+    if profile.gpus_per_node is None and not flags.keys() & _GPU_FLAGS:
+        flags |= {flag: value for flag in _GPU_FLAGS if (value := os.environ.get(_variable_of(flag)))}
     if "mem" in flags and profile.memory_gb is not None:
         raise InputError("slurm.sbatch.mem and slurm.memory_gb set the same; keep one")
     given = [(flag, key, flags[flag]) for flag, key in _KEY_OF_FLAG.items() if flag in flags]
@@ -142,13 +144,17 @@ def _adopt_flags(profile: Profile) -> Profile:
             if left_over:
                 raise InputError(f"slurm.sbatch.gpus={text} cannot be shared evenly by slurm.nodes={profile.nodes}")
             given += [(flag, "gpus_per_node", per_node), (flag, "gpu_type", kind or None)]
-    values = asdict(profile)
+    values = asdict(profile) | {"sbatch": flags}
     for flag, key, value in given:
         if None not in (value, values[key]) and str(value) != str(values[key]):
             raise InputError(f"slurm.sbatch.{flag}={flags[flag]} contradicts slurm.{key}={values[key]}; keep one")
         if values[key] is None:
             values[key] = value
     return Profile(**check_arguments(Profile, values, "slurm."))
+
+
+def _variable_of(flag: str) -> str:
+    return f"SBATCH_{flag.upper().replace('-', '_')}"
 
 
 def _query_nodes(partition: str | None) -> tuple[str, list[_Node]]:
@@ -202,7 +208,7 @@ def submit(sweep_dir: Path, jobs: dict[Path, Job], code: Path, profile: Profile)
     )
     flags = _sbatch_flags(profile)
     # sbatch would let a variable win over the script's flag.
-    overruled = {f"SBATCH_{flag.upper().replace('-', '_')}" for flag in [*flags, *_RESERVED_FLAGS]}
+    overruled = set(map(_variable_of, [*flags, *_GPU_FLAGS, *_RESERVED_FLAGS]))
     kept = {key: value for key, value in os.environ.items() if key.startswith(_KEPT_VARIABLES) and key not in overruled}
     # SLURM limits concurrent jobs only within an array. So the arrays form lanes, in which each waits for the last.
     size = _query_array_size()
