@@ -89,12 +89,19 @@ def slurm(hosts):
         finish(start_on(hosts[0], script, "stop", folder))
 
 
-@pytest.mark.parametrize("flags", ["--master-addr=head --node-rank={}", "--rdzv-backend=c10d --rdzv-endpoint=head"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--master-addr=head --node-rank={index}",
+        "--rdzv-backend=c10d --rdzv-endpoint=head",
+        "--rdzv-backend=c10d --rdzv-endpoint=10.77.0.1 --rdzv-conf=is_host={is_first} --local-addr={address}",
+    ],
+)
 def test_torchrun(hosts, flags):
-    agents = [
-        start_on(host, "torchrun", "--nnodes=2", *flags.format(index).split(), *CHECK)
-        for index, host in enumerate(hosts)
-    ]
+    agents = []
+    for index, host in enumerate(hosts):
+        typed = flags.format(index=index, is_first=index == 0, address=ADDRESSES[index])
+        agents.append(start_on(host, "torchrun", "--nnodes=2", *typed.split(), *CHECK))
     assert "Passed: 2 x [5, 3]" in finish(*agents)
 
 
