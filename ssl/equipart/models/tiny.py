@@ -1,11 +1,16 @@
 """An encoder for images of about 8 to 32 pixels, small enough to train on a CPU."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from equipart.common.validation import Count
+
+_MAX_BATCH_LAST_SIDE = 48  # Larger maps have rows that are long enough.
+_MIN_GROUP_SIZE = 16
 
 
 class TinyNet(nn.Sequential):
@@ -41,6 +46,46 @@ class TinyNet(nn.Sequential):
             layers += [nn.Conv2d(channels, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU(True)]
             channels = width
         super().__init__(*layers, nn.AdaptiveAvgPool2d(grid), FlattenCells())
+
+
+class BatchLastNet(TinyNet):
+    """The same network, which trains with its maps laid out as `[groups, H, W, images, C]`.
+
+    oneDNN multiplies one row of a map at a time, and the few pixels in a small map's row leave the processor half idle.
+    In this layout a row is one pixel of many images, and a 3-D convolution with a 3 x 3 x 1 kernel gives the same sums.
+    """
+
+    def forward(self, images: Tensor) -> Tensor:
+        count = len(images)
+        fastest = 128 if images.dtype == torch.bfloat16 else 32
+        sizes = range(min(fastest, count // 2), _MIN_GROUP_SIZE - 1, -1)  # torch keeps a single group from oneDNN.
+        size = next((size for size in sizes if count % size == 0), None)
+        is_training = self[1].training  # Of a teacher, only batch norm is.
+        if size is None or not is_training or max(images.shape[2:]) > _MAX_BATCH_LAST_SIDE:
+            return super().forward(images)  # type: ignore[no-any-return]
+        layers: list[Any] = list(self)
+        maps = images.unflatten(0, (-1, size)).movedim(1, -1).contiguous(memory_format=torch.channels_last_3d)
+        for conv, norm, relu in zip(layers[:-2:3], layers[1:-2:3], layers[2:-2:3], strict=True):
+            maps = nn.functional.conv3d(maps, conv.weight[..., None], None, (*conv.stride, 1), (*conv.padding, 0))
+            maps = relu(norm(maps.flatten(2, 3))).view_as(maps)
+        # torch's pooling would send its gradient back in another layout.
+        maps = maps.movedim(1, -1)
+        rows, columns = (_pooling_windows(side, layers[-2].output_size) for side in maps.shape[1:3])
+        return torch.cat([maps[:, row, column].mean((1, 2)) for row in rows for column in columns], -1).flatten(0, 1)
+
+
+def use_batch_last(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Make each `TinyNet` in `module` a `BatchLastNet`, in place, where that is faster. With AVX2 it is slower."""
+    has_kernels = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if device.type == "cpu" and has_kernels and dtype in (torch.float32, torch.bfloat16):
+        for part in module.modules():
+            if type(part) is TinyNet:
+                part.__class__ = BatchLastNet
+
+
+def _pooling_windows(side: int, cells: int) -> list[slice]:
+    """Those of `nn.AdaptiveAvgPool2d`, along one axis."""
+    return [slice(cell * side // cells, math.ceil((cell + 1) * side / cells)) for cell in range(cells)]
 
 
 def _dct_filters(channels: int) -> Tensor:
