@@ -29,6 +29,7 @@ from equipart.methods import FrozenTeacher, Method, Setup
 from equipart.models import Encoder, Head, Network
 from equipart.models.drop_path import draw_per_image
 from equipart.models.layers import RGB_OR_GREY
+from equipart.models.tiny import use_batch_last
 from equipart.spatial import convert_network, halo_exchanger, spatial_groups
 from equipart.storage.tensor_file import under_prefix, with_prefix
 from equipart.training.batches import BatchIterator, ReadFailures, shuffled_blocks
@@ -224,6 +225,8 @@ class Run:
     def _convert_networks(self, method: Method) -> None:
         """In place, for the hardware: recomputation, batch norm over ranks, spatial sharding and compilation."""
         options, parallel = self.settings.train, self.settings.parallel
+        if not options.compile and self._spatial_group is None:
+            use_batch_last(method, self.device, self.precision.compute)
         if options.activation_checkpointing:
             recompute_blocks(method.student.encoder.backbone)
             # Drop-path counts its draws inside a block, which would otherwise keep the block from being compiled.
