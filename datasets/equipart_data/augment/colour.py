@@ -27,6 +27,7 @@ from equipart_data.loading.batch import index_copy_, to_device
 
 LUMA_WEIGHTS = (0.2989, 0.587, 0.114)  # as in torchvision
 BLUR_RADIUS_SIGMAS = 3
+_CPU_GROUP_ELEMENTS = 2**19  # A CPU jitters as many views at a time as fit its cache.
 
 
 def recolour_(views: Tensor, colour: np.ndarray) -> None:
@@ -47,12 +48,10 @@ def recolour_(views: Tensor, colour: np.ndarray) -> None:
 
     apply(GAMMA, active[GAMMA])
     jittered = np.flatnonzero(active[JITTER_ORDER])
-    if len(jittered) and not views.is_cpu:
-        _jitter_in_few_operations_(views, jittered, np.where(active, colour, IDENTITY_COLOUR[:, None])[:, jittered])
-    elif len(jittered):
-        for step_operation in _jitter_steps(colour):
-            for operation in (BRIGHTNESS, CONTRAST, SATURATION, HUE):
-                apply(operation, active[JITTER_ORDER] & active[operation] & (step_operation == operation))
+    group_size = max(1, _CPU_GROUP_ELEMENTS // views[0].numel()) if views.is_cpu else len(views)
+    for start in range(0, len(jittered), group_size):
+        group = jittered[start : start + group_size]
+        _jitter_(views, group, np.where(active, colour, IDENTITY_COLOUR[:, None])[:, group])
     for operation in (GREY, BLUR_SIGMA, SOLARIZE):
         apply(operation, active[operation])
 
@@ -67,79 +66,63 @@ def luma(views: Tensor) -> Tensor:
     return (red * LUMA_WEIGHTS[0]).add_(green, alpha=LUMA_WEIGHTS[1]).add_(blue, alpha=LUMA_WEIGHTS[2])
 
 
-def _jitter_steps(colour: np.ndarray) -> np.ndarray:
-    """`[4, N]`: the operation of each view at each step of the jitter."""
-    return (colour[JITTER_ORDER].astype(np.int64) >> np.arange(0, 8, 2)[:, None]) & 3
-
-
-def _jitter_in_few_operations_(views: Tensor, indices: np.ndarray, colour: np.ndarray) -> None:
+def _jitter_(views: Tensor, indices: np.ndarray, colour: np.ndarray) -> None:
     """Jitters `views[indices]` by `colour` `[9, M]` in seven passes, where one per step and operation would be 16.
 
     Brightness, contrast and saturation are one operation: a blend with black, with the mean grey or with the grey. All
     views shift their hue in the middle pass. Sorted by the step at which they do, those in any other pass are a slice.
     """
-    steps = _jitter_steps(colour)
-    factors = np.take_along_axis(colour, steps, axis=0)
-    blends = np.stack([factors, (1 - factors) * (steps == CONTRAST), (1 - factors) * (steps == SATURATION)], axis=1)
+    steps = (colour[JITTER_ORDER].astype(np.int64) >> np.arange(0, 8, 2)[:, None]) & 3  # [4, M]: the operations
     hue_steps = (steps == HUE).argmax(axis=0)
     order = np.argsort(hue_steps, kind="stable")
     # Rotated so that index 0 is the hue's step, 1 the step after it, and -1 the step before it.
-    passes = np.take_along_axis(blends, (hue_steps + np.arange(4)[:, None, None]) % 4, axis=0)
-    table = to_device(passes[..., order], views.device, views.dtype)[..., None, None, None]  # [4, 3, M, 1, 1, 1]
+    steps = np.take_along_axis(steps, (hue_steps + np.arange(4)[:, None]) % 4, axis=0)[:, order]
+    factors = np.take_along_axis(colour[:, order], steps, axis=0)[..., None]  # [4, M, 1]
+    channels = views.shape[1]
+    weights = LUMA_WEIGHTS if channels == 3 else np.full(channels, 1 / channels)
+    per_channel = (1 - factors) * (steps != BRIGHTNESS)[..., None] * weights
+    per_channel[0] = factors[0] - np.arange(channels) / 3
+    table = np.concatenate([factors, (steps == CONTRAST)[..., None], per_channel], axis=2)[..., None]
+    columns = to_device(table, views.device, views.dtype).split([1, 1, channels], dim=2)  # each [4, M, 1 or C, 1]
 
     selected = views.index_select(0, to_device(indices[order], views.device))
+    pixels = selected.flatten(2)
     for distance in range(-3, 4):
         start, end = np.searchsorted(hue_steps[order] + distance, [0, 4])
         if distance == 0 and colour[HUE].any():
-            selected = _adjust_hue(selected, table[0, 0])
+            _shift_hue_(pixels, columns[2][0])
         elif distance != 0 and start < end:
-            _blend_with_greys_(selected[start:end], *table[distance, :, start:end])
-    index_copy_(views, indices[order], selected)
+            _blend_with_grey_(pixels[start:end], *(column[distance, start:end] for column in columns))
+    index_copy_(views, indices[order], pixels.view_as(selected))
 
 
-def _blend_with_greys_(views: Tensor, factors: Tensor, mean_weights: Tensor, grey_weights: Tensor) -> None:
-    grey = luma(views)
-    other = torch.addcmul(grey.mean((2, 3), keepdim=True) * mean_weights, grey, grey_weights)
-    torch.addcmul(other, views, factors, out=views).clamp_(0, 1)
+def _blend_with_grey_(pixels: Tensor, factors: Tensor, takes_mean: Tensor, grey_weights: Tensor) -> None:
+    """`pixels` is `[M, C, H * W]`, `grey_weights` `[M, C, 1]`, and the others `[M, 1, 1]`."""
+    grey = grey_weights.mT @ pixels
+    grey.lerp_(grey.mean(2, keepdim=True), takes_mean)
+    torch.addcmul(grey, pixels, factors, out=pixels).clamp_(0, 1)
+
+
+def _shift_hue_(pixels: Tensor, offsets: Tensor) -> None:
+    """For `pixels` `[M, 3, H * W]`. `offsets` `[M, 3, 1]` is the shift minus each channel's own hue, in turns.
+
+    A hue shift keeps each pixel's maximum and minimum, so it needs no full HSV conversion.
+    """
+    red, green, blue = pixels.split(1, dim=1)
+    lowest, highest = pixels.amin(1, keepdim=True), pixels.amax(1, keepdim=True)
+    chroma = highest - lowest
+    # The way from red in sixths of a turn is 1 - r + g + b, with the channels stretched to 0..1.
+    hue = (green - red).add_(blue).sub_(lowest).add_(chroma).div_(chroma.clamp(min=1e-30)).copysign_(green - blue)
+    distance = torch.add(offsets, hue, alpha=1 / 6)
+    # A channel is at the maximum within one sixth of its own hue, and falls to the minimum over the next sixth.
+    falloff = distance.sub_(distance.round()).abs_().sub_(1 / 6).clamp_(0, 1 / 6)
+    torch.addcmul(highest, chroma, falloff, value=-6, out=pixels)
 
 
 def _adjust_gamma(views: Tensor, gammas: Tensor) -> Tensor:
     """`views ** gammas`, three times as fast as `pow` on the CPU. The clamps avoid slow zeros and denormals."""
     exponents = views.clamp(min=1e-30).log2_().mul_(gammas).clamp_(min=-100)
     return exponents.exp2_().mul_(views.sign_())  # The sign keeps black at exactly 0.
-
-
-def _adjust_brightness(views: Tensor, factors: Tensor) -> Tensor:
-    return views.mul_(factors).clamp_(max=1)
-
-
-def _adjust_contrast(views: Tensor, factors: Tensor) -> Tensor:
-    return _blend(views, luma(views).mean((2, 3), keepdim=True), factors)
-
-
-def _adjust_saturation(views: Tensor, factors: Tensor) -> Tensor:
-    return _blend(views, luma(views), factors)
-
-
-def _blend(views: Tensor, other: Tensor, factors: Tensor) -> Tensor:
-    return views.mul_(factors).add_(other * (1 - factors)).clamp_(0, 1)
-
-
-def _adjust_hue(views: Tensor, shifts: Tensor) -> Tensor:
-    """A hue shift keeps each pixel's maximum and minimum, so it needs no full HSV conversion."""
-    red, green, blue = views.split(1, dim=1)
-    value = views.amax(1, keepdim=True)
-    chroma = value - views.amin(1, keepdim=True)
-    # The hue is in sixths of the colour wheel: red is 0, green 2 and blue 4.
-    hue = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
-    hue = torch.where(value == red, green - blue, hue)
-    hue = hue.div_(chroma.clamp(min=1e-30)).add_(6 * shifts)
-    # A channel is at the maximum within one sixth of its own hue, and falls to the minimum over the next sixth.
-    channel_hues = torch.arange(0, 6, 2, dtype=views.dtype, device=views.device).view(3, 1, 1)
-    distance = hue - channel_hues
-    distance = distance.sub_((distance / 6).round_(), alpha=6).abs_()
-    falloff = distance.sub_(1).clamp_(0, 1)
-    return torch.addcmul(value, chroma, falloff, value=-1)
 
 
 def _to_grey(views: Tensor, _: Tensor) -> Tensor:
@@ -180,10 +163,6 @@ def _solarize(views: Tensor, _: Tensor) -> Tensor:
 
 _OPERATIONS: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
     GAMMA: _adjust_gamma,
-    BRIGHTNESS: _adjust_brightness,
-    CONTRAST: _adjust_contrast,
-    SATURATION: _adjust_saturation,
-    HUE: _adjust_hue,
     GREY: _to_grey,
     BLUR_SIGMA: _blur,
     SOLARIZE: _solarize,

@@ -207,7 +207,7 @@ def _jitter(r, g, b, params, N, order, num_steps, mean_luma, CHANNELS: tl.conste
             r = _clamp01(r * factor + other)
             g = _clamp01(g * factor + other)
             b = _clamp01(b * factor + other)
-        else:  # The hue, in sixths of the colour wheel, as in `colour._adjust_hue`.
+        else:  # The hue, in sixths of the colour wheel: red is 0, green 2 and blue 4.
             value = tl.maximum(tl.maximum(r, g), b)
             chroma = value - tl.minimum(tl.minimum(r, g), b)
             hue = tl.where(value == r, g - b, tl.where(value == g, b - r + 2 * chroma, r - g + 4 * chroma))
