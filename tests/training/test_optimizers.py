@@ -1,10 +1,14 @@
+from unittest import mock
+
 import pytest
 import torch
 
+from equipart.training.optim import muon
 from equipart.training.optim.lars import LARS
 from equipart.training.optim.local_weights import LocalWeights
 from equipart.training.optim.muon import Muon, orthogonalize
 from equipart.training.optim.schedules import Schedule
+from small_runs import small_run, write_patterns
 
 
 @pytest.mark.parametrize("clip", [False, True])
@@ -30,31 +34,49 @@ def test_lars_equals_its_definition(clip):
 def test_orthogonalizing_keeps_the_singular_vectors_and_evens_out_the_values(shape):
     matrix = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    values = left.T @ orthogonalize(1000 * matrix) @ right.T
+    values = left.T @ orthogonalize(1000 * matrix[None])[0] @ right.T
     torch.testing.assert_close(values, values.diagonal().diag())
     assert values.diagonal().min() > 0.65 and values.diagonal().max() < 1.25
 
 
-def test_muon_equals_its_definition_leaves_the_rest_to_adamw_and_can_skip():
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-12), (torch.bfloat16, 1e-3)])
+def test_muon_equals_its_definition_leaves_the_rest_to_adamw_and_can_skip(monkeypatch, dtype, tolerance):
+    """Three weights have one shape as matrices, in two layouts, and only two of them fit a batch."""
+    monkeypatch.setattr(muon, "_BATCH_ELEMENTS", 100)
     torch.manual_seed(0)
-    kernel, bias = torch.randn(4, 3, 2, 2).double().to(memory_format=torch.channels_last), torch.randn(4).double()
-    expected, velocity, twin = kernel.clone(), torch.zeros_like(kernel), bias.clone()
+    weights = [torch.randn(shape).double() for shape in [(4, 3, 2, 2), (9, 2), (4, 12), (4, 3, 2, 2)]]
+    weights[0] = weights[0].to(memory_format=torch.channels_last)
+    expected, velocities = [weight.clone() for weight in weights], [torch.zeros_like(weight) for weight in weights]
+    bias = torch.randn(4).double()
+    twin = bias.clone()
     options = {"lr": 0.01, "weight_decay": 0.1}
-    optimizer = Muon(
-        [{"params": [kernel], "matrix": True} | options, {"params": [bias]} | options], LocalWeights([]), momentum=0.9
-    )
+    groups = [{"params": weights, "matrix": True} | options, {"params": [bias]} | options]
+    optimizer = Muon(groups, LocalWeights([]), momentum=0.9, dtype=dtype)
     adamw = torch.optim.AdamW([twin], **options)
     for is_finite in (False, True, True, False, True):
-        gradient = torch.randn_like(kernel) if is_finite else torch.full_like(kernel, torch.nan)
-        kernel.grad, bias.grad, twin.grad = gradient.clone(), gradient[:, 0, 0, 0].clone(), gradient[:, 0, 0, 0].clone()
+        for weight in [*weights, bias]:
+            weight.grad = torch.randn_like(weight) * (1 if is_finite else torch.nan)
+        if is_finite:
+            twin.grad = bias.grad.clone()
+            adamw.step()
+            for weight, plain, velocity in zip(weights, expected, velocities, strict=True):
+                velocity.mul_(0.9).add_(0.1 * weight.grad)
+                matrix = (0.1 * weight.grad + 0.9 * velocity).flatten(1)
+                direction = orthogonalize(matrix[None]).view(plain.shape)
+                plain.mul_(1 - 0.01 * 0.1).sub_(0.01 * 0.2 * max(matrix.shape) ** 0.5 * direction)
         optimizer.found_inf = torch.tensor(float(not is_finite))
         optimizer.step()
-        if is_finite:
-            adamw.step()
-            velocity = 0.9 * velocity + 0.1 * gradient
-            direction = orthogonalize((0.1 * gradient + 0.9 * velocity).reshape(4, 12)).reshape(kernel.shape)
-            expected = expected * (1 - 0.01 * 0.1) - 0.01 * 0.2 * 12**0.5 * direction
-    torch.testing.assert_close([kernel, bias], [expected, twin])
+    torch.testing.assert_close(weights, expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close([optimizer.state[weight]["momentum_buffer"] for weight in weights], velocities)
+    torch.testing.assert_close(bias, twin)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float32)])
+def test_muon_multiplies_in_bf16_only_where_the_run_does(tmp_path, precision, dtype):
+    options = "optim.name=muon", f"train.precision={precision}", "train.epochs=1"
+    with mock.patch.object(torch, "baddbmm", wraps=torch.baddbmm) as baddbmm:
+        small_run(write_patterns(tmp_path, 26), tmp_path / "run", *options)
+    assert {call.args[0].dtype for call in baddbmm.call_args_list} == {dtype}
 
 
 def test_the_rate_rises_in_a_line_and_falls_along_a_cosine():

@@ -34,7 +34,7 @@ class ScheduledOptimizer:
         trained = {name: weight for name, weight in method.named_parameters() if weight.requires_grad}
         self.local = LocalWeights(trained.values())
         self.parameters = {name: self.local.part_of(weight) for name, weight in trained.items()}
-        self.inner = _make_optimizer(_parameter_groups(method, settings, self.local), settings, self.local)
+        self.inner = _make_optimizer(_parameter_groups(method, settings, self.local), settings, self.local, precision)
         scaler_class = ShardedGradScaler if self.local.are_sharded else torch.amp.GradScaler
         self.scaler = scaler_class(precision.device.type, enabled=precision.compute == torch.float16)
         self.gradient_norm = torch.zeros((), device=precision.device)
@@ -86,15 +86,15 @@ class ScheduledOptimizer:
         self.local.take_gradients()
         self.scaler.unscale_(self.inner)  # type: ignore[arg-type]
         self.gradient_norm = self._total_gradient_norm()
-        is_finite = self.gradient_norm.isfinite()
+        is_finite = self.gradient_norm < torch.inf
+        is_skipped = ~is_finite
         if self.settings.grad_clip is not None:
             torch.nn.utils.clip_grads_with_norm_(self.parameters.values(), self.settings.grad_clip, self.gradient_norm)
-        self.inner.found_inf = (~is_finite).float()  # type: ignore[union-attr]
+        self.inner.found_inf = is_skipped.float()  # type: ignore[union-attr]
         self.inner.step()
         self.inner.zero_grad()
         self.scaler.update()
-        self.skipped += ~is_finite
-        self.skipped[1] *= ~is_finite
+        self.skipped.add_(is_skipped)[1].mul_(is_skipped)
         return is_finite
 
     def _total_gradient_norm(self) -> Tensor:
@@ -167,14 +167,15 @@ def _parameter_groups(method: Method, settings: OptimSettings, local: LocalWeigh
 
 
 def _make_optimizer(
-    groups: list[dict[str, Any]], settings: OptimSettings, local: LocalWeights
+    groups: list[dict[str, Any]], settings: OptimSettings, local: LocalWeights, precision: Precision
 ) -> torch.optim.Optimizer | CustomOptimizer:
     if settings._target_ is not None:
         return CustomOptimizer(groups, settings)
     if settings.name == "adamw":
         return torch.optim.AdamW(groups, betas=settings.adamw_betas(settings.momentum), fused=True)
     if settings.name == "muon":
-        return Muon(groups, local, momentum=settings.momentum, betas=settings.adamw_betas())
+        dtype = torch.bfloat16 if precision.compute == torch.bfloat16 else None
+        return Muon(groups, local, momentum=settings.momentum, betas=settings.adamw_betas(), dtype=dtype)
     optimizer: torch.optim.SGD
     if settings.name == "lars":
         optimizer = LARS(groups, local, momentum=settings.momentum, trust=settings.trust, clip=settings.trust_clip)
