@@ -39,7 +39,7 @@ class FeatureBank(nn.Module):
             indices: dataset index of each image, `[B]`.
             embeddings: gathered embeddings, `[V, B, D]`.
         """
-        finite = embeddings.isfinite().all(dim=2).all(dim=0)
+        finite = torch.linalg.vector_norm(embeddings, torch.inf, dim=(0, 2)) < torch.inf
         self.embeddings[:, indices] = torch.where(finite[:, None], embeddings, self.embeddings[:, indices])
         self.written[indices] |= finite
 

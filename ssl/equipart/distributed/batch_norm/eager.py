@@ -1,5 +1,6 @@
 """Global batch norm outside `torch.compile`: one collective in forward and one in backward, around torch's kernels."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -104,6 +105,12 @@ def _normalize(input: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, varian
     return torch.native_batch_norm(input, weight, bias, mean, variance, False, 0.0, eps)[0]
 
 
+@lru_cache(maxsize=256)
+def _constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`[1]`. The layers' counts are the same in nearly every step, and filling one takes a kernel."""
+    return torch.full((1,), value, dtype=dtype, device=device)
+
+
 class CudaBatchNorm(torch.autograd.Function):
     """`CpuBatchNorm` for GPUs, from the kernels behind torch's SyncBatchNorm.
 
@@ -130,13 +137,13 @@ class CudaBatchNorm(torch.autograd.Function):
         else:
             local_mean = torch.zeros_like(weight)
             local_inverse_std = torch.ones_like(weight)
-        local_count = weight.new_full((1,), count or EMPTY_COUNT)
+        local_count = _constant(count or EMPTY_COUNT, weight.dtype, weight.device)
         local = torch.cat([local_mean, local_inverse_std, local_count])
         gathered = local.new_empty(get_world_size(group), len(local))  # [ranks, 2C + 1]
         _all_gather_flat(gathered.view(-1), local, group)
         means = gathered[:, :channels]
         inverse_stds = gathered[:, channels:-1]
-        counts = gathered[:, -1].contiguous()
+        counts = gathered[:, -1]
 
         # With fewer than two values over all ranks there is no variance, so the running statistics are restored.
         backups = []
