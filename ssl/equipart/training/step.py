@@ -19,6 +19,7 @@ from torch.profiler import record_function
 from equipart.common.precision import upload
 from equipart.common.seeding import derive_seed, seed_torch
 from equipart.distributed import all_gather_with_grad, all_reduce, get_rank, get_world_size, share
+from equipart.distributed.batch_norm.counters import count_on_host, counting_layers
 from equipart.distributed.shards import is_sharded
 from equipart.distributed.stop import Interrupted, progress
 from equipart.evaluation.health import START_IMAGES, compared_views
@@ -41,6 +42,7 @@ class Trainer:
         self.method = run.method
         self.group = run.setup.group
         self.statistics = RunningStatistics(run.method)
+        self.counting = [] if run.settings.train.compile else counting_layers(run.method)  # The compiler fuses them.
         self.caches_gradients = run.batches.micro_batch_size < run.schedule.batch_size
         groups = groupby(run.settings.views, key=lambda crop: (crop.size, crop.role))  # as `MultiCrop` stacks them
         self.roles = [str(role) for (_, role), _ in groups]
@@ -150,7 +152,13 @@ class Trainer:
             seed=derive_seed(seed, step),
             renderer=partial(self._render, micro_batch.images, epoch),
         )
-        with record_function("equipart: forward"), run.precision.autocast(), draws.using(self._keys(views)):
+        keys = self._keys(views)
+        with (
+            record_function("equipart: forward"),
+            run.precision.autocast(),
+            draws.using(keys),
+            count_on_host(self.counting),
+        ):
             return model(views)
 
     def _render(self, images: ImageBatch, epoch: int, preprocessing: Preprocessing, whole: bool) -> Tensor:
@@ -264,7 +272,7 @@ def _data_parallel(module: nn.Module) -> DistributedDataParallel:
     """Without syncing buffers, which are equal on all ranks by construction."""
     has_newer_name = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # after torch 2.11
     options: dict[str, Any] = {"forward_sync_buffers" if has_newer_name else "broadcast_buffers": False}
-    return DistributedDataParallel(module, **options)
+    return DistributedDataParallel(module, gradient_as_bucket_view=True, **options)
 
 
 def _average_gradients(parameters: Iterable[nn.Parameter]) -> None:
