@@ -15,6 +15,7 @@ from unittest import mock
 import torch._dynamo  # noqa: F401  Its tables of torch's functions must be made from the unpatched ones.
 import torch.distributed as dist
 
+from equipart.distributed.batch_norm import eager
 from equipart_data.augment import render as warping
 from simulated_device.device import Device
 from simulated_device.rules import Rules
@@ -22,6 +23,7 @@ from simulated_device.runtime import cuda_patches, distributed_patches
 from simulated_device.tensors import tensor_patches
 
 _installed = ExitStack()
+_CACHES = [value for module in (warping, eager) for value in vars(module).values() if hasattr(value, "cache_clear")]
 
 
 @contextmanager
@@ -42,8 +44,9 @@ def simulated_device(backend="nccl"):
         for owner, replacements in [*tensor_patches(device), *cuda_patches(device), *distributed_patches(device)]:
             stack.enter_context(mock.patch.multiple(owner, **replacements))
         stack.enter_context(mock.patch.dict(os.environ, EQUIPART_KERNELS="0"))
-        warping._warp_basis.cache_clear()  # It is keyed by device, and a real GPU has the same name.
-        stack.callback(warping._warp_basis.cache_clear)
+        for cached in _CACHES:
+            cached.cache_clear()  # It is keyed by device, and a real GPU has the same name.
+            stack.callback(cached.cache_clear)
         stack.enter_context(Rules(device))
         yield device
 

@@ -1,5 +1,6 @@
 """CUDA's rules, applied to every operation that reaches torch's dispatcher: what may be mixed, and what waits."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -14,7 +15,8 @@ from simulated_device.operators import CUDA_ONLY
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _READS_A_STATUS = {"_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_lstsq"}
-_FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "set_", "resize_"}
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_FREE = _ALLOCATIONS | {"_unsafe_view", "set_", "resize_", "is_set_to"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _PRODUCTS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "mv", "addmv", "dot", "convolution"}
 _POINT_TO_POINT = {"send", "recv_", "recv_any_source_"}
@@ -54,6 +56,24 @@ def _tensors(values):
     return found
 
 
+def _launches(name, args):
+    """CUDA takes a foreach operation's tensors together only if its lists match, item by item, in dense layouts."""
+    if not name.startswith("_foreach_"):
+        return 1
+    lists = [values for values in args if isinstance(values, list | tuple) and isinstance(values[0], Tensor)]
+    layouts = [[_layout(tensor) for tensor in tensors] for tensors in lists]
+    is_dense = all(_is_dense(layout) for layout in layouts[0])
+    return 1 if is_dense and all(others == layouts[0] for others in layouts) else len(lists[0])
+
+
+def _layout(tensor):
+    return [(stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size != 1]
+
+
+def _is_dense(layout):
+    return 1 + sum(stride * (size - 1) for stride, size in layout) == math.prod(size for _, size in layout)
+
+
 class Rules(TorchDispatchMode):
     def __init__(self, device):
         super().__init__()
@@ -87,7 +107,7 @@ class Rules(TorchDispatchMode):
             if not any(tensor is other for other in on_host):
                 self.device.put(tensor, DEVICE)
         if not facts.is_free:
-            self.device.operations[facts.name] += 1
+            self.device.operations[facts.name] += _launches(facts.name, args)
         return result
 
     def _run_on_host(self, op, args, kwargs, inputs, places):
