@@ -3,6 +3,7 @@
 python scripts/benchmark_training.py jpeg [--root FOLDER]     ResNet-50, 2 x 224 + 6 x 96, batch 256
 python scripts/benchmark_training.py cifar [--root ARRAYS]    ResNet-18, 2 x 32, batch 512
 python scripts/benchmark_training.py small [--root ARRAYS]    five convolutions, 2 x 32, batch 256
+python scripts/benchmark_training.py cpu [--root ARRAYS]      experiment=cpu, whose loss and optimiser lightly lacks
 
 Without --root it makes its own images: crops of scikit-learn's two photographs.
 """
@@ -59,6 +60,7 @@ CASES = {
         "train.batch_size=256",
         "method.prototypes=512",
     ],
+    "cpu": ["data=arrays", "experiment=cpu"],
 }
 OURS = {
     "eager": [],
@@ -191,9 +193,9 @@ def main() -> None:
     parser.add_argument("--images", type=int, help="how many to make, without --root")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="per round; at least one per core, since workers deliver in bursts")
-    arguments = parser.parse_args()
-    if "lightly" in arguments.only and not importlib.util.find_spec("lightly"):
-        print("lightly: not installed")
+    arguments = parser.parse_intermixed_args()
+    if "lightly" in arguments.only and (arguments.case == "cpu" or not importlib.util.find_spec("lightly")):
+        print("lightly: not installed, or has no such recipe")
         arguments.only.remove("lightly")
     keep_freed_memory()
     device = default_device()
