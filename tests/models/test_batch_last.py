@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from equipart.distributed import all_reduce, convert_batch_norm, get_rank
-from equipart.models.tiny import BatchLastNet, TinyNet
+from equipart.models.tiny import BatchLastNet, TinyNet, use_batch_last
 from small_runs import logged, small_run, write_patterns
 
 
@@ -44,6 +44,16 @@ def test_it_equals_the_plain_layers(height, width, grid, fixed_stem):
 
 def test_ranks_may_differ_in_their_layout(ranks):
     assert ranks(3).run(compare_with_plain_layers, [32, 37, 0], 5, 5) == [True, False, False]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_network_that_was_changed_or_hooked_keeps_its_layers():
+    networks = torch.nn.ModuleList(TinyNet(3) for _ in range(3))
+    networks[1][-2] = torch.nn.Identity()
+    networks[2][0].register_forward_hook(print)
+    with mock.patch.object(torch.backends.cpu, "get_cpu_capability", return_value="AVX512"):
+        use_batch_last(networks, torch.device("cpu"), torch.float32)
+    assert [type(network) for network in networks] == [BatchLastNet, TinyNet, TinyNet]
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -81,7 +81,7 @@ def _jitter_(views: Tensor, indices: np.ndarray, colour: np.ndarray) -> None:
     channels = views.shape[1]
     weights = LUMA_WEIGHTS if channels == 3 else np.full(channels, 1 / channels)
     per_channel = (1 - factors) * (steps != BRIGHTNESS)[..., None] * weights
-    per_channel[0] = factors[0] - np.arange(channels) / 3
+    per_channel[0] = factors[0] - np.arange(channels) / 3  # The hue takes offsets, not the weights of a grey.
     table = np.concatenate([factors, (steps == CONTRAST)[..., None], per_channel], axis=2)[..., None]
     columns = to_device(table, views.device, views.dtype).split([1, 1, channels], dim=2)  # each [4, M, 1 or C, 1]
 

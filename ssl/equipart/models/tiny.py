@@ -46,6 +46,11 @@ class TinyNet(nn.Sequential):
             layers += [nn.Conv2d(channels, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU(True)]
             channels = width
         super().__init__(*layers, nn.AdaptiveAvgPool2d(grid), FlattenCells())
+        self._outline = repr(self)
+
+    def is_as_built(self) -> bool:
+        """False if a method has changed or hooked its layers."""
+        return repr(self) == self._outline and not any(part._forward_hooks or part._forward_pre_hooks for part in self)
 
 
 class BatchLastNet(TinyNet):
@@ -79,7 +84,7 @@ def use_batch_last(module: nn.Module, device: torch.device, dtype: torch.dtype) 
     has_kernels = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     if device.type == "cpu" and has_kernels and dtype in (torch.float32, torch.bfloat16):
         for part in module.modules():
-            if type(part) is TinyNet:
+            if type(part) is TinyNet and part.is_as_built():
                 part.__class__ = BatchLastNet
 
 
