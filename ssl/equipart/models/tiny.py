@@ -62,12 +62,12 @@ class BatchLastNet(TinyNet):
 
     def forward(self, images: Tensor) -> Tensor:
         count = len(images)
-        fastest = 128 if images.dtype == torch.bfloat16 else 32
+        fastest = 64 if images.dtype == torch.bfloat16 else 32
         sizes = range(min(fastest, count // 2), _MIN_GROUP_SIZE - 1, -1)  # torch keeps a single group from oneDNN.
         size = next((size for size in sizes if count % size == 0), None)
         is_training = self[1].training  # Of a teacher, only batch norm is.
         if size is None or not is_training or max(images.shape[2:]) > _MAX_BATCH_LAST_SIDE:
-            return super().forward(images)  # type: ignore[no-any-return]
+            return super().forward(images)
         layers: list[Any] = list(self)
         maps = images.unflatten(0, (-1, size)).movedim(1, -1).contiguous(memory_format=torch.channels_last_3d)
         for conv, norm, relu in zip(layers[:-2:3], layers[1:-2:3], layers[2:-2:3], strict=True):

@@ -58,8 +58,8 @@ class Muon(torch.optim.AdamW):
             weight.grad = None  # AdamW then skips it.
             if "momentum_buffer" not in self.state[weight]:
                 self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-            shape = self.local.join(weight, weight).shape  # The whole one, so that all ranks batch alike.
-            same_shapes[shape[0], math.prod(shape[1:])].append((weight, update))
+            rows, *others = self.local.join(weight, weight).shape  # The whole one, so that all ranks batch alike.
+            same_shapes[rows, math.prod(others)].append((weight, update))
         velocities = [self.state[weight]["momentum_buffer"] for weight in weights]
         self._sgd(weights, updates, velocities, lr=0.0, decay=0.0, momentum=self.momentum)  # It moves only these.
         torch._foreach_lerp_(updates, velocities, self.momentum)
