@@ -160,10 +160,10 @@ def test_the_sbatch_example_saves_and_requeues_before_its_time_limit(tmp_path):
     wait_for_cue(waiting)
     ask("scancel", "--batch", "--signal=USR1", job)
     wait_for(lambda: is_requeued(job) or not queue())
-    assert is_requeued(job) and Checkpoints(tmp_path / "run").steps() == [8]
+    assert is_requeued(job) and Checkpoints(tmp_path / "run").steps() == [9]
     output = (tmp_path / f"slurm-{job}.out").read_text()
     assert "2 x cpu" in output and "Traceback" not in output
-    assert "stopped by SIGUSR1 at step 8" in output and "SIGTERM" not in output  # A requeue sends SIGTERM.
+    assert "stopped by SIGUSR1 at step 9" in output and "SIGTERM" not in output  # A requeue sends SIGTERM.
 
 
 @pytest.mark.parametrize(

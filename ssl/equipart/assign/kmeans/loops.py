@@ -105,7 +105,7 @@ def screen(
         excesses[column], steps[column] = -(2**31), centroids.steps[centroid]
         reach = max(reach, centroids.radius + centroids.errors[centroid])
     counts, rivals = np.empty(len(products), int32), np.empty(len(products) * width, int32)
-    found, drop = np.int64(0), -np.inf
+    found, drop = 0, -np.inf
     for row in range(len(products)):
         top, step = int32(0), rows.steps[row]
         for column in range(width):
@@ -129,7 +129,7 @@ def screen(
                     last = max(last, int32(column) if ceilings[np.uint32(column)] >= threshold else int32(-1))
                 stop -= _WINDOW
             rivals[rival] = candidates[last]
-        found += count
+        found += int(count)
     is_complete, column = True, 0
     for centroid in range(len(margins)):
         if column < width and candidates[column] == centroid:
