@@ -7,9 +7,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from equipart.clusters.embed import cast_weights
+from equipart.common.precision import Precision
 from equipart.errors import InputError
 from equipart.models import Encoder, build_encoder, load_encoder, save_encoder
+from equipart.models.inference import for_inference
 from equipart_data import Preprocessing
 
 pytestmark = pytest.mark.slow
@@ -49,8 +50,11 @@ def test_an_encoder_with_bf16_weights_gives_nearly_the_same_features(name, reque
     encoder, images = build_encoder(name, size=32, **FAMILIES[name]).eval(), torch.randn(2, 3, 32, 32)
     with torch.no_grad():
         exact = encoder(images)
-        with torch.autocast("cpu", torch.bfloat16):
-            fast = cast_weights(encoder, torch.bfloat16)(images.bfloat16())
+        precision = Precision.choose("bf16", torch.device("cpu"))
+        converted = for_inference(encoder, precision)
+        with precision.autocast():
+            fast = converted(images.bfloat16())
+        assert torch.equal(encoder(images), exact)
     assert (fast - exact).norm() < 0.05 * exact.norm()
 
 

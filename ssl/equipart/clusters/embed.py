@@ -1,6 +1,5 @@
 """From images to features, for `train`, `eval`, `cluster` and `predict`. Features are always passed on in chunks."""
 
-import copy
 import math
 import time
 from collections.abc import Generator, Iterable, Iterator
@@ -11,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, get_global_rank
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from equipart.clusters.inputs import BAD_EMBEDDING, Failures, Inputs
 from equipart.common.console import format_seconds
@@ -19,6 +17,7 @@ from equipart.common.precision import Precision, without_tf32
 from equipart.distributed import generalized_all_gather, generalized_gather, get_rank, get_world_size, share
 from equipart.distributed.stop import progress, progress_bar
 from equipart.models import Encoder
+from equipart.models.inference import for_inference
 from equipart_data.loading.loader import open_loader
 
 T = TypeVar("T")
@@ -138,7 +137,7 @@ def embed(
     """
     world_size = get_world_size(group)
     batch_size = batch_size or default_batch_size(encoder, precision.device)
-    encoder = cast_weights(encoder, precision.compute)
+    encoder = for_inference(encoder, precision)
     done = 0
     began = time.monotonic()
     with progress_bar("image", len(rows), group=group, obeys_deadline=True) as bar:
@@ -164,20 +163,6 @@ def default_batch_size(encoder: Encoder, device: torch.device) -> int:
     """Images at a time on each rank."""
     fitting = _BATCH_PIXELS[device.type] // encoder.preprocessing.size**2
     return max(1, min(fitting, _MAX_BATCH_SIZE))
-
-
-def cast_weights(encoder: Encoder, dtype: torch.dtype) -> Encoder:
-    """In bf16, a copy with such weights: autocast alone would convert them for each batch, and add in float32."""
-    if dtype != torch.bfloat16:
-        return encoder
-    converted = copy.deepcopy(encoder)
-    for layer in converted.modules():
-        if isinstance(layer, _BatchNorm):  # Its running statistics need their precision.
-            continue
-        for weight in layer.parameters(recurse=False):
-            if weight.is_floating_point():
-                weight.data = weight.data.to(dtype)
-    return converted
 
 
 def collect(batches: Iterable[Features], capacity: int) -> Features:

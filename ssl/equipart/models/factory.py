@@ -148,7 +148,7 @@ def _fit_backbone(
     return backbone, network, inferred
 
 
-def _count_heads(module: nn.Module) -> int | None:
+def count_heads(module: nn.Module) -> int | None:
     """Those of a transformer's first attention layer."""
     heads = (getattr(layer, key, None) for layer in module.modules() for key in ("num_heads", "num_attention_heads"))
     return next((each for each in heads if isinstance(each, int)), None)
@@ -158,7 +158,7 @@ def _check_heads(name: str, backbone: Backbone, file: WeightFile, stored: dict[s
     """No shape shows the heads, but a stored encoder's options or a hub model's config may."""
     options = stored["architecture"]["options"] if stored else {"config": hub_config(file.path)}
     stated = options.get("num_heads") or options.get("config", {}).get("num_attention_heads")
-    built = _count_heads(backbone.module)
+    built = count_heads(backbone.module)
     if isinstance(stated, int) and built not in (None, stated):
         remedy = (
             f"add +encoder.num_heads={stated}" if name.startswith("timm:") else "choose an encoder that has as many"
@@ -212,7 +212,7 @@ def _list_choices(encoder: Encoder, inferred: dict[str, Any]) -> list[str]:
     """Lines on what the file's shapes showed, and on what no state dict can show."""
     chosen = {"pixel_mean": list(encoder.preprocessing.mean), "pixel_std": list(encoder.preprocessing.std)}
     settings = [f"{key}={value}".replace(" ", "") for key, value in chosen.items()]
-    heads = _count_heads(encoder)
+    heads = count_heads(encoder)
     if heads and "num_heads" not in inferred:
         settings.append(f"num_heads={heads}" + " (MoCo v3's ViT-S has 12)" * (heads == 6))
     if "_clip_" in encoder.name and "quickgelu" not in encoder.name and "act_layer" not in encoder.options:
