@@ -4,7 +4,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import adjusted_mutual_info_score
+from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score, normalized_mutual_info_score
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
 
@@ -35,10 +35,13 @@ def test_accuracy_matches_clusters_to_classes_one_to_one():
 @example([(0, 0), (1, 1), (2, 2)])
 @example([(0, 0), (0, 1), (0, 2)])
 @example([(0, 0), (0, 1), (1, 2)])
-def test_ami_equals_scikit_learns(pairs):
+@example([(0, 0)])
+def test_the_scores_equal_scikit_learns(pairs):
     labels, clusters = np.array(pairs).T
-    expected = max(0, adjusted_mutual_info_score(labels, clusters))
-    assert cluster_scores(clusters, labels)["ami"] == pytest.approx(expected, abs=1e-12)
+    scores = cluster_scores(clusters, labels)
+    theirs = {"ami": adjusted_mutual_info_score, "nmi": normalized_mutual_info_score, "ari": adjusted_rand_score}
+    for name, score in theirs.items():
+        assert scores[name] == pytest.approx(max(0, score(labels, clusters)), abs=1e-12)
 
 
 @pytest.mark.parametrize(("num_classes", "num_clusters"), [(2, 3), (40, 150)])
@@ -54,7 +57,7 @@ def test_ami_equals_scikit_learns_where_the_tails_are_left_out(num_classes, num_
 def test_scores_at_the_size_of_imagenet():
     rng = np.random.default_rng(0)
     scores = cluster_scores(rng.integers(3000, size=1_281_167), rng.integers(1000, size=1_281_167))
-    assert scores["nmi"] > 0.15 and scores["ami"] < 1e-3  # All of the information is by chance.
+    assert scores["nmi"] > 0.15 and max(scores["ami"], scores["ari"]) < 1e-3  # All of the information is by chance.
 
 
 @pytest.mark.parametrize("rows", [12, 90])

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
-from scipy.stats import binom
 from torch import Tensor
 
 from equipart.clusters.embed import concatenate
@@ -63,6 +62,8 @@ def _drop_copies(points: Tensor, radius: float) -> Tensor:
 
 def _test_regions(pool: Tensor, num_stored: int) -> np.ndarray:
     """The kind [P] of each of `pool` [P, S], or -1. The first `num_stored` are the stored ones."""
+    from scipy.stats import binom  # Slow to import, and `cluster` does not need it.
+
     count = int(np.clip(num_stored // _STORED_PER_NEIGHBOUR, *_NEIGHBOURS))
     distances = measure_distances(pool, pool).fill_diagonal_(torch.inf)
     neighbours = distances.topk(count, largest=False).indices

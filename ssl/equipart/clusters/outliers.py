@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.stats import betabinom
 from torch import Tensor
 
 from equipart.clusters.embed import chunk_rows
@@ -121,6 +120,8 @@ def fit_outlier_model(
 
 def count_strangers(familiar: Tensor, new: Tensor) -> int:
     """About how many of the points `new` [M, S] are of a kind that `familiar` [N, S] lacks. 0 if chance explains it."""
+    from scipy.stats import betabinom  # Slow to import, and a first fit does not need it.
+
     total = len(new)
     familiar, new = sample(familiar, _MAX_REFERENCES), sample(new, _MAX_REFERENCES)
     if len(familiar) < 2 or not total:

@@ -1,5 +1,6 @@
 """How a command's process manages memory. An import must not change that for its host, so only commands call these."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -33,3 +34,4 @@ def lasting_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.freeze)  # for later imports, such as transformers

@@ -1,10 +1,9 @@
-"""Agreement between clusters and labels."""
+"""Agreement between clusters and labels. scikit-learn gives the same scores, but takes a second to import."""
 
 import numpy as np
+from scipy import sparse
 from scipy.optimize import linear_sum_assignment
-from scipy.special import gammaln
-from scipy.stats import entropy
-from sklearn import metrics
+from scipy.special import entr, gammaln
 
 
 def cluster_scores(clusters: np.ndarray, labels: np.ndarray) -> dict[str, float]:
@@ -23,14 +22,43 @@ def cluster_scores(clusters: np.ndarray, labels: np.ndarray) -> dict[str, float]
     labels = labels[is_labelled]
     if not len(labels):
         return {}
-    counts = metrics.cluster.contingency_matrix(labels, clusters)
+    counts = contingency(labels, clusters).toarray()
     scores = {
         "acc": counts[linear_sum_assignment(counts, maximize=True)].sum() / len(labels),
-        "nmi": metrics.normalized_mutual_info_score(labels, clusters),
+        "nmi": normalized_mutual_information(labels, clusters),
         "ami": _adjusted_mutual_information(counts),
-        "ari": metrics.adjusted_rand_score(labels, clusters),
+        "ari": adjusted_rand_index(labels, clusters),
     }
     return {name: float(np.clip(score, 0, 1)) for name, score in scores.items()}
+
+
+def contingency(first: np.ndarray, second: np.ndarray) -> sparse.csr_array:
+    """How many images each group of `first` [N] shares with each of `second` [N]. No row or column is empty."""
+    rows, columns = (np.unique(groups, return_inverse=True)[1] for groups in (first, second))
+    return sparse.csr_array((np.ones(len(rows), np.int64), (rows, columns)))
+
+
+def adjusted_rand_index(first: np.ndarray, second: np.ndarray) -> float:
+    """ARI (Hubert and Arabie 1985) of two partitions [N]."""
+    counts = contingency(first, second)
+    sizes = counts.data, counts.sum(1), counts.sum(0), counts.sum()
+    both, a, b, total = (int(np.sum(each * (each - 1))) for each in sizes)  # Their products would overflow int64.
+    return 1.0 if both == a == b else 2 * (both * total - a * b) / ((a + b) * total - 2 * a * b)
+
+
+def normalized_mutual_information(first: np.ndarray, second: np.ndarray) -> float:
+    """NMI of two partitions [N], by the mean of their entropies."""
+    counts = contingency(first, second)
+    if counts.nnz == counts.shape[0] == counts.shape[1]:  # The partitions are equal.
+        return 1.0
+    information, mean_entropy = _information_and_entropy(counts)
+    return information / mean_entropy
+
+
+def _information_and_entropy(counts: sparse.csr_array) -> tuple[float, float]:
+    """The mutual information of a table of `counts`, and the mean entropy of its two partitions."""
+    joint, *each = (float(entr(sizes / counts.sum()).sum()) for sizes in (counts.data, counts.sum(1), counts.sum(0)))
+    return max(sum(each) - joint, 0.0), sum(each) / 2
 
 
 def _adjusted_mutual_information(counts: np.ndarray) -> float:
@@ -43,11 +71,8 @@ def _adjusted_mutual_information(counts: np.ndarray) -> float:
         return 1.0
     if 1 in counts.shape:
         return 0.0
-    class_sizes = counts.sum(1)
-    cluster_sizes = counts.sum(0)
-    information = metrics.mutual_info_score(None, None, contingency=counts)
-    by_chance = _expected_mutual_information(class_sizes, cluster_sizes)
-    mean_entropy = (entropy(class_sizes) + entropy(cluster_sizes)) / 2
+    information, mean_entropy = _information_and_entropy(sparse.csr_array(counts))
+    by_chance = _expected_mutual_information(counts.sum(1), counts.sum(0))
     return float((information - by_chance) / (mean_entropy - by_chance))
 
 

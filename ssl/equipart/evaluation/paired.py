@@ -1,9 +1,11 @@
 """Two clusterings of the same images: which images stay together, and whether one is truly nearer to the labels."""
 
 import numpy as np
-from scipy import sparse, stats
+from scipy import sparse
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
-from sklearn import metrics
+from scipy.special import stdtrit
+
+from equipart.evaluation.agreement import adjusted_rand_index, contingency, normalized_mutual_information
 
 MIN_LABELS = 20
 _CONFIDENCE = 0.95
@@ -15,12 +17,12 @@ def match_clusters(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, d
     Unlike in `cluster_scores` the table is sparse, since both sides may have thousands of clusters.
     """
     first, second = (np.unique(clusters, return_inverse=True)[1] for clusters in (first, second))
-    counts = metrics.cluster.contingency_matrix(first, second, sparse=True)
+    counts = contingency(first, second)
     counts.data += 1  # Each cluster also gets a spare partner of weight 1, so that a full matching exists.
     _, partners = min_weight_full_bipartite_matching(sparse.hstack([counts, sparse.eye(counts.shape[0])]), True)
     stays = partners[first] == second
-    ari, nmi = metrics.adjusted_rand_score(first, second), metrics.normalized_mutual_info_score(first, second)
-    return stays, {"ari": float(ari), "nmi": float(nmi), "stayed": float(stays.mean())}
+    ari, nmi = adjusted_rand_index(first, second), normalized_mutual_information(first, second)
+    return stays, {"ari": ari, "nmi": nmi, "stayed": float(stays.mean())}
 
 
 def compare_ari(first: np.ndarray, second: np.ndarray, labels: np.ndarray) -> tuple[float, float | None]:
@@ -34,7 +36,7 @@ def compare_ari(first: np.ndarray, second: np.ndarray, labels: np.ndarray) -> tu
         return 0.0, None
     gains = _leave_one_out_ari(second, labels) - _leave_one_out_ari(first, labels)
     error = np.sqrt((count - 1) * gains[1:].var())
-    return float(gains[0]), float(stats.t.ppf((1 + _CONFIDENCE) / 2, count - 1) * error)
+    return float(gains[0]), float(stdtrit(count - 1, (1 + _CONFIDENCE) / 2) * error)
 
 
 def _leave_one_out_ari(clusters: np.ndarray, labels: np.ndarray) -> np.ndarray:

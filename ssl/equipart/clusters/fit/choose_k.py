@@ -11,11 +11,11 @@ from typing import Literal
 
 import numpy as np
 import torch
-from sklearn.metrics import adjusted_rand_score
 from torch import Tensor
 
 from equipart.assign import spherical_kmeans
 from equipart.distributed.stop import progress
+from equipart.evaluation.agreement import adjusted_rand_index
 
 _TRIALS = 6
 _ITERS = 20
@@ -85,7 +85,7 @@ def _measure(sample: Tensor, k: int, seed: int) -> Candidate:
         fits = [spherical_kmeans(half, k, _ITERS, seed=seed + trial, restarts=_RESTARTS)[0] for half in halves]
         separations[trial] = (separation(halves[0], fits[1]) + separation(halves[1], fits[0])) / 2
         clusterings = [(sample @ centroids.T).argmax(1).cpu().numpy() for centroids in fits]
-        stabilities[trial] = max(adjusted_rand_score(*clusterings), 0.0)
+        stabilities[trial] = max(adjusted_rand_index(*clusterings), 0.0)
 
     merits = separations * stabilities
     figures = [separations.mean(), stabilities.mean(), merits.mean(), merits.std(ddof=1) / math.sqrt(_TRIALS)]

@@ -15,7 +15,6 @@ from typing import Literal
 
 import numpy as np
 import torch
-from sklearn.cluster import KMeans
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
@@ -275,6 +274,7 @@ def _fit_points(
     train: StoredFeatures, k: int, options: FitOptions, start: ClusterModel | None
 ) -> tuple[ClusterModel, Tensor]:
     """Euclidean k-means, from the centres of `start` if it is given. The model is on the CPU. Also gives sizes [K]."""
+    from sklearn.cluster import KMeans  # Slow to import, and only needed here.
 
     def run_kmeans(size: int, init: np.ndarray | str, restarts: int = 1) -> KMeans:
         seed = options.seed % 2**32
