@@ -1,14 +1,17 @@
 """Near-duplicates, and the blank pictures and noise that are found on the way."""
 
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
 from cluster_cases import page_data, planted, table, write_images
 from PIL import Image, ImageEnhance, ImageOps
 
 from equipart.clusters import cluster, predict
-from equipart.clusters.duplicates import finder
+from equipart.clusters.duplicates import finder, neighbours, points
+from equipart.distributed import get_rank
 from equipart.errors import InputError
 
 
@@ -125,3 +128,26 @@ def test_plain_water_is_a_kind_and_blank_pictures_and_noise_are_marked_by_both_c
     marks = {row["id"]: row["is_outlier"] == "1" for row in table(tmp_path / "out/outliers.csv")}
     assert all(marks[f"junk/{number}.png"] for number in range(10))
     assert {row["id"]: row["is_outlier"] for row in predict(tmp_path / "out", water)} == marks
+
+
+def test_each_rank_holds_its_share_of_the_points_and_finds_the_same_pairs(ranks):
+    rows = torch.randn(3000, 16, generator=torch.Generator().manual_seed(0))
+    rows[-100:] = rows[:100] + 0.01 * rows[100:200]
+
+    def search():
+        fetched = []
+        fetch = points.ShardedPoints.fetch
+        limits = {"_MAX_EXACT": 0, "_SAMPLED_POINTS": 500, "_BLOCK_SIZES": (64, 64), "_COMPARISONS_PER_TASK": 2**14 + 1}
+        with (
+            patch.object(points, "_CHUNK_ROWS", 128),
+            patch.multiple(neighbours, **limits),
+            patch.object(points.ShardedPoints, "fetch", lambda *both: fetched.append(fetch(*both)) or fetched[-1]),
+        ):
+            sharded = points.ShardedPoints(rows if get_rank() == 0 else rows[:0])
+            return neighbours.close_pairs(sharded, 2, 0.1), len(sharded.local), max(map(len, fetched))
+
+    (pairs, ratios), _, _ = search()
+    assert {tuple(sorted(pair)) for pair in pairs.tolist()} == {(row, 2900 + row) for row in range(100)}
+    found, held, fetched = zip(*ranks(3).run(search), strict=True)
+    assert all(torch.equal(pairs, theirs[0]) and torch.equal(ratios, theirs[1]) for theirs in found)
+    assert held == (1024, 1024, 952) and max(fetched) < 600

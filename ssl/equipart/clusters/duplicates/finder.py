@@ -13,13 +13,13 @@ import torch
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
-from torch.nn import functional as F
 
 from equipart.clusters.duplicates.matcher import Matcher
 from equipart.clusters.duplicates.neighbours import ORDINARY_RANK, all_nearest, close_pairs, map_over_ranks, nearest
+from equipart.clusters.duplicates.points import ShardedPoints
 from equipart.clusters.duplicates.signatures import DEFECTS, Signatures, read_signatures
 from equipart.clusters.inputs import Inputs
-from equipart.distributed import broadcast, broadcast_object, get_global_gloo_group, get_rank, get_world_size
+from equipart.distributed import broadcast_object, get_world_size
 
 PIXEL_THRESHOLD = 0.8
 EMBEDDING_THRESHOLD = 0.9
@@ -90,11 +90,11 @@ def find_duplicates(inputs: Inputs, rows: np.ndarray, features: Tensor, threshol
         pairs, similarities = _link_equal(rows)
     elif has_pixels:
         compare = _compare_all if len(rows) <= MAX_READ_IN_FULL else _compare_close
-        (pairs, similarities), defects = compare(inputs, rows, _broadcast_points(features))
+        (pairs, similarities), defects = compare(inputs, rows, ShardedPoints(features))
     elif inputs.matrix is not None and inputs.matrix.shape[1] <= _MAX_POINT_DIM:
         pairs, similarities = _link_equal(inputs.matrix[rows])
     else:
-        close, ratios = close_pairs(_broadcast_points(features), _EDGES_PER_EMBEDDING, 1 - threshold + _ROUNDING)
+        close, ratios = close_pairs(ShardedPoints(features), _EDGES_PER_EMBEDDING, 1 - threshold + _ROUNDING)
         pairs, similarities = close.numpy(), 1 - ratios.numpy()
 
     similarities = similarities.astype(float).round(_DECIMALS)
@@ -127,20 +127,7 @@ def _split_rows(rows: np.ndarray) -> list[np.ndarray]:
     return np.array_split(rows, world_size * math.ceil(len(rows) / _IMAGES_PER_TASK / world_size))
 
 
-def _broadcast_points(features: Tensor) -> Tensor:
-    """Rank 0's `features` [N, D], centred and of unit length, on every rank."""
-    shape = broadcast_object(features.shape)
-    if get_rank() == 0:
-        # Not quite the mean: if all features are equal, only rounding would be left after centring.
-        points = features - features.mean(0) * (1 - 1e-3)
-        F.normalize(points, out=points)
-    else:
-        points = torch.empty(shape, dtype=torch.float32)
-    broadcast(points, group=get_global_gloo_group())
-    return points
-
-
-def _compare_all(inputs: Inputs, rows: np.ndarray, points: Tensor) -> tuple[_Links, np.ndarray]:
+def _compare_all(inputs: Inputs, rows: np.ndarray, points: ShardedPoints) -> tuple[_Links, np.ndarray]:
     """Read every image, since an encoder may put a thumbnail far from its original. Also returns the defects [N]."""
     parts = map_over_ranks(partial(read_signatures, inputs), _split_rows(rows), "batch of images")
     signatures = Signatures(*map(np.concatenate, zip(*parts, strict=True)))
@@ -151,7 +138,7 @@ def _compare_all(inputs: Inputs, rows: np.ndarray, points: Tensor) -> tuple[_Lin
     if len(distinct) < 2:
         return equal, signatures.defects
     matcher = Matcher(signatures.pixels[distinct], signatures.sizes[distinct])
-    _, by_embedding = all_nearest(points[distinct], _CANDIDATES_BY_EMBEDDING)
+    _, by_embedding = all_nearest(points[torch.from_numpy(distinct)], _CANDIDATES_BY_EMBEDDING)
     distances, by_pixels = all_nearest(matcher.descriptors(), ORDINARY_RANK)
     ends = torch.cat([by_embedding, by_pixels[:, :_CANDIDATES_BY_PIXELS]], 1).numpy()
     starts = np.arange(len(ends)).repeat(ends.shape[1])
@@ -162,7 +149,7 @@ def _compare_all(inputs: Inputs, rows: np.ndarray, points: Tensor) -> tuple[_Lin
     return _join_links([equal, (distinct[pairs], _to_similarities(correlations, pairs, distances))]), signatures.defects
 
 
-def _compare_close(inputs: Inputs, rows: np.ndarray, points: Tensor) -> tuple[_Links, np.ndarray]:
+def _compare_close(inputs: Inputs, rows: np.ndarray, points: ShardedPoints) -> tuple[_Links, np.ndarray]:
     """Read only the images whose embeddings are close. Also returns the defects [N] among those."""
     close, _ = close_pairs(points, _CANDIDATES_AMONG_MANY, _MAX_CANDIDATE_RATIO)
     candidates, _ = _drop_repeats(close.numpy())

@@ -8,13 +8,14 @@ distance*: that to the 12th neighbour, which is just another image of the same k
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from equipart.clusters.duplicates.points import ShardedPoints
 from equipart.distributed import generalized_all_gather, get_rank, get_world_size
 from equipart.distributed.stop import progress, unequal_work
 
@@ -28,7 +29,6 @@ _COMPARISONS_PER_PASS = 2**27  # Blocks shrink to keep to this, down to the smal
 _BLOCK_SIZES = (64, 2048)
 _COMPARISONS_PER_TASK = 2**20
 _CODE_BITS = 48
-_CODED_PER_TASK = 2**14
 _SAMPLED_QUERIES = 256
 _SAMPLED_POINTS = 2**15
 _TYPICAL_RANGE = (1e-4, 0.5)  # Below it, distances are rounding.
@@ -37,11 +37,15 @@ _MIN_FRACTION_OF_TYPICAL = 0.1
 
 def map_over_ranks(work: Callable[[T], R], tasks: Sequence[T], unit: str) -> list[R]:
     """`work(task)` for each task, in order and on all ranks. The ranks take turns. Collective."""
-    world_size = get_world_size()
     with unequal_work(None):
-        results = [work(task) for task in progress(tasks[get_rank() :: world_size], f"comparing images: {unit}")]
+        results = [work(task) for task in progress(tasks[get_rank() :: get_world_size()], f"comparing images: {unit}")]
+    return _gather_turns(results)
+
+
+def _gather_turns(results: list[R]) -> list[R]:
+    """All ranks' `results` of tasks at which they took turns, in the tasks' order. Collective."""
     by_rank = generalized_all_gather(results)
-    return [by_rank[index % world_size][index // world_size] for index in range(len(tasks))]
+    return [each[turn] for turn in range(len(by_rank[0])) for each in by_rank if turn < len(each)]
 
 
 def nearest(points: Tensor, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -59,8 +63,8 @@ def all_nearest(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return torch.cat(distances), torch.cat(indices)
 
 
-def close_pairs(points: Tensor, count: int, max_ratio: float) -> tuple[Tensor, Tensor]:
-    """Pairs [P, 2] among two or more unit `points` [N, D], and their ratios [P]. Some pairs are repeated. Collective.
+def close_pairs(points: ShardedPoints, count: int, max_ratio: float) -> tuple[Tensor, Tensor]:
+    """Pairs [P, 2] among two or more `points`, and their ratios [P]. Some pairs are repeated. Collective.
 
     In each pass, a point is paired with at most `count` others.
     """
@@ -75,9 +79,8 @@ def close_pairs(points: Tensor, count: int, max_ratio: float) -> tuple[Tensor, T
         row, column = (ratios <= max_ratio).nonzero().T
         return torch.stack([starts[row], ends[row, column]], 1), ratios[row, column]
 
-    def search(blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """Within each of `blocks` [B, S] of indices."""
-        vectors = points.index_select(0, blocks.flatten()).view(*blocks.shape, -1)
+    def search(blocks: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """Within each of `blocks` [B, S] of indices, whose points are `vectors` [B, S, D]."""
         cosines = vectors @ vectors.mT
         cosines.diagonal(dim1=1, dim2=2).fill_(-2)
         # Most points have no close neighbour, and amax is many times quicker than topk.
@@ -86,22 +89,32 @@ def close_pairs(points: Tensor, count: int, max_ratio: float) -> tuple[Tensor, T
         return select(blocks[block, row], 1 - best, blocks[block[:, None], columns])
 
     if len(points) <= _MAX_EXACT:
-        return select(torch.arange(len(points)), *all_nearest(points, ORDINARY_RANK))
-    tasks = [task for codes in _hash_points(points, generator) for task in _sort_into_blocks(codes, generator)]
-    pairs, ratios = zip(*map_over_ranks(search, tasks, "block"), strict=True)
+        indices = torch.arange(len(points))
+        return select(indices, *all_nearest(points[indices], ORDINARY_RANK))
+    found = []
+    for codes in _hash_points(points, generator):
+        tasks = _sort_into_blocks(codes, generator)
+        results = []
+        rank, world_size = get_rank(), get_world_size()
+        for start in progress(range(0, len(tasks), world_size), "comparing images: block", group=None):
+            blocks = [*tasks[start : start + world_size], *[tasks[0][:0]] * world_size][:world_size]  # or none
+            vectors = points.fetch([each.flatten() for each in blocks])
+            results.append(search(blocks[rank], vectors.unflatten(0, blocks[rank].shape)))
+        found += _gather_turns(results)
+    pairs, ratios = zip(*found, strict=True)
     return torch.cat(pairs), torch.cat(ratios)
 
 
-def _measure_typical_distance(points: Tensor, generator: torch.Generator) -> float:
+def _measure_typical_distance(points: ShardedPoints, generator: torch.Generator) -> float:
     """The median ordinary distance in a sample."""
     sample = points[torch.randperm(len(points), generator=generator)[:_SAMPLED_POINTS]]
     distances, _ = nearest(sample, torch.arange(min(len(sample), _SAMPLED_QUERIES)), ORDINARY_RANK)
     return distances[:, -1].median().clamp(*_TYPICAL_RANGE).item()
 
 
-def _hash_points(points: Tensor, generator: torch.Generator) -> Tensor:
-    """int64 [passes, N]: each bit says which of two random points is nearer, so cuts run where the points vary most."""
-    first, second = points[torch.randint(len(points), (2, _PASSES * _CODE_BITS), generator=generator)]
+def _hash_points(points: ShardedPoints, generator: torch.Generator) -> Iterator[Tensor]:
+    """int64 [N] for each pass. A bit says which of two random points is nearer, so cuts run where they vary most."""
+    first, second = points[torch.randint(len(points), (2 * _PASSES * _CODE_BITS,), generator=generator)].chunk(2)
     directions = (first - second).T
     half = _CODE_BITS // 2  # as many bits as float32 adds exactly
     weights = 2.0 ** torch.arange(half)
@@ -110,7 +123,10 @@ def _hash_points(points: Tensor, generator: torch.Generator) -> Tensor:
         high, low = ((chunk @ directions).gt_(0).view(-1, _PASSES, 2, half) @ weights).long().unbind(2)
         return high << half | low
 
-    return torch.cat(map_over_ranks(encode, points.split(_CODED_PER_TASK), "sorting")).T
+    with unequal_work(None):
+        codes = [encode(chunk) for chunk in progress(points.chunks, "comparing images: sorting")]
+    for number in range(_PASSES):
+        yield torch.cat(_gather_turns([chunk[:, number].clone() for chunk in codes]))
 
 
 def _sort_into_blocks(codes: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
