@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from operator import call
 from typing import Self
 
 import numpy as np
@@ -22,6 +23,8 @@ _SAMPLE_SIZE = 64
 _MAX_FILE_SIZES = 100_000
 _MAX_CHECKSUMS = 10_000
 _MAX_CHECKSUM_BYTES = 2**28
+
+Spread = Callable[[Callable[[np.ndarray], np.ndarray], np.ndarray], np.ndarray]  # (work, indices [N]) -> its values [N]
 
 _ARRAYS = ("indices", "checksums", "sizes", "stamps")
 
@@ -54,28 +57,29 @@ class Manifest:
         return cls(len(images), images.fingerprint(), images.parts(), indices, checksums, sizes)
 
     @classmethod
-    def of_all(cls, images: Images, earlier: Self | None = None, *, fresh: bool = False) -> Self:
+    def of_all(cls, images: Images, earlier: Self | None = None, *, fresh: bool = False, spread: Spread = call) -> Self:
         """A full manifest, with the content of every image.
 
         An image that has kept its stamp since the full manifest `earlier` is not read again, unless a sample shows that
         the stamps cannot be trusted. Those in an object store are known by their stamps alone, which saves a download,
-        unless they were read for `earlier`. With `fresh`, every image is read.
+        unless they were read for `earlier`. With `fresh`, every image is read. `spread` may share out the reading.
         """
+        read = partial(spread, partial(_measure, images.checksum, images))
         indices = np.arange(len(images))
-        stamps = _measure(partial(_hash_stamp, images), images, indices)
+        stamps = spread(partial(_measure, partial(_hash_stamp, images), images), indices)
         if earlier is not None and not fresh and (earlier.checksums != UNKNOWN).any():
             checksums = look_up(earlier.stamps, earlier.checksums, stamps, UNKNOWN)
             checksums[stamps == UNKNOWN] = UNKNOWN
             sample = _sample(images, _SAMPLE_SIZE)
             sample = sample[checksums[sample] != UNKNOWN]
-            if (_measure(images.checksum, images, sample) != checksums[sample]).any():
+            if (read(sample) != checksums[sample]).any():
                 checksums[:] = UNKNOWN
             unread = np.flatnonzero(checksums == UNKNOWN)
         else:
             checksums = np.full(len(images), UNKNOWN)
             saves_download = isinstance(images, FetchedImages) and images.is_remote and not fresh
             unread = indices[:0] if saves_download else indices
-        checksums[unread] = _measure(images.checksum, images, unread)
+        checksums[unread] = read(unread)
         return cls(len(images), "", indices=indices, checksums=checksums, stamps=stamps)
 
     @property

@@ -2,7 +2,10 @@ import itertools
 import os
 import shutil
 import signal
+import subprocess
 import sys
+from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,11 +15,12 @@ from PIL import Image
 
 from commands import equipart
 from equipart.clusters import ClusterModel, cluster
+from equipart.clusters.folder import store
 from equipart.clusters.folder.store import EmbeddingStore
 from equipart.common import precision as precision_module
 from equipart.errors import InputError
 from equipart.models import load_encoder, save_encoder
-from equipart_data import DataError
+from equipart_data import DataError, FileImages
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
@@ -158,6 +162,58 @@ def test_three_ranks_give_the_result_of_one_and_fail_together(photos, encoder, r
         return str(caught.value)
 
     assert ranks(3).run(too_many) == ["--k 135 is more than the 133 usable images"] * 3
+
+
+def test_ranks_share_the_checksums_and_meet_only_every_few_batches(photos, encoder, ranks, tmp_path):
+    write_images(photos, [50, 30, 20], first=100)  # 65 for each rank
+
+    def count_calls(seconds):
+        """The stop's polls are all-reduces, and are not counted here."""
+        calls = Counter()
+
+        def counted(owner, name, kind):
+            function = getattr(owner, name)
+            return patch.object(owner, name, lambda *args, **kwargs: calls.update([kind]) or function(*args, **kwargs))
+
+        c10d = torch.distributed.distributed_c10d
+        with (
+            patch.object(store, "_SECONDS_BETWEEN_WRITES", seconds),
+            patch.object(store, "chunk_rows", lambda dim: 16),  # so at most 32 batches are held
+            counted(FileImages, "checksum", "checksums"),
+            counted(c10d, "all_gather", "collectives"),
+            counted(c10d, "gather", "collectives"),
+            counted(c10d, "broadcast", "collectives"),
+            counted(store, "generalized_gather", "meetings"),
+        ):
+            cluster(photos, 3, tmp_path / str(seconds), encoder=encoder, batch_size=1, device="cpu")
+        return calls
+
+    slow, fast = (ranks(2).run(count_calls, seconds) for seconds in (0, 10**6))
+    assert [calls["checksums"] for calls in fast] == [65, 65]
+    assert (slow[1]["meetings"], fast[1]["meetings"]) == (65, 3)  # Slow batches are stored one by one.
+    assert slow[1]["collectives"] - fast[1]["collectives"] == 4 * (65 - 3)
+    assert_same_table(tmp_path / "0/clusters.csv", tmp_path / f"{10**6}/clusters.csv")
+
+
+@pytest.mark.parametrize("failing", [1, 30], ids=["first", "last"])
+def test_a_failed_write_to_the_store_ends_all_ranks(failing, photos, encoder, ranks, tmp_path):
+    def fail():
+        calls = itertools.count(1)
+
+        def append(*_):
+            if next(calls) == failing:
+                raise OSError("the disk is full")
+
+        with patch.object(EmbeddingStore, "append", append), pytest.raises(OSError, match="the disk is full"):
+            cluster(photos, 3, tmp_path / "out", encoder=encoder, batch_size=1, device="cpu")
+
+    ranks(2).run(fail)
+
+
+def test_a_first_fit_imports_no_slow_library_that_it_does_not_need(photos, encoder, tmp_path):
+    job = f"from equipart.clusters import cluster; cluster({str(photos)!r}, 3, 'out', encoder={str(encoder)!r})"
+    output = subprocess.check_output([sys.executable, "-c", f"{job}; import sys; print(*sys.modules)"], cwd=tmp_path)
+    assert {"sklearn", "scipy.stats", "scipy.sparse"} & set(output.decode().split()) == {"scipy.sparse"}
 
 
 @pytest.mark.parametrize(

@@ -190,10 +190,10 @@ def _embed(job: _Job) -> _Embedded:
     out = options.out
     networks = job.encoders.build(inputs, use_head=options.head).to(job.device)
     if parent is not None:  # Compare its images by the parent's own manifests, even with --fresh.
-        identities = on_rank0(identify, inputs, parent.folder, out, fresh=False)
+        identities = identify(inputs, parent.folder, out, fresh=False)
         on_rank0(check_unchanged, parent.folder, inputs, identities.keys)
     if parent is None or options.fresh:
-        identities = on_rank0(identify, inputs, out, out, fresh=options.fresh)
+        identities = identify(inputs, out, out, fresh=options.fresh)
 
     store = None
     if networks.encoder is not None:

@@ -89,7 +89,7 @@ def _read_candidates(
     """The features of the images that may be drawn, which are at least `n`. Collective."""
     folder = predictor.folder
     is_listed, groups = on_rank0(find_listed, folder, inputs), on_rank0(_read_groups, folder, inputs)
-    contents, keys = on_rank0(identify, inputs, folder, store_folder, fresh=False)
+    contents, keys = identify(inputs, folder, store_folder, fresh=False)
     on_rank0(check_unchanged, folder, replace(inputs, selected=is_listed), keys)
     inputs = replace(inputs, selected=_leave_out_copies(inputs, is_listed, groups, contents))
     _check_enough(n, int(inputs.is_wanted.sum()), inputs)

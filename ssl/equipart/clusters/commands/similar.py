@@ -162,7 +162,7 @@ def _search_source(
             rows = np.flatnonzero(inputs.is_wanted)
             features = StoredFeatures(inputs.matrix, rows, rows)
         else:
-            identities = on_rank0(identify, inputs, folder, store_folder, fresh=False)
+            identities = identify(inputs, folder, store_folder, fresh=False)
             on_rank0(check_unchanged, folder, inputs, identities.keys)
             features = read_features(predictor, inputs, identities.keys, store_folder, batch_size)
             on_rank0(_save_keys, store_folder, identities, [row for row, _ in features.failures])

@@ -1,6 +1,6 @@
 """`embedding_store/`: every embedding that was computed for a folder, found again by its image's id and content.
 
-There is one file for each encoder, way of reading and precision. It is only ever appended to, batch by batch, so a
+There is one file for each encoder, way of reading and precision. It is only ever appended to, every few seconds, so a
 killed job resumes where it was, and going back to earlier images or settings costs nothing. Each record has a checksum,
 and a damaged one is computed again. `embeddings.npy` is an output, which only `similar` reads back.
 """
@@ -9,10 +9,13 @@ import hashlib
 import io
 import json
 import os
+import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +28,8 @@ from equipart.clusters.model import ClusterModel
 from equipart.common.console import say, warn
 from equipart.common.precision import Precision
 from equipart.common.schema import PrecisionName
-from equipart.distributed import generalized_all_gather, generalized_gather, on_rank0
+from equipart.distributed import generalized_all_gather, generalized_gather, get_rank, get_world_size, on_rank0, share
+from equipart.distributed.stop import unequal_work
 from equipart.errors import InputError, memory_advice
 from equipart.models import Encoder
 from equipart.storage.files import append_whole, atomic
@@ -39,6 +43,8 @@ from equipart_data.manifest import Manifest
 
 EMBEDDINGS_FILE = "embeddings.npy"
 STORE_FOLDER = "embedding_store"
+_SECONDS_BETWEEN_WRITES = 5  # A kill loses about this much work.
+_CHUNKS_PER_WRITE = 2  # at most, from each rank
 
 
 class Identities(NamedTuple):
@@ -49,9 +55,12 @@ class Identities(NamedTuple):
 
 
 def identify(inputs: Inputs, folder: Path, out: Path, *, fresh: bool) -> Identities:
-    """Read the images' content, and keep its manifest in `out`. Unless `fresh`, that of `folder` spares most reads."""
+    """Read the images' content, and keep its manifest in `out`. Collective.
+
+    Unless `fresh`, the manifest of `folder` spares most reads.
+    """
     if inputs.matrix is not None:
-        contents = hash_rows(inputs.matrix)
+        contents = on_rank0(hash_rows, inputs.matrix)
     else:
         by_split = []
         for position, images in enumerate(inputs.images.values()):
@@ -60,14 +69,25 @@ def identify(inputs: Inputs, folder: Path, out: Path, *, fresh: bool) -> Identit
             name = f"{PRIVATE_FOLDER}/images-{position}.safetensors"
             earlier = None
             with suppress(InputError):
-                earlier = load_manifest(folder / name)
-            manifest = Manifest.of_all(images, earlier, fresh=fresh)
-            (out / PRIVATE_FOLDER).mkdir(exist_ok=True)
-            with atomic(out / name) as partial:
-                save_manifest(partial, manifest)
+                earlier = on_rank0(load_manifest, folder / name)
+            manifest = Manifest.of_all(images, earlier, fresh=fresh, spread=_spread)
+            on_rank0(_keep_manifest, out / name, manifest)
             by_split.append(manifest.contents)
         contents = np.concatenate(by_split)
     return Identities(contents, np.fromiter(map(hash64, inputs.ids), np.int64, len(inputs)) ^ contents)
+
+
+def _spread(work: Callable[[np.ndarray], np.ndarray], indices: np.ndarray) -> np.ndarray:
+    """The values [N] that `work` gives for `indices` [N], of which each rank takes a share. Collective."""
+    with unequal_work(None):
+        values = work(indices[share(len(indices), get_rank(), get_world_size())])
+    return np.concatenate(generalized_all_gather(values))
+
+
+def _keep_manifest(path: Path, manifest: Manifest) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with atomic(path) as partial:
+        save_manifest(partial, manifest)
 
 
 def hash_rows(matrix: np.ndarray) -> np.ndarray:
@@ -210,14 +230,7 @@ def embed_missing(
         how += ". It was stored with a centre crop, and sees only that"
     say(f"{len(rows):,} images, {len(rows) - len(missing):,} of them embedded already; {how}")
 
-    def append(batches: list[Features]) -> Failures:
-        for batch in batches:
-            store.append(keys[batch.rows], batch.values.numpy())
-        return [failure for batch in batches for failure in batch.failures]
-
-    failures: Failures = []
-    for batch in embed(encoder, inputs, missing, precision, batch_size=batch_size):
-        failures += on_rank0(append, generalized_gather(replace(batch, values=batch.values.cpu())))
+    failures = _append_all(store, keys, embed(encoder, inputs, missing, precision, batch_size=batch_size))
     if len(missing) > len(failures):
         positions = on_rank0(store.find, keys[rows])
 
@@ -230,6 +243,37 @@ def embed_missing(
     if not all(is_visible):
         raise InputError(f"rank {is_visible.index(False)} cannot see {store.path}; all ranks must share --out")
     return StoredFeatures(records["features"], positions[is_found], rows[is_found], sorted(failures))
+
+
+def _append_all(store: EmbeddingStore, keys: np.ndarray, batches: Iterator[Features]) -> Failures:
+    """Store all ranks' `batches`, which are equally many, under the `keys` of their rows. Returns their failures.
+
+    Rank 0 gathers a few seconds' worth at a time, and writes them in a thread while all ranks go on.
+    """
+
+    def append(by_rank: list[list[Features]]) -> None:
+        for batch in chain.from_iterable(by_rank):
+            store.append(keys[batch.rows], batch.values.numpy())
+
+    def plan(held: list[Features], seconds: float, written: Future[None]) -> int:
+        """Raise the error of the last write, or say how many batches to hold next. One rank holds none back."""
+        written.result()
+        fitting = chunk_rows(store.dim) // max(len(held[0].rows) + len(held[0].failures), 1)
+        in_time = len(held) * _SECONDS_BETWEEN_WRITES / seconds
+        return 1 if get_world_size() == 1 else int(max(1, min(in_time, _CHUNKS_PER_WRITE * fitting)))
+
+    failures: Failures = []
+    count = 1
+    with ThreadPoolExecutor(1) as writer:
+        written = writer.submit(append, [])
+        began = time.perf_counter()
+        while held := [replace(batch, values=batch.values.cpu()) for batch in islice(batches, count)]:
+            failures += [failure for batch in held for failure in batch.failures]
+            by_rank = generalized_gather(held)
+            count = on_rank0(plan, held, time.perf_counter() - began, written)
+            written, began = writer.submit(append, by_rank), time.perf_counter()
+        on_rank0(written.result)
+    return list(chain.from_iterable(generalized_all_gather(failures)))
 
 
 def _announce_unused(store: EmbeddingStore, num_used: int) -> None:
