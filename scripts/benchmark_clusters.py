@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import csv
 import io
 import os
 import shutil
@@ -28,6 +29,7 @@ from equipart.clusters.folder.history import History
 from equipart.clusters.folder.tables import write_table
 from equipart.clusters.model import load_without_encoder
 from equipart.evaluation import cluster_scores, knn_accuracy
+from equipart.evaluation.paired import match_clusters
 from equipart.models import build_encoder, save_encoder
 from equipart.storage.records import read_summary
 from equipart.storage.result_folder import ResultFolder
@@ -132,6 +134,31 @@ def scale(folder: Path, counts: list[int]) -> None:
                 print(f"| {count:,} | {job}, K = {k} | {wall:.0f} | {cpu:.0f} | {peak / 2**30:.2f} |", flush=True)
 
 
+def against(source: Path, checkout: Path, k: int, repeats: int, precision: str) -> None:
+    """Time the whole command here and in another `checkout`, in turns, and compare their results."""
+    trees = {"the other": checkout, "this": Path(__file__).parents[1]}
+    seconds: dict[str, list[float]] = {name: [] for name in trees}
+    results = {}
+    for name in [*trees] * repeats:
+        with tempfile.TemporaryDirectory() as out:
+            arguments = "cluster", source, "--k", k, "--out", out, "--device=cpu", "--precision", precision
+            seconds[name].append(run(*arguments, tree=trees[name])[0])
+            with Path(out, "clusters.csv").open(newline="") as file:
+                clusters = [int(row["cluster"]) for row in csv.DictReader(file)]
+            results[name] = np.array(clusters), normalize(np.load(Path(out, "embeddings.npy")).astype(float))
+
+    (theirs, their_features), (ours, our_features) = results.values()
+    print(measure.describe(torch.device("cpu")))
+    print("| Checkout | Wall, s: median (range) | Images/s |\n|---|---|---|")
+    for name, times in seconds.items():
+        wall = np.median(times)
+        print(f"| {name} | {wall:.1f} ({min(times):.1f} to {max(times):.1f}) | {len(ours) / wall:.1f} |")
+    stays, scores = match_clusters(theirs, ours)
+    print(f"{np.median(seconds['the other']) / np.median(seconds['this']):.2f} times as fast")
+    print(f"{stays.sum()} of {len(ours)} images are in the same cluster; ARI {scores['ari']:.4f}")
+    print(f"lowest cosine between an image's embeddings: {(their_features * our_features).sum(1).min():.5f}")
+
+
 def embeddings(folder: Path, count: int, dim: int, ks: list[int]) -> None:
     """Made-up embeddings in 1,000 overlapping groups, so that only the fit and the results are timed."""
     rng = np.random.default_rng(0)
@@ -216,10 +243,12 @@ def write_files(folder: Path, count: int) -> Path:
     return folder
 
 
-def run(*arguments: object) -> tuple[float, float, int]:
+def run(*arguments: object, tree: Path | None = None) -> tuple[float, float, int]:
     """Seconds on the wall and on the CPU, workers included, and the largest process's peak resident bytes (Linux)."""
     began = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "equipart", *map(str, arguments)], stdout=subprocess.DEVNULL)
+    variables = os.environ | ({"PYTHONPATH": f"{tree / 'ssl'}{os.pathsep}{tree / 'datasets'}"} if tree else {})
+    command = [sys.executable, "-m", "equipart", *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=variables)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
@@ -239,6 +268,12 @@ def main() -> None:
     timed = commands.add_parser("scale", help="time the command on made-up files")
     timed.add_argument("folder", type=Path, help="where the files are written")
     timed.add_argument("--counts", type=int, nargs="+", default=[20_000, 200_000])
+    rival = commands.add_parser("against", help="time the command beside that of another checkout")
+    rival.add_argument("source", type=Path, help="a folder of images")
+    rival.add_argument("checkout", type=Path, help="the other's top folder, as from `git worktree add`")
+    rival.add_argument("--k", type=int, default=10)
+    rival.add_argument("--repeats", type=int, default=3)
+    rival.add_argument("--precision", default="auto")
     large = commands.add_parser("embeddings", help="time the command on made-up embeddings")
     large.add_argument("folder", type=Path, help="where the file is written")
     large.add_argument("--count", type=int, default=2_000_000)
@@ -252,7 +287,7 @@ def main() -> None:
     searched.add_argument("--count", type=int, default=1_000_000)
     searched.add_argument("--k", type=int, default=5000)
     arguments = vars(parser.parse_args())
-    jobs = {job.__name__: job for job in (quality, scale, embeddings, neighbours, search)}
+    jobs = {job.__name__: job for job in (quality, scale, against, embeddings, neighbours, search)}
     jobs[arguments.pop("command")](**arguments)
 
 
