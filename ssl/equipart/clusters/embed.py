@@ -23,7 +23,7 @@ from equipart_data.loading.loader import open_loader
 T = TypeVar("T")
 
 _CHUNK_VALUES = 2**21
-_BATCH_PIXELS = {"cpu": 8 * 224**2, "cuda": 256 * 224**2}
+_BATCH_PIXELS = {"cpu": 16 * 224**2, "cuda": 256 * 224**2}
 _MAX_BATCH_SIZE = 2048
 
 
