@@ -151,6 +151,6 @@ def _leading_eigenvectors(walk: sparse.csr_array, count: int, seed: int) -> tupl
     for _ in progress(range(_ROUNDS), "following neighbours:"):
         for _ in range(_STEPS_PER_ROUND):
             basis = 0.75 * (walk @ basis) + 0.25 * basis  # A lazy walk, so that negative eigenvalues fade.
-        basis = np.linalg.qr(basis).Q
+        basis = torch.linalg.qr(torch.from_numpy(basis)).Q.contiguous().numpy()  # NumPy's works in float64.
     values, rotation = np.linalg.eigh(basis.T @ (walk @ basis))
     return values[::-1], basis @ rotation[:, ::-1]
