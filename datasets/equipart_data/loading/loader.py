@@ -209,8 +209,8 @@ def open_loader(
     return Loader(images, device, workers=workers, max_side=max(4 * view_size, 256), blocks=blocks)
 
 
-def default_workers() -> int:
-    """The job's cores per rank, minus one for the rank itself."""
+def default_workers(spare: int = 1) -> int:
+    """The job's cores per rank, minus those that are `spare` for the rank itself."""
     cores = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = len(os.sched_getaffinity(0))
@@ -221,7 +221,7 @@ def default_workers() -> int:
         cores_per_rank = min(cores, int(os.environ["SLURM_CPUS_PER_TASK"]))
     else:
         cores_per_rank = cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return max(1, min(cores_per_rank - 1, _MAX_WORKERS))
+    return max(1, min(cores_per_rank - spare, _MAX_WORKERS))
 
 
 def _choose_reading_steps(images: Images, max_side: int | None, blocks: Blocks | None) -> tuple[Read, Prepare]:
@@ -280,7 +280,7 @@ def previews(images: Images, indices: Sequence[int] | np.ndarray, max_side: int)
     bands = shown_bands(range(images.channels))
     starts = range(0, len(indices), _PREVIEW_BATCH_SIZE)
     requests = [np.asarray(indices[start : start + _PREVIEW_BATCH_SIZE]) for start in starts]
-    with Loader(images, "cpu", max_side=max_side) as loader:
+    with Loader(images, "cpu", workers=default_workers(spare=0), max_side=max_side) as loader:  # The rank only waits.
         for start, request, batch in zip(starts, requests, loader.load(requests), strict=True):
             positions = start + np.flatnonzero(np.isin(request, batch.indices))
             for position, pixels in zip(positions.tolist(), batch, strict=True):
