@@ -156,7 +156,8 @@ def against(source: Path, checkout: Path, k: int, repeats: int, precision: str) 
     stays, scores = match_clusters(theirs, ours)
     print(f"{np.median(seconds['the other']) / np.median(seconds['this']):.2f} times as fast")
     print(f"{stays.sum()} of {len(ours)} images are in the same cluster; ARI {scores['ari']:.4f}")
-    print(f"lowest cosine between an image's embeddings: {(their_features * our_features).sum(1).min():.5f}")
+    if their_features.shape == our_features.shape:
+        print(f"lowest cosine between an image's embeddings: {(their_features * our_features).sum(1).min():.5f}")
 
 
 def embeddings(folder: Path, count: int, dim: int, ks: list[int]) -> None:
