@@ -1,5 +1,6 @@
 """Mixed precision, and host-to-device copies that do not stall the device."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -59,6 +60,8 @@ def has_fast_bf16(device: torch.device) -> bool:
     """Whether the hardware multiplies in bf16. Emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
+    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in ("AVX512_CORE", "AVX512_CORE_VNNI"):  # It would emulate.
+        return False
     has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return has_instructions and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
