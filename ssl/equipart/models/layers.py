@@ -102,11 +102,14 @@ def is_needed(name: str, tensor: Tensor) -> bool:
 
 def find_unused(network: nn.Module, output: Tensor) -> set[str]:
     """The names of the trainable parameters of `network` on which `output` does not depend."""
-    trainable = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
-    if not (output.requires_grad and trainable):
-        return set(trainable)
-    gradients = torch.autograd.grad(output.sum(), list(trainable.values()), allow_unused=True)
-    return {name for name, gradient in zip(trainable, gradients, strict=True) if gradient is None}
+    reached, waiting = set(), [output.grad_fn]
+    while waiting:  # A walk along the graph is enough; a backward pass would take twice as long as the forward one.
+        node = waiting.pop()
+        if node is not None and node not in reached:
+            reached.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    used = {getattr(node, "variable", None) for node in reached}
+    return {name for name, weight in network.named_parameters() if weight.requires_grad and weight not in used}
 
 
 def find_idle_layers(network: nn.Module, unused: set[str], images: Tensor) -> set[str]:
