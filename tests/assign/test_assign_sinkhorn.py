@@ -166,6 +166,20 @@ def test_shards_equal_one_process(ranks, sizes):
     assert all(torch.equal(theirs, potentials[0]) for theirs in potentials)
 
 
+def test_a_column_that_is_masked_on_one_rank_costs_no_precision(ranks):
+    scores = (random_scores(64, 10) * 0.05 - 1000).float()
+    scores[48:, 2] = -torch.inf
+    codes = ranks(3).run(lambda: sinkhorn(scores.split([48, 16, 0])[dist.get_rank()], 0.01))
+    assert_close(torch.cat(codes), textbook(scores, 0.01).float(), atol=1e-5, rtol=0)
+
+
+def test_the_default_device_does_not_matter():
+    scores = random_scores(8, 4)
+    with torch.device("meta"):
+        codes = sinkhorn(scores)
+    assert_close(codes, textbook(scores, 0.5))
+
+
 def test_a_subgroup_balances_only_its_own_rows(ranks):
     scores = random_scores(30, 5)
 

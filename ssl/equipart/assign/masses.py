@@ -49,7 +49,7 @@ class ScaledDenseScores:
         self._eps = eps
         self._weights = cpu_ops.empty(len(scores), scores.shape[1], scores.new_empty(0, dtype=self._dtype))
         self._blocks = list(zip(_split(scores), _split(self._weights), strict=True))
-        self._absorbed = torch.zeros(scores.shape[1], dtype=torch.float64)
+        self._absorbed = scores.new_zeros(scores.shape[1], dtype=torch.float64)
         self._first_mass = torch.zeros_like(self._absorbed)
         for block, weights in self._next_pass():
             # `exp` goes to MKL, which takes three times as long on AMD processors.
@@ -90,7 +90,7 @@ class ScaledDenseScores:
         return (potentials - self._absorbed).softmax(0).to(self._dtype)
 
     def _column_maxima(self) -> Tensor:
-        return self._scores.amax(0).to(self._dtype).nan_to_num_(neginf=0)
+        return self._scores.amax(0).to(self._dtype).nan_to_num_()  # A rank's rows may all be masked in a column.
 
     def _absorb(self, potentials: Tensor) -> Tensor:
         """Recompute the weights `[N, K]` as the codes for `potentials [K]`."""
