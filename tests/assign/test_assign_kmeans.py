@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from threadpoolctl import threadpool_info
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -303,6 +304,49 @@ def test_threads_and_batches_change_no_bit(dtype):
     centroids, labels, scores = fits[0]
     for batch in slice(None), slice(5, 300):
         assert_equal(nearest_centroid(feats[batch], centroids), (labels[batch], scores[batch]))
+
+
+@pytest.mark.slow
+def test_ties_in_float64_go_to_the_first_centroid_in_any_batch(screen):
+    feats = (normal(1000, 40) > 0.5).double()
+    expected = ((feats @ feats[:300].T) ** 2 / feats[:300].sum(1))[300:].argmax(1)  # Ratios of integers tie exactly.
+    assert_equal(nearest_centroid(feats[300:], feats[:300])[0], expected)
+    with dense_search():
+        assert_equal(nearest_centroid(feats[300:], feats[:300])[0], expected)
+
+
+@pytest.mark.slow
+def test_lengths_beyond_the_range_of_their_squares_or_of_float32(screen):
+    feats = normal(200, 8, dtype=torch.float64)
+    scaled = feats * torch.logspace(-250, 250, 200, dtype=torch.float64)[:, None]
+    assert_close(spherical_kmeans(scaled, 5, init=scaled[::40]), spherical_kmeans(feats, 5, init=feats[::40]))
+    for centroids in scaled[::40], feats[::40].float() * 1e-40:
+        assert_close(nearest_centroid(feats.float(), centroids)[0], nearest_centroid(feats, feats[::40])[0])
+
+
+@pytest.mark.slow
+def test_very_wide_rows_do_not_overflow_int32(screen):
+    feats = torch.zeros(2, 2**18)
+    feats[0, : 2**15], feats[1, : 2**15] = 1, -1  # Rotated, every code is 127.
+    assert nearest_centroid(feats, feats)[0].tolist() == [0, 1]
+
+
+def test_each_thread_has_the_callers_inference_mode_and_starts_no_more_threads():
+    before, barrier = torch.get_num_threads(), threading.Barrier(2, timeout=30)
+
+    def work(item):
+        barrier.wait()
+        pools = [pool for pool in threadpool_info() if pool["user_api"] == "openmp"]  # Asking torch would set it.
+        counts[item] = min(pool["num_threads"] for pool in pools)
+
+    torch.set_num_threads(2)
+    try:
+        with torch.inference_mode(), cpu_ops.Threads() as threads:
+            counts = torch.zeros(2)
+            threads.map(work, range(2))
+    finally:
+        torch.set_num_threads(before)
+    assert counts.tolist() == [1, 1]
 
 
 def test_an_error_in_one_thread_stops_the_others():

@@ -48,7 +48,7 @@ def has_fast_int8() -> bool:
     """Whether int8 products are exact and use VNNI. Without it torch loops, and oneDNN overflows or drops a bit."""
     if not (torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()):
         return False
-    extremes = torch.full((256, 128), 127, dtype=torch.int8)
+    extremes = torch.full((256, 128), 127, dtype=torch.int8, device="cpu")
     return bool((linear(extremes, extremes) == 128 * 127**2).all())
 
 
@@ -69,7 +69,8 @@ class Threads:
         # Once glibc has freed a block this large, it stops handing smaller ones back, to be faulted in again.
         np.empty(31 * 2**20, np.uint8)
         self.count = torch.get_num_threads()
-        self._pool = ThreadPoolExecutor(self.count)
+        # OpenMP has a count for each thread, which starts at the number of cores.
+        self._pool = ThreadPoolExecutor(self.count, initializer=torch.set_num_threads, initargs=(1,))
         if self.count > 1:
             torch.set_num_threads(1)
         return self
@@ -84,6 +85,8 @@ class Threads:
         queue = iter(list(enumerate(items)))
         results: dict[int, T] = {}
 
+        @torch.inference_mode(torch.is_inference_mode_enabled())  # Only then may it write to the caller's tensors.
+        @torch.no_grad()
         def work() -> None:
             try:
                 results.update((index, function(item)) for index, item in queue)

@@ -23,6 +23,7 @@ from equipart.assign.kmeans.search import exact_cosines
 from equipart.assign.kmeans.unit_rows import UnitRows
 
 _MIN_PRUNED_CLUSTERS = 256  # With fewer, reading the rows out of order costs more than it saves.
+_MAX_INT8_DIM = 2**17  # Longer sums may overflow int32.
 _BLOCK_ROWS = 512
 _BLOCK_VALUES = 2**18
 _CHUNK_VALUES = 2**22
@@ -41,7 +42,7 @@ class CpuSearch:
     def __init__(self, feats: UnitRows, centroids: Tensor, threads: cpu_ops.Threads) -> None:
         self._feats = feats
         self._threads = threads
-        self._use_int8 = cpu_ops.has_fast_int8()
+        self._use_int8 = cpu_ops.has_fast_int8() and feats.dim <= _MAX_INT8_DIM
         self._rounding = cpu_ops.product_rounding(feats.device, feats.dim)
         self._coded: dict[int, Coded] = {}  # By block.
         self._centroids = centroids

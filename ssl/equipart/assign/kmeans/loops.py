@@ -3,13 +3,13 @@
 The casts to int32 keep Numba from widening, which would halve the vectors.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy import float32, int32, ndarray
 
+from equipart.assign.kmeans.jit import cached_jit
+from equipart.assign.kmeans.search import TIE
 from equipart.assign.kmeans.unit_rows import Located
 
 _WIDTH_STEP = 32
@@ -20,14 +20,8 @@ _OFFSET = 24
 _BIT = 2.0**-19
 _SLACK = 4 * _BIT  # For all rounding in float32, by which cosines may also tie.
 
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Sums may be reordered. A division may not become a product, so that unit rows are those of `UnitRows`.
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
-    try:
-        return numba.njit(function, cache=True, **options)
-    except RuntimeError:  # No folder is writable.
-        return numba.njit(function, **options)
+# Sums may be reordered. A division may not become a product, so that unit rows are those of `UnitRows`.
+_compiled = cached_jit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
 class Coded(NamedTuple):
@@ -161,8 +155,8 @@ def decide(rows: Located, counts: ndarray, rivals: ndarray, centroids: ndarray, 
             for axis in range(len(unit)):
                 cosine += np.float64(unit[axis]) * np.float64(centroids[centroid, axis])
             rounded[0] = cosine
-            if rounded[0] >= best:
-                best, labels[index] = rounded[0], centroid
+            if best - rounded[0] <= TIE:
+                best, labels[index] = max(best, rounded[0]), centroid
 
 
 @_compiled

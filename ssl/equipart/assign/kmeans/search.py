@@ -7,6 +7,7 @@ from torch import Tensor
 from equipart.assign import cpu_ops
 from equipart.assign.kmeans.unit_rows import UnitRows
 
+TIE = 2.0**-44  # Closer cosines are equal but for the order of their sums in float64. The first centroid wins.
 _FIXED_POINT_SCALE = 2.0**32  # Leaves int64 room for 2**31 rows.
 
 
@@ -96,5 +97,6 @@ def _refine_in_float64(block: Tensor, centroids: Tensor, cosines: Tensor, labels
     runners_up = cosines.scatter_(1, labels[:, None], -torch.inf).amax(1)
     near_ties = (scores - runners_up <= tolerance).nonzero()[:, 0]
     if len(near_ties):
-        labels[near_ties] = (block[near_ties].double() @ centroids.double().T).to(block.dtype).argmax(1)
+        exact = (block[near_ties].double() @ centroids.double().T).to(block.dtype)
+        labels[near_ties] = (exact.amax(1, keepdim=True) - exact <= TIE).byte().argmax(1)
     scores.copy_(exact_cosines(block, centroids, labels))

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from equipart.assign.kmeans import lloyd
 from equipart.assign.kmeans.plus_plus import draw_sample, pick_centroids
-from equipart.assign.kmeans.unit_rows import Matrix, UnitRows, as_tensor, unit_rows
+from equipart.assign.kmeans.unit_rows import Matrix, UnitRows, as_tensor, row_scales, unit_rows
 from equipart.distributed import all_reduce, generalized_all_gather, get_rank
 from equipart.distributed.stop import progress, unequal_work
 from equipart.errors import InputError
@@ -183,7 +183,8 @@ def _checked_centroids(centroids: Matrix, name: str, dim: int) -> Tensor:
         raise InputError(f"{name} must be [K, {dim}] like the features, not {list(centroids.shape)}")
     if not centroids.isfinite().all():
         raise InputError(f"{name} must not hold NaN or infinity")
-    return centroids
+    centroids = centroids.to(torch.promote_types(centroids.dtype, torch.float32))
+    return centroids / row_scales(centroids)  # Their lengths must fit the dtype of the features.
 
 
 def _check_finite(rows: UnitRows) -> None:

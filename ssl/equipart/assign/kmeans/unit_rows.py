@@ -135,6 +135,12 @@ def unit_rows(rows: Tensor) -> Tensor:
     return (rows / _lengths(rows).clamp_min(1e-300)[:, None]).to(rows.dtype)
 
 
+def row_scales(rows: Tensor) -> Tensor:
+    """A power of two `[N, 1]` near the largest value in each of `rows [N, D]`. Dividing by it is exact."""
+    largest = rows.detach().abs().amax(1, keepdim=True).clamp_min(torch.finfo(rows.dtype).tiny)
+    return largest / (2 * largest.frexp().mantissa)
+
+
 def as_tensor(rows: Matrix) -> Tensor:
     if isinstance(rows, Tensor):
         return rows
@@ -150,8 +156,11 @@ def _select(matrix: M, rows: Tensor | slice) -> M:
 
 
 def _lengths(rows: Tensor) -> Tensor:
-    """Of `rows [N, D]`. In float64 the squares cannot overflow, and the order of the sum does not show in float32."""
-    return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64)
+    """Of `rows [N, D]`. No square overflows or underflows, and the order of the sum does not show in float32."""
+    if rows.dtype != torch.float64:
+        return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64)
+    scales = row_scales(rows)
+    return torch.linalg.vector_norm(rows / scales, dim=1) * scales[:, 0]
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
