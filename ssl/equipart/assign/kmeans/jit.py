@@ -21,7 +21,7 @@ def cached_jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., A
     """`numba.njit(cache=True, **options)`."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = numba.njit(function, **options)
+        compiled: Any = numba.njit(function, **options)
         with suppress(RuntimeError, AttributeError):  # No folder is writable, or NUMBA_DISABLE_JIT is set.
             compiled.enable_caching()
             compiled._cache._cache_file = _Files(function, Path(compiled.stats.cache_path))
