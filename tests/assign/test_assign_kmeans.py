@@ -48,7 +48,7 @@ def screen(request, monkeypatch):
     """Each screen, on any processor and for any size."""
     linear = cpu_ops.linear
     if not cpu_ops.has_fast_int8():
-        wide = lambda rows, others: (rows.double() @ others.double().T).int()  # noqa: E731
+        wide = lambda rows, others: (rows.double() @ others.double().T).long().int()  # noqa: E731
         monkeypatch.setattr(cpu_ops, "linear", lambda *pair: (wide if pair[0].dtype == torch.int8 else linear)(*pair))
     monkeypatch.setattr(cpu_ops, "has_fast_int8", lambda: request.param == "int8")
     monkeypatch.setattr(cpu_search, "_MIN_PRUNED_CLUSTERS", 1)
@@ -516,3 +516,17 @@ def test_int8_is_not_used_where_onednn_would_overflow():
     code = "from equipart.assign import cpu_ops; print(cpu_ops.has_fast_int8())"
     found = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"})
     assert found.strip() == b"False"
+
+
+@pytest.mark.slow
+def test_the_processors_own_products_give_the_labels_of_float64():
+    """The suite keeps oneDNN to AVX2, so elsewhere the int8 products are a stand-in."""
+    code = """
+import torch
+from equipart.assign import nearest_centroid, spherical_kmeans
+feats = torch.randn(9 * 512 + 1, 70, generator=torch.Generator().manual_seed(0))
+for clusters in 1, 300:
+    centroids, labels, _ = spherical_kmeans(feats, clusters, 4, init=feats[:clusters])
+    assert torch.equal(labels, torch.cat([nearest_centroid(part, centroids)[0] for part in feats.split(1000)]))
+"""
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "ALL"}, check=True)
