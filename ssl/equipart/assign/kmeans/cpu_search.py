@@ -55,7 +55,7 @@ class CpuSearch:
         size = _BLOCK_ROWS if self._prunes else max(_BLOCK_ROWS, _BLOCK_VALUES // (feats.dim + len(centroids)))
         self._blocks = [slice(start, start + size) for start in range(0, feats.rows, size)]
         self._floors = np.zeros(feats.rows)  # For each row in that order, a lower bound on its best score.
-        self._margins = np.full((len(self._blocks), len(centroids)), np.inf, np.float32)
+        self._margins = np.empty((0, len(centroids)), np.float32)  # For each block, once its rows are similar.
         self._passes_done = 0
 
     def assign(self, centroids: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,7 +105,7 @@ class CpuSearch:
         window = max(_BLOCK_ROWS, _WINDOW_VALUES // self._feats.dim)
         for start in range(0, len(keys), window):
             self._order[start : start + window] = keys[start : start + window].argsort() + start
-        self._margins.fill(np.inf)
+        self._margins = np.full((len(self._blocks), len(self._centroids)), np.inf, np.float32)
         self._coded.clear()
 
     def _encode(self, rows: UnitRows, indices: np.ndarray) -> Coded:
@@ -119,7 +119,7 @@ class CpuSearch:
     def _search_block(self, centroids: Coded, biases: np.ndarray, block: int) -> int:
         """Update a block's labels, floors and margins. Returns the number of rivals."""
         indices, floors = self._order[self._blocks[block]], self._floors[self._blocks[block]]
-        margins = self._margins[block]
+        margins = self._margins[block] if len(self._margins) else np.full(len(biases), np.inf, np.float32)
         coded = self._coded.get(block) or self._encode(self._feats, indices)
         if self._use_int8 and self._passes_done and block * coded.codes.nbytes < _MAX_KEPT_BYTES:
             self._coded[block] = coded
