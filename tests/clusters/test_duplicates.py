@@ -11,7 +11,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from equipart.clusters import cluster, predict
 from equipart.clusters.duplicates import finder, neighbours, points
-from equipart.distributed import get_rank
+from equipart.distributed import get_rank, watchdog
 from equipart.errors import InputError
 
 
@@ -143,11 +143,13 @@ def test_each_rank_holds_its_share_of_the_points_and_finds_the_same_pairs(ranks)
             patch.multiple(neighbours, **limits),
             patch.object(points.ShardedPoints, "fetch", lambda *both: fetched.append(fetch(*both)) or fetched[-1]),
         ):
+            position = watchdog._Position()
             sharded = points.ShardedPoints(rows if get_rank() == 0 else rows[:0])
-            return neighbours.close_pairs(sharded, 2, 0.1), len(sharded.local), max(map(len, fetched))
+            return neighbours.close_pairs(sharded, 2, 0.1), len(sharded.local), max(map(len, fetched)), position.read()
 
-    (pairs, ratios), _, _ = search()
+    (pairs, ratios), *_ = search()
     assert {tuple(sorted(pair)) for pair in pairs.tolist()} == {(row, 2900 + row) for row in range(100)}
-    found, held, fetched = zip(*ranks(3).run(search), strict=True)
+    found, held, fetched, positions = zip(*ranks(3).run(search), strict=True)
     assert all(torch.equal(pairs, theirs[0]) and torch.equal(ratios, theirs[1]) for theirs in found)
     assert held == (1024, 1024, 952) and max(fetched) < 600
+    assert positions[0] == positions[1] == positions[2]  # Otherwise the watchdog would take a rank for a laggard.

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional as F
 
-from equipart.distributed import broadcast_object, get_global_gloo_group, get_rank, get_world_size, recv, send
+from equipart.distributed import broadcast_object, get_global_gloo_group, get_rank, get_world_size
 
 _CHUNK_ROWS = 2**14
 
@@ -20,21 +20,24 @@ class ShardedPoints:
 
     def __init__(self, features: Tensor) -> None:
         self.count, dim = broadcast_object(features.shape)
-        rank, group = get_rank(), get_global_gloo_group()
-        self.local = torch.empty(int((self._owners(torch.arange(self.count)) == rank).sum()), dim, dtype=torch.float32)
+        rank, world_size = get_rank(), get_world_size()
+        owners = self._owners(torch.arange(self.count))
+        self.local = torch.empty(int((owners == rank).sum()), dim, dtype=torch.float32)
         self.chunks = self.local.split(_CHUNK_ROWS) if len(self.local) else ()
-        if rank != 0:
-            for chunk in self.chunks:
-                recv(chunk, 0, group)
-            return
-        # Not quite the mean: if all features are equal, only rounding would be left after centring.
-        centre = features.mean(0) * (1 - 1e-3)
-        for number, chunk in enumerate(features.split(_CHUNK_ROWS)):
-            turn, owner = divmod(number, get_world_size())
-            if owner == 0:
-                self.chunks[turn].copy_(F.normalize(chunk - centre))
-            else:
-                send(F.normalize(chunk - centre), owner, group)
+        if rank == 0:
+            # Not quite the mean: if all features are equal, only rounding would be left after centring.
+            centre = features.mean(0) * (1 - 1e-3)
+        # All ranks take part in each turn, since the watchdog would take one with fewer exchanges for a laggard.
+        size = _CHUNK_ROWS * world_size
+        for turn, start in enumerate(range(0, self.count, size)):
+            sent = F.normalize(features[start : start + size] - centre) if rank == 0 else self.local[:0]
+            received = self.local[turn * _CHUNK_ROWS :][:_CHUNK_ROWS]
+            if world_size == 1:
+                received.copy_(sent)
+                continue
+            counts = [len(received)] + [0] * (world_size - 1)
+            shares = owners[start : start + len(sent)].bincount(minlength=world_size).tolist()
+            dist.all_to_all_single(received, sent, counts, shares, get_global_gloo_group())
 
     def __len__(self) -> int:
         return self.count
