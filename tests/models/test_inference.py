@@ -65,6 +65,27 @@ def test_plain_blocks_are_fused_and_others_are_left_alone(case):
     assert torch.equal(encoder(images), expected)
 
 
+@pytest.mark.parametrize("activation", ["gelu", "relu"])
+def test_small_layer_scales_hide_no_other_activation(activation):
+    """As early in training. The class token has no position here, so it is little but what the blocks add to it."""
+    name, options = timm(init_values=1e-6, no_embed_class=True, act_layer=activation)
+    encoder, images = build_encoder(name, size=40, **options).eval().requires_grad_(False), torch.randn(2, 3, 40, 40)
+    features, shapes = products(for_inference(encoder, Precision.choose("fp32", CPU)), images)
+    expected = encoder(images)
+    assert (features - expected).norm() < 1e-5 * expected.norm() and bool(shapes) == (activation == "gelu")
+
+
+def test_a_users_class_with_a_librarys_name_is_left_alone():
+    encoder, images = trained(*timm()), torch.randn(2, 3, 40, 40)
+
+    class VisionTransformer(type(encoder.backbone)):
+        def forward(self, images):
+            return self.forward_features(images)[:, 1:].mean(1)
+
+    encoder.backbone.__class__ = VisionTransformer
+    torch.testing.assert_close(for_inference(encoder, Precision.choose("fp32", CPU))(images), encoder(images))
+
+
 def test_in_bf16_joined_encoders_are_near_fp32_in_any_batch():
     def compare():
         if not has_fast_bf16(CPU):

@@ -56,7 +56,8 @@ def _has_fused_products(precision: Precision) -> bool:
 def _is_plain_vit(module: Any) -> bool:
     if not isinstance(module, Encoder) or not module.name.startswith(("hf:", "timm:")):
         return False
-    return type(module.backbone).__name__ in _PLAIN_VITS
+    kind = type(module.backbone)  # A user's or a hub model's own class may have the same name.
+    return kind.__name__ in _PLAIN_VITS and kind.__module__.startswith(("transformers.", "timm."))
 
 
 def _fuse_blocks(encoder: Any, dtype: torch.dtype) -> None:
@@ -85,7 +86,7 @@ class _FusedBlock:
         """None unless it computes what `block` does. Options such as SwiGLU, and a library's version, decide that."""
         norms = [layer for layer in block.modules() if isinstance(layer, nn.LayerNorm)]
         linears = [_weight_and_bias(layer) for layer in block.modules() if isinstance(layer, nn.Linear)]
-        scales = [scale for name, scale in block.named_parameters() if name.endswith(("lambda1", "gamma"))]
+        scales = {name: scale for name, scale in block.named_parameters() if name.endswith(("lambda1", "gamma"))}
         heads = count_heads(block)
         if len(norms) != 2 or len(linears) not in (4, 6) or len(scales) not in (0, 2) or not heads:
             return None
@@ -99,22 +100,27 @@ class _FusedBlock:
             gain, shift = _weight_and_bias(norm)
             return weight * gain, bias + weight @ shift
 
-        def before(scale: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-            return weight * scale[:, None], bias * scale
+        def before(scale: Tensor, layer: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            return layer[0] * scale[:, None], layer[1] * scale
 
-        if scales:
-            output, narrow = before(scales[0], *output), before(scales[1], *narrow)
         weight, bias = after(norms[0], *qkv)
         for tensor in (weight, bias):
             tensor[:dim] *= (dim // heads) ** -0.5
         bias[dim : 2 * dim] = 0  # The keys' bias only shifts a query's logits, and would cost them their precision.
+        widen = after(norms[1], *widen)
 
-        tokens = torch.randn(1, _PROBE_TOKENS, dim, generator=torch.Generator().manual_seed(0))
-        expected = block(tokens)
-        layers = [(weight, bias), output, after(norms[1], *widen), narrow]
-        fused = cls(layers, norms[0].eps, heads, isinstance(expected, tuple))
+        def fold(*factors: Tensor) -> list[tuple[Tensor, Tensor]]:
+            first, second = map(before, factors, (output, narrow)) if factors else (output, narrow)
+            return [(weight, bias), first, widen, second]
+
+        generator = torch.Generator().manual_seed(0)
+        tokens = torch.randn(1, _PROBE_TOKENS, dim, generator=generator)
+        probed = {name: torch.rand(dim, generator=generator) for name in scales}  # Tiny ones would hide a difference.
+        expected = torch.func.functional_call(block, probed, (tokens,))
+        fused = cls(fold(*probed.values()), norms[0].eps, heads, isinstance(expected, tuple))
         change, error = (expected[0] - tokens).norm(), (expected[0] - fused(tokens)[0]).norm()
-        return fused if error <= _PROBE_TOLERANCE * (change + 0.01 * tokens.norm()) else None
+        is_same = error <= _PROBE_TOLERANCE * (change + 0.01 * tokens.norm())
+        return replace(fused, layers=fold(*scales.values())) if is_same else None
 
     def packed(self, dtype: torch.dtype, num_kept: int | None) -> Self:
         pack = torch.ops.mkldnn._reorder_linear_weight
