@@ -15,11 +15,13 @@ from PIL import Image
 
 from commands import equipart
 from equipart.clusters import ClusterModel, cluster
+from equipart.clusters.embed import embed
 from equipart.clusters.folder import store
 from equipart.clusters.folder.store import EmbeddingStore
+from equipart.clusters.inputs import open_inputs
 from equipart.common import precision as precision_module
 from equipart.errors import InputError
-from equipart.models import load_encoder, save_encoder
+from equipart.models import build_encoder, load_encoder, save_encoder
 from equipart_data import DataError, FileImages
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
@@ -269,3 +271,11 @@ def test_a_results_own_embeddings_cluster_alike_but_not_into_its_folder(photos, 
     shutil.rmtree(photos)
     cluster(out / "embeddings.npy", 3, tmp_path / "again")
     assert [*assigned(out / "clusters.csv").values()] == [*assigned(tmp_path / "again/clusters.csv").values()]
+
+
+def test_a_batch_of_class_tokens_does_not_keep_the_other_tokens(photos):
+    """Batches are held for seconds, and a view would be pickled with all that lies behind it."""
+    encoder = build_encoder("timm:test_vit", size=32, depth=1, patch_size=4, qk_norm=True).eval()
+    inputs, precision = open_inputs(photos, {}), precision_module.Precision.choose("fp32", torch.device("cpu"))
+    (batch,) = embed(encoder, inputs, np.arange(4), precision, workers=0)
+    assert batch.values.untyped_storage().nbytes() == 4 * encoder.dim * 4

@@ -152,7 +152,8 @@ def embed(
                     with torch.no_grad(), without_tf32(), precision.autocast():
                         values = encoder(encoder.preprocessing(batch, dtype=precision.compute))
                     unread = [(first_row + index, reason) for index, reason in batch.failures]
-                    yield Features.usable(first_row + batch.indices, values.to(precision.weights), unread)
+                    values = values.to(precision.weights, copy=True)  # A class token is a view of all the tokens.
+                    yield Features.usable(first_row + batch.indices, values, unread)
 
                     done = min(done + world_size * batch_size, part.stop)
                     speed = done / (time.monotonic() - began)
