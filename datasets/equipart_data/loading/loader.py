@@ -277,12 +277,12 @@ def thumbnails(images: Images, indices: Sequence[int] | np.ndarray, size: int) -
 
 def previews(images: Images, indices: Sequence[int] | np.ndarray, max_side: int) -> Iterator[tuple[int, Image.Image]]:
     """Yields each readable image's position in `indices`, and the whole image in RGB, reduced if it is a large file."""
-    bands = shown_bands(range(images.channels))
+    num_shown = len(shown_bands(range(images.channels)))
     starts = range(0, len(indices), _PREVIEW_BATCH_SIZE)
     requests = [np.asarray(indices[start : start + _PREVIEW_BATCH_SIZE]) for start in starts]
     with Loader(images, "cpu", workers=default_workers(spare=0), max_side=max_side) as loader:  # The rank only waits.
         for start, request, batch in zip(starts, requests, loader.load(requests), strict=True):
             positions = start + np.flatnonzero(np.isin(request, batch.indices))
             for position, pixels in zip(positions.tolist(), batch, strict=True):
-                shown = pixels.numpy()[..., bands]
-                yield position, Image.fromarray(shown[..., 0] if shown.shape[2] == 1 else shown).convert("RGB")
+                shown = pixels.numpy()[..., :num_shown]
+                yield position, Image.fromarray(shown[..., 0] if num_shown == 1 else shown).convert("RGB")
