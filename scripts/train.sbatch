@@ -14,11 +14,15 @@
 set -euo pipefail
 
 readonly save_seconds=120 max_requeues=100
+job_id=$SLURM_JOB_ID
+if [[ ${SLURM_ARRAY_TASK_ID:-} ]]; then # One task's plain id also refers to the whole array.
+  job_id=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+fi
 is_due=
 trap 'is_due=1' USR1 # SLURM sends it before the time limit.
 
 # A step inherits the GPUs that the job asked for, but not those that came with --exclusive.
-job=$(scontrol --details show job "$SLURM_JOB_ID")
+job=$(scontrol --details show job "$job_id")
 gpus=$(sed -n 's/^ *JOB_GRES=//p' <<<"$job" | tr , '\n' | awk -F: '$1 == "gpu" {sum += $NF} END {print sum + 0}')
 gpu_flags=()
 if ((gpus)) && ! grep -qE '^ *TresPer(Job|Node)=.*gpu' <<<"$job"; then
@@ -42,7 +46,8 @@ run_node() {
 }
 
 # In the background, because bash runs no trap while it waits for a command in the foreground.
-srun --ntasks "${#nodes[@]}" --ntasks-per-node 1 --whole "${gpu_flags[@]}" --wait "$save_seconds" \
+# A cluster's default binding would put the task, and so all ranks of a node, on one CPU.
+srun --ntasks "${#nodes[@]}" --ntasks-per-node 1 --whole --cpu-bind none "${gpu_flags[@]}" --wait "$save_seconds" \
   bash -c "$(declare -f run_node); run_node \"\$@\"" run_node "$address" "$@" &
 status=0
 [[ $is_due ]] || wait $! || status=$?
@@ -52,8 +57,8 @@ status=0
 kill -USR1 $! || true
 timeout "$save_seconds" tail --pid $! --follow /dev/null || echo "the ranks have not stopped in $save_seconds s" >&2
 if ((${SLURM_RESTART_COUNT:-0} >= max_requeues)); then # The time limit may be too short for any progress.
-  echo "error: job $SLURM_JOB_ID has been requeued $max_requeues times; submit it again" >&2
+  echo "error: job $job_id has been requeued $max_requeues times; submit it again" >&2
   exit 1
 fi
-scontrol requeue "$SLURM_JOB_ID"
+scontrol requeue "$job_id"
 wait

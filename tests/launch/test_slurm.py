@@ -173,6 +173,7 @@ def test_the_sbatch_example_saves_and_requeues_before_its_time_limit(tmp_path):
         ("--gpus-per-node=1", ["gpu1 1 0", "gpu2 1 0"]),
         ("--gpus=3", ["gpu1 2 0,1", "gpu2 1 0"]),
         ("--gpus-per-task=1", ["gpu1 2 0,1", "gpu2 1 0"]),
+        ("--nodes=1 --array=0-1", ["gpu1 2 0,1", "gpu2 1 0"]),
         ("--nodes=1 --gres=gpu:a100:2 --ntasks-per-node=2", ["gpu1 2 0,1"]),
     ],
 )
@@ -182,9 +183,10 @@ def test_the_sbatch_example_starts_a_rank_for_each_gpu_and_gives_it_to_the_step(
     torchrun.write_text("""#!/bin/sh
         until [ "$1" = --nproc-per-node ]; do shift; done
         echo "$SLURMD_NODENAME $2 $CUDA_VISIBLE_DEVICES" >>steps
-        exit 7""")
+        [ "$SLURM_CPU_BIND_TYPE" = none ] && exit 7""")
     torchrun.chmod(0o755)
     monkeypatch.setenv("PATH", f"{torchrun.parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("SLURM_CPU_BIND", "threads")  # as a cluster's default may be
     job = ask("sbatch", "--parsable", "--partition=gpus", *flags.split(), ROOT / "scripts/train.sbatch")
     wait_until_idle()
     assert sorted((tmp_path / "steps").read_text().splitlines()) == expected
