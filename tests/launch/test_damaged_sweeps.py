@@ -194,6 +194,28 @@ def test_no_flag_of_the_users_is_followed_by_one_of_ours(tmp_path, fake_slurm):
     }
 
 
+@pytest.mark.parametrize(("override", "minutes"), [("slurm.minutes=30", 30), ("seed=0", 26 * 60)])
+def test_sbatchs_variables_count_where_the_profile_is_silent(tmp_path, fake_slurm, monkeypatch, override, minutes):
+    fake_slurm(sbatch=f'env | cat - "$1" >{tmp_path}/asked; echo Submitted batch job 7')
+    variables = {"TIMELIMIT": "1-2", "MEM_PER_NODE": "1G", "ARRAY_INX": "0-9", "GRES": "scratch:9,gpu:1", "QOS": "low"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    printed("sweep", tmp_path / "sweep", "slurm=default", "slurm.memory_gb=2", "slurm.gpus_per_node=2", override)
+    asked = set(re.findall(r"(?:SBATCH_|--(?=time|mem|gres|gpus))(\S+)", (tmp_path / "asked").read_text()))
+    assert asked == {f"time={minutes}", "mem=2048M", "gres=scratch:9,gpu:2", "QOS=low"}
+
+
+def test_slurms_logs_are_listed_once_for_all_runs(tmp_path, fake_slurm, monkeypatch):
+    fake_slurm(sbatch="echo Submitted batch job 7", squeue="")
+    printed("sweep", tmp_path / "sweep", "slurm=default", "seed=range(3)")
+    (launch,) = (tmp_path / "sweep/slurm").iterdir()
+    (launch / "7_1_0_log.out").write_text("srun: error: no such node\n")
+    listed = []
+    monkeypatch.setattr(slurm, "list_logs", lambda path, real=slurm.list_logs: listed.append(path) or real(path))
+    assert [row["reason"] for row in rows(tmp_path / "sweep")] == [None, "no such node", None]
+    assert len(listed) == 1
+
+
 def test_arrays_share_the_limit_and_those_that_slurm_took_are_not_submitted_again(tmp_path, fake_slurm):
     fake_slurm(
         scontrol="echo 'MaxArraySize = 1001'; echo 'SchedulerParameters = defer,max_array_tasks=2'",

@@ -17,6 +17,7 @@ from werkzeug.test import Client
 
 from equipart.errors import InputError
 from equipart.launch.sweep.jobs import Job, mark_attempt
+from equipart.launch.sweep.slurm import list_logs
 from equipart.launch.sweep.status import find_first_error
 from equipart.storage.files import lock_folder, write_json
 from equipart.storage.records import read_config, read_summary
@@ -131,7 +132,8 @@ def test_the_first_error_is_the_cause_and_belongs_to_the_last_attempt(tmp_path, 
             file.write(text)
     (tmp_path / "slurm").mkdir()
     (tmp_path / "slurm/7_0_0_log.out").write_text(slurm_log)
-    assert find_first_error(run_dir, Job({}, {}, [], slurm_job="7_0")) == expected
+    (tmp_path / "slurm/7_10_0_log.out").write_text("error: another job's oom-kill\n")
+    assert find_first_error(run_dir, Job({}, {}, [], slurm_job="7_0"), list_logs(tmp_path)["7_0"]) == expected
 
 
 def test_sort_ranks_by_a_figure_and_every_form_names_the_split(add_run, tmp_path):

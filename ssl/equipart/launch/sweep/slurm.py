@@ -145,6 +145,8 @@ def _adopt_flags(profile: Profile) -> Profile:
                 raise InputError(f"slurm.sbatch.gpus={text} cannot be shared evenly by slurm.nodes={profile.nodes}")
             given += [(flag, "gpus_per_node", per_node), (flag, "gpu_type", kind or None)]
     values = asdict(profile) | {"sbatch": flags}
+    if 0 < (minutes := _parse_minutes(os.environ.get(_variable_of("time"), ""))) < sys.maxsize:
+        values["minutes"] = profile.minutes or minutes
     for flag, key, value in given:
         if None not in (value, values[key]) and str(value) != str(values[key]):
             raise InputError(f"slurm.sbatch.{flag}={flags[flag]} contradicts slurm.{key}={values[key]}; keep one")
@@ -154,7 +156,8 @@ def _adopt_flags(profile: Profile) -> Profile:
 
 
 def _variable_of(flag: str) -> str:
-    return f"SBATCH_{flag.upper().replace('-', '_')}"
+    name = {"time": "timelimit", "mem": "mem-per-node", "array": "array-inx"}.get(flag, flag)
+    return f"SBATCH_{name.upper().replace('-', '_')}"
 
 
 def _query_nodes(partition: str | None) -> tuple[str, list[_Node]]:
@@ -246,6 +249,7 @@ def _sbatch_flags(profile: Profile) -> dict[str, Any]:
     """The profile's keys and the user's flags in one dict, so that no flag comes twice."""
     flags = {flag: getattr(profile, key) for flag, key in _KEY_OF_FLAG.items()}
     flags["mem"] = profile.memory_gb and f"{round(1024 * profile.memory_gb)}M"
+    flags["gres"] = os.environ.get(_variable_of("gres")) or None  # It may ask for more than GPUs.
     flags["requeue"] = None if "no-requeue" in profile.flags else True
     flags |= profile.flags | {"gpus": None, "gpus-per-node": None}
     gpus = f"{profile.gpu_type}:{profile.gpus_per_node}" if profile.gpu_type else profile.gpus_per_node
@@ -305,6 +309,14 @@ def query_queue(jobs: Iterable[Job]) -> dict[str, tuple[str, str]]:
     return {job_id: (state, reason) for job_id, state, reason in rows if job_id in names}
 
 
+def list_logs(sweep_dir: Path) -> dict[str, list[Path]]:
+    """SLURM's output for each job id. submitit names it JOB_RANK_log.out."""
+    logs: dict[str, list[Path]] = {}
+    for path in sorted((sweep_dir / SLURM_FOLDER).rglob("*_log.out")):
+        logs.setdefault(path.name.rsplit("_", 2)[0], []).append(path)
+    return logs
+
+
 def cancel(job_ids: list[str]) -> None:
     """Cancel the latest array first, or it would start when the one that it waits for ends."""
     arrays: dict[int, list[str]] = {}
@@ -338,10 +350,9 @@ def _count_gpus(gres: str) -> Counter[str]:
 
 
 def _parse_minutes(limit: str) -> int:
-    """Parse a time limit from sinfo: `infinite`, or [[days-]hours:]minutes:seconds."""
-    if not limit[0].isdigit():
+    """Parse SLURM's time limit: minutes[:seconds], hours:minutes:seconds or days-hours[:minutes[:seconds]]."""
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", limit):  # such as `infinite`
         return sys.maxsize
-    fields = [int(field) for field in re.split("[-:]", limit)]
-    padded = [0] * (4 - len(fields)) + fields
-    days, hours, minutes, _ = padded
+    omitted = [] if "-" in limit else [0] if limit.count(":") == 2 else [0, 0]
+    days, hours, minutes, *_ = [*omitted, *map(int, re.split("[-:]", limit)), 0]
     return (days * 24 + hours) * 60 + minutes

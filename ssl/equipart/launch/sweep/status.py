@@ -6,7 +6,9 @@ import math
 import os
 import re
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from equipart.storage.records import CONFIG_FILE, SUMMARY_FILE, read_config, rea
 from equipart.storage.scores import SCORES
 
 LIVE = ("queued", "running")
+_LogLister = Callable[[Path], dict[str, list[Path]]]
 
 # The fields of a summary that are shown or compared. Any may be absent.
 _NUMBER = (int, float)
@@ -134,10 +137,11 @@ def survey(run_dirs: list[Path], *, need_queue: bool = False, with_scores: bool 
             raise
         warn(f"jobs in the queue may show as cancelled or failed, because {error}")
         queue = None
+    list_logs = cache(slurm.list_logs)
     for state in states:
         if state.reason is None:
             try:
-                _update_status(state, queue)
+                _update_status(state, queue, list_logs)
             except (InputError, OSError) as error:
                 state.reason = str(error)
     if with_scores:
@@ -188,7 +192,7 @@ def _check_fields(fields: dict[str, Any], path: Path) -> dict[str, Any]:
     return checked
 
 
-def _update_status(state: RunState, queue: dict[str, tuple[str, str]] | None) -> None:
+def _update_status(state: RunState, queue: dict[str, tuple[str, str]] | None, list_logs: _LogLister) -> None:
     run_dir = state.run_dir
     job = state.job
     live = _live_status(run_dir, job, queue or {})
@@ -199,15 +203,16 @@ def _update_status(state: RunState, queue: dict[str, tuple[str, str]] | None) ->
     elif live:
         state.status, state.reason = live
     else:
-        state.status, state.reason = _inactive_status(state, has_queue=queue is not None)
+        state.status, state.reason = _inactive_status(state, list_logs, has_queue=queue is not None)
 
 
-def _inactive_status(state: RunState, *, has_queue: bool) -> tuple[str, str | None]:
+def _inactive_status(state: RunState, list_logs: _LogLister, *, has_queue: bool) -> tuple[str, str | None]:
     """The status and the reason of an unfinished run that holds no lock and is in no queue."""
     job = state.job
     summary = state.summary
     status = summary.get("status")
-    logged_error = find_first_error(state.run_dir, job) if job else None
+    slurm_logs = list_logs(state.run_dir.parent).get(job.slurm_job, []) if job and job.slurm_job else []
+    logged_error = find_first_error(state.run_dir, job, slurm_logs) if job else None
     if error := logged_error or summary.get("error"):
         return "failed", error
     if status == "running":
@@ -240,12 +245,9 @@ def _is_runner_alive(folder: Path) -> bool:
     return folder.is_dir() and is_locked(folder) is not False
 
 
-def find_first_error(run_dir: Path, job: Job) -> str | None:
+def find_first_error(run_dir: Path, job: Job, slurm_logs: Sequence[Path]) -> str | None:
     """The cause of the last attempt's failure, by its logs. None if it succeeded, was cancelled or never started."""
-    paths = [run_dir / LOG_FILE]
-    if job.slurm_job:
-        paths += sorted((run_dir.parent / slurm.SLURM_FOLDER).rglob(f"{job.slurm_job}_*_log.out"))
-    logs = [_read_last_attempt(path) for path in paths if path.is_file()]
+    logs = [_read_last_attempt(path) for path in (run_dir / LOG_FILE, *slurm_logs) if path.is_file()]
     clean_statuses = {0}
     for number in STOP_SIGNALS:
         clean_statuses |= {-number, 128 + number}
