@@ -45,9 +45,8 @@ def expand(arguments: Sequence[str], *, samples: int | None = None, config_dir: 
         search_path.append(search_path_override(config_dir))
     with plain_errors():
         # A profile's shell lines cannot do without a password, so `Profile` refuses one.
-        typed = [
-            each if each.lstrip("+").startswith("slurm.") else as_typed([each], is_sweep=True)[0] for each in arguments
-        ]
+        for_slurm = [each for each in arguments if each.lstrip("+").startswith("slurm.")]
+        typed = for_slurm + as_typed([each for each in arguments if each not in for_slurm], is_sweep=True)
         parsed = OverridesParser.create().parse_overrides(typed)
         slurm_overrides = [override for override in parsed if override.key_or_group.partition(".")[0] == "slurm"]
         profile = _build_profile(slurm_overrides, folders)
