@@ -37,3 +37,18 @@ def test_the_interface_is_the_one_that_leads_to_another_host(
         rendezvous.choose_gloo_interface(store, rendezvous.RankInfo(0, 2, 0, store_address, 1234))
         chosen = os.environ.get("GLOO_SOCKET_IFNAME")
     assert chosen == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "expected"),
+    [("known", None, "NodeAddr"), ("known", "known", "known"), ("unknown", "unknown", "NodeAddr")],
+)
+def test_slurm_is_not_asked_about_a_given_address_that_resolves(monkeypatch, name, given, expected):
+    def resolve(host, _):
+        if host != "known":
+            raise rendezvous.socket.gaierror
+
+    monkeypatch.setattr(rendezvous.socket, "getaddrinfo", resolve)
+    monkeypatch.setattr(rendezvous, "ask_scontrol", lambda kind, name, field: field)
+    monkeypatch.setenv("MASTER_ADDR", given or "")
+    assert rendezvous.slurm_node_address(name) == expected

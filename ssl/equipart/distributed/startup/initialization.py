@@ -21,6 +21,7 @@ from equipart.distributed.startup.rendezvous import (
     name_ranks,
     read_rank_info,
     rendezvous,
+    slurm_node_address,
 )
 from equipart.errors import InputError
 
@@ -54,8 +55,7 @@ def initialize(*, device: str = "auto", backend: str | None = None, timeout: flo
     if info is None:
         return local_device
 
-    # A node's name may not resolve, or lead to another network than the one that SLURM uses.
-    info = replace(info, address=ask_scontrol("node", info.address, "NodeAddr") or info.address)
+    info = replace(info, address=slurm_node_address(info.address))
     store = rendezvous(info, timeout)
     choose_gloo_interface(store, info)
     backend = _agree_on_backend(store, info, local_device, backend)

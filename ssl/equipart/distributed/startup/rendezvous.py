@@ -90,6 +90,18 @@ def integer_variable(name: str, default: int | None = None) -> int:
         raise InputError(f"the environment variable {name} must be a whole number, not {text!r}") from None
 
 
+def slurm_node_address(name: str) -> str:
+    """SLURM's address for a node, whose name may not resolve, or lead to another network.
+
+    A MASTER_ADDR that resolves is kept: it is the user's choice, and every rank would put the question to SLURM.
+    """
+    if name == os.environ.get("MASTER_ADDR"):
+        with suppress(socket.gaierror):
+            socket.getaddrinfo(name, None)
+            return name
+    return ask_scontrol("node", name, "NodeAddr") or name
+
+
 def ask_scontrol(kind: str, name: str, field: str) -> str | None:
     """A field of a "node" or "job". None outside a SLURM job, and if SLURM does not say."""
     if "SLURM_JOB_ID" not in os.environ:
