@@ -30,12 +30,13 @@ class Server:
 
         self.app = create_backend_app("s3")
         self.failures = 0
+        self.code = "OperationAborted"
 
     def __call__(self, environment, start_response):
         if self.failures and "HTTP_RANGE" in environment:
             self.failures -= 1
             start_response("400 Bad Request", [])  # s3fs and botocore would repeat a 503 themselves, slowly.
-            return [b"<Error><Code>OperationAborted</Code><Message>Try again</Message></Error>"]
+            return [f"<Error><Code>{self.code}</Code><Message>Try again</Message></Error>".encode()]
         return self.app(environment, start_response)
 
 
@@ -111,6 +112,14 @@ def test_passing_errors_are_retried_and_lasting_ones_are_named(s3, tmp_path, mon
     s3.failures = 99
     assert "cannot be reached" in load(images).failures[0][1]
     s3.failures = 0
+
+
+def test_credentials_that_expire_stop_the_reading(s3, monkeypatch):
+    images = open_source("s3://bucket/all.zip").splits["train"].images
+    monkeypatch.setattr(s3, "failures", 99)
+    monkeypatch.setattr(s3, "code", "ExpiredToken")
+    with pytest.raises(DataError, match=r"all\.zip cannot be read"):
+        images.fetch(np.array([0]))
 
 
 def test_ranges_are_read_side_by_side_from_a_back_end_that_blocks(monkeypatch):

@@ -201,6 +201,12 @@ def test_an_expired_signature_is_named_at_once(web, status):
         open_source(f"http://{web.host}/download?{SIGNATURE}&name=a.tar")
 
 
+def test_a_file_that_a_public_server_withholds_does_not_stop_the_reading(web):
+    images = open_source(f"http://{web.host}/set/more/{{0..2}}.tar").splits["train"].images
+    web.failure = lambda method, path: 403 if path.endswith("0.tar") else None
+    assert [type(each) for each in images.fetch(np.array([0, 29]))] == [str, bytes]
+
+
 def test_a_signature_in_the_wrong_place_is_not_repeated(web, tmp_path):
     url = f"http://{web.host}/set/more/0.tar?{SIGNATURE}"
     (tmp_path / "list.txt").write_text("a.png")

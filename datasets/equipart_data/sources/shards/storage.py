@@ -5,6 +5,7 @@ import errno
 import glob
 import hashlib
 import os
+import re
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -31,6 +32,7 @@ _PACKAGES = {"http": "aiohttp", "https": "aiohttp", "hf": "huggingface_hub", "sf
 _HASH_KEYS = ("ETag", "etag", "md5Hash", "blob_id")  # as fsspec's back ends call them
 _TIME_KEYS = ("LastModified", "Last-Modified", "last_modified", "updated", "mtime", "created")
 _LASTING_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, NotImplementedError)
+_S3_REFUSAL = re.compile(r"\((ExpiredToken|InvalidToken|InvalidAccessKeyId|SignatureDoesNotMatch)\)")
 _HASHING_STORES = ("s3", "gs", "gcs", "hf")  # Their versions are hashes of the content.
 _SAMPLE_PIECES = 5
 _PIECE_BYTES = 2**15
@@ -244,8 +246,10 @@ def _translate_error(error: Exception, location: str) -> Exception:
     status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
     reason = hide_credentials(describe(error))
     has_expired = status in (400, 410) and "?" in with_credentials(location)  # as Google's store and nginx say it
-    if status in (401, 403) and not is_web(location):
+    if (status in (401, 403) and not is_web(location)) or _S3_REFUSAL.search(str(error.__cause__)):
         return AccessError(f"{location} cannot be read: {reason}")
+    if status == 403 and with_credentials(location) == location:  # A public server may withhold just this file.
+        return StorageError(_describe_refusal(location))
     if status in (401, 403) or has_expired or "Authentication" in type(error).__name__:
         return AccessError(_describe_refusal(location))
     if status in (404, 410) or isinstance(error, FileNotFoundError):
