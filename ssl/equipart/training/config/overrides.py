@@ -45,11 +45,8 @@ def as_typed(arguments: Sequence[str], *, is_sweep: bool = False) -> list[str]:
             value = ",".join(_as_text(each) if _WORD.fullmatch(each) else each for each in value.split(","))
         rewritten.append(hide_credentials(key) + has_value + value)
     for first, second in pairwise(rewritten):  # Hydra would keep only the last shard.
-        if (
-            re.match(r"\+*data\.root=", first)
-            and first != second
-            and re.split(r"\d+", first) == re.split(r"\d+", second)
-        ):
+        is_next_number = first != second and re.split(r"\d+", first) == re.split(r"\d+", second)
+        if is_next_number and first.lstrip("+").startswith("data.root="):
             raise InputError(f"{first} is followed by {second}; if the shell has expanded a range, put it in quotes")
     return rewritten
 
