@@ -91,6 +91,33 @@ class CountingDeepCluster(DeepCluster):
         super().start_epoch(epoch, whole_data)
 
 
+class WarmingSwAV(SwAV):
+    """Its extra state begins as a whole number."""
+
+    warmth = 0
+
+    def loss(self, batch):
+        return (1 + self.warmth) * super().loss(batch)
+
+    def after_step(self, batch):
+        super().after_step(batch)
+        self.warmth += 0.25
+
+    def get_extra_state(self):
+        return torch.tensor(self.warmth)
+
+    def set_extra_state(self, state):
+        self.warmth = state.item()
+
+
+class WeightNormSwAV(SwAV):
+    """Its head ends as DINO's does, with a matrix that autocast leaves in float32 until it is normalised."""
+
+    def __init__(self, *arguments, **settings):
+        super().__init__(*arguments, **settings)
+        nn.utils.parametrizations.weight_norm(self.student.head[-1])
+
+
 class Blocks(nn.Module):
     """A layer before, and one after, two numbered blocks."""
 
@@ -102,6 +129,22 @@ class Blocks(nn.Module):
 
     def forward(self, images):
         return self.last(self.blocks(self.stem(images).tanh()).mean((2, 3)))
+
+
+class Optimistic(torch.optim.Optimizer):
+    """Keeps each last gradient without copying it, and one tensor that belongs to no weight."""
+
+    def __init__(self, params, lr: float):
+        super().__init__(params, {"lr": lr, "weight_decay": 0})
+        self.state["damping"] = torch.ones(2)
+
+    @torch.no_grad()
+    def step(self):
+        damping = self.state["damping"].mul_(0.9).mean()
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                weight -= group["lr"] * damping * (2 * weight.grad - self.state[weight].get("last", 0))
+                self.state[weight]["last"] = weight.grad
 
 
 class Forgetful(torch.optim.Optimizer):

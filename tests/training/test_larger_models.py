@@ -115,6 +115,7 @@ def test_a_step_gathers_each_matrix_once_in_bf16_and_has_the_gradients_of_an_uns
             gathered = [call.kwargs["output_tensor"] for call in gather.call_args_list]
             matrices = sum(weight.numel() for weight in run.method.parameters() if is_sharded(weight))
             run.method.student.head(torch.ones(2, 12))  # as a method's loss may call it
+            run.method.student.forward_patches([torch.ones(1, 2, 3, 8, 8)])
             state = run.optimizer.state_dict()
             gradients = {name: gather_whole(state[name]) for name in state if name.startswith("momentum_buffer")}
         return loss, gradients, [(each.dtype, each.numel()) for each in gathered], matrices
@@ -129,6 +130,15 @@ def test_a_step_gathers_each_matrix_once_in_bf16_and_has_the_gradients_of_an_uns
     assert loss == expected_loss
     for name, gradient in expected.items():
         assert (gradients[name] - gradient).norm() <= 0.02 * gradient.norm(), name
+
+
+def test_a_matrix_that_autocast_would_not_convert_is_not_gathered_in_bf16(ranks, data, tmp_path):
+    def take_step(*options):
+        options += "train.precision=bf16", "method._target_=custom_parts.WeightNormSwAV"
+        with open_run(data, tmp_path, *options) as run:
+            return Trainer(run).train_step(0, next(run.batches.from_step(0)))
+
+    assert ranks(2).run(take_step, SHARD) == ranks(2).run(take_step)
 
 
 def test_sharding_halves_the_state_and_recomputation_saves_activations(ranks, data, tmp_path):

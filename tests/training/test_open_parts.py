@@ -14,7 +14,7 @@ from equipart.errors import InputError
 from equipart.storage.records import read_config, read_summary
 from equipart.training import compose_settings, train
 from equipart_data import ArrayImages, Crop, DataError, Draws, Loader, MultiCrop
-from small_runs import last_state, logged, small_run, write_patterns
+from small_runs import assert_same_steps, last_state, logged, small_run, write_patterns
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +23,8 @@ PARTS = {
     "rmsprop": ["optim._target_=torch.optim.RMSprop", "+optim.centered=true"],
     "muon": ["optim._target_=torch.optim.Muon"],
     "own": ["optim._target_=custom_parts.Forgetful", "+optim.memory=3", "optim.lr=5"],
+    "optimistic": ["optim._target_=custom_parts.Optimistic"],
+    "extra state": ["method._target_=custom_parts.WarmingSwAV"],
     "augment": ["augment._target_=custom_parts.Speckle", "+augment.strength=0.1", "optim.name=sgd"],
 }
 
@@ -53,6 +55,13 @@ def test_three_ranks_take_the_steps_of_one(ranks, data, tmp_path):
     ranks(3).run(small_run, data, tmp_path / "three", *options)
     torch.testing.assert_close(last_state(tmp_path / "three"), last_state(tmp_path / "one"), atol=1e-6, rtol=0)
     assert logged(tmp_path / "one") != pytest.approx(logged(tmp_path / "plain"), abs=1e-3)
+
+
+def test_an_optimiser_may_keep_a_gradient_on_several_ranks_too(ranks, data, tmp_path):
+    options = *SHORT, *PARTS["optimistic"], "train.max_steps=4"
+    small_run(data, tmp_path / "one", *options)
+    ranks(2).run(small_run, data, tmp_path / "two", *options)
+    assert_same_steps(tmp_path / "two", tmp_path / "one")
 
 
 @pytest.mark.parametrize(("name", "target"), [("adamw", "AdamW"), ("sgd", "SGD")])

@@ -220,7 +220,8 @@ def state_to_load(method: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, 
 
 def _read_into_place(method: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Copy `stored` into the tensors of `method`, and return those, for its `load_state_dict` to check and finish."""
-    places = method.state_dict()
+    # Extra state is no place: it is made anew for each call, and perhaps in another dtype than it was saved in.
+    places = {name: tensor for name, tensor in method.state_dict().items() if not name.endswith("_extra_state")}
     state = {}
     for name, tensor in stored.items():
         fits = name in places and places[name].shape == tensor.shape

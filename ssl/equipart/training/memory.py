@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
 from torch.utils.checkpoint import checkpoint
 
 from equipart.common.precision import Precision
@@ -25,10 +26,10 @@ from equipart.models.layers import find_blocks
 class ShardedMethod:
     """`parallel.shard`: FSDP2 splits the weights of `method`'s networks among the ranks, in place. Collective.
 
-    It stands in for the forward pass, as DistributedDataParallel would. Matrices are gathered in the dtype that
-    autocast would give them. Biases, norms and tokens are small, and must keep their precision, so they stay whole on
-    every rank. So does whatever a method has outside its `Network`s, since its loss reads such weights, the prototypes
-    above all, without calling their module.
+    It stands in for the forward pass, as DistributedDataParallel would. The matrices that autocast would convert are
+    gathered in that dtype. Other weights, such as biases, norms and tokens, must keep their precision, so they stay
+    whole on every rank. So does whatever a method has outside its `Network`s, since its loss reads such weights, the
+    prototypes above all, without calling their module.
     """
 
     def __init__(self, method: Method, precision: Precision) -> None:
@@ -38,9 +39,9 @@ class ShardedMethod:
 
         assert dist.group.WORLD is not None
         mesh = DeviceMesh.from_group(dist.group.WORLD, precision.device.type)
-        vectors = {weight for weight in method.parameters() if weight.ndim < 2 or len(weight) in (1, weight.numel())}
+        whole = set(method.parameters()) - _autocast_matrices(method)
         policy = MixedPrecisionPolicy(precision.compute, precision.weights, cast_forward_inputs=False)
-        shard = partial(fully_shard, mesh=mesh, reshard_after_forward=True, mp_policy=policy, ignored_params=vectors)
+        shard = partial(fully_shard, mesh=mesh, reshard_after_forward=True, mp_policy=policy, ignored_params=whole)
         for network in [part for part in method.modules() if isinstance(part, Network)]:
             for weight in network.parameters():
                 weight.data = weight.data.contiguous()  # FSDP2 refuses the channels-last layout.
@@ -51,6 +52,7 @@ class ShardedMethod:
             for part in network.children():  # Each on its own, as a method may call the encoder or a head alone.
                 part.forward = precision.autocast()(part.forward)  # It may do so in its loss, outside autocast.
                 shard(part)
+            network.encoder.forward_patches = precision.autocast()(network.encoder.forward_patches)  # type: ignore[method-assign]
             register_fsdp_forward_method(network.encoder, Encoder.forward_patches.__name__)
         self._root = _Root(method)
         shard(self._root, ignored_params={weight for weight in method.parameters() if not is_sharded(weight)})
@@ -96,6 +98,13 @@ class _Root(nn.Module):
     def forward(self, get_views: Callable[[], Views]) -> dict[str, Tensor]:
         outputs: dict[str, Tensor] = self.method(get_views())
         return {name: output.clone() for name, output in outputs.items()}  # no views, as for the encoder
+
+
+def _autocast_matrices(module: nn.Module) -> set[nn.Parameter]:
+    """Those that go straight into a product. Under weight norm, a layer's own parameters have other names."""
+    layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear | _ConvNd | nn.MultiheadAttention)]
+    named = (pair for layer in layers for pair in layer.named_parameters(recurse=False))
+    return {weight for name, weight in named if name.endswith("weight")}
 
 
 def _set_resharding(units: Iterable[FSDPModule], reshards: bool) -> None:

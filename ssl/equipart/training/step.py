@@ -50,7 +50,8 @@ class Trainer:
         self._weights_kept = partial(run.sharded.keeping_weights, self.caches_gradients) if run.sharded else nullcontext
         self.ddp: Model | None = None
         if get_world_size() > 1 and not self.caches_gradients and run.sharded is None:
-            self.ddp = _data_parallel(run.method)
+            # A user's optimiser may keep a gradient, which the next step would overwrite in DDP's bucket.
+            self.ddp = _data_parallel(run.method, gradient_as_bucket_view=run.settings.optim._target_ is None)
 
     @torch.no_grad()
     def start_epoch(self, epoch: int) -> None:
@@ -277,11 +278,11 @@ def _indices(micro_batches: list[MicroBatch]) -> np.ndarray:
     return np.concatenate([micro_batch.indices for micro_batch in micro_batches])
 
 
-def _data_parallel(module: nn.Module) -> DistributedDataParallel:
+def _data_parallel(module: nn.Module, **options: Any) -> DistributedDataParallel:
     """Without syncing buffers, which are equal on all ranks by construction."""
     has_newer_name = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # after torch 2.11
-    options: dict[str, Any] = {"forward_sync_buffers" if has_newer_name else "broadcast_buffers": False}
-    return DistributedDataParallel(module, gradient_as_bucket_view=True, **options)
+    options["forward_sync_buffers" if has_newer_name else "broadcast_buffers"] = False
+    return DistributedDataParallel(module, **options)
 
 
 def _average_gradients(parameters: Iterable[nn.Parameter]) -> None:

@@ -123,7 +123,7 @@ def unpack_state(tensors: Mapping[str, Tensor]) -> Any:
     def fill(node: Any) -> Any:
         match node:
             case {"tensor": name}:
-                return tensors[name]
+                return tensors[name].contiguous()  # This reads it, since the optimiser may keep it as it is given.
             case {"dict": pairs}:
                 return {key: fill(value) for key, value in pairs}
             case {"list": values}:
