@@ -31,7 +31,7 @@ _MAX_KEPT_BYTES = 2**29  # The codes of further rows are made again in each pass
 _WINDOW_VALUES = 2**29  # Rows are reordered only within windows of this size, since the input may be on disk.
 _REGROUPED_PASSES = (1, 16, 128)
 _CENTROID_GROUPS = 32
-_CANDIDATE_STEP = 32  # oneDNN compiles a kernel for each shape.
+_CANDIDATE_STEP = 64  # The vectorised loops take so many at a time, and oneDNN compiles a kernel for each shape.
 _RIVAL_COST = 16  # Comparing a rival takes as long as this many scores in float32.
 _TYPICAL_DROP = 0.04  # In a best score per pass. After a larger drop, the block may be screened again.
 
@@ -127,7 +127,7 @@ class CpuSearch:
         while not is_complete:
             candidates = (margins >= -_TYPICAL_DROP).nonzero()[0]
             chosen = centroids.codes
-            if len(candidates) < len(margins):
+            if self._prunes:
                 chosen = chosen.take(np.concatenate([candidates, candidates[: -len(candidates) % _CANDIDATE_STEP]]), 0)
             products = cpu_ops.linear(torch.from_numpy(coded.codes), torch.from_numpy(chosen)).numpy()
             counts, rivals, is_complete = loops.screen(products, coded, centroids, biases, candidates, floors, margins)

@@ -89,9 +89,9 @@ def screen(
     Returns the number of each row's rivals `[N]`, those of all rows in turn, and whether the new margins rule out all
     centroids that are not candidates.
     """
-    width = len(candidates)
-    ceilings, excesses = np.empty(width, int32), np.empty(width, int32)
-    steps, lows, highs = np.empty(width, float32), np.empty(width, float32), np.empty(width, float32)
+    width = products.shape[1]  # Columns past the candidates score 0, which is far below the offset.
+    ceilings, excesses = _aligned_zeros(width).view(int32), _aligned_zeros(width).view(int32)
+    steps, lows, highs = _aligned_zeros(width), _aligned_zeros(width), _aligned_zeros(width)
     reach = centroids.radius
     for column, centroid in enumerate(candidates):
         error = rows.radius * centroids.errors[centroid] + _SLACK
@@ -126,7 +126,7 @@ def screen(
         found += int(count)
     is_complete, column = True, 0
     for centroid in range(len(margins)):
-        if column < width and candidates[column] == centroid:
+        if column < len(candidates) and candidates[column] == centroid:
             margins[centroid] = excesses[column] * _BIT
             column += 1
         else:
@@ -172,6 +172,14 @@ def move(sums: ndarray, old: ndarray, new: ndarray, rows: Located, is_own: ndarr
             if cluster >= 0 and is_own[cluster]:
                 for axis in range(len(source)):
                     sums[cluster, axis] += sign * np.float64(source[axis] / length)
+
+
+@_compiled
+def _aligned_zeros(size: int) -> ndarray:
+    """In float32, from the start of a cache line, so that no vector is read from two."""
+    zeros = np.zeros(size + 16, float32)
+    start = -np.int64(zeros.ctypes.data) % 64 // 4
+    return zeros[start : start + size]
 
 
 @_compiled
