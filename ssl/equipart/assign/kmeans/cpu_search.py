@@ -33,7 +33,8 @@ _REGROUPED_PASSES = (1, 16, 128)
 _CENTROID_GROUPS = 32
 _CANDIDATE_STEP = 64  # The vectorised loops take so many at a time, and oneDNN compiles a kernel for each shape.
 _RIVAL_COST = 16  # Comparing a rival takes as long as this many scores in float32.
-_TYPICAL_DROP = 0.04  # In a best score per pass. After a larger drop, the block may be screened again.
+_MIN_DROP = 0.01
+_DROP_PER_MOVEMENT = 0.7
 
 
 class CpuSearch:
@@ -86,13 +87,16 @@ class CpuSearch:
     def _search(self, centroids: Tensor) -> None:
         if self._prunes and self._passes_done in _REGROUPED_PASSES:
             self._regroup()
-        self._margins += torch.linalg.vector_norm(centroids - self._centroids, dim=1).numpy() + 4 * self._rounding
+        movement = torch.linalg.vector_norm(centroids - self._centroids, dim=1).numpy()
+        self._margins += movement + 4 * self._rounding
+        drop = _MIN_DROP + _DROP_PER_MOVEMENT * float(movement.mean())
         self._centroids = centroids
         biases = (centroids.double() - self._centre) @ self._centre.double()
         directions = UnitRows(centroids, len(centroids), None)
         directions.prepare()
         coded = self._encode(directions, np.arange(len(centroids)))
-        rivals = sum(self._threads.map(partial(self._search_block, coded, biases.numpy()), range(len(self._blocks))))
+        search_block = partial(self._search_block, coded, biases.numpy(), drop)
+        rivals = sum(self._threads.map(search_block, range(len(self._blocks))))
         if rivals * _RIVAL_COST > self._feats.rows * len(centroids):  # They are too close together for int8.
             self._use_int8, self._coded = False, {}
         self._passes_done += 1
@@ -116,8 +120,11 @@ class CpuSearch:
         steps, radius = np.ones(len(codes), np.float32), 1.01 * float(np.vecdot(codes, codes).max()) ** 0.5
         return Coded(codes, steps, steps * (self._rounding * radius / 2), radius)  # The products' rounding is shared.
 
-    def _search_block(self, centroids: Coded, biases: np.ndarray, block: int) -> int:
-        """Update a block's labels, floors and margins. Returns the number of rivals."""
+    def _search_block(self, centroids: Coded, biases: np.ndarray, drop: float, block: int) -> int:
+        """Update a block's labels, floors and margins, and return the number of rivals.
+
+        `drop` is a guess at the largest in its floors. If that is too small, the block may be screened again.
+        """
         indices, floors = self._order[self._blocks[block]], self._floors[self._blocks[block]]
         margins = self._margins[block] if len(self._margins) else np.full(len(biases), np.inf, np.float32)
         coded = self._coded.get(block) or self._encode(self._feats, indices)
@@ -125,7 +132,7 @@ class CpuSearch:
             self._coded[block] = coded
         is_complete = False
         while not is_complete:
-            candidates = (margins >= -_TYPICAL_DROP).nonzero()[0]
+            candidates = (margins >= -drop).nonzero()[0]
             chosen = centroids.codes
             if self._prunes:
                 chosen = chosen.take(np.concatenate([candidates, candidates[: -len(candidates) % _CANDIDATE_STEP]]), 0)

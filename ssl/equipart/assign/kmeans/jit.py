@@ -14,7 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite import ir
+from numba.core import cgutils
 from numba.core.serialize import dumps
+from numba.extending import intrinsic
 
 
 def cached_jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -57,3 +60,16 @@ class _Files:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """In compiled code, start to bring the byte at `address` into the cache, without waiting for it."""
+
+    def generate(_: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        operands = [pointer, *map(cgutils.int32_t, (0, 2, 1))]  # To be read, into the second level, as data.
+        kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), operands)
+
+    return numba.void(numba.int64), generate

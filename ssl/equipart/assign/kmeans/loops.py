@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32, int32, ndarray
 
-from equipart.assign.kmeans.jit import cached_jit
+from equipart.assign.kmeans.jit import cached_jit, prefetch
 from equipart.assign.kmeans.search import TIE
 from equipart.assign.kmeans.unit_rows import Located
 
 _WIDTH_STEP = 32
 _MIXING_ROUNDS = 3
 _WINDOW = 256
+_AHEAD = 8  # Rows come from all over memory, so each is asked for this many rows before it is needed.
 # Numba vectorises only the maxima of integers. From 16 to 32, the bits of a float32 count in equal steps.
 _OFFSET = 24
 _BIT = 2.0**-19
@@ -46,6 +47,7 @@ def quantise(rows: Located, centre: ndarray) -> Coded:
     steps, errors = np.empty(len(indices), float32), np.empty(len(indices), float32)
     gain, radius = 2 ** (_MIXING_ROUNDS / 2), 0.0
     for row, index in enumerate(indices):
+        _prefetch_row(matrix, positions[min(row + _AHEAD, len(indices) - 1)])
         source, length = matrix[positions[row]], _divisor(lengths, index)
         for axis in range(len(centre)):
             vector[axis] = source[axis] / length - centre[axis]
@@ -144,6 +146,8 @@ def decide(rows: Located, counts: ndarray, rivals: ndarray, centroids: ndarray, 
     for row, index in enumerate(indices):
         start, stop = stop, stop + counts[row]
         labels[index] = rivals[start] if lengths[index] > 0 else 0
+        if row + _AHEAD < len(indices) and counts[row + _AHEAD] > 1:
+            _prefetch_row(matrix, positions[row + _AHEAD])
         if counts[row] == 1 or lengths[index] == 0:
             continue
         source, length = matrix[positions[row]], _divisor(lengths, index)
@@ -167,6 +171,9 @@ def move(sums: ndarray, old: ndarray, new: ndarray, rows: Located, is_own: ndarr
     """
     indices, lengths, matrix, positions = rows
     for row, index in enumerate(indices):
+        later = min(row + _AHEAD, len(indices) - 1)
+        if is_own[new[indices[later]]] or (old[indices[later]] >= 0 and is_own[old[indices[later]]]):
+            _prefetch_row(matrix, positions[later])
         source, length = matrix[positions[row]], _divisor(lengths, index)
         for cluster, sign in (old[index], -1.0), (new[index], 1.0):
             if cluster >= 0 and is_own[cluster]:
@@ -180,6 +187,13 @@ def _aligned_zeros(size: int) -> ndarray:
     zeros = np.zeros(size + 16, float32)
     start = -np.int64(zeros.ctypes.data) % 64 // 4
     return zeros[start : start + size]
+
+
+@_compiled
+def _prefetch_row(matrix: ndarray, position: int) -> None:
+    start = matrix.ctypes.data + position * matrix.strides[0]
+    for offset in range(0, matrix.strides[0] + 63, 64):
+        prefetch(start + offset)
 
 
 @_compiled
