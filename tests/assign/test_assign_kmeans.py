@@ -250,7 +250,7 @@ def test_pruning_changes_nothing(noise, streamed, screen, searched, monkeypatch)
         monkeypatch.setattr(unit_rows, "_cache_budget", lambda device: 0)
         monkeypatch.setattr(cpu_search, "_CHUNK_VALUES", 16 * 4000)
         monkeypatch.setattr(cpu_search, "_WINDOW_VALUES", 16 * 4000)
-        monkeypatch.setattr(cpu_search, "_MAX_KEPT_BYTES", 32 * 4000)
+        monkeypatch.setattr(cpu_search, "_MAX_KEPT_BYTES", (0, 0))
     pruned = spherical_kmeans(feats, len(start), 12, init=start)
     passes = sum(searched) / (len(feats) * len(start))
     with dense_search():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from equipart.assign import cpu_ops
 
-_BLOCK_SCORES = 2**19  # For each thread.
+_BLOCK_SCORES = 2**20  # For each thread.
 _CHUNK_SCORES = {"cpu": 2**19, "cuda": 2**25}
 _MAX_CACHED_SCORES = 2**24
 _MIN_SCALED_SCORES = 2**18

@@ -27,7 +27,7 @@ _MAX_INT8_DIM = 2**17  # Longer sums may overflow int32.
 _BLOCK_ROWS = 512
 _BLOCK_VALUES = 2**18
 _CHUNK_VALUES = 2**22
-_MAX_KEPT_BYTES = 2**29  # The codes of further rows are made again in each pass.
+_MAX_KEPT_BYTES = 2**26, 2**29  # Of codes in float32, and in int8. More are made again in each pass.
 _WINDOW_VALUES = 2**29  # Rows are reordered only within windows of this size, since the input may be on disk.
 _REGROUPED_PASSES = (1, 16, 128)
 _CENTROID_GROUPS = 32
@@ -128,14 +128,11 @@ class CpuSearch:
         indices, floors = self._order[self._blocks[block]], self._floors[self._blocks[block]]
         margins = self._margins[block] if len(self._margins) else np.full(len(biases), np.inf, np.float32)
         coded = self._coded.get(block) or self._encode(self._feats, indices)
-        if self._use_int8 and self._passes_done and block * coded.codes.nbytes < _MAX_KEPT_BYTES:
+        if self._passes_done and self._feats.rows * coded.codes[0].nbytes <= _MAX_KEPT_BYTES[self._use_int8]:
             self._coded[block] = coded
         is_complete = False
         while not is_complete:
-            candidates = (margins >= -drop).nonzero()[0]
-            chosen = centroids.codes
-            if self._prunes:
-                chosen = chosen.take(np.concatenate([candidates, candidates[: -len(candidates) % _CANDIDATE_STEP]]), 0)
+            candidates, chosen = loops.choose(margins, drop, centroids.codes, _CANDIDATE_STEP if self._prunes else 1)
             products = cpu_ops.linear(torch.from_numpy(coded.codes), torch.from_numpy(chosen)).numpy()
             counts, rivals, is_complete = loops.screen(products, coded, centroids, biases, candidates, floors, margins)
         loops.decide(self._feats.locate(indices), counts, rivals, self._centroids.numpy(), self._labels)

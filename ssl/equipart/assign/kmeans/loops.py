@@ -75,6 +75,17 @@ def quantise(rows: Located, centre: ndarray) -> Coded:
 
 
 @_compiled
+def choose(margins: ndarray, drop: float, codes: ndarray, step: int) -> tuple[ndarray, ndarray]:
+    """The centroids `[C]` whose `margins [K]` are within `drop` of 0, and their `codes`, padded to a whole `step`."""
+    candidates = np.flatnonzero(margins >= -drop)
+    chosen = np.zeros((len(candidates) + -len(candidates) % step, codes.shape[1]), codes.dtype)
+    for row, centroid in enumerate(candidates):
+        for axis in range(codes.shape[1]):
+            chosen[row, axis] = codes[centroid, axis]
+    return candidates, chosen
+
+
+@_compiled
 def screen(
     products: ndarray,  # [N, at least C], of the codes of the rows and the candidates
     rows: Coded,  # N of them
