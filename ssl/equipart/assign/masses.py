@@ -12,7 +12,7 @@ from torch import Tensor
 
 from equipart.assign import cpu_ops
 
-_BLOCK_SCORES = 2**20  # For each thread.
+_BLOCK_SCORES = 2**19  # For each thread.
 _CHUNK_SCORES = {"cpu": 2**19, "cuda": 2**25}
 _MAX_CACHED_SCORES = 2**24
 _MIN_SCALED_SCORES = 2**18
@@ -53,7 +53,7 @@ class ScaledDenseScores:
         self._first_mass = torch.zeros_like(self._absorbed)
         for block, weights in self._next_pass():
             # `exp` goes to MKL, which takes three times as long on AMD processors.
-            torch.mul(block.to(self._dtype), math.log2(math.e) / eps, out=weights).exp2_()
+            torch.exp2(block.to(self._dtype) * (math.log2(math.e) / eps), out=weights)
             self._first_mass += weights.sum(1).sum(0)
         if len(scores) and not torch.equal(self._first_mass, self._first_mass.clamp(*_COLUMN_SUMS)):
             maxima = self._column_maxima()
