@@ -204,7 +204,7 @@ def _aligned_zeros(size: int) -> ndarray:
 def _prefetch_row(matrix: ndarray, position: int) -> None:
     start = matrix.ctypes.data + position * matrix.strides[0]
     for offset in range(0, matrix.strides[0] + 63, 64):
-        prefetch(start + offset)
+        prefetch(start + offset)  # type: ignore[call-arg]
 
 
 @_compiled
