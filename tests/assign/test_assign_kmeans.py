@@ -53,6 +53,7 @@ def screen(request, monkeypatch):
     monkeypatch.setattr(cpu_ops, "has_fast_int8", lambda: request.param == "int8")
     monkeypatch.setattr(cpu_search, "_MIN_PRUNED_CLUSTERS", 1)
     monkeypatch.setattr(lloyd, "_MIN_COMPILED_ROWS", 1)
+    monkeypatch.setattr(lloyd, "_MIN_COMPILED_SCORES", 1)
     return request.param
 
 

@@ -17,7 +17,9 @@ from equipart.distributed.stop import progress_bar
 if TYPE_CHECKING:
     from equipart.assign.kmeans.cpu_search import CpuSearch
 
-_MIN_COMPILED_ROWS = 4096  # Loading Numba takes half a second.
+# Loading Numba takes half a second and 130 MiB, which few rows or few scores do not repay.
+_MIN_COMPILED_ROWS = 4096
+_MIN_COMPILED_SCORES = 2**19
 _MAX_RESEEDS = 128  # Per iteration.
 _GPU_CHECK_EVERY = 4  # A check for convergence waits for the device. Iterations past convergence change nothing.
 
@@ -25,7 +27,8 @@ _GPU_CHECK_EVERY = 4  # A check for convergence waits for the device. Iterations
 @contextmanager
 def open_search(feats: UnitRows, centroids: Tensor) -> "Iterator[CpuSearch | DenseSearch]":
     """The search that suits the features, for passes that start from `centroids [K, D]`."""
-    if feats.device.type != "cpu" or feats.fused or feats.rows < _MIN_COMPILED_ROWS:
+    is_small = feats.rows < _MIN_COMPILED_ROWS or feats.rows * len(centroids) < _MIN_COMPILED_SCORES
+    if feats.device.type != "cpu" or feats.fused or is_small:
         yield DenseSearch(feats)
         return
     from equipart.assign.kmeans.cpu_search import CpuSearch
