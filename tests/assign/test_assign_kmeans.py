@@ -525,6 +525,8 @@ def test_the_processors_own_products_give_the_labels_of_float64():
     code = """
 import torch
 from equipart.assign import nearest_centroid, spherical_kmeans
+from equipart.assign.kmeans import lloyd
+lloyd._MIN_COMPILED_SCORES = 1
 feats = torch.randn(9 * 512 + 1, 70, generator=torch.Generator().manual_seed(0))
 for clusters in 1, 300:
     centroids, labels, _ = spherical_kmeans(feats, clusters, 4, init=feats[:clusters])

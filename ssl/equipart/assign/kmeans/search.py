@@ -22,23 +22,24 @@ class DenseSearch:
         """Each row's nearest of the unit `centroids [K, D]` and its cosine, both `[N]`, the same in any batch."""
         labels = torch.empty_like(self._cosines, dtype=torch.long)
         for span, units in self._feats.chunks():
-            self._cosines[span], labels[span] = _nearest(units, centroids)
+            self._cosines[span], labels[span] = _nearest(units, centroids, settle_ties=True, exact=True)
         return labels, self._cosines
 
     def accumulate(self, centroids: Tensor) -> Tensor:
         """For each of the unit `centroids [K, D]`, the sum of the rows that are nearest to it, in float64."""
+        self._centroids = centroids
         sums = torch.zeros(centroids.shape, dtype=torch.float64, device=centroids.device)
         for span, units in self._feats.chunks():
-            self._cosines[span], labels = _nearest(units, centroids, refine=units.is_cpu)
+            self._cosines[span], labels = _nearest(units, centroids, settle_ties=units.is_cpu, exact=False)
             _add_members(units, labels, sums)
         return sums
 
     def cosines(self) -> Tensor:
-        """Each row's cosine to its centroid in the last pass, `[N]`."""
-        return self._cosines
+        """Each row's cosine to its centroid in the last `accumulate`, `[N]`. On a CPU it is that of `assign`."""
+        return self.assign(self._centroids)[1] if self._cosines.is_cpu else self._cosines
 
 
-def _nearest(units: Tensor, centroids: Tensor, refine: bool = True) -> tuple[Tensor, Tensor]:
+def _nearest(units: Tensor, centroids: Tensor, *, settle_ties: bool, exact: bool) -> tuple[Tensor, Tensor]:
     """The best cosines and labels `[N]` of `units [N, D]`."""
     if units.dtype == torch.float16:
         from equipart.assign.kernels import kmeans as kernels
@@ -51,8 +52,10 @@ def _nearest(units: Tensor, centroids: Tensor, refine: bool = True) -> tuple[Ten
         block = slice(start, start + size)
         cosines = cpu_ops.linear(units[block], centroids)
         scores[block], labels[block] = cpu_ops.row_maxima(cosines)
-        if refine:
-            _refine_in_float64(units[block], centroids, cosines, labels[block], scores[block])
+        if settle_ties:
+            _settle_ties(units[block], centroids, cosines, labels[block], scores[block])
+        if exact:
+            scores[block] = exact_cosines(units[block], centroids, labels[block])
         del cosines  # Otherwise two would be held.
     return scores, labels
 
@@ -91,12 +94,11 @@ def _block_rows(units: Tensor, width: int) -> int:
     return max(256, (2**20 if units.is_cpu else 2**26) // width)
 
 
-def _refine_in_float64(block: Tensor, centroids: Tensor, cosines: Tensor, labels: Tensor, scores: Tensor) -> None:
-    """Recompute the scores and near ties in float64, since a product's rounding depends on the row's position."""
+def _settle_ties(block: Tensor, centroids: Tensor, cosines: Tensor, labels: Tensor, scores: Tensor) -> None:
+    """Correct the `labels [N]` of near ties in float64, since a product's rounding depends on the row's position."""
     tolerance = 2 * cpu_ops.product_rounding(block.device, block.shape[1])
     runners_up = cosines.scatter_(1, labels[:, None], -torch.inf).amax(1)
     near_ties = (scores - runners_up <= tolerance).nonzero()[:, 0]
     if len(near_ties):
         exact = (block[near_ties].double() @ centroids.double().T).to(block.dtype)
         labels[near_ties] = (exact.amax(1, keepdim=True) - exact <= TIE).byte().argmax(1)
-    scores.copy_(exact_cosines(block, centroids, labels))
